@@ -1,0 +1,118 @@
+"""Prompts and targets, in each form that a caller may give them."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pathsum.errors import PathsumError, check_count
+from pathsum.frozen.targets import direction_target, logit_target
+from pathsum.model.loading import Loaded
+from pathsum.report.subject import Aim
+from pathsum.text import quote
+
+Prompt = str | Sequence[int] | Tensor | np.ndarray
+Tokens = str | int | Sequence[str | int]
+
+# No tokenizer packs more into a token, so a longer text is refused without being tokenized.
+_MOST_CHARACTERS_A_TOKEN = 256
+
+
+def prompt_ids(model: Loaded, prompt: object, *, bos: bool) -> tuple[list[int], list[str]]:
+    """The token ids, and any notes. Text gets one BOS; ids are used as given."""
+    vocabulary, context = model.vocabulary, model.weights.context
+    notes = []
+    if isinstance(prompt, str):
+        if len(prompt) > context * _MOST_CHARACTERS_A_TOKEN:
+            raise _too_long(f"{len(prompt):,} characters", context)
+        ids = vocabulary.encode(prompt)
+        if ids and bos and vocabulary.bos is not None and ids[0] != vocabulary.bos:
+            ids.insert(0, vocabulary.bos)
+        if ids and prompt.endswith(" ") and vocabulary.label(ids[-1]).endswith(" "):
+            notes.append(
+                "The prompt ends in a space, which changes the prediction: a word's token usually "
+                "brings its own space. Leave it out unless you mean it."
+            )
+    elif isinstance(prompt, Tensor | np.ndarray) and prompt.ndim:
+        # A tokenizer returns a batch of one.
+        ids = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
+    elif isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
+        ids = list(prompt)
+    else:
+        raise PathsumError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
+    if not ids:
+        raise PathsumError("The prompt is empty. Give at least one token.")
+    if len(ids) > context:
+        raise _too_long(f"{len(ids):,} tokens", context)
+    return [vocabulary.checked_id(token) for token in ids], notes
+
+
+def token_ids(model: Loaded, tokens: Any, role: str = "a target") -> tuple[list[int], list[str]]:
+    """The ids of one token or of a set of them, and any notes."""
+    if isinstance(tokens, Tensor | np.ndarray):
+        tokens = tokens.tolist()
+    several = isinstance(tokens, Iterable) and not isinstance(tokens, str | bytes)
+    listed = list(tokens) if several else [tokens]
+    if not listed:
+        raise PathsumError(f"The list of tokens is empty, but {role} needs at least one.")
+    ids = list(dict.fromkeys(model.vocabulary.token(token, role) for token in listed))
+    notes = [
+        f"{quote(word)} has no leading space. After another word, the token is {quote(' ' + word)}."
+        for word in listed
+        if isinstance(word, str) and model.vocabulary.spaced(word) and " " + word not in listed
+    ]
+    return ids, notes
+
+
+def is_direction(target: object) -> bool:
+    if isinstance(target, np.ndarray):
+        return target.dtype.kind == "f"
+    return isinstance(target, Tensor) and target.is_floating_point()
+
+
+def logit_aim(model: Loaded, position: int, tokens: list[int], versus: list[int], raw: bool) -> Aim:
+    if set(tokens) == set(versus):
+        raise PathsumError(
+            f"Both sides are {_logit_words(model, tokens)}, so every path would be zero. "
+            "Choose a different target or versus."
+        )
+    less = (
+        f" minus {_logit_words(model, versus)}"
+        if versus
+        else ""
+        if raw
+        else " minus the mean logit"
+    )
+    target = partial(logit_target, position=position, tokens=tokens, versus=versus, raw=raw)
+    return Aim(_logit_words(model, tokens) + less, target)
+
+
+def direction_aim(model: Loaded, position: int, target: Any, layer: int | None) -> Aim:
+    direction, width = torch.as_tensor(target, device="cpu").detach(), model.weights.width
+    if direction.shape != (width,) or not direction.isfinite().all():
+        raise PathsumError(
+            f"The direction has shape {list(direction.shape)}, but it must be {width} finite "
+            "numbers, one for each entry of the residual stream."
+        )
+    where = "after the final norm"
+    if layer is not None:
+        check_count("layer", layer, len(model.weights.blocks), least=0)
+        where = f"as it enters layer {layer}"
+    aim = partial(direction_target, position=position, direction=direction.clone(), layer=layer)
+    return Aim(f"a direction in the stream {where}", aim, reads_logits=layer is None)
+
+
+def _logit_words(model: Loaded, tokens: list[int]) -> str:
+    labels = ", ".join(quote(model.vocabulary.label(token)) for token in tokens[:8])
+    more = f" and {len(tokens) - 8} more" if len(tokens) > 8 else ""
+    return f"the {'mean ' * (len(tokens) > 1)}logit of {labels}{more}"
+
+
+def _too_long(size: str, context: int) -> PathsumError:
+    return PathsumError(
+        f"The prompt is {size}, but this model reads at most {context:,} tokens, BOS included. "
+        "Shorten it."
+    )

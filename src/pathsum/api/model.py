@@ -1,0 +1,143 @@
+"""A model, and the ways to get one."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.api import arguments
+from pathsum.api.arguments import Prompt, Tokens
+from pathsum.api.expansion import Expansion
+from pathsum.budget import Cost
+from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.frozen.run import VIEWS, freeze
+from pathsum.model import loading, matrices
+from pathsum.model.loading import Loaded
+from pathsum.model.transformer import forward
+from pathsum.paths.meaning import position_index
+from pathsum.report.info import info_result
+from pathsum.report.result import Result
+from pathsum.report.subject import Subject
+
+
+class Model:
+    """A language model in pathsum's normal form. Get one from `load` or `from_matrices`."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+
+    def expand(
+        self,
+        prompt: Prompt,
+        target: Tokens | Tensor | None = None,
+        versus: Tokens | None = None,
+        *,
+        at: int = -1,
+        mlp: str = "carry",
+        raw: bool = False,
+        bos: bool = True,
+        layer: int | None = None,
+    ) -> Expansion:
+        """Run the model once, and freeze the run so that the target is a sum of paths.
+
+        Args:
+            prompt: Text, or token ids that are used as given.
+            target: A token, a list of tokens (their mean logit), or a direction in the residual
+                stream. The default is the model's top prediction.
+            versus: A token or a list of tokens whose mean logit is subtracted.
+            at: The position that is read. Positions count from 0, BOS included.
+            mlp: How paths treat MLPs: "carry", "source" or "step".
+            raw: With no `versus`, do not subtract the mean logit.
+            bos: Put BOS before a text, if the model has one and the text does not.
+            layer: Read a direction as the stream enters this layer, not after the final norm.
+        """
+        model, weights = self._loaded, self._loaded.weights
+        check_choice("view of the MLPs", mlp, VIEWS)
+        ids, notes = arguments.prompt_ids(model, prompt, bos=bos)
+        position = position_index(at, len(ids))
+        direction = arguments.is_direction(target)
+        if versus is not None if direction else layer is not None:
+            raise PathsumError(
+                "`layer` goes with a direction as the target, and `versus` with tokens."
+            )
+        sides: list[list[int]] = []
+        for side in (None if direction else target, versus):
+            tokens, more = ([], []) if side is None else arguments.token_ids(model, side)
+            sides.append(tokens)
+            notes += more
+        cost = Cost(0, weights.run_bytes(len(ids)), weights.device)
+        cost.check(f"A run of {len(ids):,} tokens", "Shorten the prompt.")
+
+        trace = forward(weights, weights.embed_tokens(ids))
+        logits = trace.logits(slice(position, position + 1))[0]
+        if not logits.isfinite().all():
+            raise PathsumError(f"{model.name} gives logits that are not finite. Check its weights.")
+        if direction:
+            aim = arguments.direction_aim(model, position, target, layer)
+        else:
+            chosen = sides[0] or [int(logits[: model.vocabulary.size].argmax())]
+            aim = arguments.logit_aim(model, position, chosen, sides[1], raw)
+        run = freeze(trace, list(map(model.vocabulary.label, ids)), mlp, aim.on(trace))
+        return Expansion(
+            Subject(model, tuple(ids), position, aim, run, logits, (*model.notes, *notes))
+        )
+
+    def embed(self, prompt: Prompt, *, bos: bool = True) -> Float[Tensor, "pos d"]:
+        """A prompt's token embeddings, without positions: an input for `Expansion.frozen`."""
+        ids, _ = arguments.prompt_ids(self._loaded, prompt, bos=bos)
+        return self._loaded.weights.embed_tokens(ids)
+
+    def info(self, length: int | None = None) -> Result:
+        """The model as it was read, with its paths and memory for a prompt of `length` tokens."""
+        context = self._loaded.weights.context
+        length = min(15, context) if length is None else length
+        check_count("length", length, context)
+        return info_result(self._loaded, length)
+
+    def __repr__(self) -> str:
+        weights = self._loaded.weights
+        return f"<pathsum.Model {self._loaded.name!r}: {len(weights.blocks)} layers on {weights.device}>"
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    device: str | torch.device = "auto",
+    dtype: str | torch.dtype = "float32",
+) -> Model:
+    """Load a model by alias, hub id or folder. No code from the model's repository is run.
+
+    Args:
+        model: An alias such as "gpt2", a hub id such as "EleutherAI/pythia-70m", or a folder.
+        revision: A branch, tag or commit on the hub.
+        device: "auto" (CUDA if there is one, or else the CPU), "cpu", "cuda", "cuda:1" or "mps".
+        dtype: The precision of every computation: "float32" or "float64".
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise PathsumError(f"A model is a name or a folder, not {type(model).__name__}.")
+    return Model(loading.load(model, revision, device, dtype))
+
+
+def from_matrices(
+    embed: Any,
+    unembed: Any,
+    layers: Sequence[Sequence[Mapping[str, Any]]] = (),
+    *,
+    tokens: Sequence[str] | None = None,
+    positions: Any = None,
+) -> Model:
+    """An attention-only model with no norms or biases, in float64. Vectors are rows.
+
+    Args:
+        embed: [vocab, d].
+        unembed: [d, vocab].
+        layers: A list of heads for each layer. A head is a dict with "ov" [d, d], and either "qk"
+            [d, d], for the score x[i] @ qk @ x[j], or a fixed "pattern" [positions, positions].
+        tokens: A name for each token. A prompt is then names with spaces between them.
+        positions: [positions, d], added to the embeddings.
+    """
+    return Model(matrices.assemble(embed, unembed, layers, tokens, positions))

@@ -1,0 +1,66 @@
+"""The command line. It imports torch only once a command has something to compute."""
+
+import gc
+import io
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+import pathsum
+from pathsum.cli import models, paths
+from pathsum.errors import PathsumError
+from pathsum.text import visible
+
+app = App(
+    name="pathsum",
+    help="A transformer's prediction as an exact sum of end-to-end paths.",
+    help_format="plaintext",
+    version=pathsum.__version__,
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+_COMMANDS: tuple[Callable[..., None], ...] = (*paths.COMMANDS, *models.COMMANDS)
+for order, command in enumerate(_COMMANDS):
+    app.command(command, name=command.__name__.rstrip("_"), sort_key=order)
+
+
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Run one command, and give its exit status."""
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+        sys.stdout.flush()
+    except CycloptsError as error:
+        return _fail(f"{error} See pathsum --help.")
+    except PathsumError as error:
+        return _fail(str(error))
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "memory" not in str(error):
+            raise
+        return _fail("Memory ran out. Use a shorter prompt or a smaller model.")
+    except BrokenPipeError:
+        # The reader, such as `head`, has all it wants. Python would complain again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        return _fail(f"{error.filename or 'The output'} cannot be used: {error.strerror}.")
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Importing torch makes a great many objects, and none of them is garbage.
+    gc.set_threshold(200_000)
+    status = run()
+    gc.freeze()
+    sys.exit(status)
+
+
+def _fail(message: str) -> int:
+    print("pathsum:", "\n".join(map(visible, message.split("\n"))), file=sys.stderr)
+    return 2

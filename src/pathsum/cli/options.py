@@ -1,0 +1,125 @@
+"""The arguments and options that commands share."""
+
+import json
+import sys
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from cyclopts import Group, Parameter
+
+import pathsum
+from pathsum.errors import PathsumError
+
+_MOST_INPUT_BYTES = 1 << 24
+
+ModelName = Annotated[str, Parameter(help="An alias such as gpt2, a hub id, or a folder.")]
+PromptText = Annotated[str, Parameter(help="The text, or - to read it from standard input.")]
+Matching = Annotated[str | None, Parameter(help='Keep to a pattern, such as "... > L9H9".')]
+Words = Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, show_default=False)]
+Flag = Annotated[bool, Parameter(show_default=False)]
+
+
+@Parameter(name="*", group=Group("Model and output", sort_key=3))
+@dataclass(frozen=True, kw_only=True)
+class Common:
+    """
+    Parameters
+    ----------
+    revision
+        A branch, tag or commit on the hub.
+    device
+        auto, cpu, cuda, cuda:N or mps.
+    dtype
+        The precision of every computation: float32 or float64.
+    json
+        Print one JSON object, not tables.
+    """
+
+    revision: str | None = None
+    device: str = "auto"
+    dtype: str = "float32"
+    json: Flag = False
+
+    def load(self, model: str) -> "pathsum.Model":
+        return pathsum.load(model, revision=self.revision, device=self.device, dtype=self.dtype)
+
+    def show(self, result: "pathsum.Result") -> None:
+        from pathsum.report import terminal
+        from pathsum.report.result import blocks_of
+
+        if self.json:
+            print(json.dumps(result.to_dict()))
+        else:
+            terminal.show(blocks_of(result))
+
+
+@Parameter(name="*", group=Group("What is explained", sort_key=2))
+@dataclass(frozen=True, kw_only=True)
+class Question:
+    """
+    Parameters
+    ----------
+    target
+        A token such as " Mary", or an id such as "#5335". Repeat for a set. Default: the prediction.
+    versus
+        A token whose logit is subtracted. Repeat it for the mean of a set.
+    at
+        The position that is read, counting from 0 with BOS, or from -1 at the end.
+    mlp
+        MLPs are part of the wire between heads (carry), or sources, or steps.
+    raw
+        Do not subtract the mean logit.
+    no_bos
+        Do not put BOS before the prompt.
+    ids
+        The prompt is token ids, such as "50256 464 3290", used as given.
+    """
+
+    target: Words = ()
+    versus: Words = ()
+    at: int = -1
+    mlp: Literal["carry", "source", "step"] = "carry"
+    raw: Flag = False
+    no_bos: Flag = False
+    ids: Flag = False
+
+    def expand(self, model: "pathsum.Model", prompt: str) -> "pathsum.Expansion":
+        return model.expand(
+            self.prompt(prompt),
+            self.target or None,
+            self.versus or None,
+            at=self.at,
+            mlp=self.mlp,
+            raw=self.raw,
+            bos=not self.no_bos,
+        )
+
+    def prompt(self, text: str) -> str | list[int]:
+        from pathsum.model.tokens import parse_ids
+
+        text = _standard_input() if text == "-" else text
+        return parse_ids(text, "--ids was given") if self.ids else text
+
+
+COMMON, QUESTION = Common(), Question()
+
+
+def check_patterns(*patterns: str | None) -> None:
+    """Report a slip in a pattern before any model is loaded."""
+    from pathsum.paths.parser import parse
+
+    for pattern in patterns:
+        if pattern is not None:
+            parse(pattern)
+
+
+def _standard_input() -> str:
+    data = sys.stdin.buffer.read(_MOST_INPUT_BYTES + 1)
+    if len(data) > _MOST_INPUT_BYTES:
+        raise PathsumError("Standard input holds over 16 MB, far more than any prompt. Shorten it.")
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise PathsumError("Standard input is not UTF-8 or UTF-16 text. Convert it.") from None
+    # The last line break belongs to the file, not to the prompt.
+    return text.replace("\r\n", "\n").removesuffix("\n")

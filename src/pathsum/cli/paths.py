@@ -1,0 +1,174 @@
+"""Commands about the paths of one prompt."""
+
+import re
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from pathsum.cli.options import (
+    COMMON,
+    QUESTION,
+    Common,
+    Matching,
+    ModelName,
+    PromptText,
+    Question,
+    check_patterns,
+)
+
+
+def explain(
+    model: ModelName,
+    prompt: PromptText,
+    /,
+    *,
+    top: int = 10,
+    prove: Annotated[bool | None, Parameter(negative="--no-prove")] = None,
+    matching: Matching = None,
+    question: Question = QUESTION,
+    common: Common = COMMON,
+) -> None:
+    """What was predicted, from which tokens, along which paths?
+
+    Parameters
+    ----------
+    top
+        How many paths to list.
+    prove
+        Prove that no larger path was missed. By default this is done where it is cheap.
+    """
+    check_patterns(matching)
+    paths = question.expand(common.load(model), prompt)
+    common.show(paths.explain(top, prove=prove, matching=matching))
+
+
+def split(
+    model: ModelName,
+    prompt: PromptText,
+    /,
+    *,
+    by: str = "head",
+    top: int | None = None,
+    matching: Matching = None,
+    question: Question = QUESTION,
+    common: Common = COMMON,
+) -> None:
+    """The logit by head, token, source, order, layer, through or path.
+
+    Parameters
+    ----------
+    by
+        One key, or two with a comma between them, such as head,token.
+    top
+        Keep only this many of the largest rows.
+    """
+    check_patterns(matching)
+    paths = question.expand(common.load(model), prompt)
+    common.show(paths.split(by, matching=matching, top=top))
+
+
+def tree(
+    model: ModelName,
+    prompt: PromptText,
+    /,
+    *,
+    top: int = 20,
+    question: Question = QUESTION,
+    common: Common = COMMON,
+) -> None:
+    """A few disjoint families of paths that add up to everything.
+
+    Parameters
+    ----------
+    top
+        The most families to show.
+    """
+    common.show(question.expand(common.load(model), prompt).tree(top))
+
+
+def path(
+    model: ModelName,
+    prompt: PromptText,
+    path: str,
+    /,
+    *,
+    question: Question = QUESTION,
+    common: Common = COMMON,
+) -> None:
+    """One path or head term, taken apart by source token.
+
+    Parameters
+    ----------
+    path
+        Such as L9H9, "token > L0H8 > L9H9" or "input@2 > L9H9@14".
+    """
+    check_patterns(path)
+    common.show(question.expand(common.load(model), prompt).path(path))
+
+
+def sum_(
+    model: ModelName,
+    prompt: PromptText,
+    /,
+    *patterns: str,
+    question: Question = QUESTION,
+    common: Common = COMMON,
+) -> None:
+    """What a family of paths adds up to.
+
+    Parameters
+    ----------
+    patterns
+        Such as "... > (L9H9|L9H6|L10H0)" or 'input@" Mary" > ...'.
+    """
+    check_patterns(*patterns)
+    common.show(question.expand(common.load(model), prompt).sum(*patterns))
+
+
+def swap(
+    model: ModelName,
+    prompt: PromptText,
+    old: str,
+    new: str,
+    /,
+    *,
+    top: int = 5,
+    question: Question = QUESTION,
+    common: Common = COMMON,
+) -> None:
+    """Another token, with the run frozen, beside the real model's answer.
+
+    Parameters
+    ----------
+    old
+        The position to change, or the token that is there.
+    new
+        The token to put there.
+    top
+        How many paths and writers to show.
+    """
+    paths = question.expand(common.load(model), prompt)
+    where = int(old) if re.fullmatch("-?[0-9]{1,9}", old) else old
+    common.show(paths.swap(where, new, top=top))
+
+
+def importance(
+    model: ModelName,
+    prompt: PromptText,
+    /,
+    *patterns: str,
+    question: Question = QUESTION,
+    common: Common = COMMON,
+) -> None:
+    """The loss on a text when only paths up to each order, or those of a pattern, are kept.
+
+    Parameters
+    ----------
+    patterns
+        Families of paths to keep, one at a time. With none, paths are kept by order.
+    """
+    check_patterns(*patterns)
+    common.show(question.expand(common.load(model), prompt).importance(*patterns))
+
+
+COMMANDS = (explain, split, tree, path, sum_, swap, importance)

@@ -1,0 +1,31 @@
+"""The one exception that pathsum raises for anything a user can put right."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+
+class PathsumError(Exception):
+    """Bad input, or work that cannot fit. The message says what arrived, the rule and the fix."""
+
+
+def check_choice(what: str, value: object, choices: Collection[str]) -> None:
+    """Refuse a value that is not one of the choices, and name the nearest."""
+    if isinstance(value, str) and value in choices:
+        return
+    raise PathsumError(
+        f"{str(value)[:80]!r} is not a known {what}. Choose from {', '.join(choices)}."
+        + did_you_mean(str(value), choices)
+    )
+
+
+def check_count(what: str, value: object, most: int, least: int = 1) -> None:
+    """Refuse anything but a whole number within the limits."""
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise PathsumError(
+            f"{what} is {value!r}, but it must be a whole number from {least} to {most:,}."
+        )
+
+
+def did_you_mean(word: str, choices: Collection[str]) -> str:
+    close = get_close_matches(word[:80].lower(), list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

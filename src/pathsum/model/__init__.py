@@ -1,0 +1,1 @@
+"""Weights in one normal form, the forward pass, and tokens."""

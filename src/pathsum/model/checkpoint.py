@@ -1,0 +1,117 @@
+"""Tensors from weights files, handed out by exact name so that none is misread or left over."""
+
+import pickle
+import warnings
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from jaxtyping import Float
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from pathsum.budget import free_memory
+from pathsum.errors import PathsumError
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def read_tensors(files: Iterable[Path]) -> dict[str, Tensor]:
+    """Every tensor in the files, memory-mapped where the format allows."""
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        try:
+            tensors |= load_file(file) if file.suffix == ".safetensors" else _unpickle(file)
+        except (SafetensorError, OSError, RuntimeError, EOFError, ValueError) as error:
+            cause = str(error).partition("\n")[0][:120] or "it ends too soon"
+            raise PathsumError(
+                f"{file} is truncated, damaged or unreadable ({cause}). "
+                "Delete it, then download or save it again."
+            ) from None
+    return tensors
+
+
+def _unpickle(file: Path) -> dict[str, Tensor]:
+    refusal = PathsumError(
+        f"{file} is not a pickle of named tensors alone. Anything more could run code, so it was "
+        "not loaded. Save the model's state dict as safetensors."
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            held = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except (pickle.UnpicklingError, LookupError):
+        raise refusal from None
+    if not isinstance(held, dict) or not all(
+        isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in held.items()
+    ):
+        raise refusal
+    return {name: tensor.detach() for name, tensor in held.items()}
+
+
+class Checkpoint:
+    """With no tensors, it hands out empty ones of the right shape: a model from its config alone."""
+
+    def __init__(
+        self, tensors: dict[str, Tensor] | None, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.dtype = dtype
+        self.device = device
+        self.parameters = 0
+        self.held_bytes = 0
+        self.stored: set[torch.dtype] = set()
+        self._unread = None if tensors is None else dict(tensors)
+        widened = sum(tensor.numel() for tensor in (tensors or {}).values()) * dtype.itemsize
+        # Widening once is quicker than on every use, but the run needs room too.
+        self._widen = widened < free_memory(device) / 4
+
+    def strip(self, prefix: str) -> None:
+        """Take off a prefix that some checkpoints have and others lack."""
+        if self._unread:
+            self._unread = {name.removeprefix(prefix): t for name, t in self._unread.items()}
+
+    def has(self, name: str) -> bool:
+        return self._unread is not None and name in self._unread
+
+    def drop(self, name: str) -> None:
+        if self._unread:
+            self._unread.pop(name, None)
+
+    def take(self, name: str, *shape: int) -> Float[Tensor, "*shape"]:
+        tensor = self._pop(name, shape)
+        self.parameters += tensor.numel()
+        widen = self._widen or len(shape) == 1 or tensor.dtype.itemsize > self.dtype.itemsize
+        tensor = tensor.to(self.dtype) if widen else tensor
+        self.held_bytes += tensor.numel() * tensor.dtype.itemsize
+        return tensor if tensor.is_meta else tensor.to(self.device)
+
+    def finish(self) -> None:
+        if self._unread:
+            names = sorted(self._unread)
+            more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+            raise PathsumError(
+                f"The weights hold {', '.join(names[:4])}{more}, which the config gives no place "
+                "to, so the paths would not be this model's. Check that the config and the "
+                "weights belong together, and that this is a plain language model."
+            )
+
+    def _pop(self, name: str, shape: tuple[int, ...]) -> Float[Tensor, "*shape"]:
+        if self._unread is None:
+            return torch.empty(shape, device="meta")
+        advice = "Check that the config and the weights belong together."
+        if name not in self._unread:
+            raise PathsumError(f"The weights have no tensor {name}. {advice}")
+        tensor = self._unread.pop(name)
+        if tensor.dtype not in _FLOATS:
+            raise PathsumError(
+                f"{name} is stored as {tensor.dtype}, but pathsum reads only unquantised weights. "
+                "Use the model's original checkpoint."
+            )
+        if tensor.shape != shape:
+            raise PathsumError(
+                f"{name} has shape {list(tensor.shape)}, but the config implies {list(shape)}. "
+                + advice
+            )
+        self.stored.add(tensor.dtype)
+        return tensor

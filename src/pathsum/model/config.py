@@ -1,0 +1,124 @@
+"""A model's config.json, read so that no setting goes unnoticed.
+
+A misread setting would still give paths that add up, but to the wrong model. So a family reads
+or ignores each key by name, and any key left over is refused.
+"""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pathsum.errors import PathsumError
+
+# Bookkeeping, and settings for training or generation. None changes a forward pass.
+_HARMLESS = re.compile(
+    r"""_.* | .*_version | .*drop(out)?(_prob|_rate)? | .*_token_ids? | (torch_)?dtype | unsloth_.*
+    | architectures | model_type | use_cache | cache_implementation | initializer_range
+    | gradient_checkpointing | id2label | label2id | num_labels | problem_type | finetuning_task
+    | task_specific_params | transformers\.js_config | tokenizer_class | name_or_path | prefix
+    | output_(attentions|hidden_states|past|scores) | return_dict(_in_generate)? | torchscript
+    | use_bfloat16 | tf_legacy_loss | chunk_size_feed_forward | attn_implementation | is_decoder
+    | do_sample | temperature | top_[kp] | typical_p | (max|min)_length | num_beam(s|_groups)
+    | early_stopping | .*_penalty | (encoder_)?no_repeat_ngram_size | num_return_sequences
+    | remove_invalid_values | (begin_)?suppress_tokens | bad_words_ids""",
+    re.VERBOSE,
+)
+_LARGEST_JSON = 1 << 26
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object from a file, in any Unicode encoding."""
+    try:
+        if path.stat().st_size > _LARGEST_JSON:
+            raise ValueError("it is over 64 MB")
+        values = json.loads(path.read_bytes())
+        if not isinstance(values, dict):
+            raise ValueError("it does not hold a JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise PathsumError(
+            f"{path} cannot be read: {error}. Restore it from the model's source."
+        ) from None
+    return values
+
+
+class Config:
+    """Typed access to settings. Each getter takes the spellings of one key, and maybe a default."""
+
+    def __init__(self, values: Mapping[str, Any], where: str = "config.json") -> None:
+        self.values = values
+        self.where = where
+        self._seen: set[str] = set()
+
+    def size(self, *keys: str, default: int | None = None, most: int = 1 << 30) -> int:
+        def valid(value: Any) -> bool:
+            return type(value) is int and 0 < value <= most
+
+        return self._checked(keys, default, valid, f"a whole number from 1 to {most:,}")
+
+    def number(self, *keys: str, default: float | None = None) -> float:
+        def valid(value: Any) -> bool:
+            return type(value) in (int, float) and 0 < value < math.inf
+
+        return float(self._checked(keys, default, valid, "a positive number"))
+
+    def flag(self, *keys: str, default: bool) -> bool:
+        return self._checked(keys, default, lambda value: type(value) is bool, "true or false")
+
+    def text(self, *keys: str, default: str | None = None) -> str:
+        return self._checked(keys, default, lambda value: type(value) is str, "a string")
+
+    def section(self, *keys: str) -> "Config":
+        values = self._checked(keys, {}, lambda value: type(value) is dict, "an object")
+        return Config(values, f"{' or '.join(keys)} in {self.where}")
+
+    def get(self, *keys: str) -> Any:
+        """The first value that is present and not null."""
+        self._seen.update(keys)
+        return next((self.values[key] for key in keys if self.values.get(key) is not None), None)
+
+    def ignore(self, *keys: str) -> None:
+        self._seen.update(keys)
+
+    def only(self, key: str, *supported: object) -> None:
+        """Refuse any value but these."""
+        value = self.get(key)
+        if value is not None and value not in supported:
+            raise self.unsupported(key, value)
+
+    def unsupported(self, key: str, value: object) -> PathsumError:
+        return PathsumError(
+            f"{self.where} sets {key} to {json.dumps(value)[:80]}, which pathsum does not "
+            "support, so the paths would not be this model's. Use a model without that option."
+        )
+
+    def finish(self) -> None:
+        """Refuse every setting that was neither read nor ignored."""
+        waved = os.environ.get("PATHSUM_IGNORE_CONFIG", "").split(",")
+        unknown = [
+            key
+            for key, value in self.values.items()
+            if key not in self._seen and key not in waved
+            if value is not None and not _HARMLESS.fullmatch(key)
+        ]
+        if unknown:
+            raise PathsumError(
+                f"{self.where} sets {', '.join(unknown[:8])}, which pathsum does not know, so the "
+                "paths might not be this model's. If you know that the forward pass is unchanged, "
+                f"set PATHSUM_IGNORE_CONFIG={','.join(unknown[:8])} in the environment."
+            )
+
+    def _checked(
+        self, keys: tuple[str, ...], default: Any, valid: Callable[[Any], bool], rule: str
+    ) -> Any:
+        value = self.get(*keys)
+        if value is None and default is None:
+            raise PathsumError(f"{self.where} has no {keys[0]}, which this model needs. Add it.")
+        if value is not None and not valid(value):
+            raise PathsumError(
+                f"{self.where} sets {keys[0]} to {json.dumps(value)[:80]}, but it must be {rule}."
+            )
+        return default if value is None else value

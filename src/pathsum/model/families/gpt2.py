@@ -1,0 +1,47 @@
+"""GPT-2: LayerNorm, learned positions, and matrices stored [in, out]."""
+
+from pathsum.model.config import Config
+from pathsum.model.families import settings
+from pathsum.model.families.layout import Layout, Names
+
+ALIASES = {
+    "gpt2": "openai-community/gpt2",
+    "gpt2-small": "openai-community/gpt2",
+    **{f"gpt2-{size}": f"openai-community/gpt2-{size}" for size in ("medium", "large", "xl")},
+    "distilgpt2": "distilbert/distilgpt2",
+}
+
+NAMES = Names(
+    prefix="transformer.",
+    layers="h",
+    embed="wte",
+    positions="wpe",
+    final_norm="ln_f",
+    head="lm_head",
+    attention_norm="ln_1",
+    qkv=("attn.c_attn",),
+    attention_out="attn.c_proj",
+    mlp_norm="ln_2",
+    mlp_in=("mlp.c_fc",),
+    mlp_out="mlp.c_proj",
+    buffers=("attn.bias", "attn.masked_bias"),
+    transposed=True,
+)
+
+
+def layout(config: Config) -> Layout:
+    config.ignore("n_ctx", "reorder_and_upcast_attn", "n_special", "predict_special_tokens")
+    config.ignore(*(key for key in config.values if key.startswith("summary_")))
+    sizes = settings.sizes(config, context=1024)
+    scale = sizes.head_width**-0.5 if config.flag("scale_attn_weights", default=True) else 1.0
+    by_depth = config.flag("scale_attn_by_inverse_layer_idx", default=False)
+    return Layout(
+        names=NAMES,
+        sizes=sizes,
+        activation=settings.activation(config, "activation_function", "gelu_new"),
+        eps=config.number("layer_norm_epsilon", default=1e-5),
+        layer_norm=True,
+        biases=frozenset({"qkv", "attention_out", "mlp"}),
+        tied=config.flag("tie_word_embeddings", default=True),
+        scale=lambda layer: scale / (layer + 1) if by_depth else scale,
+    )

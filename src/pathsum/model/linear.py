@@ -1,0 +1,112 @@
+"""The two maps that everything else is built from: a matrix and a norm.
+
+Vectors are rows, so a matrix acts as x @ weight. Axes used throughout the package:
+
+    pos    position in the prompt (dst where it is written, src where it is read)
+    d      width of the residual stream
+    head   attention head
+    r      width of one head
+    vocab  rows of the embedding
+"""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+# The positions that the rows of a tensor stand at: its second axis from the end runs along them.
+At = slice | Int[Tensor, "_"]
+EVERYWHERE = slice(None)
+
+_WIDENED_AT_ONCE = 1 << 22
+
+
+def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "*batch n"]:
+    """x @ weight in the precision of x. A narrower weight is widened a piece at a time."""
+    if weight.dtype == x.dtype:
+        return x @ weight
+    # Cut across the axis that is outermost in memory, so that each piece is contiguous.
+    if weight.stride(0) == 1:
+        pieces = weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[0]), 1)
+        return torch.cat([x @ piece.to(x.dtype) for piece in pieces], -1)
+    step = max(1, _WIDENED_AT_ONCE // weight.shape[1])
+    total = x.new_zeros(*x.shape[:-1], weight.shape[1])
+    for part, piece in zip(x.split(step, -1), weight.split(step), strict=True):
+        total += part @ piece.to(x.dtype)
+    return total
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    weight: Float[Tensor, "m n"]
+    bias: Float[Tensor, "n"] | None = None
+
+    def affine(self, x: Float[Tensor, "*batch m"]) -> Float[Tensor, "*batch n"]:
+        y = self.forward(x)
+        return y if self.bias is None else y.add_(self.bias)
+
+    def forward(self, x: Float[Tensor, "*batch m"]) -> Float[Tensor, "*batch n"]:
+        return matmul(x, self.weight)
+
+    def transpose(self, g: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch m"]:
+        return matmul(g, self.weight.T)
+
+    def offset(self, norm: "Norm") -> Float[Tensor, "n"] | None:
+        """What comes out when a zero stream is read through the norm."""
+        return self.bias if norm.bias is None else self.affine(norm.bias)
+
+    def columns(self, start: int, stop: int) -> "Linear":
+        bias = None if self.bias is None else self.bias[start:stop]
+        return Linear(self.weight[:, start:stop], bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """LayerNorm if it centres, else RMSNorm. With no eps it is the identity."""
+
+    eps: float | None = None
+    centre: bool = False
+    gain: Float[Tensor, "n"] | None = None
+    bias: Float[Tensor, "n"] | None = None
+
+    def centred(self, x: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch n"]:
+        return x - x.mean(-1, keepdim=True) if self.centre else x
+
+    def freeze(self, x: Float[Tensor, "*batch n"]) -> "FrozenNorm":
+        """This norm with its divisors held at the values that x gives them."""
+        if self.eps is None:
+            return FrozenNorm(self, None)
+        variance = self.centred(x).square().mean(-1, keepdim=True)
+        return FrozenNorm(self, (variance + self.eps).sqrt())
+
+
+@dataclass(frozen=True, eq=False)
+class FrozenNorm:
+    """A norm with fixed divisors: centring and gain are a linear map, and the bias is apart."""
+
+    norm: Norm
+    divisor: Float[Tensor, "*batch 1"] | None
+
+    def affine(self, x: Float[Tensor, "*batch n"], at: At = EVERYWHERE) -> Float[Tensor, "*rows n"]:
+        y = self.forward(x, at)
+        return y if self.norm.bias is None else y + self.norm.bias
+
+    def forward(
+        self, x: Float[Tensor, "*batch n"], at: At = EVERYWHERE
+    ) -> Float[Tensor, "*rows n"]:
+        return self._scaled(self.norm.centred(x), at)
+
+    def transpose(
+        self, g: Float[Tensor, "*batch n"], at: At = EVERYWHERE
+    ) -> Float[Tensor, "*rows n"]:
+        return self.norm.centred(self._scaled(g, at))
+
+    def _scaled(self, x: Float[Tensor, "*batch n"], at: At) -> Float[Tensor, "*rows n"]:
+        if self.divisor is None:
+            return x
+        x = x / self.divisor[at]
+        return x if self.norm.gain is None else x.mul_(self.norm.gain)
+
+
+NO_NORM = Norm()

@@ -1,0 +1,192 @@
+"""From text to token ids and back."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from pathsum.errors import PathsumError
+from pathsum.model.config import read_json
+from pathsum.text import quote
+
+# Byte-level BPE spells printable bytes as themselves, and the others as characters from 256 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte
+    for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
+}
+
+
+class Vocabulary:
+    """Tokens that are named by a list, or else by their ids, and are written between spaces.
+
+    `size` counts real tokens. The embedding may have padding rows beyond them.
+    """
+
+    def __init__(self, size: int, bos: int | None = None, names: Sequence[str] = ()) -> None:
+        self.size = size
+        self.bos = bos
+        self._names = names
+
+    def label(self, token: int) -> str:
+        return self._names[token] if self._names else str(token)
+
+    def encode(self, text: str) -> list[int]:
+        if not self._names:
+            return parse_ids(text, "This model has no tokenizer")
+        unknown = [word for word in text.split() if word not in self._names]
+        if unknown:
+            raise PathsumError(
+                f"{quote(unknown[0][:80])} is not one of this model's tokens "
+                f"({' '.join(self._names[:20])}). Write tokens with spaces between them."
+            )
+        return [self._names.index(word) for word in text.split()]
+
+    def pieces(self, text: str) -> list[int]:
+        """The tokens of a text that continues another."""
+        return self.encode(text)
+
+    def token(self, token: object, role: str = "a target") -> int:
+        """The id of one token, given as its text, as its id, or as text like "#123"."""
+        if not isinstance(token, str):
+            return self.checked_id(token)
+        if re.fullmatch(r"#[0-9]{1,9}", token):
+            return self.checked_id(int(token[1:]))
+        pieces = self.pieces(token) if len(token) < 1000 else []
+        if len(pieces) == 1:
+            return self.checked_id(pieces[0])
+        if not pieces:
+            raise PathsumError(f"{quote(token[:80])} is not a token, but {role} must be one.")
+        labels = [self.label(piece) for piece in pieces]
+        message = (
+            f"{quote(token)} is {len(pieces)} tokens ({', '.join(map(quote, labels))}), "
+            f"but {role} must be one."
+        )
+        if self.spaced(token):
+            message += f" Did you mean {quote(' ' + token)}?"
+        if role == "a target":
+            message += (
+                f" To explain each piece in turn, use the target {quote(labels[0])}; then add it "
+                f"to the prompt and use {quote(labels[1])}."
+            )
+        raise PathsumError(message)
+
+    def spaced(self, word: str) -> bool:
+        """Whether the word would be a single, different token with a space before it."""
+        return False
+
+    def checked_id(self, token: Any) -> int:
+        try:
+            index = -1 if isinstance(token, bool) else operator.index(token)
+        except TypeError:
+            index = -1
+        if not 0 <= index < self.size:
+            raise PathsumError(
+                f"{str(token)[:80]} is not a token id: this model's run from 0 to {self.size - 1}."
+            )
+        return index
+
+
+class Subwords(Vocabulary):
+    """The vocabulary of a tokenizer."""
+
+    def __init__(self, tokenizer: Tokenizer, rows: int, bos: int | None) -> None:
+        super().__init__(min(rows, tokenizer.get_vocab_size()), bos)
+        # A tokenizer saved after training may still carry the trainer's settings.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = tokenizer
+        # Some tokenizers add or drop a space at the start of a text, so tokens are read after these.
+        self._lead = self.encode("a\n")
+        self._lead_text = self._decode(self._lead)
+
+    def label(self, token: int) -> str:
+        text = self._decode([*self._lead, token]).removeprefix(self._lead_text)
+        if "\ufffd" not in text:
+            return text
+        spelling = self._tokenizer.id_to_token(token) or text
+        if re.fullmatch("<0x..>", spelling) or not set(spelling) <= _BYTES.keys():
+            return spelling
+        text = bytes(_BYTES[letter] for letter in spelling).decode(errors="surrogateescape")
+        return re.sub("[\udc80-\udcff]", lambda stray: f"<0x{ord(stray[0]) - 0xDC00:02X}>", text)
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+            return self._tokenizer.encode(text, add_special_tokens=False).ids
+        except UnicodeEncodeError as error:
+            raise PathsumError(
+                f"The text has a byte that is not UTF-8 at character {error.start}. Convert it."
+            ) from None
+        except Exception as error:  # tokenizers raises the bare class.
+            raise PathsumError(f"The tokenizer cannot encode this text: {error}") from None
+
+    def pieces(self, text: str) -> list[int]:
+        alone = self.encode(text)
+        if [self.label(piece) for piece in alone] == [text]:
+            return alone
+        joined = self.encode("a\n" + text)
+        return joined[len(self._lead) :] if joined[: len(self._lead)] == self._lead else alone
+
+    def spaced(self, word: str) -> bool:
+        if not word[:1].isalnum():
+            return False
+        pieces = self.pieces(" " + word)
+        return len(pieces) == 1 and pieces != self.pieces(word)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def parse_ids(text: str, reason: str) -> list[int]:
+    words = text.strip("[] \n").replace(",", " ").split()
+    for word in words:
+        if not re.fullmatch("[0-9]{1,9}", word):
+            raise PathsumError(
+                f'{reason}, so {quote(word[:80])} must be a token id. Write ids like "5 17 3".'
+            )
+    return [int(word) for word in words]
+
+
+def read_vocabulary(files: Mapping[str, Path], rows: int, bos: object) -> Vocabulary:
+    """The vocabulary in a tokenizer's files. `bos` is the id in the model's config, if any."""
+    fallback = bos if type(bos) is int and 0 <= bos < rows else None
+    if not files:
+        return Vocabulary(rows, fallback)
+    settings: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        settings |= read_json(files[name]) if name in files else {}
+    tokenizer = _read_tokenizer(files, settings)
+    # A null here overrules the config, as some configs name a BOS that the model never saw.
+    if "bos_token" in settings:
+        named = _content(settings["bos_token"])
+        return Subwords(tokenizer, rows, tokenizer.token_to_id(named) if named else None)
+    known = fallback is not None and fallback < tokenizer.get_vocab_size()
+    return Subwords(tokenizer, rows, fallback if known else None)
+
+
+def _read_tokenizer(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Tokenizer:
+    file = files.get("tokenizer.json") or files["vocab.json"]
+    try:
+        if "tokenizer.json" in files:
+            return Tokenizer.from_str(file.read_text("utf-8-sig"))
+        tokenizer = Tokenizer(models.BPE.from_file(str(file), str(files["merges.txt"])))
+    except Exception as error:  # tokenizers raises the bare class.
+        raise PathsumError(
+            f"{file} cannot be read as a tokenizer ({error}). Restore it from the model's source."
+        ) from None
+    prefix = bool(settings.get("add_prefix_space"))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
+    tokenizer.decoder = decoders.ByteLevel()
+    named = [_content(value) for key, value in settings.items() if key.endswith("_token")]
+    special = [name for name in [*named, "<|endoftext|>"] if name]
+    tokenizer.add_special_tokens([s for s in special if tokenizer.token_to_id(s) is not None])
+    return tokenizer
+
+
+def _content(token: object) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None

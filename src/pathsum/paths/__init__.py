@@ -1,0 +1,1 @@
+"""Paths: patterns that describe them, their sums and counts, and the search for the largest."""

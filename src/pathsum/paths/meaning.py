@@ -1,0 +1,137 @@
+"""What a pattern's names and positions refer to in one run, and why a pattern can match nothing."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from pathsum.errors import PathsumError
+from pathsum.frozen.run import FrozenRun
+from pathsum.frozen.units import Unit
+from pathsum.model.transformer import Transformer
+from pathsum.paths.patterns import (
+    And,
+    Anything,
+    Chain,
+    Choice,
+    Name,
+    Not,
+    Or,
+    Pattern,
+    Placed,
+    Span,
+    children,
+    walk,
+)
+from pathsum.text import quote
+
+
+def positions(where: Span | str, tokens: Sequence[str]) -> frozenset[int]:
+    """The positions that follow an @."""
+    if isinstance(where, str):
+        found = frozenset(index for index, token in enumerate(tokens) if token == where)
+        if not found:
+            near = [token for token in tokens if token.strip().lower() == where.strip().lower()]
+            advice = f"Did you mean {quote(near[0])}?" if near else "Give a position instead."
+            raise PathsumError(f"No token of the prompt is {quote(where[:80])}. {advice}")
+        return found
+    first, last = (position_index(end, len(tokens)) for end in where)
+    if first > last:
+        raise PathsumError(f"Positions {where[0]}..{where[1]} run backwards. Put the first first.")
+    return frozenset(range(first, last + 1))
+
+
+def position_index(position: object, length: int) -> int:
+    """A position counted from 0. Negative ones count from the end."""
+    if type(position) is not int or not -length <= position < length:
+        raise PathsumError(
+            f"Position {str(position)[:80]} does not exist: the prompt has positions 0 to "
+            f"{length - 1}, and -1 is the last."
+        )
+    return position % length
+
+
+def check_name(name: Name, weights: Transformer) -> None:
+    """Refuse a head or an MLP that the model does not have."""
+    layers = len(weights.blocks)
+    heads = max((block.attention.heads for block in weights.blocks), default=0)
+    if name.kind == "mlp" and not any(block.mlp for block in weights.blocks):
+        raise PathsumError(f"{name} does not exist: this model has no MLPs.")
+    if (name.layers and name.layers[1] >= layers) or (name.heads and name.heads[1] >= heads):
+        raise PathsumError(
+            f"{name} does not exist: this model has layers 0-{layers - 1} and heads 0-{heads - 1}."
+        )
+
+
+def check(pattern: Pattern, run: FrozenRun) -> None:
+    """Refuse a pattern that names something which is not in the run."""
+    for part in walk(pattern):
+        if isinstance(part, Name):
+            check_name(part, run.trace.weights)
+            if part.kind == "mlp" and run.view == "carry":
+                raise PathsumError(
+                    f"{part} can match nothing in view carry, where MLPs are part of the wire "
+                    "between heads. Use --mlp step to make them steps, or --mlp source to make "
+                    "them sources."
+                )
+
+
+class _Element(NamedTuple):
+    """A piece of a pattern that stands for exactly one source or step."""
+
+    text: str
+    units: frozenset[Unit]
+    positions: frozenset[int]
+
+
+def faults(pattern: Pattern, run: FrozenRun) -> Iterator[str]:
+    """For each whole pattern within this one that no path can match, the plain reasons."""
+    if isinstance(pattern, Not | And | Or):
+        for child in children(pattern):
+            yield from faults(child, run)
+    elif reasons := list(_reasons(pattern, run)):
+        yield f"{pattern} can match nothing: {'; and '.join(reasons)}."
+
+
+def _reasons(pattern: Pattern, run: FrozenRun) -> Iterator[str]:
+    elements = [
+        _element(item, run) for item in (pattern.items if isinstance(pattern, Chain) else [pattern])
+    ]
+    known = [element for element in elements if element]
+    if absent := [element.text for element in known if not element.units]:
+        yield f"{absent[0]} comes after the target is read, in layer {run.target.layer}"
+        return
+    for earlier, later in pairwise(known):
+        if later.units <= set(run.sources):
+            yield f"{later.text} is a source, and a source only comes first"
+        elif min(map(_depth, earlier.units)) >= max(map(_depth, later.units)):
+            yield f"a path only moves to later layers, and {later.text} is not after {earlier.text}"
+        elif min(earlier.positions) > max(later.positions):
+            yield f"{later.text} cannot read {earlier.text}, which is at a later position"
+    first, last = elements[0], elements[-1]
+    if first and first.units.isdisjoint(run.sources):
+        yield 'a path starts at a source, so put "input >" or "... >" first'
+    read = run.target.positions.tolist()
+    if last and last.positions.isdisjoint(read):
+        yield f'a path ends at position {read[-1]}, where the target is read, so add "> ..."'
+
+
+def _element(pattern: Pattern, run: FrozenRun) -> _Element | None:
+    anywhere = frozenset(range(run.length))
+    if isinstance(pattern, Name):
+        units = [*run.sources, *(unit for branch in run.steps for unit in branch.units)]
+        return _Element(str(pattern), frozenset(filter(pattern.covers, units)), anywhere)
+    if not isinstance(pattern, Placed | Choice) or isinstance(children(pattern)[0], Anything):
+        return None
+    options = [_element(child, run) for child in children(pattern)]
+    known = [option for option in options if option]
+    if len(known) < len(options):
+        return None
+    places = frozenset[int]().union(*(option.positions for option in known))
+    if isinstance(pattern, Placed):
+        places &= positions(pattern.where, run.tokens)
+    covered = frozenset[Unit]().union(*(option.units for option in known))
+    return _Element(str(pattern), covered, places) if places else None
+
+
+def _depth(unit: Unit) -> tuple[int, bool]:
+    return unit.layer, unit.kind == "mlp"

@@ -1,0 +1,227 @@
+"""From the text of a pattern to its tree, with errors that point at the fault."""
+
+import re
+from functools import cache
+
+from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken, v_args
+
+from pathsum.errors import PathsumError, did_you_mean
+from pathsum.frozen.units import INPUT, PARTS
+from pathsum.paths.patterns import (
+    EVERYTHING,
+    And,
+    Chain,
+    Choice,
+    Name,
+    Not,
+    Or,
+    Pattern,
+    Placed,
+    Repeat,
+    Span,
+)
+from pathsum.text import visible
+
+MOST_CHARACTERS = 20_000
+MOST_NESTING = 20
+MOST_REPEATS = 1000
+
+_GRAMMAR = r"""
+    ?either:   both (OR both)*
+    ?both:     negated (AND negated)*
+    ?negated:  NOT chain | chain
+    ?chain:    repeated (THEN repeated)*
+    ?repeated: placed COUNT?
+    ?placed:   primary WHERE?
+    ?primary:  WORD -> name
+             | "..." -> anything
+             | "(" either ")"
+             | "(" chain (BAR chain)+ ")" -> choice
+
+    OR.2:  /or\b/i
+    AND.2: /and\b/i
+    NOT.2: /not\b/i
+    THEN:  ">"
+    BAR:   "|"
+    WORD:  /[A-Za-z0-9*]+([.-][A-Za-z0-9*]+)*/
+    COUNT: /\{ *[0-9]{1,9} *(, *[0-9]{0,9} *)?\}/
+    WHERE: /@(-?[0-9]{1,9}(\.\.-?[0-9]{1,9})?|"(\\.|[^"\\])*"|'(\\.|[^'\\])*')/
+    %ignore /\s+/
+"""
+_KINDS = [unit.kind for unit in (INPUT, *PARTS)] + ["head", "mlp"]
+_SPAN = r"(\*|[0-9]{1,9}(?:-[0-9]{1,9})?)"
+_HEADS = [f"l{_SPAN}h{_SPAN}", rf"a{_SPAN}\.h{_SPAN}", rf"{_SPAN}\.{_SPAN}"]
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)")
+_HINTS = {
+    "@": 'A position comes once, straight after a source or step: @2, @-1, @2..5 or @" Mary".',
+    "{": "A count comes once, after a step and its position: head{2}, head@5{1,3}.",
+    "|": "Alternatives go in parentheses of their own: ... > (L9H9|L9H6).",
+    ",": "Write alternatives as (L9H9|L9H6), and separate steps with >.",
+    ")": "This parenthesis closes nothing, or closes too soon.",
+    ".": "Any number of steps is three dots, with > beside them: ... > L9H9.",
+    '"': 'A token follows @, as in input@" Mary".',
+    **dict.fromkeys("-=→<", "Steps are separated by > alone, from the source to the logit."),
+    **dict.fromkeys("&!~^+", "The set operations are the words not, and, or."),
+}
+
+
+class _Fault(Exception):
+    def __init__(self, offset: int | None, advice: str) -> None:
+        self.offset, self.advice = offset or 0, advice
+
+
+def parse(text: object) -> Pattern:
+    if not isinstance(text, str):
+        raise PathsumError(f'A pattern is text, such as "... > L9H9", not {type(text).__name__}.')
+    if len(text) > MOST_CHARACTERS:
+        raise PathsumError(
+            f"The pattern has {len(text):,} characters, but the limit is {MOST_CHARACTERS:,}. "
+            "Use ranges such as L9-11H*, or split it into several."
+        )
+    try:
+        _check_nesting(text)
+        pattern: Pattern = _parser().parse(text)  # type: ignore[assignment]
+    except UnexpectedInput as error:
+        fault = _syntax_fault(text, error)
+    except _Fault as error:
+        fault = error
+    else:
+        return pattern
+    start = max(0, fault.offset - 60)
+    before, after = visible(text[start : fault.offset]), visible(text[fault.offset :][:30])
+    raise PathsumError(
+        f"The pattern cannot be read at column {fault.offset + 1}. {fault.advice}\n"
+        f"  {before}{after}\n  {' ' * len(before)}^"
+    )
+
+
+def parse_head(text: object) -> tuple[int, int]:
+    """The layer and the index of one head, in any of its spellings."""
+    try:
+        name = _name(Token("WORD", str(text).strip()))
+    except _Fault:
+        name = Name("")
+    if not (name.layers and name.heads) or len({*name.layers}) + len({*name.heads}) != 2:
+        raise PathsumError(f"{str(text)[:80]!r} is not one head. Write a head like L9H9.")
+    return name.layers[0], name.heads[0]
+
+
+@cache
+def _parser() -> Lark:
+    return Lark(_GRAMMAR, start="either", parser="lalr", lexer="basic", transformer=_Builder())
+
+
+def _check_nesting(text: str) -> None:
+    depth = 0
+    for token in _parser().lex(text):
+        depth += (token == "(") - (token == ")")
+        if depth > MOST_NESTING:
+            raise _Fault(token.start_pos, f"Parentheses may nest {MOST_NESTING} deep. Flatten it.")
+
+
+def _syntax_fault(text: str, error: UnexpectedInput) -> _Fault:
+    wanted = "A source or a step belongs here, such as input, L9H9, head or the three dots."
+    if not isinstance(error, UnexpectedToken):
+        offset = error.pos_in_stream or 0
+        return _Fault(offset, _HINTS.get(text[offset], "This character has no meaning here."))
+    token = error.token
+    if token.type == "$END":
+        return _Fault(len(text), wanted if "WORD" in error.expected else "Add the missing ).")
+    if token.type == "NOT":
+        return _Fault(token.start_pos, "not applies to a whole pattern: P and not (... > L9H9).")
+    if "WORD" in error.expected:
+        return _Fault(token.start_pos, wanted)
+    missing = "Put > between steps."
+    return _Fault(token.start_pos, missing if token == "..." else _HINTS.get(token[0], missing))
+
+
+@v_args(inline=True)
+class _Builder(Transformer[Token, Pattern]):
+    """Items alternate with the operators between them, which are kept for their columns."""
+
+    def either(self, *items: Pattern | Token) -> Pattern:
+        return Or(_operands(items))
+
+    def both(self, *items: Pattern | Token) -> Pattern:
+        return And(_operands(items))
+
+    def negated(self, _: Token, inner: Pattern) -> Pattern:
+        return Not(inner)
+
+    def chain(self, *items: Pattern | Token) -> Pattern:
+        return Chain(_pieces(items))
+
+    def choice(self, *items: Pattern | Token) -> Pattern:
+        return Choice(_pieces(items))
+
+    def repeated(self, inner: Pattern, count: Token) -> Pattern:
+        least, comma, most = count.strip("{}").replace(" ", "").partition(",")
+        low, high = int(least), int(most) if most else None if comma else int(least)
+        if not low <= (low if high is None else high) <= MOST_REPEATS:
+            raise _Fault(count.start_pos, f"Counts go from low to high, up to {MOST_REPEATS}.")
+        return Repeat(_pieces((inner, count))[0], low, high)
+
+    def placed(self, inner: Pattern, where: Token) -> Pattern:
+        (inner,) = _pieces((inner, where))
+        if where[1] in "\"'":
+            return Placed(inner, _ESCAPE.sub(_unescaped, where[2:-1]))
+        first, _, last = where[1:].partition("..")
+        return Placed(inner, (int(first), int(last or first)))
+
+    def name(self, word: Token) -> Pattern:
+        return _name(word)
+
+    def anything(self) -> Pattern:
+        return EVERYTHING
+
+
+def _operands(items: tuple[Pattern | Token, ...]) -> tuple[Pattern, ...]:
+    return tuple(item for item in items if not isinstance(item, Token))
+
+
+def _pieces(items: tuple[Pattern | Token, ...]) -> tuple[Pattern, ...]:
+    """The operands of an operator that takes pieces of paths, which a set operation is not."""
+    for index, item in enumerate(items):
+        if isinstance(item, Not | And | Or):
+            operator = items[index - 1 if index else 1]
+            raise _Fault(
+                operator.start_pos if isinstance(operator, Token) else 0,
+                "not, and, or apply to whole patterns. Within one, write (L9H9|L9H6).",
+            )
+    return _operands(items)
+
+
+def _name(word: Token) -> Name:
+    text = word.lower()
+    if text in _KINDS:
+        return Name(text)
+    for spelling in _HEADS:
+        if match := re.fullmatch(spelling, text):
+            return Name("head", _span(match[1], word), _span(match[2], word))
+    if match := re.fullmatch(f"(?:m|mlp){_SPAN}", text):
+        return Name("mlp", _span(match[1], word))
+    advice = did_you_mean(text, _KINDS)
+    if re.fullmatch(f"l{_SPAN}", text):
+        advice = f" For all of its heads, write {text.upper()}H*."
+    elif text in ("logit", "logits", "output"):
+        advice = " Every path ends at the logit, so leave it out."
+    raise _Fault(
+        word.start_pos,
+        f"{word[:40]} is not a source (input, token, position, bias) or a step "
+        f"(L9H9, L9-11H*, head, M3, mlp).{advice}",
+    )
+
+
+def _span(text: str, word: Token) -> Span | None:
+    if text == "*":
+        return None
+    first, _, last = text.partition("-")
+    low, high = int(first), int(last or first)
+    if low > high:
+        raise _Fault(word.start_pos, f"A range goes upwards: write {high}-{low}.")
+    return low, high
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    code = escape[1]
+    return chr(int(code[1:], 16)) if code[1:] else {"n": "\n", "t": "\t", "r": "\r"}.get(code, code)

@@ -1,0 +1,129 @@
+"""Patterns as trees. Printing one and parsing the text gives the same tree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pathsum.frozen.units import INPUT, PARTS, Unit
+from pathsum.text import quote
+
+Span = tuple[int, int]  # both ends included
+
+
+@dataclass(frozen=True)
+class Name:
+    """One source or step. A missing span means any layer, or any head."""
+
+    kind: str
+    layers: Span | None = None
+    heads: Span | None = None
+
+    def covers(self, unit: Unit) -> bool:
+        if self.kind == INPUT.kind:
+            return unit in PARTS
+        pairs = ((self.layers, unit.layer), (self.heads, unit.head))
+        return self.kind == unit.kind and all(s is None or s[0] <= n <= s[1] for s, n in pairs)
+
+    def __str__(self) -> str:
+        if self.layers is None and self.heads is None:
+            return self.kind
+        if self.kind == "mlp":
+            return f"M{_span(self.layers, '-')}"
+        return f"L{_span(self.layers, '-')}H{_span(self.heads, '-')}"
+
+
+@dataclass(frozen=True)
+class Anything:
+    def __str__(self) -> str:
+        return "..."
+
+
+@dataclass(frozen=True)
+class Placed:
+    """What `inner` matches, if it ends at one of these positions or at this token."""
+
+    inner: "Pattern"
+    where: Span | str
+
+    def __str__(self) -> str:
+        where = quote(self.where) if isinstance(self.where, str) else _span(self.where, "..")
+        return f"{_within(self.inner, Placed)}@{where}"
+
+
+@dataclass(frozen=True)
+class Repeat:
+    inner: "Pattern"
+    least: int
+    most: int | None
+
+    def __str__(self) -> str:
+        most = "" if self.most == self.least else f",{'' if self.most is None else self.most}"
+        return f"{_within(self.inner, Repeat)}{{{self.least}{most}}}"
+
+
+@dataclass(frozen=True)
+class Choice:
+    items: tuple["Pattern", ...]
+
+    def __str__(self) -> str:
+        return f"({'|'.join(map(str, self.items))})"
+
+
+@dataclass(frozen=True)
+class Chain:
+    items: tuple["Pattern", ...]
+
+    def __str__(self) -> str:
+        return " > ".join(_within(item, Chain) for item in self.items)
+
+
+@dataclass(frozen=True)
+class Not:
+    inner: "Pattern"
+
+    def __str__(self) -> str:
+        return f"not {_within(self.inner, Not)}"
+
+
+@dataclass(frozen=True)
+class And:
+    items: tuple["Pattern", ...]
+
+    def __str__(self) -> str:
+        return " and ".join(_within(item, And) for item in self.items)
+
+
+@dataclass(frozen=True)
+class Or:
+    items: tuple["Pattern", ...]
+
+    def __str__(self) -> str:
+        return " or ".join(_within(item, Or) for item in self.items)
+
+
+Pattern = Name | Anything | Placed | Repeat | Choice | Chain | Not | And | Or
+EVERYTHING = Anything()
+
+_TIGHTEST_FIRST: tuple[type, ...] = (Name, Anything, Choice, Placed, Repeat, Chain, Not, And, Or)
+
+
+def children(pattern: Pattern) -> tuple[Pattern, ...]:
+    if isinstance(pattern, Name | Anything):
+        return ()
+    return (pattern.inner,) if isinstance(pattern, Placed | Repeat | Not) else pattern.items
+
+
+def walk(pattern: Pattern) -> Iterator[Pattern]:
+    yield pattern
+    for child in children(pattern):
+        yield from walk(child)
+
+
+def _within(pattern: Pattern, outer: type) -> str:
+    tighter = _TIGHTEST_FIRST.index(type(pattern)) < _TIGHTEST_FIRST.index(outer)
+    return str(pattern) if tighter else f"({pattern})"
+
+
+def _span(span: Span | None, between: str) -> str:
+    if span is None:
+        return "*"
+    return str(span[0]) if span[0] == span[1] else f"{span[0]}{between}{span[1]}"

@@ -1,0 +1,232 @@
+"""The largest paths, by a best-first search backwards from the target.
+
+Opening a tail values exactly every path that is one step longer and starts at an input, and
+bounds all the others. The search stops when no unopened tail's bound exceeds the k-th best value.
+So the values are exact whatever the bounds are, and with true bounds no larger path was missed.
+"""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from torch.nn import functional
+
+from pathsum.budget import Cost, max_seconds
+from pathsum.frozen.branches import Branch
+from pathsum.frozen.run import FrozenRun
+from pathsum.frozen.units import INPUT, PARTS, Node, Unit
+from pathsum.paths.automaton import Automaton
+from pathsum.paths.bounds import Bounds, Moments, Probes
+from pathsum.paths.tails import Level, Tail, descend, inputs, roots
+from pathsum.progress import track
+
+MOST_PATHS = 100_000
+
+_CHEAP_PROOF_FLOPS = 3e10
+_MOST_OPEN_TAILS = 1_000_000
+_FIRST_ROUND, _LARGEST_ROUND = 32, 512
+
+
+class Found(NamedTuple):
+    """`parts` divides the value between token, position and bias, if the path starts at an input."""
+
+    path: tuple[Node, ...]
+    value: float
+    parts: dict[Unit, float]
+
+
+@dataclass(frozen=True)
+class Largest:
+    """`finished` is false if the search ran out of time or room before its bounds were met."""
+
+    paths: list[Found]
+    proven: bool
+    finished: bool
+    opened: int
+
+
+def choose_bounds(run: FrozenRun, automaton: Automaton, *, prove: bool | None) -> type[Bounds]:
+    """Exact moments if a proof is asked for, or is cheap and was not declined."""
+    cost = Moments.cost(run, automaton)
+    if prove and not cost.fits:
+        longest = run.length
+        while longest and not _scaled(cost, longest / run.length).fits:
+            longest -= 1
+        shorter = f", or shorten the prompt to about {longest} tokens" if longest else ""
+        cost.check(f"A proof on {run.length} tokens", f"Leave out --prove{shorter}.")
+    if prove or (prove is None and cost.flops < _CHEAP_PROOF_FLOPS and cost.fits):
+        return Moments
+    Probes.cost(run, automaton).check("This search", "Use a simpler pattern or a shorter prompt.")
+    return Probes
+
+
+def largest(bounds: Bounds, k: int) -> Largest:
+    search = _Search(bounds, k)
+    for tails, states in track(search.rounds(), "Searching"):
+        search.open(tails, states)
+    finished = not search.frontier or -search.frontier[0][0] <= search.threshold
+    return Largest(search.found(), bounds.proves and finished, finished, search.opened)
+
+
+def _scaled(cost: Cost, share: float) -> Cost:
+    return Cost(cost.flops * share, cost.memory * share, cost.device)
+
+
+class _Search:
+    """Beside each tail go the automaton states in which a beginning may meet it, and match."""
+
+    def __init__(self, bounds: Bounds, k: int) -> None:
+        self.bounds, self.run, self.automaton, self.k = bounds, bounds.run, bounds.automaton, k
+        self.best: list[tuple[float, int, float, Unit, Tail]] = []
+        self.frontier: list[tuple[float, int, Tail, Tensor]] = []
+        self.opened = 0
+        self.order = count()
+
+    @property
+    def threshold(self) -> float:
+        return self.best[0][0] if len(self.best) == self.k else 0.0
+
+    def rounds(self) -> Iterator[tuple[list[Tail], Tensor]]:
+        """The tails to open next. Many at once cost little more than one, which reads every weight."""
+        tails, accepting = roots(self.run), self.automaton.accepting()
+        self._direct_paths(tails, accepting)
+        yield tails, accepting.expand(len(tails), -1)
+        size = _FIRST_ROUND
+        while len(self.frontier) < _MOST_OPEN_TAILS and self._seconds() < max_seconds():
+            chosen: list[tuple[float, int, Tail, Tensor]] = []
+            while self.frontier and -self.frontier[0][0] > self.threshold and len(chosen) < size:
+                chosen.append(heapq.heappop(self.frontier))
+            if not chosen:
+                return
+            yield [entry[2] for entry in chosen], torch.stack([entry[3] for entry in chosen])
+            size = min(2 * size, _LARGEST_ROUND)
+
+    def open(self, tails: list[Tail], states: Bool[Tensor, "tail state"]) -> None:
+        self.opened += len(tails)
+        states = functional.pad(states, (0, 1))  # the dead state
+        extensions = []
+        for level in descend(self.run, tails):
+            here = [tails[index] for index in level.tails]
+            self._source_paths(level, here, states[level.tails])
+            for branch in level.stage.branches:
+                if not branch.carried:
+                    extension = _Extension(self.automaton, branch, level, here, states[level.tails])
+                    self._input_paths(extension)
+                    extensions.append(extension)
+        # Bounds come last, when the threshold has risen as far as this round can take it.
+        for extension in extensions:
+            if extension.branch in self.bounds.read:
+                self._longer_tails(extension)
+
+    def found(self) -> list[Found]:
+        best = sorted(self.best, key=lambda entry: (-entry[0], -entry[1]))
+        starts = sorted({tail.position for *_, source, tail in best if source == INPUT})
+        read = inputs(self.run, PARTS, self.run.index(starts)) if starts else {}
+        found = []
+        for _, _, value, source, tail in best:
+            parts = {part: value * (part == source) + 0.0 for part in PARTS if source in PARTS}
+            if source == INPUT:
+                values = read[tail.branch][:, starts.index(tail.position), tail.head] @ tail.worth
+                parts = dict(zip(PARTS, values.tolist(), strict=True))
+            found.append(Found((Node(source, tail.position), *tail.steps), value, parts))
+        return found
+
+    def _seconds(self) -> float:
+        return Cost(self.opened * self.run.row_flops, 0, self.run.device).seconds
+
+    def _offer(self, value: float, source: Unit, tail: Tail) -> None:
+        if abs(value) > self.threshold:
+            place = heapq.heapreplace if len(self.best) == self.k else heapq.heappush
+            place(self.best, (abs(value), -next(self.order), value, source, tail))
+
+    def _direct_paths(self, tails: list[Tail], accepting: Bool[Tensor, "state"]) -> None:
+        at = self.run.target.positions
+        values = (self.bounds.inputs[None][:, at, 0] * self.run.target.covectors).sum(-1)
+        values = values * functional.pad(accepting, (0, 1))[self.bounds.starts[:, at]]
+        for part, row in zip(self.automaton.parts, values.tolist(), strict=True):
+            for tail, value in zip(tails, row, strict=True):
+                self._offer(value, part, tail)
+
+    def _source_paths(self, level: Level, tails: list[Tail], states: Tensor) -> None:
+        """Paths that start at an MLP's output, in view source."""
+        for source in level.stage.sources:
+            if (
+                source.unit not in PARTS
+                and (vectors := source.vectors(level.positions)) is not None
+            ):
+                start = self.run.index(self.automaton.start(source.unit))[level.positions]
+                values = (level.covectors * vectors).sum(-1) * states.gather(1, start[:, None])[
+                    :, 0
+                ]
+                for tail, value in zip(tails, values.tolist(), strict=True):
+                    self._offer(value, source.unit, tail)
+
+    def _input_paths(self, extension: "_Extension") -> None:
+        starts = self.bounds.starts
+        values = torch.einsum(
+            "nhr,pjhr->npjh", extension.worth, self.bounds.inputs[extension.branch]
+        )
+        values = values * extension.weights[:, None] * extension.states[:, starts]
+        sizes, chosen = values.abs().flatten().topk(min(self.k, values.numel()))
+        rows, parts, sources, heads = _unravel(chosen[sizes > self.threshold], values.shape)
+        picked = values[rows, parts, sources, heads].tolist()
+        longer = extension.tails(rows, sources, heads)
+        for value, part, tail in zip(picked, parts.tolist(), longer, strict=True):
+            self._offer(value, self.automaton.parts[part], tail)
+
+    def _longer_tails(self, extension: "_Extension") -> None:
+        weights, states = extension.weights, extension.states[:, :-1]
+        squares = self.bounds.squares(extension.branch, extension.worth, (weights != 0).any(-1))
+        limits = (squares * states[:, :, None]).sum(1).sqrt_() * weights.abs()
+        rows, sources, heads = (limits > self.threshold).nonzero().T
+        entries = zip(
+            limits[rows, sources, heads].tolist(),
+            extension.tails(rows, sources, heads),
+            states[rows, :, heads],
+            strict=True,
+        )
+        for limit, tail, live in entries:
+            heapq.heappush(self.frontier, (-limit, next(self.order), tail, live))
+
+
+class _Extension:
+    """Some tails, each made longer by any unit of one branch, reading any position."""
+
+    def __init__(
+        self,
+        automaton: Automaton,
+        branch: Branch,
+        level: Level,
+        tails: list[Tail],
+        states: Bool[Tensor, "tail state"],
+    ) -> None:
+        self.branch, self._shorter = branch, tails
+        self.worth: Float[Tensor, "tail head r"]
+        self.worth = branch.write_transposed(level.covectors, level.positions)
+        self.weights: Float[Tensor, "tail src head"]
+        self.weights = branch.pattern(level.positions).permute(1, 2, 0)
+        onward = automaton.table(branch)[:, level.positions].transpose(0, 1)
+        before = states.gather(1, onward.flatten(1)).view(onward.shape)
+        self.states: Bool[Tensor, "tail state head"] = functional.pad(before, (0, 0, 0, 1))
+
+    def tails(self, rows: Tensor, sources: Tensor, heads: Tensor) -> list[Tail]:
+        worth = self.worth[rows, heads] * self.weights[rows, sources, heads, None]
+        chosen = zip(rows.tolist(), sources.tolist(), heads.tolist(), worth, strict=True)
+        return [
+            self._shorter[row].longer(self.branch, head, source, covector)
+            for row, source, head, covector in chosen
+        ]
+
+
+def _unravel(indices: Tensor, shape: torch.Size) -> list[Tensor]:
+    # torch.unravel_index imports sympy, which takes longer than the whole search.
+    axes = []
+    for size in reversed(shape):
+        axes.append(indices % size)
+        indices = indices // size
+    return axes[::-1]

@@ -1,0 +1,17 @@
+"""Progress on standard error, for work that turns out to be long."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+
+
+def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+    """The items, with a bar once they have taken two seconds. TQDM_DISABLE=1 hides it."""
+    # A log file keeps every refresh, so it gets few of them.
+    interval = 0.2 if sys.stderr.isatty() else 5.0
+    with tqdm(items, description, total, leave=False, delay=2, mininterval=interval) as bar:
+        yield from bar

@@ -1,0 +1,1 @@
+"""Answers as rows and facts, and as tables that a person can read."""

@@ -1,0 +1,43 @@
+"""Words and numbers as they are shown. Text from a prompt or a model never acts on a terminal."""
+
+import unicodedata
+
+_ESCAPES = {"\n": "\\n", "\t": "\\t", "\r": "\\r"}
+
+
+def visible(text: str) -> str:
+    """The text with every control, invisible or direction-changing character written out."""
+    return "".join(map(_visible_character, text))
+
+
+def _visible_character(character: str) -> str:
+    if character == " " or unicodedata.category(character)[0] not in "CZ":
+        return character
+    code = ord(character)
+    return _ESCAPES.get(character) or (f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}")
+
+
+def quote(text: str) -> str:
+    """A token in double quotes, in the form that a pattern accepts after @."""
+    return '"' + visible(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def big_number(count: int) -> str:
+    """In full up to a trillion, and like 1.35e20 beyond."""
+    if count < 10**12:
+        return f"{count:,}"
+    # Path counts outgrow a float, so the leading digits are taken in integers.
+    exponent = max(0, int(count.bit_length() * 0.30103) - 15)
+    mantissa, _, power = f"{count // 10**exponent:.2e}".partition("e")
+    return f"{mantissa}e{int(power) + exponent}"
+
+
+def byte_size(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count / 1e3:,.1f} kB"

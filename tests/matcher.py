@@ -1,0 +1,112 @@
+"""Random patterns, each with a matcher of its own that tries every way to cut a path."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+
+
+class Pattern(NamedTuple):
+    text: str
+    matches: Callable  # of a tuple of (name, position)
+
+    def __repr__(self):
+        return repr(self.text)
+
+
+def _one(text, test):
+    return Pattern(text, lambda nodes: len(nodes) == 1 and test(nodes[0][0]))
+
+
+def _named(name):
+    return _one(name, lambda found: found == name)
+
+
+def _placed(inner, place):
+    text, positions = place
+    return Pattern(
+        f"{inner.text}@{text}",
+        lambda nodes: bool(nodes) and nodes[-1][1] in positions and inner.matches(nodes),
+    )
+
+
+def _chain(items):
+    def matches(nodes, items=tuple(items)):
+        if not items:
+            return not nodes
+        cuts = range(len(nodes) + 1)
+        return any(items[0].matches(nodes[:n]) and matches(nodes[n:], items[1:]) for n in cuts)
+
+    return Pattern(" > ".join(item.text for item in items), matches)
+
+
+def _choice(items):
+    text = f"({'|'.join(item.text for item in items)})"
+    return Pattern(text, lambda nodes: any(item.matches(nodes) for item in items))
+
+
+def _repeat(inner, count):
+    text, times = count
+    return Pattern(
+        f"({inner.text}){{{text}}}",
+        lambda nodes: any(_chain([inner] * n).matches(nodes) for n in times),
+    )
+
+
+def negation(inner):
+    return Pattern(f"not ({inner.text})", lambda nodes: not inner.matches(nodes))
+
+
+def _joined(word, a, b):
+    test = all if word == "and" else any
+    return Pattern(f"({a.text}) {word} ({b.text})", lambda n: test(p.matches(n) for p in (a, b)))
+
+
+ANYTHING = Pattern("...", lambda nodes: True)
+
+
+def patterns(view):
+    """For a model of at least two layers and two heads, on the four tokens 3, 17, 5, 11."""
+    sources = [_one("input", lambda name: name in ("token", "position", "bias"))] * 2
+    sources += map(_named, ("token", "position", "bias"))
+    steps = [
+        *map(_named, ("L0H0", "L0H1", "L1H1")),
+        _one("head", lambda name: name[0] == "L"),
+        _one("L1H*", lambda name: name[:2] == "L1"),
+        _one("L0-1H0", lambda name: name in ("L0H0", "L1H0")),
+        _one("1.0", lambda name: name == "L1H0"),
+    ]
+    mlps = [_named("M0"), _one("mlp1", lambda n: n == "M1"), _one("mlp", lambda n: n[0] == "M")]
+    sources += mlps * (view == "source")
+    steps += mlps * (view == "step")
+    places = st.sampled_from(
+        [("0", {0}), ("-1", {3}), ("1..2", {1, 2}), ("1..-1", {1, 2, 3}), ('"5"', {2})]
+    )
+    counts = st.sampled_from([("2", [2]), ("0,1", [0, 1]), ("1,3", [1, 2, 3]), ("0,", range(5))])
+
+    def maybe_placed(options):
+        options = st.sampled_from(options)
+        return options | options | st.builds(_placed, options, places)
+
+    piece = st.recursive(
+        maybe_placed([*steps, *[ANYTHING] * 4]),
+        lambda inner: (
+            st.builds(_repeat, inner, counts)
+            | st.builds(_choice, st.lists(inner, min_size=2, max_size=3))
+            | st.builds(_chain, st.lists(inner, min_size=2, max_size=2))
+        ),
+        max_leaves=3,
+    )
+    whole = st.builds(
+        lambda first, others: _chain([first, *others]),
+        maybe_placed([*sources, *[ANYTHING] * 3]),
+        st.lists(piece, min_size=1, max_size=3),
+    )
+    return st.recursive(
+        whole,
+        lambda inner: (
+            st.builds(negation, inner)
+            | st.builds(_joined, st.sampled_from(["and", "or"]), inner, inner)
+        ),
+        max_leaves=3,
+    )

@@ -1,0 +1,40 @@
+"""Every family and option, saved by transformers and read back from disk."""
+
+import pytest
+import torch
+
+from pathsum.frozen.run import VIEWS
+
+import tiny
+from enumeration import assert_largest, every_path, merged
+
+LONGER = [3, 17, 5, 11, 0, 22, 5, 9, 14]
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_paths_and_constant_equal_the_logit_of_transformers_at_every_position(tiny_model, name):
+    model = tiny_model(name)
+    expected = tiny.reference_model(name)(torch.tensor([LONGER])).logits[0].double()
+    assert expected.std() > 0.1
+    logits = model.expand(LONGER).frozen(LONGER, hold=())
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    for at in range(len(LONGER)):
+        paths = model.expand(LONGER, 7, at=at, raw=True)
+        summed = float(paths.sum("...")) + paths.constant
+        assert summed == pytest.approx(float(expected[at, 7]), abs=1e-4)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("name", tiny.SMALL)
+def test_paths_add_up_and_the_largest_are_those_of_enumeration(tiny_model, name, view):
+    model = tiny_model(name)
+    paths = model.expand(tiny.IDS, 7, mlp=view)
+    values = merged(every_path(paths, view))
+    assert abs(paths.total - paths.constant) > 1e-3
+    assert abs(paths.error) < 1e-9
+    assert sum(values.values()) == pytest.approx(paths.total - paths.constant, abs=1e-9)
+    top = paths.top(25, prove=True)
+    assert top.proven
+    assert_largest(top, values, 25)
+    counts = model.info(len(tiny.IDS))
+    assert top.count == len(values) == counts[view if len(counts) > 1 else "carry"].value

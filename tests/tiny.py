@@ -1,0 +1,146 @@
+"""Tiny random models on disk. Gains and biases are random too, or folding faults would pass unseen."""
+
+import json
+
+import torch
+
+VOCAB = 23
+IDS = [3, 17, 5, 11]
+
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 12,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 32,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    "pad_token_id": 0,
+}
+_MLP = {"intermediate_size": 10}
+_LLAMA = _MLP | {"num_key_value_heads": 1}
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 50.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 26,
+}
+
+# Each is a model type of transformers, and the settings that it is made with.
+FAMILIES = {
+    "gpt2": ("gpt2", {"n_inner": 10}),
+    "gpt2-deep": ("gpt2", {"num_hidden_layers": 3, "scale_attn_by_inverse_layer_idx": True}),
+    "gpt2-untied": (
+        "gpt2",
+        {"tie_word_embeddings": False, "scale_attn_weights": False, "activation_function": "relu"},
+    ),
+    "gpt_neox": ("gpt_neox", _MLP | {"hidden_size": 16, "rotary_pct": 0.5}),
+    "gpt_neox-serial": (
+        "gpt_neox",
+        _MLP | {"hidden_size": 16, "use_parallel_residual": False, "attention_bias": False},
+    ),
+    "llama": ("llama", _LLAMA | {"tie_word_embeddings": True}),
+    "llama-biases": ("llama", _LLAMA | {"attention_bias": True, "mlp_bias": True, "head_dim": 4}),
+    "llama-llama3": ("llama", _LLAMA | {"rope_parameters": _LLAMA3}),
+    "llama-linear": (
+        "llama",
+        _LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 90.0}},
+    ),
+}
+TOYS = {
+    "attn-only-1l": {"n_layers": 1, "n_heads": 8},
+    "attn-only-2l": {"n_layers": 2, "n_heads": 8},
+    "attn-only": {"n_layers": 3},
+    "gelu": {"attn_only": False, "act_fn": "gelu"},
+    "shortformer": {"shortformer_pos": True, "normalization": None},
+}
+SMALL = [*FAMILIES, *(name for name in TOYS if not name.startswith("attn-only-"))]
+
+
+def randomise(tensors, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in tensors:
+        is_gain = tensor.dim() == 1 and name.endswith((".weight", ".w"))
+        tensor.data = 0.4 * torch.randn(tensor.shape, generator=generator) + is_gain
+
+
+def reference_model(name, **changes):
+    """The transformers model of that name."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    model_type, settings = FAMILIES[name]
+    config = AutoConfig.for_model(
+        model_type, **json.loads(json.dumps(_COMMON | settings | changes))
+    )
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    randomise(model.named_parameters())
+    return model.requires_grad_(False)
+
+
+def toy_checkpoint(**changes):
+    """A config and tensors in the format of the TransformerLens toy models."""
+    config = {
+        "n_layers": 2,
+        "d_model": 12,
+        "n_heads": 2,
+        "d_head": 4,
+        "d_mlp": 10,
+        "n_ctx": 32,
+        "d_vocab": VOCAB,
+        "attn_only": True,
+        "act_fn": "solu_ln",
+        "normalization": "LN",
+        "ln_eps": 1e-5,
+        "shortformer_pos": False,
+        "lr_hidden": 0.002,
+    } | changes
+    width, heads, inner, hidden = (config[key] for key in ("d_model", "n_heads", "d_head", "d_mlp"))
+    shapes = {
+        "embed.W_E": (config["d_vocab"], width),
+        "pos_embed.W_pos": (config["n_ctx"], width),
+        "unembed.W_U": (width, config["d_vocab"]),
+        "unembed.b_U": (config["d_vocab"],),
+    }
+    norms, buffers = {"ln_final": width}, {}
+    for block in (f"blocks.{layer}" for layer in range(config["n_layers"])):
+        for letter in "QKV":
+            shapes[f"{block}.attn.W_{letter}"] = (heads, width, inner)
+            shapes[f"{block}.attn.b_{letter}"] = (heads, inner)
+        shapes |= {f"{block}.attn.W_O": (heads, inner, width), f"{block}.attn.b_O": (width,)}
+        buffers[f"{block}.attn.mask"] = torch.ones(config["n_ctx"], config["n_ctx"]).tril().bool()
+        buffers[f"{block}.attn.IGNORE"] = torch.tensor(-1e5)
+        norms[f"{block}.ln1"] = width
+        if not config["attn_only"]:
+            shapes |= {f"{block}.mlp.W_in": (width, hidden), f"{block}.mlp.b_in": (hidden,)}
+            shapes |= {f"{block}.mlp.W_out": (hidden, width), f"{block}.mlp.b_out": (width,)}
+            norms[f"{block}.ln2"] = width
+            norms |= {f"{block}.mlp.ln": hidden} if config["act_fn"] == "solu_ln" else {}
+    if config["normalization"]:
+        shapes |= {f"{norm}.{part}": (size,) for norm, size in norms.items() for part in "wb"}
+    tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
+    randomise(tensors.items())
+    return config, tensors | buffers
+
+
+def save_toy(folder, config, tensors):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.save(tensors, folder / "model_final.pth")
+    return folder
+
+
+def save(name, folder, **changes):
+    if name in TOYS:
+        return save_toy(folder, *toy_checkpoint(**TOYS[name] | changes))
+    reference_model(name, **changes).save_pretrained(folder)
+    return folder
+
+
+def edit_config(folder, *, without=(), **changes):
+    file = folder / "config.json"
+    config = {
+        key: value for key, value in json.loads(file.read_text()).items() if key not in without
+    }
+    file.write_text(json.dumps(config | changes))
