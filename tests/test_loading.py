@@ -175,7 +175,7 @@ def test_weights_that_are_quantised_or_not_finite_are_refused(folder):
     with pytest.raises(PathsumError, match="not finite"):
         table(folder)
     edit_weights(folder, lambda tensors: tensors | {name: tensors[name].to(torch.int8)})
-    with pytest.raises(PathsumError, match="stored as torch.int8"):
+    with pytest.raises(PathsumError, match=r"stored as torch\.int8"):
         table(folder)
 
 

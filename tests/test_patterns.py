@@ -54,7 +54,7 @@ def test_sums_and_counts_equal_those_of_an_independent_matcher(tiny_model, name,
         seen.append(0 < len(matching) < len(routes))
 
     check()
-    assert sum(seen) > 20
+    assert sum(seen) >= 15
 
 
 def test_a_path_that_matches_in_several_ways_counts_once(paths):

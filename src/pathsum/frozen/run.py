@@ -69,8 +69,8 @@ class FrozenRun:
     @cached_property
     def row_flops(self) -> float:
         """The arithmetic of carrying one vector through every stage."""
-        return sum(
-            2.0 * (branch.size + branch.reach * len(branch.units) * branch.width)
+        return 2.0 * sum(
+            branch.size + branch.reach * len(branch.units) * branch.width
             for stage in self.stages
             for branch in stage.branches
         )
