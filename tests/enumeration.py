@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from pathsum.model.mlp import feed_forward
+from pathsum.model.transformer import feed_forward
 
 PARTS = ("token", "position", "bias")
 
@@ -39,8 +39,9 @@ def beginnings(trace, view, depth):
     weights, length = trace.weights, len(trace.embeddings)
     zeros = torch.zeros_like(trace.embeddings)
     positions = zeros if weights.positions is None else weights.positions[:length]
-    paths = _sources("token", trace.embeddings) + _sources("position", positions)
-    paths += _sources("bias", zeros)
+    normed = [x @ _norm_matrix(trace.embed_norm, j, len(x)) for j, x in enumerate(trace.embeddings)]
+    paths = _sources("token", normed) + _sources("position", positions)
+    paths += _sources("bias", zeros + _or_zeros(weights.embed_norm.bias, weights.width))
     for layer in range(depth):
         written = _through_heads(paths, trace.attention[layer], layer)
         mlp = trace.mlps[layer]
@@ -118,10 +119,15 @@ def _through_heads(paths, trace, layer):
         shared = slice(head // weights.group * inner, (head // weights.group + 1) * inner)
         w_v, w_o = weights.value.weight[:, shared], weights.output.weight[head * inner :][:inner]
         pattern, name = trace.pattern[head], f"L{layer}H{head}"
-        biases += pattern @ value_bias[shared].expand(length, -1) @ w_o
+        kept = (
+            torch.ones(length, inner)
+            if weights.clamp is None
+            else trace.shapings[2].kept[:, shared]
+        )
+        biases += pattern @ (value_bias[shared] * kept) @ w_o
         for path in paths:
             j = path.nodes[-1][1]
-            moved = path.value @ reads[j] @ w_v @ w_o
+            moved = path.value @ reads[j] @ w_v * kept[j] @ w_o
             for i in range(j, min(length, j + (weights.window or length))):
                 longer.append(
                     Path((*path.nodes, (name, i)), name, pattern[i, j] * moved @ writes[i])

@@ -1,5 +1,7 @@
 """Every family and option, saved by transformers and read back from disk."""
 
+import math
+
 import pytest
 import torch
 
@@ -21,6 +23,9 @@ def test_paths_and_constant_equal_the_logit_of_transformers_at_every_position(ti
     for at in range(len(LONGER)):
         paths = model.expand(LONGER, 7, at=at, raw=True)
         summed = float(paths.sum("...")) + paths.constant
+        if cap := model.info().softcap:
+            assert paths.split("head").capped == pytest.approx(float(expected[at, 7]), abs=1e-4)
+            summed = cap * math.tanh(summed / cap)
         assert summed == pytest.approx(float(expected[at, 7]), abs=1e-4)
 
 

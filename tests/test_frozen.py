@@ -50,7 +50,10 @@ def test_the_error_notices_a_wrong_gate(folder_of, monkeypatch):
     assert abs(pathsum.load(folder_of("gpt2")).expand(tiny.IDS, 7).split("head").error) > 1e-3
 
 
-@pytest.mark.parametrize("activation", [mlp.GELU, mlp.GELU_TANH, mlp.RELU, mlp.SILU])
+@pytest.mark.parametrize(
+    "activation",
+    [mlp.GELU, mlp.GELU_TANH, mlp.RELU, mlp.SILU, mlp.SOLU, mlp.capped_swish(1.7, 7.0)],
+)
 def test_gates_are_exact_even_at_zero(activation):
     z = torch.tensor([-50, -2, -1e-30, 0, 1e-30, 0.3, 50], dtype=torch.float64)
     torch.testing.assert_close(activation.gate(z) * z, activation.function(z))
@@ -58,7 +61,8 @@ def test_gates_are_exact_even_at_zero(activation):
 
 def test_a_gated_neuron_is_split_half_and_half(tiny_model):
     trace = tiny_model("llama").expand(tiny.IDS)._subject.run.trace.mlps[0]
-    (w_gate, w_up), w_down = (m.weight for m in trace.weights.inputs), trace.weights.output.weight
+    neurons = trace.weights.neurons
+    (w_gate, w_up), w_down = (m.weight for m in neurons.inputs), neurons.output.weight
     g, u = trace.gates.preactivations
     x = torch.linspace(-1, 1, 48).view(4, 12).double()
     expected = (torch.sigmoid(g) * u * (x @ w_gate) + functional.silu(g) * (x @ w_up)) / 2 @ w_down

@@ -27,6 +27,40 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 26,
 }
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 2.0,
+    "original_max_position_embeddings": 16,
+    "rope_theta": 9.0,
+}
+_FACTORS = {"short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 3.0, 5.0]}
+_LONGROPE = {
+    "original_max_position_embeddings": 6,
+    "rope_parameters": {"rope_type": "longrope", "rope_theta": 100.0, **_FACTORS},
+}
+_WINDOWED = {"use_sliding_window": True, "sliding_window": 2}
+_ALTERNATING = {"sliding_window": 2, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = _LLAMA | {"head_dim": 4, "sliding_window": 2, "query_pre_attn_scalar": 5}
+_GEMMA3 = (_GEMMA | _ALTERNATING) | {
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 80.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 9.0},
+    }
+}
+_EXPERTS = _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2}
+_GPT_OSS = (_LLAMA | _ALTERNATING) | {
+    "head_dim": 4,
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+    "swiglu_limit": 1.0,
+    "rope_parameters": _YARN | {"truncate": False},
+}
+_VISION = {
+    "hidden_size": 4,
+    "intermediate_size": 4,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
 
 # Each is a model type of transformers, and the settings that it is made with.
 FAMILIES = {
@@ -48,12 +82,42 @@ FAMILIES = {
         "llama",
         _LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 90.0}},
     ),
+    "llama-dynamic": (
+        "llama",
+        _LLAMA | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+    ),
+    "llama-yarn": ("llama", _LLAMA | {"rope_parameters": _YARN}),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 3}),
+    "qwen2": ("qwen2", _LLAMA | _WINDOWED | {"max_window_layers": 1}),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 4, "attention_bias": True}),
+    "smollm3": ("smollm3", _LLAMA | _WINDOWED | {"no_rope_layer_interval": 2}),
+    "phi3": ("phi3", _LLAMA | {"sliding_window": 3}),
+    "phi3-longrope": ("phi3", _LLAMA | _LONGROPE),
+    "gemma": ("gemma", _LLAMA | {"head_dim": 4}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0}),
+    "gemma3_text": ("gemma3_text", _GEMMA3),
+    "gemma3": ("gemma3", _GEMMA3),
+    "olmo2": ("olmo2", _LLAMA | {"attention_bias": True}),
+    "olmo3": ("olmo3", _LLAMA | _ALTERNATING),
+    "gpt_neo": (
+        "gpt_neo",
+        _MLP | {"attention_types": [[["global", "local"], 1]], "window_size": 2},
+    ),
+    "gptj": ("gptj", {"rotary_dim": 4, "n_inner": 10}),
+    "phi": ("phi", _LLAMA | {"hidden_size": 16, "qk_layernorm": True}),
+    "opt": ("opt", {"ffn_dim": 10, "word_embed_proj_dim": 12}),
+    "bloom": ("bloom", {"num_attention_heads": 3}),
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"moe_intermediate_size": 6, "mlp_only_layers": [0]}),
+    "olmoe": ("olmoe", _EXPERTS | {"clip_qkv": 1.0, "attention_bias": True}),
+    "gpt_oss": ("gpt_oss", _GPT_OSS),
 }
 TOYS = {
     "attn-only-1l": {"n_layers": 1, "n_heads": 8},
     "attn-only-2l": {"n_layers": 2, "n_heads": 8},
     "attn-only": {"n_layers": 3},
     "gelu": {"attn_only": False, "act_fn": "gelu"},
+    "solu": {"attn_only": False},
     "shortformer": {"shortformer_pos": True, "normalization": None},
 }
 SMALL = [*FAMILIES, *(name for name in TOYS if not name.startswith("attn-only-"))]
@@ -71,10 +135,11 @@ def reference_model(name, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     model_type, settings = FAMILIES[name]
-    config = AutoConfig.for_model(
-        model_type, **json.loads(json.dumps(_COMMON | settings | changes))
-    )
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    settings = json.loads(json.dumps(_COMMON | settings | changes))
+    if model_type == "gemma3":
+        settings = {"text_config": settings, "vision_config": _VISION}
+    config = AutoConfig.for_model(model_type, **settings)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     randomise(model.named_parameters())
     return model.requires_grad_(False)
 

@@ -87,7 +87,13 @@ def logit_aim(model: Loaded, position: int, tokens: list[int], versus: list[int]
         else " minus the mean logit"
     )
     target = partial(logit_target, position=position, tokens=tokens, versus=versus, raw=raw)
-    return Aim(_logit_words(model, tokens) + less, target)
+
+    def of_logits(logits: Tensor) -> float:
+        subtracted = logits[versus].mean() if versus else 0 if raw else logits.mean()
+        return float(logits[tokens].mean() - subtracted)
+
+    words = _logit_words(model, tokens) + less
+    return Aim(words, target, of_logits=of_logits if model.weights.softcap else None)
 
 
 def direction_aim(model: Loaded, position: int, target: Any, layer: int | None) -> Aim:

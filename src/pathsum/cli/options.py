@@ -13,7 +13,9 @@ from pathsum.errors import PathsumError
 _MOST_INPUT_BYTES = 1 << 24
 
 ModelName = Annotated[str, Parameter(help="An alias such as gpt2, a hub id, or a folder.")]
-PromptText = Annotated[str, Parameter(help="The text, or - to read it from standard input.", allow_leading_hyphen=True)]
+PromptText = Annotated[
+    str, Parameter(help="The text, or - to read it from standard input.", allow_leading_hyphen=True)
+]
 Matching = Annotated[str | None, Parameter(help='Keep to a pattern, such as "... > L9H9".')]
 Words = Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, show_default=False)]
 Flag = Annotated[bool, Parameter(show_default=False)]

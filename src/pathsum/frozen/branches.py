@@ -15,7 +15,7 @@ from torch import Tensor
 from pathsum.frozen.units import Unit
 from pathsum.model.attention import AttentionTrace
 from pathsum.model.linear import EVERYWHERE, At, FrozenNorm
-from pathsum.model.mlp import MlpTrace
+from pathsum.model.transformer import MlpTrace
 
 Stream = Float[Tensor, "*batch pos d"]
 Inner = Float[Tensor, "*batch pos head r"]
@@ -73,14 +73,16 @@ class Heads(Branch):
         self.trace, self.weights = trace, trace.weights
         self.units = tuple(Unit("head", layer, head) for head in range(self.weights.heads))
         self.width = self.weights.head_width
+        self._shaping = trace.shapings[2]
         self.reach = self.weights.window or len(trace.values)
         self.size = self.weights.value.weight.numel() + self.weights.output.weight.numel()
 
     def values(self, x: Stream, at: At = EVERYWHERE) -> Inner:
-        return self.weights.by_head(self.weights.value.forward(self.trace.norm.forward(x, at)))
+        values = self.weights.value.forward(self.trace.norm.forward(x, at))
+        return self.weights.by_head(self._shaping.forward(values, at))
 
     def values_transposed(self, g: Inner, at: At = EVERYWHERE) -> Stream:
-        shared = self.weights.by_head_transposed(g)
+        shared = self._shaping.transpose(self.weights.by_head_transposed(g), at)
         return self.trace.norm.transpose(self.weights.value.transpose(shared), at)
 
     def mix(self, values: Inner) -> Inner:
@@ -101,28 +103,38 @@ class Heads(Branch):
 
     def real_values(self, at: At = EVERYWHERE) -> Float[Tensor, "pos head r"]:
         values, bias = self.trace.values[at], self.weights.value_bias
-        return values if bias is None else values - bias
+        return (
+            values
+            if bias is None
+            else values - self.weights.by_head(self._shaping.forward(bias, at))
+        )
 
     def bias(self, at: At) -> Float[Tensor, "#pos d"] | None:
-        bias = self.weights.output_bias
-        return _normed_bias(None if bias is None else bias[None], self.trace.out_norm, at)
+        weights = self.weights
+        bias = None if weights.output_bias is None else weights.output_bias[None]
+        if weights.value_bias is not None and (weights.sinks is not None or weights.clamp):
+            # A sink or a clamp lets a different share of the value bias through at each position.
+            values = self._shaping.forward(weights.value_bias.expand(len(self.trace.values), -1))
+            bias = weights.output.affine(self.mix(weights.by_head(values))[at].flatten(-2))
+        return _normed_bias(bias, self.trace.out_norm, at)
 
     def value_matrix(self, position: int) -> Float[Tensor, "d head r"]:
         weight = self.weights.value.weight.to(self.trace.values.dtype)
-        return self.weights.by_head(self.trace.norm.transpose(weight.T, _only(position)).T)
+        matrix = self.trace.norm.transpose(weight.T, _only(position)).T
+        return self.weights.by_head(self._shaping.forward(matrix, _only(position)))
 
     def write_matrix(self, position: int) -> Float[Tensor, "head r d"]:
         weight = self.weights.output.weight.to(self.trace.values.dtype)
         return self.trace.out_norm.forward(weight, _only(position)).unflatten(0, (-1, self.width))
 
 
-class Neurons(Branch):
+class FeedForward(Branch):
     def __init__(self, trace: MlpTrace, layer: int, *, carried: bool) -> None:
         self.trace = trace
         self.units = (Unit("mlp", layer),)
         self.width = trace.output.shape[1]
         self.reach = 1
-        self.size = trace.weights.size
+        self.size = trace.weights.neurons.size
         self.carried = carried
         self._biases: dict[tuple[int, ...] | None, Tensor | None] = {}
 
@@ -164,7 +176,8 @@ class Neurons(Branch):
             return bias if bias is None or len(bias) == 1 else bias[at]
         key = None if at is EVERYWHERE else tuple(self._positions()[at].tolist())
         if key not in self._biases:
-            self._biases[key] = _normed_bias(self.trace.gates.bias(at), self.trace.out_norm, at)
+            bias = self.trace.gates.bias(self.trace.weights.norm, at)
+            self._biases[key] = _normed_bias(bias, self.trace.out_norm, at)
         return self._biases[key]
 
     def value_matrix(self, position: int) -> Float[Tensor, "d head r"]:

@@ -15,9 +15,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.frozen.branches import Branch, Heads, Neurons
+from pathsum.frozen.branches import Branch, FeedForward, Heads
 from pathsum.frozen.targets import Target
-from pathsum.frozen.units import BIAS, PARTS, POSITION, TOKEN, Unit
+from pathsum.frozen.units import BIAS, PARTS, Unit
 from pathsum.model.linear import At
 from pathsum.model.transformer import Trace
 
@@ -89,21 +89,23 @@ class FrozenRun:
     def fed(self, embeddings: Float[Tensor, "pos d"]) -> "FrozenRun":
         """The same maps with these token embeddings as the only source. It has no real stream."""
         stages = [replace(stage, sources=()) for stage in self.stages[1:]]
-        first = _input_stage(embeddings, None)
+        first = _input_stage(self.trace.embed_norm.forward(embeddings), None, None)
         return replace(self, stages=(first, *stages))
 
 
 def freeze(trace: Trace, tokens: Sequence[str], view: str, target: Target) -> FrozenRun:
-    first = _input_stage(trace.embeddings, trace.weights.embed_positions(len(tokens)))
+    weights = trace.weights
+    bias = (
+        None if weights.embed_norm.bias is None else weights.embed_norm.bias.expand(len(tokens), -1)
+    )
+    embeddings = trace.embed_norm.forward(trace.embeddings)
+    first = _input_stage(embeddings, weights.embed_positions(len(tokens)), bias)
     layers = (stage for layer in range(target.layer) for stage in _stages(trace, layer, view))
     return FrozenRun(trace, tuple(tokens), view, (first, *layers), target)
 
 
-def _input_stage(
-    embeddings: Float[Tensor, "pos d"], positions: Float[Tensor, "pos d"] | None
-) -> Stage:
-    vectors = {TOKEN: embeddings, POSITION: positions, BIAS: None}
-    return Stage(-1, (), tuple(_stored(part, vectors[part]) for part in PARTS))
+def _input_stage(*parts: Float[Tensor, "pos d"] | None) -> Stage:
+    return Stage(-1, (), tuple(map(_stored, PARTS, parts)))
 
 
 def _stages(trace: Trace, layer: int, view: str) -> Iterator[Stage]:
@@ -115,7 +117,7 @@ def _stages(trace: Trace, layer: int, view: str) -> Iterator[Stage]:
         yield attention
         yield Stage(layer, (), (_stored(Unit("mlp", layer), mlp.output),))
     else:
-        neurons = Neurons(mlp, layer, carried=view == "carry")
+        neurons = FeedForward(mlp, layer, carried=view == "carry")
         bias = Source(BIAS, neurons.bias)
         if trace.weights.blocks[layer].parallel:
             yield Stage(layer, (heads, neurons), (*attention.sources, bias))

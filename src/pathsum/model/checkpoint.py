@@ -3,7 +3,7 @@
 import pickle
 import warnings
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -51,43 +51,75 @@ def _unpickle(file: Path) -> dict[str, Tensor]:
 
 
 class Checkpoint:
-    """With no tensors, it hands out empty ones of the right shape: a model from its config alone."""
+    """With no tensors, it hands out empty ones of the right shape: a model from its config alone.
+
+    A `live` model's tensors are shared, not widened. A `wrapped` one has had tensors added to it
+    by TransformerLens, some of which are only other names for the rest.
+    """
 
     def __init__(
-        self, tensors: dict[str, Tensor] | None, dtype: torch.dtype, device: torch.device
+        self,
+        tensors: dict[str, Tensor] | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        *,
+        live: bool = False,
+        wrapped: bool = False,
     ) -> None:
         self.dtype = dtype
         self.device = device
-        self.parameters = 0
-        self.held_bytes = 0
         self.stored: set[torch.dtype] = set()
         self._unread = None if tensors is None else dict(tensors)
+        self._wrapped = wrapped
+        self._taken: dict[object, Tensor] = {}
+        # Held so that no address is reused while tensors are told apart by their addresses.
+        self._tensors = tensors
         widened = sum(tensor.numel() for tensor in (tensors or {}).values()) * dtype.itemsize
-        # Widening once is quicker than on every use, but the run needs room too.
-        self._widen = widened < free_memory(device) / 4
+        self._widen = not live and widens(widened, device)
 
-    def strip(self, prefix: str) -> None:
-        """Take off a prefix that some checkpoints have and others lack."""
+    @property
+    def names(self) -> list[str]:
+        return list(self._unread or ())
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel() for tensor in self._taken.values())
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._taken.values())
+
+    def rename(self, change: Callable[[str], str]) -> None:
         if self._unread:
-            self._unread = {name.removeprefix(prefix): t for name, t in self._unread.items()}
+            self._unread = {change(name): tensor for name, tensor in self._unread.items()}
 
     def has(self, name: str) -> bool:
         return self._unread is not None and name in self._unread
 
-    def drop(self, name: str) -> None:
-        if self._unread:
-            self._unread.pop(name, None)
+    def has_extra(self, name: str) -> bool:
+        return self._wrapped and self.has(name)
+
+    def drop(self, *names: str) -> None:
+        for name in names:
+            (self._unread or {}).pop(name, None)
 
     def take(self, name: str, *shape: int) -> Float[Tensor, "*shape"]:
         tensor = self._pop(name, shape)
-        self.parameters += tensor.numel()
-        widen = self._widen or len(shape) == 1 or tensor.dtype.itemsize > self.dtype.itemsize
-        tensor = tensor.to(self.dtype) if widen else tensor
-        self.held_bytes += tensor.numel() * tensor.dtype.itemsize
-        return tensor if tensor.is_meta else tensor.to(self.device)
+        # A tied matrix is stored once, under two names.
+        identity = name if tensor.is_meta else (tensor.data_ptr(), tensor.shape, tensor.stride())
+        if identity not in self._taken:
+            widen = self._widen or len(shape) == 1 or tensor.itemsize > self.dtype.itemsize
+            tensor = tensor.to(self.dtype) if widen else tensor
+            self._taken[identity] = tensor if tensor.is_meta else tensor.to(self.device)
+        return self._taken[identity]
+
+    def buffer(self, name: str) -> Tensor:
+        """A tensor whose shape the config does not give."""
+        shape = self._unread[name].shape if self._unread and self.has(name) else (1, 1)
+        return self.take(name, *shape)
 
     def finish(self) -> None:
-        if self._unread:
+        if self._unread and not self._wrapped:
             names = sorted(self._unread)
             more = f" and {len(names) - 4} more" if len(names) > 4 else ""
             raise PathsumError(
@@ -115,3 +147,8 @@ class Checkpoint:
             )
         self.stored.add(tensor.dtype)
         return tensor
+
+
+def widens(widened_bytes: int, device: torch.device) -> bool:
+    """Widening once is quicker than on every use, but the run needs room too."""
+    return widened_bytes < free_memory(device) / 4

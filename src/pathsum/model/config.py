@@ -49,15 +49,35 @@ class Config:
     """Typed access to settings. Each getter takes the spellings of one key, and maybe a default."""
 
     def __init__(self, values: Mapping[str, Any], where: str = "config.json") -> None:
-        self.values = values
+        self.values = dict(values)
         self.where = where
         self._seen: set[str] = set()
 
-    def size(self, *keys: str, default: int | None = None, most: int = 1 << 30) -> int:
-        def valid(value: Any) -> bool:
-            return type(value) is int and 0 < value <= most
+    def assume(self, **defaults: object) -> None:
+        """A family's defaults for absent keys. A stored null stays null."""
+        self.values = defaults | self.values
+        self._seen.update(defaults)
 
-        return self._checked(keys, default, valid, f"a whole number from 1 to {most:,}")
+    def size(
+        self, *keys: str, default: int | None = None, least: int = 1, most: int = 1 << 30
+    ) -> int:
+        def valid(value: Any) -> bool:
+            return type(value) is int and least <= value <= most
+
+        return self._checked(keys, default, valid, f"a whole number from {least} to {most:,}")
+
+    def items(self, key: str, length: int | None, kind: type) -> list[Any]:
+        """A list of this length, or else of any length and maybe absent. Floats must be positive."""
+
+        def valid(value: Any) -> bool:
+            if type(value) not in (list, tuple) or len(value) != (length or len(value)):
+                return False
+            if kind is float:
+                return all(type(item) in (int, float) and item > 0 for item in value)
+            return all(isinstance(item, kind) for item in value)
+
+        rule = f"a list of {length or 'some'} values of type {kind.__name__}"
+        return list(self._checked((key,), None if length else [], valid, rule))
 
     def number(self, *keys: str, default: float | None = None) -> float:
         def valid(value: Any) -> bool:
@@ -91,12 +111,15 @@ class Config:
 
     def unsupported(self, key: str, value: object) -> PathsumError:
         return PathsumError(
-            f"{self.where} sets {key} to {json.dumps(value)[:80]}, which pathsum does not "
+            f"{self.where} sets {key} to {json.dumps(value, default=str)[:80]}, which pathsum does not "
             "support, so the paths would not be this model's. Use a model without that option."
         )
 
     def finish(self) -> None:
         """Refuse every setting that was neither read nor ignored."""
+        self.only("pruned_heads", {})
+        for option in ("add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder"):
+            self.only(option, False)
         waved = os.environ.get("PATHSUM_IGNORE_CONFIG", "").split(",")
         unknown = [
             key
@@ -119,6 +142,6 @@ class Config:
             raise PathsumError(f"{self.where} has no {keys[0]}, which this model needs. Add it.")
         if value is not None and not valid(value):
             raise PathsumError(
-                f"{self.where} sets {keys[0]} to {json.dumps(value)[:80]}, but it must be {rule}."
+                f"{self.where} sets {keys[0]} to {json.dumps(value, default=str)[:80]}, but it must be {rule}."
             )
         return default if value is None else value

@@ -9,7 +9,7 @@ Vectors are rows, so a matrix acts as x @ weight. Axes used throughout the packa
     vocab  rows of the embedding
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from jaxtyping import Float, Int
@@ -37,10 +37,16 @@ def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[
     return total
 
 
+def clamp_gate(x: Float[Tensor, "*shape"], limit: float) -> Float[Tensor, "*shape"]:
+    """The share of x that is left when it is clamped from above at a positive limit."""
+    return limit / x.clamp(min=limit)
+
+
 @dataclass(frozen=True, eq=False)
 class Linear:
     weight: Float[Tensor, "m n"]
     bias: Float[Tensor, "n"] | None = None
+    _offsets: dict[object, Tensor] = field(default_factory=dict, repr=False)
 
     def affine(self, x: Float[Tensor, "*batch m"]) -> Float[Tensor, "*batch n"]:
         y = self.forward(x)
@@ -54,11 +60,12 @@ class Linear:
 
     def offset(self, norm: "Norm") -> Float[Tensor, "n"] | None:
         """What comes out when a zero stream is read through the norm."""
-        return self.bias if norm.bias is None else self.affine(norm.bias)
+        if norm.bias is not None and norm not in self._offsets:
+            self._offsets[norm] = self.affine(norm.bias)
+        return self._offsets.get(norm, self.bias)
 
-    def columns(self, start: int, stop: int) -> "Linear":
-        bias = None if self.bias is None else self.bias[start:stop]
-        return Linear(self.weight[:, start:stop], bias)
+    def columns(self, which: slice) -> "Linear":
+        return Linear(self.weight[:, which], None if self.bias is None else self.bias[which])
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +113,7 @@ class FrozenNorm:
         if self.divisor is None:
             return x
         x = x / self.divisor[at]
-        return x if self.norm.gain is None else x.mul_(self.norm.gain)
+        return x if self.norm.gain is None else x * self.norm.gain
 
 
 NO_NORM = Norm()

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -62,7 +63,7 @@ def load(
     checkpoint = Checkpoint(None, precision, place)
     weights = assemble(Config(values), checkpoint)
     files, notes = _tokenizer_files(repository, values.get("tokenizer_name"))
-    vocabulary = read_vocabulary(files, len(weights.embed), values.get("bos_token_id"))
+    vocabulary = read_vocabulary(files, len(weights.embed), _configured_bos(values))
     if download_weights or (isinstance(repository, Folder) and has_weights(repository)):
         tensors = read_tensors([repository.file(file) for file in weights_names(repository)])
         checkpoint = Checkpoint(tensors, precision, place)
@@ -79,6 +80,10 @@ def load(
         revision=config_file.parent.name if isinstance(source, Hub) else None,
         notes=notes,
     )
+
+
+def _configured_bos(values: dict[str, Any]) -> object:
+    return values.get("bos_token_id", (values.get("text_config") or {}).get("bos_token_id"))
 
 
 def _locate(name: str, revision: str | None) -> Repository:

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from pathsum.model.linear import EVERYWHERE, NO_NORM, At, FrozenNorm, Linear, Norm
+from pathsum.model.linear import EVERYWHERE, NO_NORM, At, FrozenNorm, Linear, Norm, clamp_gate
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,35 @@ def _tanh_gate(z: Float[Tensor, "*batch"]) -> Float[Tensor, "*batch"]:
     return z.square().mul_(0.044715).add_(1).mul_(z).mul_(2 * math.sqrt(2 / math.pi)).sigmoid_()
 
 
+def capped_swish(slope: float, cap: float) -> Activation:
+    def function(z: Tensor) -> Tensor:
+        return functional.silu(slope * z.clamp(max=cap)) / slope
+
+    def gate(z: Tensor) -> Tensor:
+        return torch.sigmoid(slope * z.clamp(max=cap)) * clamp_gate(z, cap)
+
+    return Activation("capped SiLU", function, gate)
+
+
 GELU = Activation("GELU", functional.gelu, torch.special.ndtr)
 GELU_TANH = Activation("tanh GELU", partial(functional.gelu, approximate="tanh"), _tanh_gate)
 RELU = Activation("ReLU", functional.relu, lambda z: (z > 0).to(z.dtype))
 SILU = Activation("SiLU", functional.silu, torch.sigmoid)
+SOLU = Activation("SoLU", lambda z: z * z.softmax(-1), lambda z: z.softmax(-1))
 
 
 @dataclass(frozen=True, eq=False)
-class Mlp:
-    """One input matrix makes a plain MLP. Two, the gate's and then the other, make a gated one."""
+class Neurons:
+    """One input matrix makes plain neurons. Two, the gate's and then the other, make gated ones.
+
+    With `limit`, a gated neuron's u is clamped to that size and then has one added to it.
+    """
 
     inputs: tuple[Linear, ...]
     output: Linear
     activation: Activation
-    norm: Norm = NO_NORM
-    out_norm: Norm = NO_NORM
+    inner_norm: Norm = NO_NORM
+    limit: float | None = None
 
     @property
     def size(self) -> int:
@@ -54,89 +68,73 @@ class Mlp:
     @property
     def description(self) -> str:
         kind = "gated" if len(self.inputs) == 2 else "plain"
-        return f"{kind}, {self.output.weight.shape[0]:,} {self.activation.name} neurons"
+        return f"{self.output.weight.shape[0]:,} {kind} {self.activation.name} neurons"
 
-    @cached_property
-    def offsets(self) -> list[Float[Tensor, "neuron"] | None]:
-        """The preactivations of a zero stream."""
-        return [linear.offset(self.norm) for linear in self.inputs]
+    def fire(self, x: Float[Tensor, "*rows d"]) -> tuple[Float[Tensor, "*rows d"], "Gates"]:
+        first, *others = (linear.affine(x) for linear in self.inputs)
+        hidden = self.activation.function(first)
+        for u in others:
+            hidden = hidden * (u if self.limit is None else u.clamp(-self.limit, self.limit) + 1)
+        inner_norm = self.inner_norm.freeze(hidden)
+        gates = Gates(self, (first, *others), inner_norm)
+        return self.output.affine(inner_norm.affine(hidden)), gates
 
 
 @dataclass(frozen=True, eq=False)
 class Gates:
-    """The MLP between its norms, with its gates held at the values of one run."""
+    """Neurons with their gates held at the values of one run."""
 
-    weights: Mlp
-    preactivations: tuple[Float[Tensor, "pos neuron"], ...]
+    weights: Neurons
+    preactivations: tuple[Float[Tensor, "*rows neuron"], ...]
+    inner_norm: FrozenNorm
 
     @cached_property
     def slopes(self) -> tuple[Float[Tensor, "pos neuron"], ...]:
-        """What each input matrix's output is multiplied by."""
-        gate = self.weights.activation.gate(self.preactivations[0])
+        """What each input matrix's output is multiplied by. A third, if any, is added as it is."""
+        gate, limit = self.weights.activation.gate(self.preactivations[0]), self.weights.limit
         if len(self.preactivations) == 1:
             return (gate,)
         g, u = self.preactivations
-        return gate * u / 2, gate * g / 2
+        gate = gate / 2
+        if limit is None:
+            return gate * u, gate * g
+        return gate * (u.clamp(-limit, limit) + 1), gate * g * clamp_gate(u.abs(), limit), gate * g
 
     def affine(self, x: Float[Tensor, "#pos d"], at: At = EVERYWHERE) -> Float[Tensor, "pos d"]:
-        inputs = [linear.affine(x) for linear in self.weights.inputs]
-        return self.weights.output.affine(self._gated(inputs, at))
+        return self._affine([linear.affine(x) for linear in self.weights.inputs], at)
 
-    def bias(self, at: At) -> Float[Tensor, "#pos d"] | None:
+    def bias(self, norm: Norm, at: At) -> Float[Tensor, "#pos d"] | None:
         """The output for a zero stream: the input biases pass the gates and join the output's."""
-        offsets = [offset for offset in self.weights.offsets if offset is not None]
-        if offsets:
-            return self.weights.output.affine(self._gated(offsets, at))
-        return None if self.weights.output.bias is None else self.weights.output.bias[None]
+        weights = self.weights
+        offsets = [linear.offset(norm) for linear in weights.inputs]
+        if all(part is None for part in (*offsets, weights.inner_norm.bias, weights.limit)):
+            return None if weights.output.bias is None else weights.output.bias[None]
+        zeros = torch.zeros_like(self.preactivations[0][0])
+        return self._affine([zeros if offset is None else offset for offset in offsets], at)
 
     def forward(self, x: Float[Tensor, "*batch d"], at: At) -> Float[Tensor, "*batch d"]:
-        inputs = [linear.forward(x) for linear in self.weights.inputs]
-        return self.weights.output.forward(self._gated(inputs, at))
+        return self._linear([linear.forward(x) for linear in self.weights.inputs], at)
 
     def transpose(self, g: Float[Tensor, "*batch d"], at: At) -> Float[Tensor, "*batch d"]:
-        hidden = self.weights.output.transpose(g)
+        hidden = self.inner_norm.transpose(self.weights.output.transpose(g), at)
         first, *others = (
             linear.transpose(hidden * slope[at])
-            for linear, slope in zip(self.weights.inputs, self.slopes, strict=True)
+            for linear, slope in zip(self.weights.inputs, self.slopes, strict=False)
         )
         return sum(others, first)
 
     def matrix(self, position: int) -> Float[Tensor, "d d"]:
         """The whole map at one position, at half the cost of passing it an identity matrix."""
         inputs = [linear.weight for linear in self.weights.inputs]
-        return self.weights.output.forward(self._gated(inputs, slice(position, position + 1)))
+        return self._linear(inputs, slice(position, position + 1))
 
-    def _gated(
-        self, inputs: list[Float[Tensor, "*batch neuron"]], at: At
-    ) -> Float[Tensor, "*rows neuron"]:
+    def _linear(self, inputs: list[Tensor], at: At) -> Tensor:
+        return self.weights.output.forward(self.inner_norm.forward(self._gated(inputs, at), at))
+
+    def _affine(self, inputs: list[Tensor], at: At) -> Tensor:
+        hidden = sum((constant[at] for constant in self.slopes[2:]), self._gated(inputs, at))
+        return self.weights.output.affine(self.inner_norm.affine(hidden, at))
+
+    def _gated(self, inputs: list[Tensor], at: At) -> Tensor:
         hidden = inputs[0] * self.slopes[0][at]
         return hidden if len(inputs) == 1 else hidden.addcmul_(inputs[1], self.slopes[1][at])
-
-
-@dataclass(frozen=True, eq=False)
-class MlpTrace:
-    weights: Mlp
-    norm: FrozenNorm
-    gates: Gates
-    out_norm: FrozenNorm
-    output: Float[Tensor, "pos d"]
-
-
-def feed_forward(
-    weights: Mlp,
-    x: Float[Tensor, "pos d"],
-    divisors: MlpTrace | None = None,
-    gates: MlpTrace | None = None,
-) -> MlpTrace:
-    """Run the MLP on the stream x. Divisors and gates may come from another run."""
-    norm = divisors.norm if divisors else weights.norm.freeze(x)
-    read = norm.affine(x)
-    if gates:
-        found, output = gates.gates, gates.gates.affine(read)
-    else:
-        first, *others = (linear.affine(read) for linear in weights.inputs)
-        found = Gates(weights, (first, *others))
-        hidden = weights.activation.function(first)
-        output = weights.output.affine(hidden.mul_(others[0]) if others else hidden)
-    out_norm = divisors.out_norm if divisors else weights.out_norm.freeze(output)
-    return MlpTrace(weights, norm, found, out_norm, out_norm.affine(output))

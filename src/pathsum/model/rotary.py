@@ -1,5 +1,6 @@
-"""Rotary positions: a fixed rotation of each query and key, by an angle that grows with position."""
+"""Rotary positions: each query and key is turned by an angle that grows with its position."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -7,28 +8,30 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+Table = tuple[Float[Tensor, "pos pair"], Float[Tensor, "pos pair"]]  # cosines and sines
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Rotary:
-    """Entry n is paired with entry n + len(frequencies). Entries past the pairs do not turn."""
+    """Entry n is paired with n + pairs, or with its neighbour. Entries past the pairs do not turn."""
 
-    frequencies: tuple[float, ...]
+    table: Callable[[int], Table]  # for a prompt of a given length
+    adjacent: bool = False
 
     def turn(
         self, x: Float[Tensor, "*batch pos r"], *, back: bool = False
     ) -> Float[Tensor, "*batch pos r"]:
         """Turn row i by the angles of position i. `back` gives the transpose."""
-        cos, sin = _table(self.frequencies, x.shape[-2], x.dtype, x.device)
-        sin = -sin if back else sin
-        half = len(self.frequencies)
-        a, b, still = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
-        return torch.cat([a * cos - b * sin, b * cos + a * sin, still], -1)
+        cos, sin = (half.to(x.dtype).to(x.device) for half in self.table(x.shape[-2]))
+        sin, pairs = -sin if back else sin, cos.shape[1]
+        turned, still = x[..., : 2 * pairs], x[..., 2 * pairs :]
+        a, b = (turned[..., ::2], turned[..., 1::2]) if self.adjacent else turned.chunk(2, -1)
+        halves = [a * cos - b * sin, b * cos + a * sin]
+        return torch.cat([torch.stack(halves, -1 if self.adjacent else -2).flatten(-2), still], -1)
 
 
 @lru_cache(maxsize=8)
-def _table(
-    frequencies: tuple[float, ...], length: int, dtype: torch.dtype, device: torch.device
-) -> tuple[Float[Tensor, "pos half"], Float[Tensor, "pos half"]]:
+def angles(frequencies: tuple[float, ...], multiplier: float, length: int) -> Table:
     positions = torch.arange(length, dtype=torch.float64, device="cpu")
-    angles = positions[:, None] * positions.new_tensor(frequencies)
-    return angles.cos().to(dtype).to(device), angles.sin().to(dtype).to(device)
+    turns = positions[:, None] * positions.new_tensor(frequencies)
+    return turns.cos() * multiplier, turns.sin() * multiplier

@@ -9,11 +9,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.model.attention import Attention, AttentionTrace, attend
+from pathsum.model.experts import Experts, RoutedGates
 from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm
-from pathsum.model.mlp import Mlp, MlpTrace, feed_forward
+from pathsum.model.mlp import Gates, Neurons
 from pathsum.progress import track
 
 HOLDS = ("patterns", "divisors", "gates")
+
+
+@dataclass(frozen=True, eq=False)
+class Mlp:
+    neurons: Neurons | Experts
+    norm: Norm = NO_NORM
+    out_norm: Norm = NO_NORM
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +44,9 @@ class Transformer:
     dtype: torch.dtype
     final_norm: Norm = NO_NORM
     positions: Float[Tensor, "context d"] | None = None
+    embed_scale: float = 1.0
+    embed_norm: Norm = NO_NORM
+    softcap: float | None = None  # on the logits
 
     @property
     def width(self) -> int:
@@ -58,16 +69,28 @@ class Transformer:
             block.attention.heads * length * length
             + 4 * block.attention.query.weight.shape[1] * length
             + 4 * self.width * length
-            + (2 * block.mlp.size // self.width * length if block.mlp else 0)
+            + (2 * block.mlp.neurons.size // self.width * length if block.mlp else 0)
             for block in self.blocks
         )
         return numbers * self.dtype.itemsize
 
     def embed_tokens(self, ids: Sequence[int]) -> Float[Tensor, "pos d"]:
-        return self.embed[list(ids)].to(self.dtype)
+        return self.embed[list(ids)].to(self.dtype) * self.embed_scale
 
     def embed_positions(self, length: int) -> Float[Tensor, "pos d"] | None:
         return None if self.positions is None else self.positions[:length].to(self.dtype)
+
+    def capped(self, logits: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+
+@dataclass(frozen=True, eq=False)
+class MlpTrace:
+    weights: Mlp
+    norm: FrozenNorm
+    gates: Gates | RoutedGates
+    out_norm: FrozenNorm
+    output: Float[Tensor, "*rows d"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +99,7 @@ class Trace:
 
     weights: Transformer
     embeddings: Float[Tensor, "pos d"]
+    embed_norm: FrozenNorm
     streams: tuple[Float[Tensor, "pos d"], ...]
     attention: tuple[AttentionTrace, ...]
     mlps: tuple[MlpTrace | None, ...]
@@ -86,7 +110,9 @@ class Trace:
     ) -> Float[Tensor, "rows vocab"]:
         """The logits at some positions: of this run, or of another stream under its divisors."""
         stream = self.streams[-1] if stream is None else stream
-        return self.weights.unembed.affine(self.final_norm.affine(stream[at], at))
+        return self.weights.capped(
+            self.weights.unembed.affine(self.final_norm.affine(stream[at], at))
+        )
 
 
 def forward(
@@ -96,31 +122,39 @@ def forward(
     hold: Collection[str] = HOLDS,
 ) -> Trace:
     """Run the model on token embeddings, taking what `hold` names from the run `held`."""
-    patterns, divisors, gates = (held if kind in hold else None for kind in HOLDS)
-    positions = weights.embed_positions(len(embeddings))
-    streams = [embeddings if positions is None else embeddings + positions]
+    _, divisors, gates = holds = [held if kind in hold else None for kind in HOLDS]
+    embed_norm = divisors.embed_norm if divisors else weights.embed_norm.freeze(embeddings)
+    x, positions = embed_norm.affine(embeddings), weights.embed_positions(len(embeddings))
+    streams = [x if positions is None else x + positions]
     attention: list[AttentionTrace] = []
     mlps: list[MlpTrace | None] = []
     for layer, block in enumerate(track(weights.blocks, "Running the model")):
         x = streams[-1]
         written, heads = attend(
-            block.attention,
-            x,
-            divisors.attention[layer] if divisors else None,
-            patterns.attention[layer] if patterns else None,
+            block.attention, x, *(h.attention[layer] if h else None for h in holds)
         )
-        after = x + written
-        mlp = None
+        after, mlp = x + written, None
         if block.mlp:
-            mlp = feed_forward(
-                block.mlp,
-                x if block.parallel else after,
-                divisors.mlps[layer] if divisors else None,
-                gates.mlps[layer] if gates else None,
-            )
+            kept = (h.mlps[layer] if h else None for h in (divisors, gates))
+            mlp = feed_forward(block.mlp, x if block.parallel else after, *kept)
             after = after + mlp.output
         attention.append(heads)
         mlps.append(mlp)
         streams.append(after)
     final_norm = divisors.final_norm if divisors else weights.final_norm.freeze(streams[-1])
-    return Trace(weights, embeddings, tuple(streams), tuple(attention), tuple(mlps), final_norm)
+    layers = tuple(streams), tuple(attention), tuple(mlps)
+    return Trace(weights, embeddings, embed_norm, *layers, final_norm)
+
+
+def feed_forward(
+    weights: Mlp,
+    x: Float[Tensor, "*rows d"],
+    divisors: MlpTrace | None = None,
+    gates: MlpTrace | None = None,
+) -> MlpTrace:
+    """Run an MLP on the stream x. Divisors and gates may be another run's."""
+    norm = divisors.norm if divisors else weights.norm.freeze(x)
+    read = norm.affine(x)
+    output, found = (gates.gates.affine(read), gates.gates) if gates else weights.neurons.fire(read)
+    out_norm = divisors.out_norm if divisors else weights.out_norm.freeze(output)
+    return MlpTrace(weights, norm, found, out_norm, out_norm.affine(output))

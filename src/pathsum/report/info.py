@@ -51,11 +51,12 @@ def _architecture(weights: Transformer) -> dict[str, Any]:
         "heads": max((layer.heads for layer in attention), default=0),
         "kv_heads": max((layer.heads // layer.group for layer in attention), default=0),
         "head_width": max((layer.head_width for layer in attention), default=0),
-        "mlps": sorted({mlp.description for mlp in mlps}),
+        "mlps": sorted({mlp.neurons.description for mlp in mlps}),
         "parallel": any(block.parallel for block in weights.blocks),
         "norm": _norm(weights.final_norm),
         "positions": sorted(positions),
         "context": weights.context,
+        "softcap": weights.softcap,
     }
 
 

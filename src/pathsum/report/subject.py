@@ -38,6 +38,7 @@ class Aim:
     words: str
     on: Callable[[Trace], Target]
     reads_logits: bool = True
+    of_logits: Callable[[Tensor], float] | None = None  # for a target that a softcap changes
 
 
 @dataclass(frozen=True)
@@ -136,6 +137,7 @@ class Subject:
             "target": self.aim.words,
             "prediction": lambda: self.predictions(self.logits, 1)[0],
             "total": target.total,
+            **({"capped": self.aim.of_logits(self.logits)} if self.aim.of_logits else {}),
             "constant": target.constant,
             "rest": lambda: self.all_paths - listed(),
             "error": lambda: target.total - target.constant - self.all_paths,
@@ -182,6 +184,9 @@ def totals(result: Result, rest: str | None = None) -> list[list[Cell]]:
         [result.total, "total (measured)"],
         [Figure(result.error, ".0e"), "error"],
     ]
+    if hasattr(result, "capped"):
+        lines[1][1] = "total, before the softcap (measured)"
+        lines.append([result.capped, "after the softcap (measured)"])
     return lines if rest is None else [[result.rest, f"rest: {rest}"], *lines]
 
 

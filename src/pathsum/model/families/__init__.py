@@ -5,34 +5,72 @@ from collections.abc import Callable
 from pathsum.errors import PathsumError
 from pathsum.model.checkpoint import Checkpoint
 from pathsum.model.config import Config
-from pathsum.model.families import gpt2, gpt_neox, llama, toy
-from pathsum.model.families.layout import Layout, build
+from pathsum.model.families import (
+    bloom,
+    gemma,
+    gpt2,
+    gpt_neo,
+    gpt_neox,
+    gpt_oss,
+    gptj,
+    hooked,
+    llama,
+    mistral,
+    olmo,
+    opt,
+    phi,
+    qwen,
+)
+from pathsum.model.families.building import build
+from pathsum.model.families.layout import Layout
 from pathsum.model.transformer import Transformer
 
+# By the config's model_type.
 _LAYOUTS: dict[str, Callable[[Config], Layout]] = {
-    "gpt2": gpt2.layout,
-    "gpt_neox": gpt_neox.layout,
-    "llama": llama.layout,
+    "bloom": bloom.bloom,
+    "gemma": gemma.gemma,
+    "gemma2": gemma.gemma2,
+    "gemma3": gemma.gemma3,
+    "gemma3_text": gemma.gemma3_text,
+    "gpt2": gpt2.gpt2,
+    "gpt_neo": gpt_neo.gpt_neo,
+    "gpt_neox": gpt_neox.gpt_neox,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "gptj": gptj.gptj,
+    "llama": llama.llama,
+    "mistral": mistral.mistral,
+    "mixtral": mistral.mixtral,
+    "olmo2": olmo.olmo2,
+    "olmo3": olmo.olmo3,
+    "olmoe": olmo.olmoe,
+    "opt": opt.opt,
+    "phi": phi.phi,
+    "phi3": phi.phi3,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "qwen3_moe": qwen.qwen3_moe,
+    "smollm3": llama.smollm3,
 }
-ALIASES = gpt2.ALIASES | gpt_neox.ALIASES | llama.ALIASES | toy.ALIASES
+ALIASES = gpt2.ALIASES | gpt_neox.ALIASES | llama.ALIASES | hooked.ALIASES
 
 _ENCODERS = ("bert", "bart", "t5", "electra", "mpnet")
 
 
 def family_of(config: Config) -> str:
-    if config.get("auto_map"):
+    if config.get("auto_map") and not phi.names_only_standard_code(config):
         raise PathsumError(
             "This model ships its own code (auto_map in config.json). pathsum never runs a "
             "model's code, so it cannot know what this one computes. Use a standard architecture."
         )
-    if config.get("model_type") is None and toy.recognises(config):
-        return "toy"
+    if config.get("model_type") is None and hooked.recognises(config):
+        return "transformer_lens"
     family = config.text("model_type")
     if family not in _LAYOUTS:
-        kind = "an encoder, which predicts no next token" if _is_encoder(family) else "unsupported"
+        encoder = any(mark in family for mark in _ENCODERS)
+        kind = "an encoder, which predicts no next token" if encoder else "unsupported"
         raise PathsumError(
             f"The model family {family[:80]} is {kind}. pathsum reads {', '.join(_LAYOUTS)} and "
-            "the TransformerLens toy models. Try gpt2."
+            "TransformerLens checkpoints."
         )
     return family
 
@@ -40,19 +78,17 @@ def family_of(config: Config) -> str:
 def assemble(config: Config, checkpoint: Checkpoint) -> Transformer:
     """The model in the normal form. Every setting and every tensor must be accounted for."""
     family = family_of(config)
-    if family == "toy":
-        weights = toy.build(config, checkpoint)
+    if family == "transformer_lens":
+        weights = hooked.build(config, checkpoint)
     else:
+        if config.get("quantization_config"):
+            method = config.section("quantization_config").get("quant_method") or "unnamed"
+            raise PathsumError(
+                f"This checkpoint is quantised (quantization_config: {str(method)[:40]}), which "
+                "pathsum cannot read. Use a copy in bfloat16, float16 or float32."
+            )
         layout = _LAYOUTS[family](config)
-        config.only("quantization_config")
-        config.only("pruned_heads", {})
-        for option in ("add_cross_attention", "is_encoder_decoder", "tie_encoder_decoder"):
-            config.only(option, False)
         config.finish()
         weights = build(layout, checkpoint)
     checkpoint.finish()
     return weights
-
-
-def _is_encoder(family: str) -> bool:
-    return any(mark in family for mark in _ENCODERS)

@@ -12,7 +12,7 @@ ALIASES = {
 }
 
 NAMES = Names(
-    prefix="transformer.",
+    prefixes=("transformer.",),
     layers="h",
     embed="wte",
     positions="wpe",
@@ -29,7 +29,7 @@ NAMES = Names(
 )
 
 
-def layout(config: Config) -> Layout:
+def gpt2(config: Config) -> Layout:
     config.ignore("n_ctx", "reorder_and_upcast_attn", "n_special", "predict_special_tokens")
     config.ignore(*(key for key in config.values if key.startswith("summary_")))
     sizes = settings.sizes(config, context=1024)
@@ -41,7 +41,7 @@ def layout(config: Config) -> Layout:
         activation=settings.activation(config, "activation_function", "gelu_new"),
         eps=config.number("layer_norm_epsilon", default=1e-5),
         layer_norm=True,
-        biases=frozenset({"qkv", "attention_out", "mlp"}),
+        biases=settings.ALL_BIASES,
         tied=config.flag("tie_word_embeddings", default=True),
         scale=lambda layer: scale / (layer + 1) if by_depth else scale,
     )

@@ -1,7 +1,7 @@
 """GPT-NeoX and Pythia: parallel blocks, and rotary on part of each head."""
 
 from pathsum.model.config import Config
-from pathsum.model.families import settings
+from pathsum.model.families import rope, settings
 from pathsum.model.families.layout import Layout, Names
 
 ALIASES = {
@@ -10,7 +10,7 @@ ALIASES = {
 }
 
 NAMES = Names(
-    prefix="gpt_neox.",
+    prefixes=("gpt_neox.",),
     layers="layers",
     embed="embed_in",
     final_norm="final_layer_norm",
@@ -26,8 +26,8 @@ NAMES = Names(
 )
 
 
-def layout(config: Config) -> Layout:
-    sizes = settings.sizes(config, context=2048)
+def gpt_neox(config: Config) -> Layout:
+    sizes = settings.sizes(config)
     biased = config.flag("attention_bias", default=True)
     return Layout(
         names=NAMES,
@@ -35,8 +35,8 @@ def layout(config: Config) -> Layout:
         activation=settings.activation(config, "hidden_act", "gelu"),
         eps=config.number("layer_norm_eps", default=1e-5),
         layer_norm=True,
-        biases=frozenset({"qkv", "attention_out", "mlp"} if biased else {"mlp"}),
+        biases=settings.ALL_BIASES if biased else frozenset({"mlp"}),
         tied=config.flag("tie_word_embeddings", default=False),
         parallel=config.flag("use_parallel_residual", default=True),
-        rotary=settings.rotary(config, sizes.head_width, fraction=0.25),
+        rotary=rope.everywhere(config, sizes, fraction=0.25),
     )

@@ -1,0 +1,224 @@
+"""From a family's layout and a checkpoint to the normal form."""
+
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.errors import PathsumError
+from pathsum.model.attention import Attention
+from pathsum.model.checkpoint import Checkpoint
+from pathsum.model.experts import Experts
+from pathsum.model.families.layout import Layout, Mixture
+from pathsum.model.linear import NO_NORM, Linear, Norm
+from pathsum.model.mlp import Neurons
+from pathsum.model.transformer import Block, Mlp, Transformer
+
+
+def build(layout: Layout, checkpoint: Checkpoint) -> Transformer:
+    names, sizes = layout.names, layout.sizes
+    if sizes.heads % sizes.kv_heads:
+        raise PathsumError(
+            f"config.json gives {sizes.heads} heads, which cannot share {sizes.kv_heads} key and "
+            "value heads evenly. Check the config."
+        )
+    for prefix in names.prefixes:
+        checkpoint.rename(lambda name, prefix=prefix: name.removeprefix(prefix))  # type: ignore[misc]
+    checkpoint.drop(*(name for name in checkpoint.names if name.startswith(names.unused)))
+    embed = checkpoint.take(f"{names.embed}.weight", sizes.vocab, sizes.width)
+    positions = None
+    if names.positions:
+        rows = layout.position_offset + sizes.context
+        positions = checkpoint.take(f"{names.positions}.weight", rows, sizes.width)
+        positions = positions[layout.position_offset :]
+    return Transformer(
+        embed=embed,
+        embed_scale=layout.embed_scale,
+        embed_norm=_norm(layout, checkpoint, names.embed_norm, sizes.width),
+        positions=positions,
+        blocks=tuple(_Layer(layout, checkpoint, layer).block() for layer in range(sizes.layers)),
+        final_norm=_norm(layout, checkpoint, names.final_norm, sizes.width),
+        unembed=_head(layout, checkpoint, embed),
+        softcap=layout.logit_softcap,
+        context=sizes.context,
+        dtype=checkpoint.dtype,
+    )
+
+
+def alibi_slopes(heads: int) -> tuple[float, ...]:
+    power = 1 << (heads.bit_length() - 1)
+    first = [2 ** (-8 * n / power) for n in range(1, power + 1)]
+    return (*first, *(2 ** (-4 * n / power) for n in range(1, 2 * (heads - power), 2)))
+
+
+def _head(layout: Layout, checkpoint: Checkpoint, embed: Float[Tensor, "vocab d"]) -> Linear:
+    # As in transformers, a stored head wins over the flag that ties it.
+    name = "lm_head" if checkpoint.has("lm_head.weight") else layout.names.head
+    if checkpoint.has(f"{name}.weight") or not layout.tied:
+        embed = checkpoint.take(f"{name}.weight", *embed.shape)
+    biased = "head" in layout.biases or checkpoint.has_extra(f"{name}.bias")
+    return Linear(embed.T, checkpoint.take(f"{name}.bias", len(embed)) if biased else None)
+
+
+def _norm(layout: Layout, checkpoint: Checkpoint, name: str | None, width: int) -> Norm:
+    if name is None:
+        return NO_NORM
+    gain = checkpoint.take(f"{name}.weight", width)
+    bias = checkpoint.take(f"{name}.bias", width) if layout.layer_norm else None
+    gain = gain + layout.gain_offset if layout.gain_offset else gain
+    return Norm(layout.eps, layout.layer_norm, gain, bias)
+
+
+class _Layer:
+    def __init__(self, layout: Layout, checkpoint: Checkpoint, layer: int) -> None:
+        self.layout, self.names, self.sizes = layout, layout.names, layout.sizes
+        self.checkpoint = checkpoint
+        self.layer = layer
+        self.prefix = f"{layout.names.layers}.{layer}."
+
+    def block(self) -> Block:
+        names, mixture = self.names, self.layout.mixture
+        self.checkpoint.drop(*(self.prefix + buffer for buffer in names.buffers))
+        attention = self.attention()
+        shared = names.mlp_norm == names.attention_norm
+        mlp = Mlp(
+            self.experts(mixture) if mixture and mixture.in_layer(self.layer) else self.neurons(),
+            norm=attention.norm if shared else self.norm(names.mlp_norm),
+            out_norm=self.norm(names.mlp_out_norm),
+        )
+        return Block(attention, mlp, self.layout.parallel)
+
+    def attention(self) -> Attention:
+        layout, names, sizes = self.layout, self.names, self.sizes
+        query, key, value = self.qkv()
+        query_norm, key_norm = (
+            self.norm(
+                name, linear.weight.shape[1] if layout.qk_norm_across_heads else sizes.head_width
+            )
+            for name, linear in zip(names.qk_norms or (None, None), (query, key), strict=True)
+        )
+        return Attention(
+            query=query,
+            key=key,
+            value=value,
+            output=self.linear(
+                names.attention_out, query.weight.shape[1], sizes.width, "attention_out"
+            ),
+            heads=sizes.heads,
+            scale=layout.scale(self.layer) if layout.scale else sizes.head_width**-0.5,
+            norm=self.norm(names.attention_norm),
+            out_norm=self.norm(names.attention_out_norm),
+            query_norm=query_norm,
+            key_norm=key_norm,
+            clamp=layout.clamp,
+            rotary=layout.rotary(self.layer),
+            window=layout.window(self.layer),
+            softcap=layout.attention_softcap,
+            slopes=alibi_slopes(sizes.heads) if layout.alibi else None,
+            sinks=self.take(names.sinks, sizes.heads) if names.sinks else None,
+        )
+
+    def qkv(self) -> list[Linear]:
+        sizes = self.sizes
+        widths = [n * sizes.head_width for n in (sizes.heads, sizes.kv_heads, sizes.kv_heads)]
+        if len(self.names.qkv) == 3:
+            pairs = zip(self.names.qkv, widths, strict=True)
+            return [self.linear(name, sizes.width, wide, "qkv") for name, wide in pairs]
+        if apart := self.unfused(self.names.qkv[0], ["q", "k", "v"], widths):
+            return apart
+        fused = self.linear(self.names.qkv[0], sizes.width, sum(widths), "qkv")
+        if self.names.fused_by_head:
+            weight = fused.weight.T.unflatten(0, (sizes.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+            bias = fused.bias
+            if bias is not None:
+                bias = bias.view(sizes.heads, 3, -1).transpose(0, 1).flatten()
+            fused = Linear(weight.T, bias)
+        return [fused.columns(slice(sum(widths[:n]), sum(widths[: n + 1]))) for n in range(3)]
+
+    def neurons(self) -> Neurons:
+        names, width, hidden = self.names, self.sizes.width, self.sizes.mlp_width
+        if not names.fused_gate:
+            inputs = [self.linear(name, width, hidden, "mlp") for name in names.mlp_in]
+        elif not (inputs := self.unfused(names.mlp_in[0], ["gate", "in"], [hidden, hidden])):
+            inputs = _halves(self.linear(names.mlp_in[0], width, 2 * hidden, "mlp"))
+        output = self.linear(names.mlp_out, hidden, width, "mlp")
+        return Neurons(tuple(inputs), output, self.layout.activation)
+
+    def unfused(self, fused: str, parts: list[str], widths: list[int]) -> list[Linear]:
+        """TransformerLens cuts a fused matrix up, and after that keeps only the pieces current."""
+        names = [f"{fused.rpartition('.')[0]}.{part}" for part in parts]
+        if not self.checkpoint.has_extra(f"{self.prefix}{names[0]}.weight"):
+            return []
+        return [
+            Linear(
+                self.take(f"{name}.weight", wide, self.sizes.width).T,
+                self.take(f"{name}.bias", wide)
+                if self.checkpoint.has(f"{self.prefix}{name}.bias")
+                else None,
+            )
+            for name, wide in zip(names, widths, strict=True)
+        ]
+
+    def experts(self, mixture: Mixture) -> Experts:
+        width, activation = self.sizes.width, self.layout.activation
+        router = "mlp.router" if mixture.limit else "mlp.gate"
+        if mixture.limit:
+            experts = self.interleaved(mixture)
+        elif self.checkpoint.has(f"{self.prefix}mlp.experts.gate_up_proj"):
+            inputs = self.take("mlp.experts.gate_up_proj", mixture.count, 2 * mixture.width, width)
+            outputs = self.take("mlp.experts.down_proj", mixture.count, width, mixture.width)
+            experts = [
+                Neurons(tuple(_halves(Linear(both.T))), Linear(output.T), activation)
+                for both, output in zip(inputs, outputs, strict=True)
+            ]
+        else:
+            router = f"{mixture.name}.gate"
+            experts = [self.expert(mixture, index) for index in range(mixture.count)]
+        routing = self.linear(router, width, mixture.count, "mlp")
+        return Experts(routing, tuple(experts), mixture.chosen, mixture.renormalise)
+
+    def expert(self, mixture: Mixture, index: int) -> Neurons:
+        *inputs, output = (f"{mixture.name}.experts.{index}.{name}" for name in mixture.matrices)
+        return Neurons(
+            tuple(self.linear(name, self.sizes.width, mixture.width, "mlp") for name in inputs),
+            self.linear(output, mixture.width, self.sizes.width, "mlp"),
+            self.layout.activation,
+        )
+
+    def interleaved(self, mixture: Mixture) -> list[Neurons]:
+        def stacked(name: str, reads: int, writes: int) -> list[Linear]:
+            weights = self.take(f"mlp.experts.{name}", mixture.count, reads, writes)
+            biases = self.take(f"mlp.experts.{name}_bias", mixture.count, writes)
+            return list(map(Linear, weights, biases.to(self.checkpoint.dtype)))
+
+        inputs = stacked("gate_up_proj", self.sizes.width, 2 * mixture.width)
+        outputs = stacked("down_proj", mixture.width, self.sizes.width)
+        return [
+            Neurons(
+                (both.columns(slice(0, None, 2)), both.columns(slice(1, None, 2))),
+                output,
+                self.layout.activation,
+                limit=mixture.limit,
+            )
+            for both, output in zip(inputs, outputs, strict=True)
+        ]
+
+    def norm(self, name: str | None, width: int | None = None) -> Norm:
+        name = name and self.prefix + name
+        return _norm(self.layout, self.checkpoint, name, width or self.sizes.width)
+
+    def linear(self, name: str, reads: int, writes: int, kind: str) -> Linear:
+        if self.names.transposed:
+            weight = self.take(f"{name}.weight", reads, writes)
+        else:
+            weight = self.take(f"{name}.weight", writes, reads).T
+        biased = kind in self.layout.biases or self.checkpoint.has_extra(
+            f"{self.prefix}{name}.bias"
+        )
+        return Linear(weight, self.take(f"{name}.bias", writes) if biased else None)
+
+    def take(self, name: str, *shape: int) -> Float[Tensor, "*shape"]:
+        return self.checkpoint.take(self.prefix + name, *shape)
+
+
+def _halves(fused: Linear) -> list[Linear]:
+    half = fused.weight.shape[1] // 2
+    return [fused.columns(slice(half)), fused.columns(slice(half, None))]

@@ -1,0 +1,35 @@
+"""GPT-J: parallel blocks with one norm, and rotary on neighbouring entries."""
+
+from dataclasses import replace
+from functools import partial
+
+from pathsum.model.config import Config
+from pathsum.model.families import gpt2, rope
+from pathsum.model.families.layout import Layout
+from pathsum.model.rotary import Rotary, angles
+
+_NAMES = replace(
+    gpt2.NAMES,
+    positions=None,
+    qkv=("attn.q_proj", "attn.k_proj", "attn.v_proj"),
+    attention_out="attn.out_proj",
+    mlp_norm="ln_1",
+    mlp_in=("mlp.fc_in",),
+    mlp_out="mlp.fc_out",
+    transposed=False,
+)
+
+
+def gptj(config: Config) -> Layout:
+    config.assume(n_positions=2048, tie_word_embeddings=False, rotary_dim=64)
+    config.only("rotary", True)
+    layout = gpt2.gpt2(config)
+    turned = config.size("rotary_dim", most=layout.sizes.head_width)
+    rotary = Rotary(partial(angles, rope.frequencies(10000.0, turned), 1.0), adjacent=True)
+    return replace(
+        layout,
+        names=_NAMES,
+        biases=frozenset({"mlp", "head"}),
+        parallel=True,
+        rotary=lambda layer: rotary,
+    )

@@ -1,0 +1,46 @@
+"""OLMo 2 and 3 norm each sublayer's output, not its input. All three norm Q and K across heads."""
+
+from dataclasses import replace
+
+from pathsum.model.config import Config
+from pathsum.model.families import llama, rope, settings
+from pathsum.model.families.layout import Layout
+
+_QK_NORMED = replace(llama.NAMES, qk_norms=llama.QK_NORMS)
+_NORMED_AFTER = replace(
+    _QK_NORMED,
+    attention_norm=None,
+    mlp_norm=None,
+    attention_out_norm="post_attention_layernorm",
+    mlp_out_norm="post_feedforward_layernorm",
+)
+
+
+def olmo2(config: Config) -> Layout:
+    layout = _common(config)
+    return replace(layout, rotary=rope.everywhere(config, layout.sizes))
+
+
+def olmo3(config: Config) -> Layout:
+    config.assume(sliding_window=4096)
+    layout = _common(config)
+    window = settings.windows(config, layout.sizes.layers, lambda layer: (layer + 1) % 4 > 0)
+    rotary = rope.by_layer_kind(config, layout.sizes, window, bases=(5e5, 5e5))
+    return replace(layout, rotary=rotary, window=window)
+
+
+def olmoe(config: Config) -> Layout:
+    config.assume(num_experts_per_tok=8, max_position_embeddings=4096)
+    layout = olmo2(config)
+    renormalise = config.flag("norm_topk_prob", default=False)
+    return replace(
+        layout,
+        names=_QK_NORMED,
+        clamp=config.number("clip_qkv", default=0) or None,
+        mixture=settings.mixture(config, layout.sizes.mlp_width, renormalise=renormalise),
+    )
+
+
+def _common(config: Config) -> Layout:
+    config.assume(rms_norm_eps=1e-5)
+    return replace(llama.without_positions(config), names=_NORMED_AFTER, qk_norm_across_heads=True)

@@ -1,0 +1,117 @@
+"""Rotary settings, in both spellings and with each kind of scaling."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from pathsum.errors import PathsumError
+from pathsum.model.config import Config
+from pathsum.model.families.layout import Sizes
+from pathsum.model.rotary import Rotary, Table, angles
+
+_SECTIONS = ("rope_scaling", "rope_parameters")
+
+
+def everywhere(
+    config: Config, sizes: Sizes, *, base: float = 10000.0, fraction: float | None = None
+) -> Callable[[int], Rotary]:
+    """The same in each layer. `fraction` is the default share of a head that turns, if it may vary."""
+    base = config.number("rope_theta", "rotary_emb_base", default=base)
+    rotary = read(config, config.section(*_SECTIONS), sizes, base, fraction)
+    return lambda layer: rotary
+
+
+def by_layer_kind(
+    config: Config, sizes: Sizes, window: Callable[[int], int | None], *, bases: tuple[float, float]
+) -> Callable[[int], Rotary]:
+    """One setting for full layers and one for windowed ones. Older configs scale only the first."""
+    section = config.section(*_SECTIONS)
+    full, windowed = section, Config({})
+    if "full_attention" in section.values or "sliding_attention" in section.values:
+        full, windowed = section.section("full_attention"), section.section("sliding_attention")
+        section.finish()
+    rotaries = [
+        read(config, full, sizes, config.number("rope_theta", default=bases[0])),
+        read(config, windowed, sizes, config.number("rope_local_base_freq", default=bases[1])),
+    ]
+    return lambda layer: rotaries[window(layer) is not None]
+
+
+def frequencies(base: float, turned: int) -> tuple[float, ...]:
+    if turned % 2 or not turned:
+        raise PathsumError(f"config.json turns {turned} entries of a head, but rotary turns pairs.")
+    return tuple(base ** (-2 * n / turned) for n in range(turned // 2))
+
+
+def read(
+    config: Config, section: Config, sizes: Sizes, base: float, fraction: float | None = None
+) -> Rotary:
+    if fraction is None:
+        config.only("partial_rotary_factor", 1)
+        section.only("partial_rotary_factor", 1)
+    else:
+        outer = config.number("rotary_pct", "partial_rotary_factor", default=fraction)
+        fraction = min(section.number("partial_rotary_factor", default=outer), 1)
+    base = section.number("rope_theta", default=base)
+    plain = frequencies(base, int(sizes.head_width * (fraction or 1)))
+    key = "original_max_position_embeddings"
+    original = config.size(key, default=section.size(key, default=sizes.context))
+    kind = section.text("rope_type", "type", default="default")
+    table: Callable[[int], Table]
+    if kind == "longrope" or "short_factor" in section.values:
+        table = _longrope(section, plain, original, sizes.context)
+    elif kind == "yarn":
+        table = _yarn(section, plain, base, original, sizes.context)
+    elif kind == "llama3":
+        table = partial(angles, tuple(_llama3(section, f, original) for f in plain), 1.0)
+    elif kind == "linear":
+        table = partial(angles, tuple(f / section.number("factor") for f in plain), 1.0)
+    elif kind in ("default", "dynamic"):
+        # Dynamic scaling begins past the context, and longer prompts are refused.
+        section.ignore("factor")
+        table = partial(angles, plain, 1.0)
+    else:
+        raise section.unsupported("rope_type", kind)
+    section.finish()
+    return Rotary(table)
+
+
+def _llama3(section: Config, frequency: float, original: int) -> float:
+    """Slow rotations are slowed further, quick ones are kept, and those between are blended."""
+    turns = original * frequency / (2 * math.pi)
+    low, high = section.number("low_freq_factor"), section.number("high_freq_factor")
+    kept = (turns - low) / (high - low) if low < turns < high else float(turns >= high)
+    return frequency * (kept + (1 - kept) / section.number("factor"))
+
+
+def _yarn(
+    section: Config, plain: tuple[float, ...], base: float, original: int, context: int
+) -> Callable[[int], Table]:
+    factor = section.number("factor", default=context / original)
+    if base == 1:
+        raise section.unsupported("rope_theta", base)
+    # The pairs that turn this many times within the original context.
+    first, last = (
+        len(plain) * math.log(original / (2 * math.pi * section.number(key, default=turns)), base)
+        for key, turns in (("beta_fast", 32), ("beta_slow", 1))
+    )
+    if section.flag("truncate", default=True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
+    slowed = [min(max((n - first) / (last - first or 0.001), 0), 1) for n in range(len(plain))]
+    scaled = tuple(f * (1 - share + share / factor) for f, share in zip(plain, slowed, strict=True))
+    multiplier = section.number("attention_factor", default=1 + 0.1 * math.log(max(factor, 1)))
+    return partial(angles, scaled, multiplier)
+
+
+def _longrope(
+    section: Config, plain: tuple[float, ...], original: int, context: int
+) -> Callable[[int], Table]:
+    factor = max(section.number("factor", default=context / original), 1)
+    default = math.sqrt(1 + math.log(factor) / math.log(max(original, 2)))
+    multiplier = section.number("attention_factor", default=default)
+    short, long = (
+        tuple(f / by for f, by in zip(plain, section.items(key, len(plain), float), strict=True))
+        for key in ("short_factor", "long_factor")
+    )
+    return lambda length: angles(long if length > original else short, multiplier, length)
