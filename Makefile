@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN = .venv/bin
-PEERS = .venv-peers/bin
+PEERS = .venv-peers4/installed .venv-peers3/installed
 PROMPT = "When Mary and John went to the store, John gave a drink to"
 
 .PHONY: demo test lint test-peers bench
 
-demo: .venv/installed  ## Why does GPT-2 say " Mary"?
+demo: .venv/installed
 	$(BIN)/pathsum explain gpt2 $(PROMPT) --target " Mary" --versus " John"
 
 test: .venv/installed
@@ -17,10 +17,13 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-peers: .venv-peers/installed  ## Compare with TransformerLens, in an environment of its own.
-	$(PEERS)/pytest tests/peers
+# TransformerLens 4 and 3 share a name, so each has an environment of its own.
+test-peers: $(PEERS)
+	.venv-peers4/bin/python -m pytest tests/peers/test_bridge.py
+	.venv-peers3/bin/python -m pytest tests/peers/test_hooked.py
 
-bench: .venv/installed .venv-peers/installed  ## All benchmarks, or some: make bench ONLY="speed recall"
+# All of the benchmarks, or some: make bench ONLY="speed recall"
+bench: .venv/installed $(PEERS)
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 .venv/installed: pyproject.toml constraints.txt
@@ -28,7 +31,7 @@ bench: .venv/installed .venv-peers/installed  ## All benchmarks, or some: make b
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-.venv-peers/installed: pyproject.toml tests/peers/requirements.txt
-	$(PYTHON) -m venv .venv-peers
-	$(PEERS)/pip install --quiet --requirement tests/peers/requirements.txt --editable .
+.venv-peers%/installed: tests/peers/requirements-%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement $< --editable .
 	touch $@

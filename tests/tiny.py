@@ -139,7 +139,9 @@ def reference_model(name, **changes):
     if model_type == "gemma3":
         settings = {"text_config": settings, "vision_config": _VISION}
     config = AutoConfig.for_model(model_type, **settings)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
+    model = AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
     randomise(model.named_parameters())
     return model.requires_grad_(False)
 

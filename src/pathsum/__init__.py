@@ -11,10 +11,19 @@ from typing import TYPE_CHECKING
 from pathsum.errors import PathsumError
 
 if TYPE_CHECKING:
-    from pathsum.api import Expansion, Model, Result, Row, from_matrices, load
+    from pathsum.api import Expansion, LowRank, Model, Result, Row, from_matrices, load
 
 __version__ = "0.1.0"
-__all__ = ["Expansion", "Model", "PathsumError", "Result", "Row", "from_matrices", "load"]
+__all__ = [
+    "Expansion",
+    "LowRank",
+    "Model",
+    "PathsumError",
+    "Result",
+    "Row",
+    "from_matrices",
+    "load",
+]
 
 
 def __getattr__(name: str) -> object:

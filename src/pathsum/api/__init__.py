@@ -3,5 +3,6 @@
 from pathsum.api.expansion import Expansion
 from pathsum.api.model import Model, from_matrices, load
 from pathsum.report.result import Result, Row
+from pathsum.weights.low_rank import LowRank
 
-__all__ = ["Expansion", "Model", "Result", "Row", "from_matrices", "load"]
+__all__ = ["Expansion", "LowRank", "Model", "Result", "Row", "from_matrices", "load"]

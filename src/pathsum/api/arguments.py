@@ -1,6 +1,6 @@
 """Prompts and targets, in each form that a caller may give them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,21 +10,31 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError, check_count
 from pathsum.frozen.targets import direction_target, logit_target
+from pathsum.frozen.units import Unit
+from pathsum.model.chat import Messages
 from pathsum.model.loading import Loaded
+from pathsum.paths.meaning import check_name
+from pathsum.paths.parser import parse_head
+from pathsum.paths.patterns import Name
 from pathsum.report.subject import Aim
 from pathsum.text import quote
 
-Prompt = str | Sequence[int] | Tensor | np.ndarray
+Prompt = str | Sequence[int] | Messages | Tensor | np.ndarray
 Tokens = str | int | Sequence[str | int]
 
 # No tokenizer packs more into a token, so a longer text is refused without being tokenized.
 _MOST_CHARACTERS_A_TOKEN = 256
 
 
-def prompt_ids(model: Loaded, prompt: object, *, bos: bool) -> tuple[list[int], list[str]]:
+def prompt_ids(
+    model: Loaded, prompt: object, *, bos: bool, chat: bool = False
+) -> tuple[list[int], list[str]]:
     """The token ids, and any notes. Text gets one BOS; ids are used as given."""
     vocabulary, context = model.vocabulary, model.weights.context
     notes = []
+    if chat:
+        # A template writes the BOS that the model was tuned with, or none.
+        prompt, bos = _conversation(model, prompt), False
     if isinstance(prompt, str):
         if len(prompt) > context * _MOST_CHARACTERS_A_TOKEN:
             raise _too_long(f"{len(prompt):,} characters", context)
@@ -65,6 +75,24 @@ def token_ids(model: Loaded, tokens: Any, role: str = "a target") -> tuple[list[
         if isinstance(word, str) and model.vocabulary.spaced(word) and " " + word not in listed
     ]
     return ids, notes
+
+
+def one_token(model: Loaded, token: str | int | None) -> tuple[int | None, list[str]]:
+    if token is None:
+        return None, []
+    ids, notes = token_ids(model, [token], "a row or column")
+    return ids[0], notes
+
+
+def head(model: Loaded, name: object) -> Unit:
+    layer, index = parse_head(name)
+    check_name(Name("head", (layer, layer), (index, index)), model.weights)
+    return Unit("head", layer, index)
+
+
+def check_top(top: int | None) -> None:
+    if top is not None:
+        check_count("top", top, 10**9)
 
 
 def is_direction(target: object) -> bool:
@@ -109,6 +137,21 @@ def direction_aim(model: Loaded, position: int, target: Any, layer: int | None) 
         where = f"as it enters layer {layer}"
     aim = partial(direction_target, position=position, direction=direction.clone(), layer=layer)
     return Aim(f"a direction in the stream {where}", aim, reads_logits=layer is None)
+
+
+def _conversation(model: Loaded, prompt: Any) -> str:
+    if model.vocabulary.template is None:
+        raise PathsumError(f"{model.name} has no chat template. Leave out --chat.")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not (prompt and isinstance(messages, Sequence)) or not all(
+        isinstance(message, Mapping)
+        and all(type(message.get(k)) is str for k in ("role", "content"))
+        for message in messages
+    ):
+        raise PathsumError(
+            'A chat is some text, or a list like [{"role": "user", "content": "Hi"}].'
+        )
+    return model.vocabulary.template.render(messages)
 
 
 def _logit_words(model: Loaded, tokens: list[int]) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pathsum.api import arguments
 from pathsum.api.arguments import Prompt
+from pathsum.circuits.attention import KEY, QUERY, SIDES, Look, strongest_source
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.model.transformer import HOLDS, forward
 from pathsum.paths import meaning
@@ -18,11 +19,12 @@ from pathsum.paths.splits import parse_keys
 from pathsum.paths.tree import MOST_FAMILIES
 from pathsum.report import largest
 from pathsum.report.anatomy import path_result
+from pathsum.report.attention import attention_result, margin_words
 from pathsum.report.families import sum_result, tree_result
 from pathsum.report.importance import importance_result
 from pathsum.report.result import Result
 from pathsum.report.splits import split_result
-from pathsum.report.subject import Matching, Subject
+from pathsum.report.subject import Aim, Matching, Subject
 from pathsum.report.swap import swap_result
 from pathsum.report.terms import terms_result
 from pathsum.text import quote
@@ -75,8 +77,7 @@ class Expansion:
         `top` keeps only that many of the largest rows.
         """
         keys = parse_keys(by or ["head"])
-        if top is not None:
-            check_count("top", top, 10**9)
+        arguments.check_top(top)
         if keys == ("path",):
             return terms_result(self._subject, self._matching(matching), top)
         return split_result(self._subject, keys, self._matching(matching), top)
@@ -95,6 +96,34 @@ class Expansion:
     def path(self, path: str) -> Result:
         """One path or term, such as "input > L0H8 > L9H9", taken apart by source token."""
         return path_result(self._subject, route(parse(path), self._subject.run))
+
+    def attention(
+        self,
+        head: str,
+        *,
+        to: int | str | None = None,
+        source: int | str | None = None,
+        top: int = 8,
+    ) -> Result:
+        """Why a head at `to` looked at `source`: by query-side writer, by key-side writer and by pair.
+
+        Each is a position or a token. By default they are the position that is read, and the head's
+        strongest source there other than BOS.
+        """
+        check_count("top", top, 100_000)
+        return attention_result(self._subject, self._look(head, to, source), top)
+
+    def query(
+        self, head: str, *, to: int | str | None = None, source: int | str | None = None
+    ) -> "Expansion":
+        """The margin that `attention` explains, as a sum of the paths into the head's query."""
+        return self._side(QUERY, self._look(head, to, source))
+
+    def key(
+        self, head: str, *, to: int | str | None = None, source: int | str | None = None
+    ) -> "Expansion":
+        """The margin that `attention` explains, as a sum of the paths into the head's keys."""
+        return self._side(KEY, self._look(head, to, source))
 
     def swap(self, old: int | str, new: int | str, *, top: int = 5) -> Result:
         """Put the token `new` in place of `old`, a position or a token, both frozen and for real."""
@@ -150,6 +179,25 @@ class Expansion:
         return (
             f"<pathsum.Expansion of {subject.aim.words} at {subject.position}: {self.total:+.3f}>"
         )
+
+    def _look(self, name: str, to: int | str | None, source: int | str | None) -> Look:
+        subject = self._subject
+        head = arguments.head(subject.model, name)
+        if head.layer > subject.run.target.layer:
+            raise PathsumError(
+                f"{head} comes after {subject.aim.words}. Ask about an earlier head."
+            )
+        trace = subject.run.trace.attention[head.layer]
+        to = subject.position if to is None else self._position(to)
+        if source is None:
+            source = strongest_source(trace, head, to, skip_first=subject.word(0) == "BOS")
+        return Look(trace, head, to, self._position(source))
+
+    def _side(self, side: int, look: Look) -> "Expansion":
+        words = f"{margin_words(self._subject, look)}, on the {SIDES[side]} side"
+        capped = (lambda _: look.capped_margin) if look.trace.weights.softcap else None
+        aim = Aim(words, lambda _: look.target(side), reads_logits=False, of_logits=capped)
+        return Expansion(self._subject.aimed(aim, look.to))
 
     def _matching(self, pattern: str | None) -> Matching | None:
         return None if pattern is None else self._subject.matching(pattern)

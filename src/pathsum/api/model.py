@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,11 +12,11 @@ from torch import Tensor
 from pathsum.api import arguments
 from pathsum.api.arguments import Prompt, Tokens
 from pathsum.api.expansion import Expansion
+from pathsum.api.weights import WeightsQuestions
 from pathsum.budget import Cost
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.frozen.run import VIEWS, freeze
 from pathsum.model import loading, matrices
-from pathsum.model.loading import Loaded
 from pathsum.model.transformer import forward
 from pathsum.paths.meaning import position_index
 from pathsum.report.info import info_result
@@ -23,11 +24,8 @@ from pathsum.report.result import Result
 from pathsum.report.subject import Subject
 
 
-class Model:
+class Model(WeightsQuestions):
     """A language model in pathsum's normal form. Get one from `load` or `from_matrices`."""
-
-    def __init__(self, loaded: Loaded) -> None:
-        self._loaded = loaded
 
     def expand(
         self,
@@ -39,6 +37,7 @@ class Model:
         mlp: str = "carry",
         raw: bool = False,
         bos: bool = True,
+        chat: bool = False,
         layer: int | None = None,
     ) -> Expansion:
         """Run the model once, and freeze the run so that the target is a sum of paths.
@@ -52,11 +51,12 @@ class Model:
             mlp: How paths treat MLPs: "carry", "source" or "step".
             raw: With no `versus`, do not subtract the mean logit.
             bos: Put BOS before a text, if the model has one and the text does not.
+            chat: Wrap the text, or a list of messages, in the model's chat template.
             layer: Read a direction as the stream enters this layer, not after the final norm.
         """
         model, weights = self._loaded, self._loaded.weights
         check_choice("view of the MLPs", mlp, VIEWS)
-        ids, notes = arguments.prompt_ids(model, prompt, bos=bos)
+        ids, notes = arguments.prompt_ids(model, prompt, bos=bos, chat=chat)
         position = position_index(at, len(ids))
         direction = arguments.is_direction(target)
         if versus is not None if direction else layer is not None:
@@ -81,9 +81,32 @@ class Model:
             chosen = sides[0] or [int(logits[: model.vocabulary.size].argmax())]
             aim = arguments.logit_aim(model, position, chosen, sides[1], raw)
         run = freeze(trace, list(map(model.vocabulary.label, ids)), mlp, aim.on(trace))
-        return Expansion(
-            Subject(model, tuple(ids), position, aim, run, logits, (*model.notes, *notes))
-        )
+        return Expansion(Subject(model, tuple(ids), position, aim, run, logits, tuple(notes)))
+
+    def expand_answer(
+        self,
+        prompt: Prompt,
+        answer: str | Sequence[int],
+        *,
+        mlp: str = "carry",
+        raw: bool = False,
+        bos: bool = True,
+        chat: bool = False,
+    ) -> list[Expansion]:
+        """An expansion for each token of an answer, given the true ones before it, from one run."""
+        model = self._loaded
+        ids, notes = arguments.prompt_ids(model, prompt, bos=bos, chat=chat)
+        pieces = model.vocabulary.pieces(answer) if isinstance(answer, str) else list(answer)
+        if not pieces:
+            raise PathsumError("The answer is empty. Give at least one token.")
+        if isinstance(answer, str) and answer[0].isalnum() and not chat:
+            notes += arguments.token_ids(model, model.vocabulary.label(pieces[0]))[1]
+        whole = self.expand(ids + pieces, pieces[0], at=len(ids) - 1, mlp=mlp, raw=raw)._subject
+        whole = replace(whole, notes=tuple(notes))
+        return [
+            Expansion(whole.aimed(arguments.logit_aim(model, at, [whole.ids[at + 1]], [], raw), at))
+            for at in range(len(ids) - 1, len(whole.ids) - 1)
+        ]
 
     def embed(self, prompt: Prompt, *, bos: bool = True) -> Float[Tensor, "pos d"]:
         """A prompt's token embeddings, without positions: an input for `Expansion.frozen`."""
@@ -98,28 +121,35 @@ class Model:
         return info_result(self._loaded, length)
 
     def __repr__(self) -> str:
-        weights = self._loaded.weights
-        return f"<pathsum.Model {self._loaded.name!r}: {len(weights.blocks)} layers on {weights.device}>"
+        name, weights = self._loaded.name, self._loaded.weights
+        return f"<pathsum.Model {name!r}: {len(weights.blocks)} layers on {weights.device}>"
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | torch.nn.Module,
+    tokenizer: Any = None,
     *,
     revision: str | None = None,
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "float32",
 ) -> Model:
-    """Load a model by alias, hub id or folder. No code from the model's repository is run.
+    """Load a model by alias, hub id or folder, or from memory. No code from the model's repository is run.
 
     Args:
-        model: An alias such as "gpt2", a hub id such as "EleutherAI/pythia-70m", or a folder.
+        model: An alias such as "gpt2", a hub id such as "EleutherAI/pythia-70m", a folder, or a
+            model from transformers or TransformerLens, whose memory is then shared.
+        tokenizer: One from transformers or tokenizers, or a name, in place of the model's own.
         revision: A branch, tag or commit on the hub.
         device: "auto" (CUDA if there is one, or else the CPU), "cpu", "cuda", "cuda:1" or "mps".
         dtype: The precision of every computation: "float32" or "float64".
     """
-    if not isinstance(model, str | os.PathLike):
-        raise PathsumError(f"A model is a name or a folder, not {type(model).__name__}.")
-    return Model(loading.load(model, revision, device, dtype))
+    if isinstance(model, str | os.PathLike):
+        return Model(loading.load(model, revision, device, dtype, tokenizer=tokenizer))
+    if not isinstance(model, torch.nn.Module):
+        raise PathsumError(f"A model is a name, a folder or a module, not {type(model).__name__}.")
+    if revision is not None:
+        raise PathsumError("A model in memory has no revisions. Leave it out.")
+    return Model(loading.adopt(model, tokenizer, device, dtype))
 
 
 def from_matrices(

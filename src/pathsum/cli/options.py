@@ -1,9 +1,11 @@
 """The arguments and options that commands share."""
 
 import json
+import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
@@ -55,46 +57,30 @@ class Common:
             terminal.show(blocks_of(result))
 
 
-@Parameter(name="*", group=Group("What is explained", sort_key=2))
+@Parameter(name="*", group=Group("The prompt", sort_key=1))
 @dataclass(frozen=True, kw_only=True)
-class Question:
+class Reading:
     """
     Parameters
     ----------
-    target
-        A token such as " Mary", or an id such as "#5335". Repeat for a set. Default: the prediction.
-    versus
-        A token whose logit is subtracted. Repeat it for the mean of a set.
-    at
-        The position that is read, counting from 0 with BOS, or from -1 at the end.
     mlp
         MLPs are part of the wire between heads (carry), or sources, or steps.
-    raw
-        Do not subtract the mean logit.
     no_bos
         Do not put BOS before the prompt.
+    chat
+        Wrap the prompt in the model's chat template.
     ids
         The prompt is token ids, such as "50256 464 3290", used as given.
     """
 
-    target: Words = ()
-    versus: Words = ()
-    at: int = -1
     mlp: Literal["carry", "source", "step"] = "carry"
-    raw: Flag = False
     no_bos: Flag = False
+    chat: Flag = False
     ids: Flag = False
 
-    def expand(self, model: "pathsum.Model", prompt: str) -> "pathsum.Expansion":
-        return model.expand(
-            self.prompt(prompt),
-            self.target or None,
-            self.versus or None,
-            at=self.at,
-            mlp=self.mlp,
-            raw=self.raw,
-            bos=not self.no_bos,
-        )
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"mlp": self.mlp, "bos": not self.no_bos, "chat": self.chat}
 
     def prompt(self, text: str) -> str | list[int]:
         from pathsum.model.tokens import parse_ids
@@ -103,7 +89,89 @@ class Question:
         return parse_ids(text, "--ids was given") if self.ids else text
 
 
-COMMON, QUESTION = Common(), Question()
+@Parameter(name="*", group=Group("What is explained", sort_key=2))
+@dataclass(frozen=True, kw_only=True)
+class Question(Reading):
+    """
+    Parameters
+    ----------
+    target
+        A token such as " Mary", or an id such as "#5335". Repeat for a set. Default: the prediction.
+    versus
+        A token whose logit is subtracted. Repeat for a set.
+    at
+        The position that is read, counting from 0 with BOS, or from -1 at the end.
+    raw
+        Do not subtract the mean logit.
+    """
+
+    target: Words = ()
+    versus: Words = ()
+    at: int = -1
+    raw: Flag = False
+
+    def expand(self, model: "pathsum.Model", prompt: str) -> "pathsum.Expansion":
+        sides = self.target or None, self.versus or None
+        return model.expand(self.prompt(prompt), *sides, at=self.at, raw=self.raw, **self.options)
+
+
+@Parameter(name="*", group=Group("What is explained", sort_key=2))
+@dataclass(frozen=True, kw_only=True)
+class AnyQuestion(Question):
+    """
+    Parameters
+    ----------
+    answer
+        Text of several tokens, each of which is explained in turn.
+    query
+        Explain this head's attention instead, by the paths into its query.
+    key
+        Explain this head's attention instead, by the paths into its keys.
+    source
+        With --query or --key: the position or token that the head looks at.
+    """
+
+    answer: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    query: str | None = None
+    key: str | None = None
+    source: Annotated[str | None, Parameter(name="--from")] = None
+
+    def ask(
+        self,
+        model: "pathsum.Model",
+        prompt: str,
+        ask: Callable[["pathsum.Expansion"], "pathsum.Result"],
+    ) -> "pathsum.Result":
+        from pathsum.report.answers import answers_result
+
+        head = self.query or self.key
+        aims = [self.target or self.versus, self.answer is not None, self.query, self.key]
+        if (
+            sum(map(bool, aims)) > 1
+            or (self.source and not head)
+            or (self.answer and self.at != -1)
+        ):
+            raise PathsumError(
+                "Give only one of --target (with --versus), --answer, --query and --key. --from goes "
+                "with the last two, and --at does not go with --answer."
+            )
+        if self.answer is not None:
+            each = model.expand_answer(
+                self.prompt(prompt), self.answer, raw=self.raw, **self.options
+            )
+            return answers_result(list(map(ask, each)))
+        paths = self.expand(model, prompt)
+        if head:
+            paths = (paths.query if self.query else paths.key)(head, source=place(self.source))
+        return ask(paths)
+
+
+COMMON, READING, QUESTION, ANY_QUESTION = Common(), Reading(), Question(), AnyQuestion()
+
+
+def place(text: str | None) -> Any:
+    """A position if the text is a number, and otherwise a token."""
+    return int(text) if text and re.fullmatch("-?[0-9]{1,9}", text) else text
 
 
 def check_patterns(*patterns: str | None) -> None:

@@ -1,19 +1,23 @@
 """Commands about the paths of one prompt."""
 
-import re
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from pathsum.cli.options import (
+    ANY_QUESTION,
     COMMON,
     QUESTION,
+    READING,
+    AnyQuestion,
     Common,
     Matching,
     ModelName,
     PromptText,
     Question,
+    Reading,
     check_patterns,
+    place,
 )
 
 
@@ -25,7 +29,7 @@ def explain(
     top: int = 10,
     prove: Annotated[bool | None, Parameter(negative="--no-prove")] = None,
     matching: Matching = None,
-    question: Question = QUESTION,
+    question: AnyQuestion = ANY_QUESTION,
     common: Common = COMMON,
 ) -> None:
     """What was predicted, from which tokens, along which paths?
@@ -38,8 +42,13 @@ def explain(
         Prove that no larger path was missed. By default this is done where it is cheap.
     """
     check_patterns(matching)
-    paths = question.expand(common.load(model), prompt)
-    common.show(paths.explain(top, prove=prove, matching=matching))
+    common.show(
+        question.ask(
+            common.load(model),
+            prompt,
+            lambda paths: paths.explain(top, prove=prove, matching=matching),
+        )
+    )
 
 
 def split(
@@ -50,7 +59,7 @@ def split(
     by: str = "head",
     top: int | None = None,
     matching: Matching = None,
-    question: Question = QUESTION,
+    question: AnyQuestion = ANY_QUESTION,
     common: Common = COMMON,
 ) -> None:
     """The logit by head, token, source, order, layer, through or path.
@@ -63,8 +72,11 @@ def split(
         Keep only this many of the largest rows.
     """
     check_patterns(matching)
-    paths = question.expand(common.load(model), prompt)
-    common.show(paths.split(by, matching=matching, top=top))
+    common.show(
+        question.ask(
+            common.load(model), prompt, lambda paths: paths.split(by, matching=matching, top=top)
+        )
+    )
 
 
 def tree(
@@ -73,7 +85,7 @@ def tree(
     /,
     *,
     top: int = 20,
-    question: Question = QUESTION,
+    question: AnyQuestion = ANY_QUESTION,
     common: Common = COMMON,
 ) -> None:
     """A few disjoint families of paths that add up to everything.
@@ -83,7 +95,7 @@ def tree(
     top
         The most families to show.
     """
-    common.show(question.expand(common.load(model), prompt).tree(top))
+    common.show(question.ask(common.load(model), prompt, lambda paths: paths.tree(top)))
 
 
 def path(
@@ -92,7 +104,7 @@ def path(
     path: str,
     /,
     *,
-    question: Question = QUESTION,
+    question: AnyQuestion = ANY_QUESTION,
     common: Common = COMMON,
 ) -> None:
     """One path or head term, taken apart by source token.
@@ -103,7 +115,7 @@ def path(
         Such as L9H9, "token > L0H8 > L9H9" or "input@2 > L9H9@14".
     """
     check_patterns(path)
-    common.show(question.expand(common.load(model), prompt).path(path))
+    common.show(question.ask(common.load(model), prompt, lambda paths: paths.path(path)))
 
 
 def sum_(
@@ -111,7 +123,7 @@ def sum_(
     prompt: PromptText,
     /,
     *patterns: str,
-    question: Question = QUESTION,
+    question: AnyQuestion = ANY_QUESTION,
     common: Common = COMMON,
 ) -> None:
     """What a family of paths adds up to.
@@ -122,7 +134,7 @@ def sum_(
         Such as "... > (L9H9|L9H6|L10H0)" or 'input@" Mary" > ...'.
     """
     check_patterns(*patterns)
-    common.show(question.expand(common.load(model), prompt).sum(*patterns))
+    common.show(question.ask(common.load(model), prompt, lambda paths: paths.sum(*patterns)))
 
 
 def swap(
@@ -148,8 +160,7 @@ def swap(
         How many paths and writers to show.
     """
     paths = question.expand(common.load(model), prompt)
-    where = int(old) if re.fullmatch("-?[0-9]{1,9}", old) else old
-    common.show(paths.swap(where, new, top=top))
+    common.show(paths.swap(place(old), new, top=top))
 
 
 def importance(
@@ -157,7 +168,7 @@ def importance(
     prompt: PromptText,
     /,
     *patterns: str,
-    question: Question = QUESTION,
+    reading: Reading = READING,
     common: Common = COMMON,
 ) -> None:
     """The loss on a text when only paths up to each order, or those of a pattern, are kept.
@@ -168,7 +179,37 @@ def importance(
         Families of paths to keep, one at a time. With none, paths are kept by order.
     """
     check_patterns(*patterns)
-    common.show(question.expand(common.load(model), prompt).importance(*patterns))
+    paths = common.load(model).expand(reading.prompt(prompt), **reading.options)
+    common.show(paths.importance(*patterns))
 
 
-COMMANDS = (explain, split, tree, path, sum_, swap, importance)
+def attention(
+    model: ModelName,
+    prompt: PromptText,
+    head: str,
+    /,
+    *,
+    to: str | None = None,
+    source: Annotated[str | None, Parameter(name="--from")] = None,
+    top: int = 8,
+    reading: Reading = READING,
+    common: Common = COMMON,
+) -> None:
+    """Why this head looked there.
+
+    Parameters
+    ----------
+    head
+        Such as L9H9.
+    to
+        The position or token that the head is at. The default is the last.
+    source
+        The position or token that it looks at. The default is its strongest, other than BOS.
+    top
+        How many writers and pairs to show.
+    """
+    paths = common.load(model).expand(reading.prompt(prompt), **reading.options)
+    common.show(paths.attention(head, to=place(to), source=place(source), top=top))
+
+
+COMMANDS = (explain, split, tree, path, sum_, swap, importance, attention)

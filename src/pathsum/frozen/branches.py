@@ -54,6 +54,10 @@ class Branch(ABC):
         """`values` of the real stream."""
 
     @abstractmethod
+    def real_outputs(self, at: At = EVERYWHERE) -> Float[Tensor, "head pos d"]:
+        """What each unit adds to the real stream, less the bias."""
+
+    @abstractmethod
     def bias(self, at: At) -> Float[Tensor, "#pos d"] | None:
         """What the branch adds to a zero stream."""
 
@@ -108,6 +112,11 @@ class Heads(Branch):
             if bias is None
             else values - self.weights.by_head(self._shaping.forward(bias, at))
         )
+
+    def real_outputs(self, at: At = EVERYWHERE) -> Float[Tensor, "head pos d"]:
+        mixed = self.real_mixed(at).transpose(0, 1)
+        weight = self.weights.output.weight.to(mixed.dtype).unflatten(0, (-1, self.width))
+        return self.trace.out_norm.forward(mixed @ weight, at)
 
     def bias(self, at: At) -> Float[Tensor, "#pos d"] | None:
         weights = self.weights
@@ -168,6 +177,9 @@ class FeedForward(Branch):
 
     def real_mixed(self, at: At = EVERYWHERE) -> Float[Tensor, "pos head r"]:
         return self.real_values(at)
+
+    def real_outputs(self, at: At = EVERYWHERE) -> Float[Tensor, "head pos d"]:
+        return self.real_values(at).transpose(0, 1)
 
     def bias(self, at: At) -> Float[Tensor, "#pos d"] | None:
         # Each position costs half of the MLP, so only those that are asked for are worked out.

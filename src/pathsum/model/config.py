@@ -111,7 +111,7 @@ class Config:
 
     def unsupported(self, key: str, value: object) -> PathsumError:
         return PathsumError(
-            f"{self.where} sets {key} to {json.dumps(value, default=str)[:80]}, which pathsum does not "
+            f"{self.where} sets {key} to {_shown(value)}, which pathsum does not "
             "support, so the paths would not be this model's. Use a model without that option."
         )
 
@@ -142,6 +142,10 @@ class Config:
             raise PathsumError(f"{self.where} has no {keys[0]}, which this model needs. Add it.")
         if value is not None and not valid(value):
             raise PathsumError(
-                f"{self.where} sets {keys[0]} to {json.dumps(value, default=str)[:80]}, but it must be {rule}."
+                f"{self.where} sets {keys[0]} to {_shown(value)}, but it must be {rule}."
             )
         return default if value is None else value
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value, default=str)[:80]

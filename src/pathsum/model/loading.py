@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from pathsum.errors import PathsumError, check_choice, did_you_mean
-from pathsum.model.checkpoint import Checkpoint, read_tensors
+from pathsum.model import live
+from pathsum.model.checkpoint import Checkpoint, read_tensors, widens
 from pathsum.model.config import Config, read_json
 from pathsum.model.families import ALIASES, assemble, family_of
 from pathsum.model.repository import (
@@ -20,7 +21,8 @@ from pathsum.model.repository import (
     tokenizer_names,
     weights_names,
 )
-from pathsum.model.tokens import Vocabulary, read_vocabulary
+from pathsum.model.tokenizer_files import live_vocabulary, read_vocabulary
+from pathsum.model.tokens import Vocabulary
 from pathsum.model.transformer import Transformer
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
@@ -47,34 +49,34 @@ def load(
     device: str | torch.device,
     dtype: str | torch.dtype,
     *,
+    tokenizer: object = None,
     download_weights: bool = True,
 ) -> Loaded:
-    place, precision = _device(device), _dtype(dtype)
-    if place.type == "mps" and precision == torch.float64:
-        raise PathsumError("The device mps has no float64. Use float32, or the device cpu.")
+    place = _device(device)
+    precision = _dtype(dtype, place)
     source = _locate(os.fspath(name), revision)
     repository = _nearest(source, need_weights=True)
-    if "config.json" not in repository.names:
-        raise PathsumError(f"{source} has no config.json. Give the folder that holds the model.")
-    config_file = repository.file("config.json")
+    config_file = _config_file(repository)
     values = read_json(config_file)
 
     # A trial with no tensors refuses an unsupported model before its weights are downloaded.
     checkpoint = Checkpoint(None, precision, place)
     weights = assemble(Config(values), checkpoint)
-    files, notes = _tokenizer_files(repository, values.get("tokenizer_name"))
-    vocabulary = read_vocabulary(files, len(weights.embed), _configured_bos(values))
+    vocabulary, notes = _vocabulary(tokenizer, repository, values, len(weights.embed))
+    held = checkpoint.parameters * precision.itemsize
+    if not widens(held, place) and "16" in str(values.get("dtype") or values.get("torch_dtype")):
+        held = checkpoint.parameters * 2
     if download_weights or (isinstance(repository, Folder) and has_weights(repository)):
         tensors = read_tensors([repository.file(file) for file in weights_names(repository)])
         checkpoint = Checkpoint(tensors, precision, place)
-        weights = assemble(Config(values), checkpoint)
+        weights, held = assemble(Config(values), checkpoint), checkpoint.held_bytes
     return Loaded(
         name=source.repo if isinstance(source, Hub) else str(source),
         family=family_of(Config(values)),
         weights=weights,
         vocabulary=vocabulary,
         parameters=checkpoint.parameters,
-        weights_bytes=checkpoint.held_bytes,
+        weights_bytes=held,
         stored=tuple(sorted(checkpoint.stored, key=str)),
         # The hub's cache keeps each commit in a folder of that name.
         revision=config_file.parent.name if isinstance(source, Hub) else None,
@@ -82,8 +84,66 @@ def load(
     )
 
 
-def _configured_bos(values: dict[str, Any]) -> object:
-    return values.get("bos_token_id", (values.get("text_config") or {}).get("bos_token_id"))
+def adopt(
+    model: torch.nn.Module, tokenizer: object, device: str | torch.device, dtype: str | torch.dtype
+) -> Loaded:
+    """A model that is in memory. By default it stays on its own device."""
+    state = live.state_of(model)
+    place = next(model.parameters()).device if device == "auto" else _device(device)
+    precision = _dtype(dtype, place)
+    checkpoint = Checkpoint(state.tensors, precision, place, live=True, wrapped=state.wrapped)
+    weights = assemble(Config(state.config, "The model's config"), checkpoint)
+    tokenizer = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
+    origin = {"tokenizer_name": state.config.get("_name_or_path") or None}
+    vocabulary, notes = _vocabulary(tokenizer, None, origin | state.config, len(weights.embed))
+    live.compare(model, weights, vocabulary.size)
+    family, stored = family_of(Config(state.config)), tuple(sorted(checkpoint.stored, key=str))
+    sizes = checkpoint.parameters, checkpoint.held_bytes
+    return Loaded(state.name, family, weights, vocabulary, *sizes, stored, notes=notes)
+
+
+def _config_file(repository: Repository) -> Path:
+    if "config.json" in repository.names:
+        return repository.file("config.json")
+    if "adapter_config.json" in repository.names:
+        raise PathsumError(
+            f"{repository} is an adapter with no base model. Merge it into its base with peft's "
+            "merge_and_unload(), and give pathsum the result."
+        )
+    if any(name.endswith(".gguf") for name in repository.names):
+        raise PathsumError(
+            f"{repository} is quantised as GGUF. Use the model's original checkpoint."
+        )
+    raise PathsumError(f"{repository} has no config.json. Give the folder that holds the model.")
+
+
+def _vocabulary(
+    tokenizer: object, repository: Repository | None, config: dict[str, Any], rows: int
+) -> tuple[Vocabulary, tuple[str, ...]]:
+    """From the tokenizer given, the model's own, or the one that its config names. And any note."""
+    text = config.get("text_config")
+    bos = config.get("bos_token_id", text.get("bos_token_id") if isinstance(text, dict) else None)
+    if isinstance(tokenizer, str | os.PathLike):
+        return read_vocabulary(_tokenizer_files(os.fspath(tokenizer)), rows, bos), ()
+    if tokenizer is not None:
+        return live_vocabulary(tokenizer, rows, bos), ()
+    files = (
+        {name: repository.file(name) for name in tokenizer_names(repository)} if repository else {}
+    )
+    notes: tuple[str, ...] = ()
+    if not files and isinstance(elsewhere := config.get("tokenizer_name"), str):
+        try:
+            files = _tokenizer_files(elsewhere)
+        except PathsumError as error:
+            notes = (f"The tokenizer is missing, so tokens are given and shown as ids. {error}",)
+    return read_vocabulary(files, rows, bos), notes
+
+
+def _tokenizer_files(name: str) -> dict[str, Path]:
+    repository = _nearest(_locate(name, None), need_weights=False)
+    if not tokenizer_names(repository):
+        raise PathsumError(f"{name} has no tokenizer.json, and no vocab.json with merges.txt.")
+    return {file: repository.file(file) for file in tokenizer_names(repository)}
 
 
 def _locate(name: str, revision: str | None) -> Repository:
@@ -120,20 +180,7 @@ def _nearest(source: Repository, *, need_weights: bool) -> Repository:
         return cached
 
 
-def _tokenizer_files(
-    repository: Repository, elsewhere: object
-) -> tuple[dict[str, Path], tuple[str, ...]]:
-    """The model's own tokenizer, or the one that its config names. Also a note if that failed."""
-    if tokenizer_names(repository) or not isinstance(elsewhere, str):
-        return {name: repository.file(name) for name in tokenizer_names(repository)}, ()
-    try:
-        other = _nearest(_locate(elsewhere, None), need_weights=False)
-        return {name: other.file(name) for name in tokenizer_names(other)}, ()
-    except PathsumError as error:
-        return {}, (f"The tokenizer is missing, so tokens are given and shown as ids. {error}",)
-
-
-def _dtype(dtype: str | torch.dtype) -> torch.dtype:
+def _dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
     if name in ("float16", "bfloat16"):
         raise PathsumError(
@@ -141,6 +188,8 @@ def _dtype(dtype: str | torch.dtype) -> torch.dtype:
             "are widened for you."
         )
     check_choice("dtype", name, _DTYPES)
+    if device.type == "mps" and name == "float64":
+        raise PathsumError("The device mps has no float64. Use float32, or the device cpu.")
     return _DTYPES[name]
 
 

@@ -19,7 +19,7 @@ _WEIGHTS = (
     "model_final.pth",
 )
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"))
-_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,13 @@
 
 import operator
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer
 
 from pathsum.errors import PathsumError
-from pathsum.model.config import read_json
+from pathsum.model.chat import ChatTemplate
 from pathsum.text import quote
 
 # Byte-level BPE spells printable bytes as themselves, and the others as characters from 256 up.
@@ -25,6 +24,8 @@ class Vocabulary:
 
     `size` counts real tokens. The embedding may have padding rows beyond them.
     """
+
+    template: ChatTemplate | None = None
 
     def __init__(self, size: int, bos: int | None = None, names: Sequence[str] = ()) -> None:
         self.size = size
@@ -69,8 +70,7 @@ class Vocabulary:
             message += f" Did you mean {quote(' ' + token)}?"
         if role == "a target":
             message += (
-                f" To explain each piece in turn, use the target {quote(labels[0])}; then add it "
-                f"to the prompt and use {quote(labels[1])}."
+                " To explain each piece in turn, give it as --answer, or to Model.expand_answer."
             )
         raise PathsumError(message)
 
@@ -149,44 +149,3 @@ def parse_ids(text: str, reason: str) -> list[int]:
                 f'{reason}, so {quote(word[:80])} must be a token id. Write ids like "5 17 3".'
             )
     return [int(word) for word in words]
-
-
-def read_vocabulary(files: Mapping[str, Path], rows: int, bos: object) -> Vocabulary:
-    """The vocabulary in a tokenizer's files. `bos` is the id in the model's config, if any."""
-    fallback = bos if type(bos) is int and 0 <= bos < rows else None
-    if not files:
-        return Vocabulary(rows, fallback)
-    settings: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        settings |= read_json(files[name]) if name in files else {}
-    tokenizer = _read_tokenizer(files, settings)
-    # A null here overrules the config, as some configs name a BOS that the model never saw.
-    if "bos_token" in settings:
-        named = _content(settings["bos_token"])
-        return Subwords(tokenizer, rows, tokenizer.token_to_id(named) if named else None)
-    known = fallback is not None and fallback < tokenizer.get_vocab_size()
-    return Subwords(tokenizer, rows, fallback if known else None)
-
-
-def _read_tokenizer(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Tokenizer:
-    file = files.get("tokenizer.json") or files["vocab.json"]
-    try:
-        if "tokenizer.json" in files:
-            return Tokenizer.from_str(file.read_text("utf-8-sig"))
-        tokenizer = Tokenizer(models.BPE.from_file(str(file), str(files["merges.txt"])))
-    except Exception as error:  # tokenizers raises the bare class.
-        raise PathsumError(
-            f"{file} cannot be read as a tokenizer ({error}). Restore it from the model's source."
-        ) from None
-    prefix = bool(settings.get("add_prefix_space"))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
-    tokenizer.decoder = decoders.ByteLevel()
-    named = [_content(value) for key, value in settings.items() if key.endswith("_token")]
-    special = [name for name in [*named, "<|endoftext|>"] if name]
-    tokenizer.add_special_tokens([s for s in special if tokenizer.token_to_id(s) is not None])
-    return tokenizer
-
-
-def _content(token: object) -> str | None:
-    text = token.get("content") if isinstance(token, dict) else token
-    return text if isinstance(text, str) else None

@@ -56,10 +56,22 @@ def split(
     return table
 
 
+def last_writers(run: FrozenRun) -> dict[Unit, float]:
+    """Direct attribution: the split of all paths by head."""
+    table: dict[Unit, float] = defaultdict(float)
+    for label, value in _real_writers(run):
+        table[_writer(label)] += value
+    return table
+
+
+def _writer(label: Label) -> Unit:
+    return label.writer or (label.source if label.source and label.source not in PARTS else INPUT)
+
+
 def _cell(key: str, label: Label) -> Cell:
     source = label.source or INPUT
     whole = INPUT if source in PARTS else source
-    writer = label.writer or whole
+    writer = _writer(label)
     cells: dict[str, Cell] = {
         "head": writer,
         "layer": writer.layer,

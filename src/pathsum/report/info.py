@@ -10,7 +10,7 @@ from pathsum.model.transformer import Transformer
 from pathsum.paths.sums import model_path_count
 from pathsum.report.blocks import Block, Table, heading, note
 from pathsum.report.result import Result, Row
-from pathsum.report.subject import notes_of
+from pathsum.report.subject import about, notes_of
 from pathsum.text import big_number, byte_size, plural, quote
 
 
@@ -22,8 +22,7 @@ def info_result(model: Loaded, length: int) -> Result:
         for view in (VIEWS if has_mlps else VIEWS[:1])
     ]
     facts = {
-        "model": model.name,
-        "revision": model.revision,
+        **about(model),
         "family": model.family,
         "parameters": model.parameters,
         **_architecture(weights),
@@ -35,7 +34,6 @@ def info_result(model: Loaded, length: int) -> Result:
         "length": length,
         "weights_bytes": model.weights_bytes,
         "run_bytes": weights.run_bytes(length),
-        "notes": list(model.notes),
     }
     return Result(rows, facts, _show)
 

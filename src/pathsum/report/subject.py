@@ -85,6 +85,13 @@ class Subject:
             faults = (f"{pattern} matches no path here: no path meets all of its conditions.",)
         return Matching(text, automaton, count, faults)
 
+    def aimed(self, aim: Aim, position: int) -> "Subject":
+        """The same frozen run, with a target that is read no later."""
+        trace = self.run.trace
+        logits = trace.logits(slice(position, position + 1))[0]
+        run = self.run.aimed_at(aim.on(trace))
+        return replace(self, position=position, aim=aim, run=run, logits=logits, bounds={})
+
     def read_everywhere(self) -> "Subject":
         """For judging patterns whose paths may end at any position. Its target has no value."""
         run = self.run
@@ -144,13 +151,8 @@ class Subject:
         }
 
     def setting(self, notes: Sequence[str] = ()) -> dict[str, Any]:
-        return {
-            "model": self.model.name,
-            "revision": self.model.revision,
-            "tokens": list(self.run.tokens),
-            "mlp": self.run.view,
-            "notes": [*self.notes, *notes],
-        }
+        shared = about(self.model, [*self.notes, *notes])
+        return shared | {"tokens": list(self.run.tokens), "mlp": self.run.view}
 
     def opening(self, result: Result) -> Iterator[Block]:
         yield self.token_line()
@@ -171,6 +173,10 @@ class Subject:
             held = f"attention patterns, norm divisors and MLP gates; {_VIEWS[self.run.view]}"
         yield note(f"Path values are exact for this run. Held fixed: {held}.")
         yield from notes_of(result)
+
+
+def about(model: Loaded, notes: Sequence[str] = ()) -> dict[str, Any]:
+    return {"model": model.name, "revision": model.revision, "notes": [*model.notes, *notes]}
 
 
 def notes_of(result: Result) -> Iterator[Block]:

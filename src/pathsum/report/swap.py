@@ -12,7 +12,7 @@ from pathsum.paths.automaton import compile_pattern
 from pathsum.paths.importance import kept_stream
 from pathsum.paths.parser import parse
 from pathsum.paths.search import choose_bounds, largest
-from pathsum.paths.splits import split
+from pathsum.paths.splits import last_writers, split
 from pathsum.paths.sums import path_sum
 from pathsum.report.blocks import Block, Cell, Figure, Table, heading, note
 from pathsum.report.result import Result, Row
@@ -63,14 +63,11 @@ def swap_result(subject: Subject, position: int, token: int, top: int) -> Result
 def _writers(subject: Subject, change: FrozenRun, real: FrozenRun) -> dict[Unit, Row]:
     """The last writers, with those that the frozen run changes most first."""
     everything = subject.everything
-    before, after = (split(run, ("head",), None, everything) for run in (subject.run, real))
+    before, after = last_writers(subject.run), last_writers(real)
     moved = split(change, ("head",), everything, everything)
     return {
-        cell[0]: Row(
-            str(cell[0]), before[cell], frozen=before[cell] + moved[cell], real=after[cell]
-        )
-        for cell in sorted(before, key=lambda cell: -abs(moved[cell]))
-        if isinstance(cell[0], Unit)
+        unit: Row(str(unit), before[unit], frozen=before[unit] + moved[unit,], real=after[unit])
+        for unit in sorted(before, key=lambda unit: -abs(moved[unit,]))
     }
 
 

@@ -114,7 +114,11 @@ class _Reader:
 
     def projection(self, name: str, letter: str) -> Linear:
         shared = "_" * self.checkpoint.has(f"{name}._W_{letter}")
-        heads = self.config.size("n_key_value_heads") if shared else self.heads
+        heads = (
+            self.heads
+            if letter == "Q"
+            else self.config.size("n_key_value_heads", default=self.heads)
+        )
         weight = self.matrix(f"{name}.{shared}W_{letter}", heads, self.width, self.head_width)
         bias = self.optional(f"{name}.{shared}b_{letter}", heads, self.head_width)
         return Linear(weight.transpose(0, 1).flatten(1), None if bias is None else bias.flatten())

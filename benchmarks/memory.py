@@ -1,0 +1,16 @@
+"""whole processes on GPT-2 as the prompt grows, beside the memory that `info` estimates"""
+
+import pathsum
+
+from harness import pathsum_process, prompt_ids, report
+
+
+def main() -> None:
+    model = pathsum.load("gpt2")
+    jobs = [(length, ["explain"]) for length in (15, 128, 512, 1024)]
+    for length, words in (*jobs, (128, ["explain", "--prove", "--top", "20"])):
+        ids = " ".join(map(str, prompt_ids("openai-community/gpt2", length)))
+        elapsed, peak, _ = pathsum_process(*words, "gpt2", ids, "--ids")
+        info = model.info(length)
+        stated = f"(weights and run: {(info.weights_bytes + info.run_bytes) / 1e9:.2f} GB)"
+        report(f"{' '.join(words)}, {length} tokens", f"{elapsed:5.1f} s", f"{peak:.2f} GB", stated)

@@ -1,0 +1,13 @@
+"""Run the benchmarks that are named, or all of them."""
+
+import importlib
+import sys
+
+NAMES = ("startup", "speed", "recall", "weights", "memory", "large")
+
+for name in sys.argv[1:] or NAMES:
+    if name not in NAMES:
+        sys.exit(f"There is no benchmark {name}. Choose from {', '.join(NAMES)}.")
+    module = importlib.import_module(name)
+    print(f"\n{name}: {module.__doc__}", flush=True)
+    module.main()

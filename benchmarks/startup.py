@@ -1,0 +1,20 @@
+"""the whole explain process, against TransformerLens 4.5's import, load and one-hop attribution"""
+
+import statistics
+
+from harness import MARY, pathsum_process, peer_process, report
+
+
+def main() -> None:
+    for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"):
+        ours, theirs = [], []
+        for _ in range(3):
+            ours.append(
+                pathsum_process("explain", name, MARY, "--target", " Mary", "--versus", " John")
+            )
+            theirs.append(peer_process(4, "one_hop.py", name, MARY))
+        for column, (what, unit) in enumerate((("time", "s"), ("memory", "GB"))):
+            a, b = (statistics.median(run[column] for run in runs) for runs in (ours, theirs))
+            report(
+                f"{name}, {what}", f"{a / b:.2f} of the peer's", f"({a:.2f} against {b:.2f} {unit})"
+            )

@@ -1,0 +1,156 @@
+"""The questions that a model's weights answer with no prompt."""
+
+from itertools import pairwise
+
+from pathsum.api import arguments
+from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.frozen.units import Unit
+from pathsum.model.loading import Loaded
+from pathsum.report.heads import SORTS, compose_result, heads_result
+from pathsum.report.result import Result
+from pathsum.report.subject import about
+from pathsum.report.tables import Reading
+from pathsum.weights.composition import KINDS
+from pathsum.weights.low_rank import LowRank
+from pathsum.weights.tables import EMBEDDINGS, Tables, default_embedding
+
+_TABLES = ("bigram", "ov", "qk", "trigram")
+
+
+class WeightsQuestions:
+    """The part of `Model` that needs no run."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+        self._tables = Tables(loaded.weights, loaded.vocabulary.size)
+
+    def matrix(
+        self,
+        kind: str,
+        *heads: str,
+        embedding: str | None = None,
+        divisors: bool = True,
+        distance: int | None = None,
+    ) -> LowRank:
+        """A table from tokens to tokens, as two factors.
+
+        Args:
+            kind: "bigram" (current token to next), "ov" (source to output) or "qk" (query to key).
+            heads: Earliest first. Several make a virtual head's OV table, or the last head's QK
+                table with keys that arrive by way of the others.
+            embedding: "plain", or "effective" (after layer 0). By default it is effective if the
+                model has MLPs and the token is read after layer 0.
+            divisors: Divide each token as the first norm to read it would divide it alone.
+            distance: Under rotary, how far the key is before the query. The default is 1.
+        """
+        check_choice("table", kind, _TABLES[:3])
+        units = self._heads(kind, heads, embedding)
+        if kind == "qk":
+            turn = self._distance(units[-1], distance) or 0
+            return self._tables.qk(units, embedding, divisors=divisors, distance=turn)
+        if distance is not None:
+            raise PathsumError("Only a QK table depends on distance. Leave it out.")
+        if kind == "ov":
+            return self._tables.ov(units, embedding, divisors=divisors)
+        return self._tables.bigram(embedding, divisors=divisors)
+
+    def table(
+        self,
+        kind: str,
+        *heads: str,
+        row: str | int | None = None,
+        column: str | int | None = None,
+        top: int = 20,
+        smallest: bool = False,
+        own: bool = False,
+        embedding: str | None = None,
+        divisors: bool = True,
+        distance: int | None = None,
+    ) -> Result:
+        """The largest entries of a `matrix`: in all of it, or in one token's row or column.
+
+        The kind "trigram" gives a head's skip-trigrams, of the source `row` or of the strongest
+        sources. `own` says instead where each token's own entry ranks in its row.
+        """
+        model = self._loaded
+        check_choice("table", kind, _TABLES)
+        check_count("top", top, 100_000)
+        units = self._heads(kind, heads, embedding)
+        (i, notes), (j, more) = (arguments.one_token(model, token) for token in (row, column))
+        if (own and (row, column) != (None, None)) or (
+            kind == "trigram" and (own or smallest or column is not None)
+        ):
+            raise PathsumError(
+                "`own` takes no row or column, and a trigram table takes only a row."
+            )
+        layer = units[0].layer if units else len(model.weights.blocks)
+        embedding = embedding or default_embedding(model.weights, layer)
+        facts = about(model, notes + more) | {
+            "kind": kind,
+            "heads": list(map(str, units)),
+            "embedding": embedding,
+            "divisors": divisors,
+            "distance": self._distance(units[-1], distance) if kind in ("qk", "trigram") else None,
+        }
+        reading = Reading(model.vocabulary, facts)
+        matrix = self.matrix(
+            "qk" if kind == "trigram" else kind,
+            *heads,
+            embedding=embedding,
+            divisors=divisors,
+            distance=distance,
+        )
+        if kind == "trigram":
+            ov = self.matrix("ov", *heads, embedding=embedding, divisors=divisors)
+            return reading.trigrams(matrix, ov, i, min(top, 1000))
+        return reading.own(matrix) if own else reading.entries(matrix, i, j, top, smallest=smallest)
+
+    def compose(
+        self, head: str | None = None, *, kind: str | None = None, top: int | None = None
+    ) -> Result:
+        """Composition scores, largest first: of all pairs of heads or those with `head` in them.
+
+        `kind` keeps to "Q", "K" or "V". Each row's `adjusted` has the random baseline taken off.
+        """
+        kinds = KINDS if kind is None else (str(kind).upper(),)
+        check_choice("kind of composition", kinds[0], KINDS)
+        arguments.check_top(top)
+        if len(self._loaded.weights.blocks) < 2:
+            raise PathsumError("Heads compose across layers, and this model has fewer than two.")
+        unit = None if head is None else arguments.head(self._loaded, head)
+        return compose_result(self._loaded, unit, kinds, top)
+
+    def heads(self, sort: str = "induction", *, top: int | None = None, seed: int = 0) -> Result:
+        """Every head's induction, previous, duplicate, copying and own_rank, sorted by one."""
+        check_choice("column to sort by", sort, SORTS)
+        check_count("seed", seed, 2**32, least=0)
+        arguments.check_top(top)
+        return heads_result(self._loaded, sort, top, seed)
+
+    def _heads(self, kind: str, heads: tuple[str, ...], embedding: str | None) -> list[Unit]:
+        if embedding is not None:
+            check_choice("embedding", embedding, EMBEDDINGS)
+        units = [
+            arguments.head(self._loaded, name) for text in heads for name in str(text).split(">")
+        ]
+        least, most = {"bigram": (0, 0), "trigram": (1, 1)}.get(kind, (1, len(units)))
+        if not least <= len(units) <= most:
+            wanted = {"bigram": "no head", "trigram": "one head"}.get(kind, "one head or more")
+            raise PathsumError(f"The {kind} table takes {wanted}, but {len(units)} were given.")
+        for earlier, later in pairwise(units):
+            if earlier.layer >= later.layer:
+                raise PathsumError(
+                    f"{later} cannot read {earlier}. Give heads from earlier to later."
+                )
+        return units
+
+    def _distance(self, head: Unit, distance: int | None) -> int | None:
+        weights = self._loaded.weights
+        if weights.blocks[head.layer].attention.rotary:
+            distance = 1 if distance is None else distance
+            check_count("distance", distance, weights.context - 1, least=0)
+        elif distance is not None:
+            raise PathsumError(
+                f"{head} has no rotary positions, so its QK table takes no distance."
+            )
+        return distance

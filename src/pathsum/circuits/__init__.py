@@ -1,0 +1,1 @@
+"""Circuits: why heads look where they do, and tests on the real model."""

@@ -1,0 +1,125 @@
+"""A model that is already in memory: from transformers, or from TransformerLens.
+
+Objects are recognised by their attributes, so neither library is imported. Nothing is written to
+them. Their tensors are shared, and their logits are compared with ours once.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pathsum.errors import PathsumError
+from pathsum.model.transformer import Transformer, forward
+
+_TEST_TOKENS = 9
+
+
+@dataclass(frozen=True)
+class State:
+    """A config and tensors, as a checkpoint on disk would hold them."""
+
+    name: str
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    wrapped: bool = False
+
+
+def state_of(model: torch.nn.Module) -> State:
+    inner = getattr(model, "original_model", model)
+    if hasattr(model, "peft_config"):
+        raise PathsumError("This model has adapters. Merge them first, with merge_and_unload().")
+    if hasattr(getattr(inner, "config", None), "model_type"):
+        config = inner.config.to_dict()  # type: ignore[union-attr, operator]
+        config.pop("auto_map", None)  # Its code is loaded already, and the logits will tell.
+        tensors = {n.replace("._original_component", ""): t for n, t in inner.state_dict().items()}
+        name = config.get("_name_or_path") or type(inner).__name__
+        return State(name, config, _checked(tensors), wrapped=inner is not model)
+    if not hasattr(getattr(model, "cfg", None), "d_model"):
+        raise PathsumError(
+            f"A {type(model).__name__} is not a model that pathsum knows. Give a causal language "
+            "model from transformers, a TransformerBridge or a HookedTransformer."
+        )
+    config = {key: value for key, value in vars(model.cfg).items() if key != "model_type"}
+    tensors = dict(model.state_dict())
+    if inner is not model:
+        tensors = dict(_hooked_names(tensors, config["d_head"]))
+    return State(config.get("model_name") or "the model", config, _checked(tensors))
+
+
+def compare(model: torch.nn.Module, weights: Transformer, tokens: int) -> None:
+    """Refuse a copy whose logits are not the object's: its hooks or its code are doing something."""
+    random = torch.Generator("cpu").manual_seed(0)
+    ids = torch.randint(
+        tokens, (min(_TEST_TOKENS, weights.context),), generator=random, device="cpu"
+    )
+    parameter = next(model.parameters())
+    with torch.no_grad(), _evaluating(model):
+        output = model(ids[None].to(parameter.device))
+    theirs = getattr(output, "logits", output)
+    if not isinstance(theirs, Tensor):
+        raise PathsumError("This model gives no logits. Load it with AutoModelForCausalLM.")
+    theirs = theirs[0].cpu().double()
+    ours = forward(weights, weights.embed_tokens(ids.tolist())).logits(slice(None)).cpu().double()
+    # The object works in its own precision, and rounds its logits at their full size.
+    rounding = 8 * max(torch.finfo(parameter.dtype).eps, torch.finfo(torch.float32).eps)
+    allowed = 1e-3 * theirs.std(-1).mean() + rounding * theirs.square().mean().sqrt()
+    difference = (ours - theirs).square().mean().sqrt()
+    if not difference <= allowed:
+        raise PathsumError(
+            f"The model's logits differ from those of its own weights by {difference:.2g}, where "
+            f"rounding would allow {allowed:.2g}. Remove any hooks or patches from it, or load it "
+            "again, or give pathsum its name."
+        )
+
+
+@contextmanager
+def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Dropout is off for one run, and each module is then as it was."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _checked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    if any(tensor.is_meta for tensor in tensors.values()):
+        raise PathsumError("Some of this model's weights are offloaded. Give pathsum its name.")
+    return tensors
+
+
+def _hooked_names(tensors: dict[str, Tensor], head_width: int) -> Iterator[tuple[str, Tensor]]:
+    """A native bridge's tensors, in the names and shapes of a HookedTransformer."""
+    for name, tensor in tensors.items():
+        module, _, kind = name.rpartition(".")
+        owner, _, part = module.rpartition(".")
+        letter, matrix = (
+            ("W" if kind == "weight" else "b"),
+            tensor.T if tensor.dim() == 2 else tensor,
+        )
+        if module in ("embed", "pos_embed"):
+            yield f"{module}.W_{'E' if module == 'embed' else 'pos'}", tensor
+        elif re.fullmatch(r"ln\w*", part):
+            yield f"{module}.{kind[0]}", tensor
+        elif module == "unembed":
+            yield f"unembed.{letter}_U", matrix
+        elif part == "o":
+            yield (
+                f"{owner}.{letter}_O",
+                matrix.unflatten(0, (-1, head_width)) if letter == "W" else matrix,
+            )
+        elif part in ("q", "k", "v"):
+            yield (
+                f"{owner}.{letter}_{part.upper()}",
+                matrix.unflatten(-1, (-1, head_width)).movedim(-2, 0),
+            )
+        else:
+            yield f"{owner}.{letter}_{part}", matrix

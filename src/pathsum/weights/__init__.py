@@ -1,0 +1,1 @@
+"""What the weights say with no prompt: low-rank tables, composition and head scores."""

@@ -1,0 +1,66 @@
+"""Whether a head's OV table favours the token that it reads."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pathsum.model.transformer import Transformer
+from pathsum.weights.factors import factors, over_tokens, undivided
+from pathsum.weights.low_rank import LowRank, row_blocks
+from pathsum.weights.tables import default_embedding, effective
+
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 256, 4096
+_TOKENS_AT_ONCE = 4096
+
+
+def eigenvalue_scores(weights: Transformer, tokens: int) -> list[list[float]]:
+    """For each head, the sum of its OV table's eigenvalues over the sum of their sizes.
+
+    This is the paper's measure, with the plain embedding and no divisors.
+    """
+    # Eigenvalues survive a rotation of the factors, so the vocabulary is summed out once for all.
+    pieces = torch.arange(tokens, device="cpu").split(_TOKENS_AT_ONCE)
+    products = (
+        _columns(weights, some) @ over_tokens(weights, some, lambda x: x) for some in pieces
+    )
+    round_trip = sum(products, next(products))
+    scores = []
+    for layer in range(len(weights.blocks)):
+        _, _, value, output = factors(weights, layer)
+        eigenvalues = torch.linalg.eigvals((output @ round_trip @ value).cpu())
+        scores.append((eigenvalues.sum(-1).real / eigenvalues.abs().sum(-1)).nan_to_num().tolist())
+    return scores
+
+
+def sampled_own_ranks(weights: Transformer, tokens: int, seed: int) -> list[list[float]]:
+    """For each head, the median share of tokens that it pushes up more than the one it reads."""
+    random = torch.Generator("cpu").manual_seed(seed)
+    columns = torch.randperm(tokens, generator=random, device="cpu")[:_SAMPLED_COLUMNS]
+    plain = over_tokens(weights, columns[:_SAMPLED_ROWS], lambda x: x)
+    embedded, unembed = {"plain": plain}, _columns(weights, columns)
+    if weights.blocks:
+        embedded["effective"] = effective(weights, plain)
+    ranks = []
+    for layer in range(len(weights.blocks)):
+        _, _, value, output = factors(weights, layer)
+        x = embedded[default_embedding(weights, layer)]
+        tables = (x @ v @ (o @ unembed) for v, o in zip(value, output, strict=True))
+        above = [(table > table.diagonal()[:, None]).sum(1).median() for table in tables]
+        ranks.append([int(count) / max(len(columns) - 1, 1) for count in above])
+    return ranks
+
+
+def own_ranks(table: LowRank) -> Int[Tensor, "token"]:
+    """For each row, how many of its entries exceed the one on the diagonal."""
+    counts = [
+        block.gt_(block.diagonal(rows.start)[:, None].clone()).sum(1).long()
+        for rows, block in row_blocks(table, "Ranking every token")
+    ]
+    return torch.cat(counts)
+
+
+def _columns(weights: Transformer, ids: Int[Tensor, "some"]) -> Float[Tensor, "d some"]:
+    """Centred columns of the unembedding, with the final norm folded in."""
+    mean = weights.mean_unembed.to(weights.dtype).to(weights.device)
+    columns = weights.unembed.weight.T[ids.tolist()].to(weights.dtype) - mean
+    return undivided(weights.final_norm, weights).transpose(columns).T

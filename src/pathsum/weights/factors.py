@@ -1,0 +1,76 @@
+"""Each head's four matrices with the norms folded in: their centring and gains, but no divisors."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.model.attention import Attention, Shaping
+from pathsum.model.linear import FrozenNorm, Linear, Norm
+from pathsum.model.transformer import Transformer
+
+_TOKENS_AT_ONCE = 2048
+
+
+class Factors(NamedTuple):
+    """A head's QK matrix is query @ key.T, and its OV matrix is value @ output."""
+
+    query: Float[Tensor, "head d r"]
+    key: Float[Tensor, "head d r"]
+    value: Float[Tensor, "head d r"]
+    output: Float[Tensor, "head r d"]
+
+
+def factors(weights: Transformer, layer: int) -> Factors:
+    attention = weights.blocks[layer].attention
+
+    def reader(linear: Linear, after: Norm) -> Tensor:
+        matrix = undivided(attention.norm, weights).transpose(linear.weight.to(weights.dtype).T).T
+        shaped = Shaping(undivided(after, weights), None).forward(matrix)
+        return attention.by_head(shaped).transpose(0, 1)
+
+    output = undivided(attention.out_norm, weights).forward(
+        attention.output.weight.to(weights.dtype)
+    )
+    # If every reader centres the stream, a write's mean is never seen.
+    output = weights.final_norm.centred(output)
+    return Factors(
+        reader(attention.query, attention.query_norm) * attention.scale,
+        reader(attention.key, attention.key_norm),
+        reader(attention.value, Norm()),
+        output.unflatten(0, (attention.heads, -1)),
+    )
+
+
+def undivided(norm: Norm, weights: Transformer) -> FrozenNorm:
+    one = torch.ones(1, dtype=weights.dtype, device=weights.device)
+    return FrozenNorm(norm, None if norm.eps is None else one)
+
+
+def unembedded(
+    weights: Transformer, vectors: Float[Tensor, "m d"], tokens: int
+) -> Float[Tensor, "m token"]:
+    """What each vector adds to each real token's logit, less the mean logit, with no divisor."""
+    logits = weights.unembed.forward(undivided(weights.final_norm, weights).forward(vectors))
+    return logits.sub_(logits.mean(-1, keepdim=True))[:, :tokens]
+
+
+def over_tokens(
+    weights: Transformer,
+    tokens: Tensor,
+    function: Callable[[Float[Tensor, "some d"]], Tensor],
+) -> Tensor:
+    """A function of the tokens' plain embeddings, a few thousand at a time."""
+    pieces = (weights.embed_tokens(some.tolist()) for some in tokens.split(_TOKENS_AT_ONCE))
+    return torch.cat([function(weights.embed_norm.freeze(x).affine(x)) for x in pieces])
+
+
+def attending_to_itself(
+    attention: Attention, x: Float[Tensor, "some d"]
+) -> Float[Tensor, "some d"]:
+    """What a layer writes if every head reads only its own position. Biases are left out."""
+    values = attention.by_head(attention.value.forward(attention.norm.freeze(x).forward(x)))
+    output = attention.output.forward(values.flatten(-2))
+    return attention.out_norm.freeze(output).forward(output)

@@ -1,0 +1,142 @@
+"""Tables from tokens to tokens, read off the weights. Biases and positions are left out.
+
+The effective embedding (McDougall et al., 2023) is a token's embedding after layer 0, with each
+head attending only to that token. Models with MLPs use their first layer to finish the embedding,
+so later heads read this and not the plain one.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.errors import PathsumError
+from pathsum.frozen.units import Unit
+from pathsum.model.attention import Attention, find_shaping
+from pathsum.model.linear import Norm
+from pathsum.model.transformer import Transformer, feed_forward
+from pathsum.progress import track
+from pathsum.weights.factors import attending_to_itself, factors, over_tokens, unembedded
+from pathsum.weights.low_rank import LowRank
+
+EMBEDDINGS = ("plain", "effective")
+_TOKENS_AT_ONCE = 2048
+
+
+def effective(weights: Transformer, x: Float[Tensor, "some d"]) -> Float[Tensor, "some d"]:
+    block = weights.blocks[0]
+    after = x + attending_to_itself(block.attention, x)
+    return (
+        after + feed_forward(block.mlp, x if block.parallel else after).output
+        if block.mlp
+        else after
+    )
+
+
+def default_embedding(weights: Transformer, layer: int) -> str:
+    """The embedding that a reader in this layer sees."""
+    return "effective" if layer > 0 and weights.blocks[0].mlp else "plain"
+
+
+@dataclass(frozen=True, eq=False)
+class Tables:
+    """With `divisors`, a token is divided as the first norm to read it would divide it alone."""
+
+    weights: Transformer
+    tokens: int
+    _effective: list[Tensor] = field(default_factory=list)
+
+    def bigram(self, embedding: str | None, *, divisors: bool) -> LowRank:
+        """Rows are the current token, and columns the next."""
+        weights = self.weights
+        identity = torch.eye(weights.width, dtype=weights.dtype, device=weights.device)
+        kind = embedding or default_embedding(weights, len(weights.blocks))
+        left = self._read(kind, weights.final_norm if divisors else Norm(), None)
+        return LowRank(left, unembedded(weights, identity, self.tokens))
+
+    def ov(self, heads: Sequence[Unit], embedding: str | None, *, divisors: bool) -> LowRank:
+        """Rows are the token that the first head reads, and columns the logits that the last moves."""
+        values, output = self._moved(heads, embedding, divisors)
+        return LowRank(values, unembedded(self.weights, output, self.tokens))
+
+    def qk(
+        self, heads: Sequence[Unit], embedding: str | None, *, divisors: bool, distance: int
+    ) -> LowRank:
+        """Rows are the last head's query token. Columns are its key token, by way of any others."""
+        *earlier, head = heads
+        attention = self.weights.blocks[head.layer].attention
+        if head.head in dict(attention.given):
+            raise PathsumError(f"{head} has a given pattern, so it has no QK table.")
+        query, key, _, _ = factors(self.weights, head.layer)
+        queries = self._scorers(head, query, attention.query_norm, embedding, divisors)
+        if earlier:
+            values, output = self._moved(earlier, embedding, divisors)
+            keys = values @ (output @ key[head.head])
+        else:
+            keys = self._scorers(head, key, attention.key_norm, embedding, divisors)
+        if attention.rotary:
+            turns = _turns(attention, queries, distance + 1)
+            queries, keys = queries @ turns[distance], keys @ turns[0]
+        return LowRank(queries, keys.T)
+
+    def _moved(
+        self, heads: Sequence[Unit], embedding: str | None, divisors: bool
+    ) -> tuple[Float[Tensor, "token r"], Float[Tensor, "r d"]]:
+        first, *others = heads
+        _, _, value, output = factors(self.weights, first.layer)
+        values, written = (
+            self._seen(first, value[first.head], embedding, divisors),
+            output[first.head],
+        )
+        for head in others:
+            _, _, value, output = factors(self.weights, head.layer)
+            written = written @ value[head.head] @ output[head.head]
+        return values, written
+
+    def _scorers(
+        self, head: Unit, matrices: Tensor, norm: Norm, embedding: str | None, divisors: bool
+    ) -> Float[Tensor, "token r"]:
+        """Queries or keys. Under a QK norm the token's own divisor is that norm's."""
+        if not divisors or norm.eps is None:
+            return self._seen(head, matrices[head.head], embedding, divisors)
+        attention = self.weights.blocks[head.layer].attention
+        linear = attention.query if norm is attention.query_norm else attention.key
+
+        def normed(x: Tensor) -> Tensor:
+            projected = linear.forward(attention.norm.freeze(x).forward(x))
+            shaping = find_shaping(attention, int(linear is attention.key), projected)
+            return attention.by_head(shaping.forward(projected))[:, head.head]
+
+        scale = attention.scale if linear is attention.query else 1.0
+        return self._each(embedding or default_embedding(self.weights, head.layer), normed) * scale
+
+    def _seen(
+        self, head: Unit, matrix: Float[Tensor, "d r"], embedding: str | None, divisors: bool
+    ) -> Float[Tensor, "token r"]:
+        norm = self.weights.blocks[head.layer].attention.norm if divisors else Norm()
+        return self._read(embedding or default_embedding(self.weights, head.layer), norm, matrix)
+
+    def _read(self, kind: str, norm: Norm, matrix: Tensor | None) -> Tensor:
+        def read(x: Tensor) -> Tensor:
+            divisor, y = norm.freeze(x).divisor, x if matrix is None else x @ matrix
+            return y if divisor is None else y / divisor
+
+        return self._each(kind, read)
+
+    def _each(self, kind: str, function: Callable[[Tensor], Tensor]) -> Tensor:
+        ids = torch.arange(self.tokens, device="cpu")
+        if kind == "plain" or not self.weights.blocks:
+            return over_tokens(self.weights, ids, function)
+        if not self._effective:
+            pieces = track(ids.split(_TOKENS_AT_ONCE), "Embedding every token")
+            through = partial(effective, self.weights)
+            self._effective.extend([over_tokens(self.weights, some, through) for some in pieces])
+        return torch.cat(list(map(function, self._effective)))
+
+
+def _turns(attention: Attention, like: Tensor, length: int) -> Float[Tensor, "pos r r"]:
+    identity = torch.diag(like.new_ones(attention.head_width))[:, None].expand(-1, length, -1)
+    return (attention.rotary.turn(identity) if attention.rotary else identity).transpose(0, 1)
