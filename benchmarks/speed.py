@@ -7,7 +7,7 @@ import pathsum
 
 from harness import forward_pass, prompt_ids, ratio, reference, report
 
-PATTERNS = ("... > (L9H9|L9H6|L10H0)", "input@2 > ... > L5-8H* > head{1,3}")
+PATTERNS = ("... > (L9H8|L9H6|L10H0)", "input@2 > ... > L5-8H* > head{1,3}")
 
 
 def jobs(model: pathsum.Model, ids: list[int]) -> Iterator[tuple[str, Callable[[], object]]]:
@@ -33,8 +33,6 @@ def main() -> None:
         for length in (15, 128, 512):
             ids = prompt_ids(name, length)
             for job, function in jobs(model, ids):
-                if "gpt2" not in name and "sum" in job:
-                    continue
                 slow = "proven" in job or "10,000" in job
                 rounds = 1 if slow else {15: 9, 128: 5, 512: 3}[length]
                 times, unit = ratio(function, forward_pass(peer, ids), rounds)

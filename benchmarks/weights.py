@@ -20,7 +20,7 @@ def dense_largest(table: pathsum.LowRank, k: int) -> torch.Tensor:
 
 def main() -> None:
     model = pathsum.load("gpt2", device="cpu")
-    theirs = float(peer_process(3, "composition.py")[2].split()[-1])
+    theirs = float(peer_process(3, "hooked.py", "composition")[2].split()[-1])
     ours = min(seconds(model.compose) for _ in range(3))
     report(
         "all composition scores",

@@ -87,7 +87,8 @@ class Look:
         by_head[:, self.head.head] = (
             weights.rotary.turn(worth, back=True) if weights.rotary else worth
         )
-        shaped = trace.shapings[side].transpose(weights.by_head_transposed(by_head[at]), at)
+        wide = weights.by_head_transposed(by_head[at]) if side == KEY else by_head[at].flatten(-2)
+        shaped = trace.shapings[side].transpose(wide, at)
         covectors = trace.norm.transpose((weights.query, weights.key)[side].transpose(shaped), at)
         biases = sum(float(vector @ other) for vector in self._biases(side).values())
         constant = biases * weights.scale + sum(self.fixed_terms.values())

@@ -103,7 +103,7 @@ class Heads(Branch):
         return inner.unflatten(-1, (-1, self.width))
 
     def pattern(self, at: At = EVERYWHERE) -> Float[Tensor, "head dst src"]:
-        return self.trace.pattern[:, at]
+        return self.trace.pattern_rows(at)
 
     def real_values(self, at: At = EVERYWHERE) -> Float[Tensor, "pos head r"]:
         values, bias = self.trace.values[at], self.weights.value_bias

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn import functional
 
 from pathsum.model.linear import EVERYWHERE, NO_NORM, At, FrozenNorm, Linear, Norm, clamp_gate
 from pathsum.model.rotary import Rotary
@@ -76,11 +77,6 @@ class Attention:
         shared = g if self.group == 1 else g.unflatten(-2, (-1, self.group)).sum(-2)
         return shared.flatten(-2)
 
-    def visible(self, length: int, like: Tensor) -> Float[Tensor, "dst src"]:
-        """Zero where a position can be read, and minus infinity where it cannot."""
-        hidden = like.new_full((length, length), -torch.inf)
-        return hidden.triu(1) if self.window is None else hidden.triu(1) + hidden.tril(-self.window)
-
 
 @dataclass(frozen=True, eq=False)
 class Shaping:
@@ -112,23 +108,33 @@ class AttentionTrace:
     weights: Attention
     norm: FrozenNorm
     shapings: tuple[Shaping, ...]
-    queries: Float[Tensor, "head pos r"]
-    keys: Float[Tensor, "head pos r"]
-    values: Float[Tensor, "pos head r"]
-    pattern: Float[Tensor, "head pos pos"]
+    queries: Float[Tensor, "*batch head pos r"]
+    keys: Float[Tensor, "*batch head pos r"]
+    values: Float[Tensor, "*batch pos head r"]
+    mixed: Float[Tensor, "*batch pos head r"]
     out_norm: FrozenNorm
+
+    @cached_property
+    def pattern(self) -> Float[Tensor, "*batch head pos pos"]:
+        """Worked out when it is first read, as many questions need only a row of it."""
+        return find_pattern(self.weights, self.queries, self.keys)
+
+    def pattern_rows(self, at: At) -> Float[Tensor, "head dst src"]:
+        if at is EVERYWHERE or "pattern" in self.__dict__:
+            return self.pattern[:, at]
+        return find_pattern(self.weights, self.queries, self.keys, at)
 
 
 def attend(
     weights: Attention,
-    x: Float[Tensor, "pos d"],
+    x: Float[Tensor, "*batch pos d"],
     patterns: AttentionTrace | None = None,
     divisors: AttentionTrace | None = None,
     gates: AttentionTrace | None = None,
-) -> tuple[Float[Tensor, "pos d"], AttentionTrace]:
+) -> tuple[Float[Tensor, "*batch pos d"], AttentionTrace]:
     """What the layer adds to the stream x. Patterns, divisors and gates may be another run's."""
-    norm = divisors.norm if divisors else weights.norm.freeze(x)
-    read, shapings, shaped = norm.affine(x), [], []
+    read, norm = weights.norm.apply(x, divisors.norm if divisors else None)
+    shapings, shaped = [], []
     for index in range(3):
         projected = project(weights, index, read)
         shaping = find_shaping(weights, index, projected)
@@ -139,12 +145,13 @@ def attend(
         shapings.append(shaping)
         shaped.append(weights.by_head(shaping.affine(projected)))
     queries, keys, values = turned(weights, shaped[0]), turned(weights, shaped[1]), shaped[2]
-    pattern = patterns.pattern if patterns else find_pattern(weights, queries, keys)
-    mixed = (pattern @ values.transpose(0, 1)).transpose(0, 1)
+    if patterns:
+        queries, keys = patterns.queries, patterns.keys
+    mixed = mix(weights, queries, keys, values)
     output = weights.output.affine(mixed.flatten(-2))
-    out_norm = divisors.out_norm if divisors else weights.out_norm.freeze(output)
-    trace = AttentionTrace(weights, norm, tuple(shapings), queries, keys, values, pattern, out_norm)
-    return out_norm.affine(output), trace
+    output, out_norm = weights.out_norm.apply(output, divisors.out_norm if divisors else None)
+    trace = AttentionTrace(weights, norm, tuple(shapings), queries, keys, values, mixed, out_norm)
+    return output, trace
 
 
 def project(
@@ -171,33 +178,51 @@ def turned(
     return weights.rotary.turn(x) if weights.rotary else x
 
 
+def mix(
+    weights: Attention,
+    queries: Float[Tensor, "*batch head pos r"],
+    keys: Float[Tensor, "*batch head pos r"],
+    values: Float[Tensor, "*batch pos head r"],
+) -> Float[Tensor, "*batch pos head r"]:
+    """The values, weighted by attention. A plain softmax needs no pattern to be built."""
+    by_head = values.transpose(-3, -2)
+    windowed = weights.window is not None and weights.window < queries.shape[-2]
+    if windowed or weights.softcap or weights.slopes or weights.given or weights.sinks is not None:
+        return (find_pattern(weights, queries, keys) @ by_head).transpose(-3, -2)
+    # The fused kernel takes exactly four axes.
+    q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (queries, keys, by_head))
+    mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=weights.scale)
+    return mixed.view(by_head.shape).transpose(-3, -2)
+
+
 def find_pattern(
     weights: Attention,
     queries: Float[Tensor, "*batch head pos r"],
     keys: Float[Tensor, "*batch head pos r"],
-) -> Float[Tensor, "*batch head pos pos"]:
-    # All in place: at long prompts, touching fresh memory costs more than the softmax does.
-    length = queries.shape[-2]
-    scores = (queries * weights.scale) @ keys.mT
+    at: At = EVERYWHERE,
+) -> Float[Tensor, "*batch head dst pos"]:
+    # In place where it can be: at long prompts, touching fresh memory costs more than the softmax.
+    positions = torch.arange(queries.shape[-2], device=queries.device)
+    back = positions[at, None] - positions
+    scores = (queries[..., at, :] * weights.scale) @ keys.mT
     if weights.softcap:
         scores = scores.div_(weights.softcap).tanh_().mul(weights.softcap)
     if weights.slopes:
-        positions = torch.arange(length, device=scores.device)
-        scores += scores.new_tensor(weights.slopes)[:, None, None] * (
-            positions - positions[:, None]
-        )
-    scores += weights.visible(length, scores)
-    kept = None
+        scores -= scores.new_tensor(weights.slopes)[:, None, None] * back
+    hidden = (back < 0) | (back >= (weights.window or len(positions)))
+    scores += scores.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
     if weights.sinks is not None:
-        kept = torch.sigmoid(scores.logsumexp(-1) - weights.sinks[:, None])
-    reuse = kept is None and not scores.requires_grad
-    pattern = torch.softmax(scores, -1, out=scores) if reuse else scores.softmax(-1)
-    if kept is not None:
-        pattern = pattern * kept[..., None]
-    if weights.given:
-        pattern = pattern.clone()
-        for head, given in weights.given:
-            pattern[..., head, :, :] = given[:length, :length]
+        return (
+            scores.softmax(-1)
+            * (scores.logsumexp(-1, True) - weights.sinks[:, None, None]).sigmoid()
+        )
+    pattern = (
+        scores.softmax(-1).clone()
+        if scores.requires_grad
+        else torch.softmax(scores, -1, out=scores)
+    )
+    for head, given in weights.given:
+        pattern[..., head, :, :] = given[: len(positions), : len(positions)][at]
     return pattern
 
 

@@ -58,8 +58,13 @@ class RoutedGates:
 
     used: tuple[_Used, ...]
 
-    def affine(self, x: Float[Tensor, "pos d"], at: At = EVERYWHERE) -> Float[Tensor, "pos d"]:
-        return self._routed(Gates.affine, x, at)
+    def affine(self, x: Float[Tensor, "*rows d"]) -> Float[Tensor, "*rows d"]:
+        rows = x.reshape(-1, len(self.used[0].slots), x.shape[-1])
+        return self._routed(Gates.affine, rows, EVERYWHERE).view(x.shape)
+
+    def of_rows(self, rows: Int[Tensor, "pos"]) -> "RoutedGates":
+        """The gates of some rows. Those of a batch are numbered prompt by prompt."""
+        return RoutedGates(tuple(used._replace(slots=used.slots[rows]) for used in self.used))
 
     def bias(self, norm: Norm, at: At) -> Float[Tensor, "pos d"]:
         gates, shares, slots = self.used[0]

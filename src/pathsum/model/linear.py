@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn import functional
 
 # The positions that the rows of a tensor stand at: its second axis from the end runs along them.
 At = slice | Int[Tensor, "_"]
@@ -49,6 +50,8 @@ class Linear:
     _offsets: dict[object, Tensor] = field(default_factory=dict, repr=False)
 
     def affine(self, x: Float[Tensor, "*batch m"]) -> Float[Tensor, "*batch n"]:
+        if self.weight.dtype == x.dtype:
+            return functional.linear(x, self.weight.T, self.bias)
         y = self.forward(x)
         return y if self.bias is None else y.add_(self.bias)
 
@@ -80,6 +83,16 @@ class Norm:
     def centred(self, x: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch n"]:
         return x - x.mean(-1, keepdim=True) if self.centre else x
 
+    def apply(
+        self, x: Float[Tensor, "*batch n"], held: "FrozenNorm | None" = None
+    ) -> tuple[Float[Tensor, "*batch n"], "FrozenNorm"]:
+        """The normed x, and the frozen norm that gives it: x's own, unless another is held."""
+        if held is None and self.centre and self.eps is not None:
+            y, _, inverse = torch.native_layer_norm(x, x.shape[-1:], self.gain, self.bias, self.eps)
+            return y, FrozenNorm(self, inverse.reciprocal())
+        frozen = held or self.freeze(x)
+        return frozen.affine(x), frozen
+
     def freeze(self, x: Float[Tensor, "*batch n"]) -> "FrozenNorm":
         """This norm with its divisors held at the values that x gives them."""
         if self.eps is None:
@@ -93,7 +106,7 @@ class FrozenNorm:
     """A norm with fixed divisors: centring and gain are a linear map, and the bias is apart."""
 
     norm: Norm
-    divisor: Float[Tensor, "*batch 1"] | None
+    divisor: Float[Tensor, "*rows 1"] | None
 
     def affine(self, x: Float[Tensor, "*batch n"], at: At = EVERYWHERE) -> Float[Tensor, "*rows n"]:
         y = self.forward(x, at)

@@ -88,19 +88,26 @@ class Gates:
     preactivations: tuple[Float[Tensor, "*rows neuron"], ...]
     inner_norm: FrozenNorm
 
-    @cached_property
-    def slopes(self) -> tuple[Float[Tensor, "pos neuron"], ...]:
+    def slopes(self, at: At) -> list[Float[Tensor, "*rows neuron"]]:
         """What each input matrix's output is multiplied by. A third, if any, is added as it is."""
-        gate, limit = self.weights.activation.gate(self.preactivations[0]), self.weights.limit
-        if len(self.preactivations) == 1:
+        if at is EVERYWHERE or "_all_slopes" in self.__dict__:
+            return [slope[at] for slope in self._all_slopes]
+        return list(self._slopes(*(z[at] for z in self.preactivations)))
+
+    @cached_property
+    def _all_slopes(self) -> tuple[Tensor, ...]:
+        return self._slopes(*self.preactivations)
+
+    def _slopes(self, g: Tensor, u: Tensor | None = None) -> tuple[Tensor, ...]:
+        gate, limit = self.weights.activation.gate(g), self.weights.limit
+        if u is None:
             return (gate,)
-        g, u = self.preactivations
         gate = gate / 2
         if limit is None:
             return gate * u, gate * g
         return gate * (u.clamp(-limit, limit) + 1), gate * g * clamp_gate(u.abs(), limit), gate * g
 
-    def affine(self, x: Float[Tensor, "#pos d"], at: At = EVERYWHERE) -> Float[Tensor, "pos d"]:
+    def affine(self, x: Float[Tensor, "*rows d"], at: At = EVERYWHERE) -> Float[Tensor, "*rows d"]:
         return self._affine([linear.affine(x) for linear in self.weights.inputs], at)
 
     def bias(self, norm: Norm, at: At) -> Float[Tensor, "#pos d"] | None:
@@ -118,8 +125,8 @@ class Gates:
     def transpose(self, g: Float[Tensor, "*batch d"], at: At) -> Float[Tensor, "*batch d"]:
         hidden = self.inner_norm.transpose(self.weights.output.transpose(g), at)
         first, *others = (
-            linear.transpose(hidden * slope[at])
-            for linear, slope in zip(self.weights.inputs, self.slopes, strict=False)
+            linear.transpose(hidden * slope)
+            for linear, slope in zip(self.weights.inputs, self.slopes(at), strict=False)
         )
         return sum(others, first)
 
@@ -132,9 +139,12 @@ class Gates:
         return self.weights.output.forward(self.inner_norm.forward(self._gated(inputs, at), at))
 
     def _affine(self, inputs: list[Tensor], at: At) -> Tensor:
-        hidden = sum((constant[at] for constant in self.slopes[2:]), self._gated(inputs, at))
+        hidden = self._gated(inputs, at)
+        if self.weights.limit is not None:
+            hidden += self.slopes(at)[2]
         return self.weights.output.affine(self.inner_norm.affine(hidden, at))
 
     def _gated(self, inputs: list[Tensor], at: At) -> Tensor:
-        hidden = inputs[0] * self.slopes[0][at]
-        return hidden if len(inputs) == 1 else hidden.addcmul_(inputs[1], self.slopes[1][at])
+        slopes = self.slopes(at)
+        hidden = inputs[0] * slopes[0]
+        return hidden if len(inputs) == 1 else hidden.addcmul_(inputs[1], slopes[1])

@@ -74,8 +74,10 @@ class Transformer:
         )
         return numbers * self.dtype.itemsize
 
-    def embed_tokens(self, ids: Sequence[int]) -> Float[Tensor, "pos d"]:
-        return self.embed[list(ids)].to(self.dtype) * self.embed_scale
+    def embed_tokens(
+        self, ids: Sequence[int] | Sequence[Sequence[int]]
+    ) -> Float[Tensor, "*batch pos d"]:
+        return self.embed[torch.tensor(ids, device=self.device)].to(self.dtype) * self.embed_scale
 
     def embed_positions(self, length: int) -> Float[Tensor, "pos d"] | None:
         return None if self.positions is None else self.positions[:length].to(self.dtype)
@@ -95,18 +97,18 @@ class MlpTrace:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """One run. `streams` holds the stream that enters each layer, and then the final one."""
+    """One run, of one prompt or of a batch. `streams` holds the stream that enters each layer, and then the final one."""
 
     weights: Transformer
-    embeddings: Float[Tensor, "pos d"]
+    embeddings: Float[Tensor, "*batch pos d"]
     embed_norm: FrozenNorm
-    streams: tuple[Float[Tensor, "pos d"], ...]
+    streams: tuple[Float[Tensor, "*batch pos d"], ...]
     attention: tuple[AttentionTrace, ...]
     mlps: tuple[MlpTrace | None, ...]
     final_norm: FrozenNorm
 
     def logits(
-        self, at: slice, stream: Float[Tensor, "pos d"] | None = None
+        self, at: slice, stream: Float[Tensor, "*batch pos d"] | None = None
     ) -> Float[Tensor, "rows vocab"]:
         """The logits at some positions: of this run, or of another stream under its divisors."""
         stream = self.streams[-1] if stream is None else stream
@@ -117,14 +119,14 @@ class Trace:
 
 def forward(
     weights: Transformer,
-    embeddings: Float[Tensor, "pos d"],
+    embeddings: Float[Tensor, "*batch pos d"],
     held: Trace | None = None,
     hold: Collection[str] = HOLDS,
 ) -> Trace:
     """Run the model on token embeddings, taking what `hold` names from the run `held`."""
     _, divisors, gates = holds = [held if kind in hold else None for kind in HOLDS]
-    embed_norm = divisors.embed_norm if divisors else weights.embed_norm.freeze(embeddings)
-    x, positions = embed_norm.affine(embeddings), weights.embed_positions(len(embeddings))
+    x, embed_norm = weights.embed_norm.apply(embeddings, divisors.embed_norm if divisors else None)
+    positions = weights.embed_positions(embeddings.shape[-2])
     streams = [x if positions is None else x + positions]
     attention: list[AttentionTrace] = []
     mlps: list[MlpTrace | None] = []
@@ -153,8 +155,7 @@ def feed_forward(
     gates: MlpTrace | None = None,
 ) -> MlpTrace:
     """Run an MLP on the stream x. Divisors and gates may be another run's."""
-    norm = divisors.norm if divisors else weights.norm.freeze(x)
-    read = norm.affine(x)
+    read, norm = weights.norm.apply(x, divisors.norm if divisors else None)
     output, found = (gates.gates.affine(read), gates.gates) if gates else weights.neurons.fire(read)
-    out_norm = divisors.out_norm if divisors else weights.out_norm.freeze(output)
-    return MlpTrace(weights, norm, found, out_norm, out_norm.affine(output))
+    output, out_norm = weights.out_norm.apply(output, divisors.out_norm if divisors else None)
+    return MlpTrace(weights, norm, found, out_norm, output)

@@ -1,0 +1,123 @@
+import pytest
+import torch
+
+from pathsum import PathsumError
+from pathsum.frozen.run import VIEWS
+
+import tiny
+from enumeration import assert_largest, assert_same, every_path, merged, values_of
+
+
+def margin_from_weights(row, source, sink=0.0):
+    """Up to a shift, a score is the logarithm of its weight, so the margin needs only the pattern."""
+    weights = torch.cat([row.double(), torch.tensor([sink], dtype=torch.float64)])
+    others = weights.clone()
+    others[source] = 0
+    return float(weights[source].log() - torch.xlogy(others, others).sum() / others.sum())
+
+
+def assert_terms_add_up(result, tolerance):
+    assert abs(result.total) > 1e-3
+    for side in (result.query, result.key):
+        assert sum(row.value for row in side["rows"]) == pytest.approx(result.total, abs=tolerance)
+    listed = sum(row.value for row in result)
+    assert listed + result.rest + result.constant == pytest.approx(result.total, abs=tolerance)
+
+
+@pytest.mark.parametrize("name", tiny.SMALL)
+def test_each_side_adds_up_to_the_margin_that_transformers_has(tiny_model, name):
+    paths = tiny_model(name).expand(tiny.IDS)
+    for layer, to in ((0, 2), (1, 3)):
+        head = f"L{layer}H1"
+        result = paths.attention(head, to=to, source=to - 1)
+        assert_terms_add_up(result, 1e-9)
+        row = paths._subject.run.trace.attention[layer].pattern[1, to]
+        if name in tiny.FAMILIES:
+            output = tiny.reference_model(name)(torch.tensor([tiny.IDS]), output_attentions=True)
+            row = output.attentions[layer][0, 1, to]
+        expected = margin_from_weights(row, to - 1, float(1 - row.sum()) * (name == "gpt_oss"))
+        assert getattr(result, "capped", result.total) == pytest.approx(expected, abs=1e-3)
+        for side in (paths.query, paths.key):
+            expansion = side(head, to=to, source=to - 1)
+            assert expansion.total == result.total
+            assert abs(expansion.error) < 1e-9
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("side", ["query", "key"])
+@pytest.mark.parametrize("name", ["gpt2-deep", "llama-biases", "shortformer"])
+def test_a_margin_is_a_target_like_any_other(tiny_model, name, side, view):
+    head = "L2H1" if name == "gpt2-deep" else "L1H1"
+    paths = tiny_model(name).expand(tiny.IDS, mlp=view)
+    expansion = getattr(paths, side)(head, source=1)
+    listed = every_path(expansion, view)
+    assert_largest(expansion.top(20, prove=True), merged(listed), 20)
+    assert expansion.top().count == len(merged(listed))
+    through = sum(path.value for path in listed if any(name == "L0H0" for name, _ in path.nodes))
+    assert float(expansion.sum("... > L0H0 > ...")) == pytest.approx(through)
+    for family in expansion.tree(6):
+        assert float(expansion.sum(family.name)) == pytest.approx(family.value, abs=1e-9)
+    rows = getattr(paths.attention(head, source=1), side)["rows"]
+    heads = [row for row in expansion.split("head") if row.name[0] == "L"]
+    assert_same(values_of(row for row in rows if row.name[0] == "L"), values_of(heads))
+    assert str(expansion.explain())
+    assert str(expansion.split("path"))
+
+
+def test_a_pair_is_one_writers_query_times_anothers_key(tiny_model):
+    paths = tiny_model("attn-only").expand(tiny.IDS)
+    trace = paths._subject.run.trace
+    first, second = trace.attention[:2]
+    weights = second.weights
+    ov = first.weights.value.weight[:, :4] @ first.weights.output.weight[:4]
+    written = first.pattern[0] @ first.norm.forward(trace.streams[0]) @ ov
+    query = second.norm.forward(trace.embeddings)[3] @ weights.query.weight[:, 4:]
+    scores = second.norm.forward(written) @ weights.key.weight[:, 4:] @ query * weights.scale
+    shares = second.pattern[1, 3] * torch.tensor([1, 0, 1, 1])
+    expected = float(scores[1] - scores @ shares / shares.sum())
+    assert paths.attention("L1H1", source=1, top=100)["token x L0H0"].value == pytest.approx(
+        expected
+    )
+
+
+@pytest.mark.parametrize(("name", "head"), [("gpt2", 9), ("pythia-70m", 2), ("smollm2-135m", 18)])
+def test_margins_match_transformers_on_real_models(real_model, name, head):
+    from transformers import AutoModelForCausalLM
+
+    model = real_model(name)
+    paths = model.expand("When Mary and John went to the store, John gave a drink to")
+    reference = AutoModelForCausalLM.from_pretrained(
+        model.info().model, dtype=torch.float32, attn_implementation="eager"
+    )
+    with torch.no_grad():
+        patterns = reference(torch.tensor([paths._subject.ids]), output_attentions=True).attentions
+    for index in range(0, 8, 2):
+        row = patterns[head][0, index, -1]
+        result = paths.attention(f"L{head}H{index}")
+        assert result.source == 1 + int(row[1:].argmax())
+        assert result.total == pytest.approx(margin_from_weights(row, result.source), abs=0.01)
+        assert_terms_add_up(result, 0.01)
+
+
+def test_figures_from_an_independent_prototype(mary):
+    keys = mary.attention("L5H5", to=10, source=5).key["rows"]
+    assert (keys[0].name, keys[0].value) == ("L4H11", pytest.approx(2.22, abs=0.01))
+    heads = [
+        row for row in mary.attention("L9H9", source=" Mary").query["rows"] if row.name[0] == "L"
+    ]
+    assert values_of(heads[:2]) == pytest.approx({"L8H3": 2.04, "L8H6": 1.14}, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("head", "options", "message"),
+    [
+        ("L1H*", {}, "not one head"),
+        ("L2H0", {}, "does not exist"),
+        ("L1H0", {"to": 0}, "only one source"),
+        ("L1H0", {"to": 1, "source": 2}, "cannot see position 2"),
+        ("L1H0", {"source": 0}, "reads positions 1 to 3"),
+    ],
+)
+def test_a_look_that_cannot_happen_is_refused(tiny_model, head, options, message):
+    with pytest.raises(PathsumError, match=message):
+        tiny_model("mistral").expand(tiny.IDS).attention(head, **options)
