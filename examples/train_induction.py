@@ -22,11 +22,19 @@ BOS = 0
 
 
 def batch(size: int) -> tuple[Tensor, Tensor]:
-    """Sequences that repeat, and which tokens could be known. Periods vary, so position is no help."""
-    period = torch.randint(4, 21, (size, 1))
+    """Random tokens, then pieces of them again; and which next tokens could be known.
+
+    Each piece starts at a random place, so only the token before says what comes next.
+    """
+    first = LENGTH // 2 - 1
+    places = torch.arange(LENGTH - 1).repeat(size, 1)
+    knowable = torch.zeros_like(places, dtype=torch.bool)
+    for step in range(first, LENGTH - 1):
+        onward = places[:, step - 1] + 1
+        knowable[:, step] = (onward < first) & (torch.rand(size) < 0.75)
+        places[:, step] = torch.where(knowable[:, step], onward, torch.randint(first - 1, (size,)))
     unique = torch.rand(size, VOCAB - 1).argsort(1) + 1
-    places = torch.arange(LENGTH - 1)
-    return functional.pad(unique.gather(1, places % period), (1, 0), value=BOS), places > period
+    return functional.pad(unique.gather(1, places), (1, 0), value=BOS), knowable
 
 
 def initial_weights() -> dict[str, Tensor]:

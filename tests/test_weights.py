@@ -192,7 +192,7 @@ def test_planted_heads_are_found_and_no_others():
     assert [row.name for row in heads if row.previous > 0.2] == ["L0H1"]
     assert not [row for row in heads if row.duplicate > 0.2]
     assert heads["L1H2"].copying == pytest.approx(1)
-    assert [row.name for row in model.compose() if row.adjusted > 0.05] == ["L0H1 > L1H2:K"]
+    assert [row.name for row in model.compose() if row.adjusted > 0.05] == ["L0H1 -> L1H2:K"]
     assert model.table("qk", "L0H1", "L1H2", own=True)["the largest"].value == 1
     paths = model.expand([3, 7, 1, 9, 7])
     assert paths.top(1)[0].name == "input@2 > L1H2@4"
@@ -211,7 +211,7 @@ def test_published_heads_of_gpt2(gpt2):
     assert {"L0H5", "L3H0"} <= {row.name for row in sorted(heads, key=lambda r: -r.duplicate)[:3]}
     copying = {"L11H3": 0.9995, "L1H11": -0.9986, "L9H9": 0.2551, "L11H10": 0.9945}
     assert {name: heads[name].copying for name in copying} == pytest.approx(copying, abs=2e-4)
-    assert gpt2.compose("L5H5")["L4H11 > L5H5:K"].value == pytest.approx(0.0972, abs=1e-4)
+    assert gpt2.compose("L5H5")["L4H11 -> L5H5:K"].value == pytest.approx(0.0972, abs=1e-4)
 
 
 def test_published_copy_suppression(gpt2):

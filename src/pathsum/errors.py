@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class PathsumError(Exception):
@@ -24,6 +26,16 @@ def check_count(what: str, value: object, most: int, least: int = 1) -> None:
         raise PathsumError(
             f"{what} is {value!r}, but it must be a whole number from {least} to {most:,}."
         )
+
+
+def need_extra(module: str, extra: str, job: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise PathsumError(
+            f'{job} needs {module}. Install the extra, from a clone of pathsum: pip install ".[{extra}]"'
+        ) from None
 
 
 def did_you_mean(word: str, choices: Collection[str]) -> str:

@@ -23,7 +23,12 @@ def heads(model):
 @pytest.mark.parametrize("processed", [False, True])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_bridge_gives_the_paths_of_its_checkpoint(tmp_path, name, processed):
-    folder = tiny.save(name, tmp_path)
+    # The bridge cannot fold olmo2's value biases, and its experts need aligned widths.
+    folder = tiny.save(
+        name,
+        tmp_path,
+        **{"olmo2": {"attention_bias": False}, "mixtral": {"intermediate_size": 16}}.get(name, {}),
+    )
     tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     bridge = TransformerBridge.boot_transformers(str(folder), tokenizer=tokenizer, device="cpu")
     if processed:

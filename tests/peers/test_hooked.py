@@ -26,6 +26,8 @@ def hooked(config, tensors, *, processed=True):
         "act_fn",
     )
     settings = {key: config[key] for key in keys} | {"normalization_type": config["normalization"]}
+    if config["attn_only"]:
+        settings["act_fn"] = None  # Folding would look for a SoLU MLP's norm.
     if config["shortformer_pos"]:
         settings["positional_embedding_type"], processed = "shortformer", False
     model = HookedTransformer(HookedTransformerConfig(**settings, device="cpu"))

@@ -90,9 +90,9 @@ def head(model: Loaded, name: object) -> Unit:
     return Unit("head", layer, index)
 
 
-def check_top(top: int | None) -> None:
+def check_top(top: int | None, what: str = "top") -> None:
     if top is not None:
-        check_count("top", top, 10**9)
+        check_count(what, top, 10**9)
 
 
 def is_direction(target: object) -> bool:

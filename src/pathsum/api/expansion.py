@@ -172,7 +172,8 @@ class Expansion:
                 f"The input's embeddings have shape {list(embeddings.shape)}, but the frozen run is "
                 f"{len(subject.ids)} tokens of width {weights.width}. Give an input of that length."
             )
-        return forward(weights, embeddings, subject.run.trace, hold).logits(slice(None))
+        trace = forward(weights, embeddings, subject.run.trace, hold)
+        return trace.logits(slice(None), cap=subject.run.trace if "gates" in hold else None)
 
     def __repr__(self) -> str:
         subject = self._subject

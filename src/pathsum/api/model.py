@@ -12,6 +12,7 @@ from torch import Tensor
 from pathsum.api import arguments
 from pathsum.api.arguments import Prompt, Tokens
 from pathsum.api.expansion import Expansion
+from pathsum.api.many import ManyPrompts
 from pathsum.api.weights import WeightsQuestions
 from pathsum.budget import Cost
 from pathsum.errors import PathsumError, check_choice, check_count
@@ -24,7 +25,7 @@ from pathsum.report.result import Result
 from pathsum.report.subject import Subject
 
 
-class Model(WeightsQuestions):
+class Model(WeightsQuestions, ManyPrompts):
     """A language model in pathsum's normal form. Get one from `load` or `from_matrices`."""
 
     def expand(
@@ -72,16 +73,18 @@ class Model(WeightsQuestions):
         cost.check(f"A run of {len(ids):,} tokens", "Shorten the prompt.")
 
         trace = forward(weights, weights.embed_tokens(ids))
-        logits = trace.logits(slice(position, position + 1))[0]
-        if not logits.isfinite().all():
-            raise PathsumError(f"{model.name} gives logits that are not finite. Check its weights.")
+        if not trace.streams[-1].isfinite().all():
+            raise PathsumError(
+                f"{model.name} gives numbers that are not finite. Check its weights."
+            )
         if direction:
             aim = arguments.direction_aim(model, position, target, layer)
         else:
-            chosen = sides[0] or [int(logits[: model.vocabulary.size].argmax())]
+            here = slice(position, position + 1)
+            chosen = sides[0] or [int(trace.logits(here)[0, : model.vocabulary.size].argmax())]
             aim = arguments.logit_aim(model, position, chosen, sides[1], raw)
         run = freeze(trace, list(map(model.vocabulary.label, ids)), mlp, aim.on(trace))
-        return Expansion(Subject(model, tuple(ids), position, aim, run, logits, tuple(notes)))
+        return Expansion(Subject(model, tuple(ids), position, aim, run, tuple(notes)))
 
     def expand_answer(
         self,
@@ -122,7 +125,7 @@ class Model(WeightsQuestions):
 
     def __repr__(self) -> str:
         name, weights = self._loaded.name, self._loaded.weights
-        return f"<pathsum.Model {name!r}: {len(weights.blocks)} layers on {weights.device}>"
+        return f"<pathsum.Model {name!r} on {weights.device}>"
 
 
 def load(

@@ -10,7 +10,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 import pathsum
-from pathsum.cli import models, paths
+from pathsum.cli import experiments, models, paths
 from pathsum.errors import PathsumError
 from pathsum.text import visible
 
@@ -22,7 +22,11 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-_COMMANDS: tuple[Callable[..., None], ...] = (*paths.COMMANDS, *models.COMMANDS)
+_COMMANDS: tuple[Callable[..., None], ...] = (
+    *paths.COMMANDS,
+    *experiments.COMMANDS,
+    *models.COMMANDS,
+)
 for order, command in enumerate(_COMMANDS):
     app.command(command, name=command.__name__.rstrip("_"), sort_key=order)
 

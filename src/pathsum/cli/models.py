@@ -20,7 +20,7 @@ def info(model: ModelName, /, *, length: int | None = None, common: Common = COM
     """
     from pathsum.model.loading import load
 
-    loaded = load(model, common.revision, common.device, common.dtype, download_weights=False)
+    loaded = load(model, common.only_revision, common.device, common.dtype, download_weights=False)
     common.show(pathsum.Model(loaded).info(length))
 
 

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
@@ -20,6 +21,7 @@ PromptText = Annotated[
 ]
 Matching = Annotated[str | None, Parameter(help='Keep to a pattern, such as "... > L9H9".')]
 Words = Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, show_default=False)]
+Output = Annotated[Path | None, Parameter(name=["--output", "-o"])]
 Flag = Annotated[bool, Parameter(show_default=False)]
 
 
@@ -39,13 +41,21 @@ class Common:
         Print one JSON object, not tables.
     """
 
-    revision: str | None = None
+    revision: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
     device: str = "auto"
     dtype: str = "float32"
     json: Flag = False
 
+    @property
+    def only_revision(self) -> str | None:
+        if self.revision[1:]:
+            raise PathsumError("Only `run` takes several revisions. Give --revision once.")
+        return self.revision[0] if self.revision else None
+
     def load(self, model: str) -> "pathsum.Model":
-        return pathsum.load(model, revision=self.revision, device=self.device, dtype=self.dtype)
+        return pathsum.load(
+            model, revision=self.only_revision, device=self.device, dtype=self.dtype
+        )
 
     def show(self, result: "pathsum.Result") -> None:
         from pathsum.report import terminal

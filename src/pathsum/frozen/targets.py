@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pathsum.model.transformer import Trace
+from pathsum.model.transformer import Trace, Transformer
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,14 @@ class Target:
 def logit_target(
     trace: Trace, position: int, tokens: Sequence[int], versus: Sequence[int], *, raw: bool
 ) -> Target:
+    direction, offset = logit_direction(trace.weights, tokens, versus, raw=raw)
+    return direction_target(trace, position, direction, offset=offset)
+
+
+def logit_direction(
+    weights: Transformer, tokens: Sequence[int], versus: Sequence[int], *, raw: bool
+) -> tuple[Float[Tensor, "d"], float]:
     """The mean logit of `tokens`, less that of `versus`, or else of all rows unless `raw`."""
-    weights = trace.weights
 
     def mean(rows: Sequence[int]) -> tuple[Tensor, float]:
         bias = weights.unembed.bias
@@ -44,7 +50,7 @@ def logit_target(
         offset -= (
             0.0 if weights.unembed.bias is None else float(_exact(weights.unembed.bias).mean())
         )
-    return direction_target(trace, position, direction, offset=offset)
+    return direction, offset
 
 
 def direction_target(

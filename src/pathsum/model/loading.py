@@ -1,5 +1,6 @@
 """From a model's name to its weights in the normal form, and its vocabulary."""
 
+import hashlib
 import os
 import re
 from dataclasses import dataclass
@@ -41,6 +42,16 @@ class Loaded:
     stored: tuple[torch.dtype, ...]
     revision: str | None = None
     notes: tuple[str, ...] = ()
+    # What another process would pass to `load`: name, revision, device and dtype.
+    origin: tuple[str, str | None, str, str] | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes if the model is trained further or replaced: a hash of a row of each layer."""
+        weights = self.weights
+        matrices = [weights.embed, *(block.attention.output.weight for block in weights.blocks)]
+        rows = b"".join(matrix[0].float().cpu().numpy().tobytes() for matrix in matrices)
+        return hashlib.sha256(rows).hexdigest()[:16]
 
 
 def load(
@@ -70,6 +81,7 @@ def load(
         tensors = read_tensors([repository.file(file) for file in weights_names(repository)])
         checkpoint = Checkpoint(tensors, precision, place)
         weights, held = assemble(Config(values), checkpoint), checkpoint.held_bytes
+    place_name = source.repo if isinstance(source, Hub) else str(source.path.absolute())
     return Loaded(
         name=source.repo if isinstance(source, Hub) else str(source),
         family=family_of(Config(values)),
@@ -81,6 +93,7 @@ def load(
         # The hub's cache keeps each commit in a folder of that name.
         revision=config_file.parent.name if isinstance(source, Hub) else None,
         notes=notes,
+        origin=None if tokenizer else (place_name, revision, str(device), str(precision)),
     )
 
 

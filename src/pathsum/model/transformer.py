@@ -97,7 +97,7 @@ class MlpTrace:
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """One run, of one prompt or of a batch. `streams` holds the stream that enters each layer, and then the final one."""
+    """One run, of one prompt or a batch. `streams` enter each layer, and then the final norm."""
 
     weights: Transformer
     embeddings: Float[Tensor, "*batch pos d"]
@@ -108,13 +108,21 @@ class Trace:
     final_norm: FrozenNorm
 
     def logits(
-        self, at: slice, stream: Float[Tensor, "*batch pos d"] | None = None
+        self, at: slice, stream: Tensor | None = None, cap: "Trace | None" = None
     ) -> Float[Tensor, "rows vocab"]:
-        """The logits at some positions: of this run, or of another stream under its divisors."""
+        """The logits of this run, or of another stream under its divisors.
+
+        A softcap is one more gate, and `cap` is a run to hold it at.
+        """
+        logits = self._uncapped(at, stream)
+        if cap is None or not self.weights.softcap:
+            return self.weights.capped(logits)
+        held = cap._uncapped(at, None)
+        return logits * torch.where(held == 0, 1, self.weights.capped(held) / held)
+
+    def _uncapped(self, at: slice, stream: Tensor | None) -> Tensor:
         stream = self.streams[-1] if stream is None else stream
-        return self.weights.capped(
-            self.weights.unembed.affine(self.final_norm.affine(stream[at], at))
-        )
+        return self.weights.unembed.affine(self.final_norm.affine(stream[at], at))
 
 
 def forward(

@@ -33,7 +33,7 @@ def compose_result(
     )
     rows = [
         Row(
-            f"{a} > {b}:{kind}",
+            f"{a} -> {b}:{kind}",
             score,
             kind=kind,
             earlier=str(a),

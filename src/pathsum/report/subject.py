@@ -58,10 +58,13 @@ class Subject:
     position: int
     aim: Aim
     run: FrozenRun
-    logits: Float[Tensor, "vocab"]
     notes: tuple[str, ...]
     # Bounds depend on the pattern and not on k, so one proof serves every later search.
     bounds: dict[object, Any] = field(default_factory=dict)
+
+    @cached_property
+    def logits(self) -> Float[Tensor, "vocab"]:
+        return self.run.trace.logits(slice(self.position, self.position + 1))[0]
 
     @cached_property
     def everything(self) -> Automaton:
@@ -87,10 +90,8 @@ class Subject:
 
     def aimed(self, aim: Aim, position: int) -> "Subject":
         """The same frozen run, with a target that is read no later."""
-        trace = self.run.trace
-        logits = trace.logits(slice(position, position + 1))[0]
-        run = self.run.aimed_at(aim.on(trace))
-        return replace(self, position=position, aim=aim, run=run, logits=logits, bounds={})
+        run = self.run.aimed_at(aim.on(self.run.trace))
+        return replace(self, position=position, aim=aim, run=run, bounds={})
 
     def read_everywhere(self) -> "Subject":
         """For judging patterns whose paths may end at any position. Its target has no value."""
@@ -137,14 +138,14 @@ class Subject:
 
     def facts(self, listed: Callable[[], float], notes: Sequence[str] = ()) -> dict[str, Any]:
         """`listed` gives the sum of the paths that are in the rows."""
-        target = self.run.target
+        target, capped = self.run.target, self.aim.of_logits
         return {
             **self.setting(notes),
             "position": self.position,
             "target": self.aim.words,
             "prediction": lambda: self.predictions(self.logits, 1)[0],
             "total": target.total,
-            **({"capped": self.aim.of_logits(self.logits)} if self.aim.of_logits else {}),
+            **({"capped": lambda: capped(self.logits)} if capped else {}),
             "constant": target.constant,
             "rest": lambda: self.all_paths - listed(),
             "error": lambda: target.total - target.constant - self.all_paths,

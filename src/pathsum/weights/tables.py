@@ -23,7 +23,7 @@ from pathsum.weights.factors import attending_to_itself, factors, over_tokens, u
 from pathsum.weights.low_rank import LowRank
 
 EMBEDDINGS = ("plain", "effective")
-_TOKENS_AT_ONCE = 2048
+_TOKENS_AT_ONCE = 512
 
 
 def effective(weights: Transformer, x: Float[Tensor, "some d"]) -> Float[Tensor, "some d"]:

@@ -73,7 +73,9 @@ class _Reader:
         self.kind = config.get("positional_embedding_type") or "standard"
         self.shortformer = config.flag("shortformer_pos", default=self.kind == "shortformer")
         self.positions = None
-        if self.kind in ("standard", "shortformer"):
+        if self.kind == "alibi":
+            checkpoint.drop("pos_embed.W_pos")  # A HookedTransformer makes one, and never reads it.
+        elif self.kind != "rotary":
             self.positions = self.matrix("pos_embed.W_pos", config.size("n_ctx"), self.width)
 
     def block(self, layer: int) -> Block:

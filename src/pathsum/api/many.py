@@ -1,0 +1,157 @@
+"""The questions that take many prompts as readily as one."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pathsum.api import arguments, runs
+from pathsum.api.arguments import Prompt, Tokens
+from pathsum.api.cases import Asking, Many
+from pathsum.api.experiments import Experiment, sites_of
+from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.files import check_output
+from pathsum.frozen.run import VIEWS
+from pathsum.model.loading import Loaded
+from pathsum.paths.parser import parse
+from pathsum.paths.search import MOST_PATHS
+from pathsum.paths.splits import parse_keys
+from pathsum.report.result import Result
+
+File = str | os.PathLike[str]
+
+
+class ManyPrompts:
+    """The part of `Model` that runs batches.
+
+    `prompts` is a text, a `pathlib.Path` to a file, a data frame, or a list of texts or of dicts with
+    prompt, target, versus and contrast. `target`, `versus`, `at`, `raw`, `bos` and `chat` are as in
+    `expand`, and apply to every prompt that has none of its own.
+    """
+
+    _loaded: Loaded
+
+    def patch(
+        self,
+        prompts: Many,
+        *sites: str,
+        target: Tokens | None = None,
+        versus: Tokens | None = None,
+        contrast: Prompt | None = None,
+        ablation: str | None = None,
+        each: bool = False,
+        keep: File | None = None,
+        at: int = -1,
+        mlp: str = "carry",
+        raw: bool = False,
+        bos: bool = True,
+        chat: bool = False,
+    ) -> Result:
+        """Intervene on the real model, and on the frozen one. Each row's value is the measured change.
+
+        Args:
+            sites: One experiment each: units ("L9H9@-1"), edges ("L8H6 -> L9H9:Q") or a path
+                ("input@2 > L9H9@14"). With none, and no `keep`, every head is tried in turn.
+            contrast: A prompt of the same length to take replacements from.
+            ablation: "zero", "mean" or "contrast". The default is contrast if there is one, else zero.
+            each: Try the units of each site one at a time.
+            keep: A circuit file. Every edge outside it is replaced.
+            mlp: In view carry, a change along a path also passes through the MLPs on its way.
+        """
+        check_choice("view of the MLPs", mlp, VIEWS)
+        if not sites and keep is None:
+            sites, each = ("head",), True
+        parsed = sites_of(self._loaded, sites, _path(keep), each=each)
+        asking = Asking(target, versus, contrast, at, raw, bos, chat)
+        return Experiment(self._loaded, prompts, asking, parsed).patch(
+            parsed, ablation, mlp, ranked=each
+        )
+
+    def circuit(
+        self,
+        prompts: Many,
+        *,
+        target: Tokens | None = None,
+        versus: Tokens | None = None,
+        contrast: Prompt | None = None,
+        ablation: str | None = None,
+        edges: int | None = None,
+        faithfulness: float | None = None,
+        keep: File | None = None,
+        output: File | None = None,
+        at: int = -1,
+        raw: bool = False,
+        bos: bool = True,
+        chat: bool = False,
+    ) -> Result:
+        """Find a circuit, and measure it on the real model. The rows are all heads, strongest first.
+
+        Args:
+            contrast: As in `patch`. With none, contrasts are made by changing single tokens.
+            ablation: What the edges outside the circuit carry: "contrast", "mean" or "zero".
+            edges: The size of the circuit.
+            faithfulness: Or else double its size until it is this faithful. The default is 0.8.
+            keep: Or else score the circuit in this file.
+            output: Write the circuit here, in the JSON of MIB and EAP-IG.
+        """
+        if sum(option is not None for option in (edges, faithfulness, keep)) > 1:
+            raise PathsumError("Give only one of edges, faithfulness and keep.")
+        arguments.check_top(edges, "edges")
+        if faithfulness is not None and not 0 < faithfulness <= 1:
+            raise PathsumError(
+                f"faithfulness is {faithfulness}, but it must be above 0 and at most 1."
+            )
+        file = None if output is None else check_output(output, ".json")
+        experiment = Experiment(
+            self._loaded, prompts, Asking(target, versus, contrast, at, raw, bos, chat)
+        )
+        return experiment.circuit(ablation, edges, faithfulness or 0.8, _path(keep), file)
+
+    def run(
+        self,
+        prompts: Many,
+        *,
+        by: str | None = None,
+        sums: Sequence[str] = (),
+        top: int | None = None,
+        output: File | None = None,
+        revisions: Sequence[str] = (),
+        client: Any = None,
+        target: Tokens | None = None,
+        versus: Tokens | None = None,
+        at: int = -1,
+        mlp: str = "carry",
+        raw: bool = False,
+        bos: bool = True,
+        chat: bool = False,
+    ) -> Result:
+        """Means over many prompts. Here a lone text is a file's name. The default is a split by head.
+
+        Args:
+            by: One or two keys to split by, as in `Expansion.split`.
+            sums: Patterns to sum. They may use named positions, as in "input@target > ...".
+            top: Find this many of each prompt's largest paths, and list those that recur.
+            output: A .parquet or .csv file for every prompt's rows. A stopped run resumes from it.
+            revisions: Run each of these revisions of the model in turn.
+            client: A Dask client, or a scheduler's address.
+        """
+        check_choice("view of the MLPs", mlp, VIEWS)
+        sums, revisions = (
+            (x,) if isinstance(x, str) else tuple(dict.fromkeys(x)) for x in (sums, revisions)
+        )
+        for pattern in sums:
+            parse(runs.with_positions(pattern, None))
+        if top is not None:
+            check_count("top", top, MOST_PATHS)
+        keys = parse_keys([by or "head"]) if by is not None or not (sums or top) else ()
+        sides = (
+            None if t is None else arguments.token_ids(self._loaded, t)[0] for t in (target, versus)
+        )
+        asking = Asking(next(sides), next(sides), None, at, raw, bos, chat)
+        read = asking.read(Path(prompts) if isinstance(prompts, str) else prompts)
+        questions = runs.Questions(asking, keys, sums, top, mlp)
+        return runs.run(self._loaded, read, questions, revisions, _path(output), client)
+
+
+def _path(file: File | None) -> Path | None:
+    return None if file is None else Path(file)

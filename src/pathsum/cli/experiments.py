@@ -1,0 +1,162 @@
+"""Commands that take a file of prompts as readily as one prompt."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from pathsum.cli.options import COMMON, QUESTION, Common, Flag, ModelName, Output, Question, Words
+from pathsum.datasets.records import SUFFIXES
+
+PromptOrFile = Annotated[
+    str,
+    Parameter(
+        help="One prompt, or a file of them (.csv, .tsv, .json, .jsonl, .txt).",
+        allow_leading_hyphen=True,
+    ),
+]
+Contrast = Annotated[
+    str | None,
+    Parameter(
+        help="A prompt of the same length, to take replacements from.", allow_leading_hyphen=True
+    ),
+]
+Ablation = Annotated[
+    Literal["zero", "mean", "contrast"] | None,
+    Parameter(help="What takes the place of whatever is removed."),
+]
+
+
+def patch(
+    model: ModelName,
+    prompt: PromptOrFile,
+    /,
+    *sites: str,
+    contrast: Contrast = None,
+    ablation: Ablation = None,
+    each: Flag = False,
+    keep: Path | None = None,
+    question: Question = QUESTION,
+    common: Common = COMMON,
+) -> None:
+    """Intervene on the real model, beside the same on the frozen one.
+
+    Parameters
+    ----------
+    sites
+        Such as L9H9@-1, "L8H6 -> L9H9:Q" or "input@2 > L9H9@14". With none, every head in turn.
+    each
+        Try the units of each site one at a time.
+    keep
+        A circuit file: replace every edge outside it.
+    """
+    prompts, options = _prompts(prompt, contrast, question)
+    result = common.load(model).patch(
+        prompts, *sites, ablation=ablation, each=each, keep=keep, mlp=question.mlp, **options
+    )
+    common.show(result)
+
+
+def circuit(
+    model: ModelName,
+    prompt: PromptOrFile,
+    /,
+    *,
+    contrast: Contrast = None,
+    ablation: Ablation = None,
+    edges: int | None = None,
+    faithfulness: float | None = None,
+    keep: Path | None = None,
+    output: Output = None,
+    question: Question = QUESTION,
+    common: Common = COMMON,
+) -> None:
+    """Find a circuit, and measure its faithfulness on the real model.
+
+    Parameters
+    ----------
+    edges
+        The size of the circuit.
+    faithfulness
+        Or else double its size until it is this faithful. The default is 0.8.
+    keep
+        Or else score the circuit in this file.
+    output
+        A .json file for the circuit, in the format of MIB and EAP-IG.
+    """
+    prompts, options = _prompts(prompt, contrast, question)
+    sizes: dict[str, Any] = {"edges": edges, "faithfulness": faithfulness, "keep": keep}
+    common.show(
+        common.load(model).circuit(prompts, ablation=ablation, output=output, **sizes, **options)
+    )
+
+
+def run(
+    model: ModelName,
+    file: Path,
+    /,
+    *,
+    by: str | None = None,
+    sums: Annotated[Words, Parameter(name="--sum")] = (),
+    top: int | None = None,
+    output: Output = None,
+    scheduler: str | None = None,
+    question: Question = QUESTION,
+    common: Common = COMMON,
+) -> None:
+    """Splits, sums and top paths over a file of prompts. Repeat --revision to follow training.
+
+    Parameters
+    ----------
+    file
+        CSV, TSV, JSON, JSON Lines or plain text.
+    by
+        One or two keys to split by. With no --by, --sum or --top, it is head.
+    sums
+        A pattern to sum. Repeat it for more.
+    top
+        Find this many of each prompt's largest paths, and list those that recur.
+    output
+        A .parquet or .csv file for every prompt's rows. The same command resumes a stopped run.
+    scheduler
+        The address of a Dask scheduler.
+    """
+    revisions = common.revision if len(common.revision) > 1 else ()
+    result = (
+        replace(common, revision=common.revision[:1])
+        .load(model)
+        .run(
+            file,
+            by=by,
+            sums=sums,
+            top=top,
+            output=output,
+            revisions=revisions,
+            client=scheduler,
+            mlp=question.mlp,
+            **_shared(question),
+        )
+    )
+    common.show(result)
+
+
+def _prompts(prompt: str, contrast: str | None, question: Question) -> tuple[Any, dict[str, Any]]:
+    # A misspelt file's name must not be explained as if it were a prompt.
+    is_file = prompt.lower().endswith(SUFFIXES) and (" " not in prompt or os.path.exists(prompt))
+    options = _shared(question) | {"contrast": contrast and question.prompt(contrast)}
+    return Path(prompt) if is_file else [question.prompt(prompt)], options
+
+
+def _shared(question: Question) -> dict[str, Any]:
+    sides = {"target": question.target or None, "versus": question.versus or None}
+    return sides | {
+        "at": question.at,
+        "raw": question.raw,
+        "bos": not question.no_bos,
+        "chat": question.chat,
+    }
+
+
+COMMANDS = (circuit, patch, run)
