@@ -8,6 +8,8 @@ from pathlib import Path
 
 from pathsum.errors import PathsumError
 
+FIGURES = (".svg", ".png", ".pdf")
+
 
 def check_output(path: str | os.PathLike[str], *suffixes: str) -> Path:
     """Refuse, before any work is done, a place that cannot be written."""

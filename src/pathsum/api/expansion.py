@@ -27,6 +27,7 @@ from pathsum.report.splits import split_result
 from pathsum.report.subject import Aim, Matching, Subject
 from pathsum.report.swap import swap_result
 from pathsum.report.terms import terms_result
+from pathsum.report.view import MOST_RIBBONS, view_result
 from pathsum.text import quote
 
 
@@ -92,6 +93,11 @@ class Expansion:
         """At most `top` disjoint families that add up to all paths, nested from the target back."""
         check_count("top", top, MOST_FAMILIES)
         return tree_result(self._subject, top)
+
+    def view(self, top: int = 30) -> Result:
+        """`explain` with the interactive page, which a notebook shows and `save` writes as .html."""
+        check_count("top", top, MOST_RIBBONS)
+        return view_result(self._subject, top)
 
     def path(self, path: str) -> Result:
         """One path or term, such as "input > L0H8 > L9H9", taken apart by source token."""

@@ -29,7 +29,7 @@ from pathsum.report.subject import about
 
 # Edges keep a vector for every sender and receiver at each position, so their batches are small.
 _ROWS = 256
-_FEWEST_EDGES = 25
+_FEWEST_EDGES = 100
 
 
 class Experiment:
@@ -137,7 +137,7 @@ class Experiment:
         ]
         self.notes.append(
             "No contrast was given, so each was made by putting a random token in place of one that "
-            "matters. A contrast of your own, which changes only what you study, gives a sharper circuit."
+            "matters. A contrast of your own, changing only what you study, is sharper."
         )
 
     def _ablation(self, ablation: str | None, default: str) -> str:

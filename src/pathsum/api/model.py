@@ -136,7 +136,7 @@ def load(
     device: str | torch.device = "auto",
     dtype: str | torch.dtype = "float32",
 ) -> Model:
-    """Load a model by alias, hub id or folder, or from memory. No code from the model's repository is run.
+    """Load a model by alias, hub id or folder, or from memory. A repository's code is never run.
 
     Args:
         model: An alias such as "gpt2", a hub id such as "EleutherAI/pythia-70m", a folder, or a

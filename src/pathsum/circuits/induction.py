@@ -56,9 +56,9 @@ def behaviour(weights: Transformer, vocabulary: Vocabulary, seed: int) -> Behavi
 
 
 def _scores(pattern: Float[Tensor, "head pos pos"], period: int) -> Float[Tensor, "score head"]:
-    """The mean attention, in the second copy, to the token after the first copy's, and so on."""
-    distances = (period - 1, 1, period)
-    return torch.stack([pattern.diagonal(-back, 1, 2)[:, -period:].mean(-1) for back in distances])
+    """Mean attention at a set distance: in the second copy, or for `previous`, in both."""
+    looks = [(period - 1, period), (1, 2 * period - 1), (period, period)]
+    return torch.stack([pattern.diagonal(-back, 1, 2)[:, -last:].mean(-1) for back, last in looks])
 
 
 def _feeder(trace: Trace, head: Unit, period: int) -> tuple[Unit, float]:

@@ -38,7 +38,7 @@ def contrasts(batch: Batch, graph: Graph) -> Replacement:
 
 
 class Means:
-    """Each unit's mean over all prompts and positions. Position 0, being unlike the rest, has its own."""
+    """Each unit's mean over all prompts and positions. Position 0, unlike the rest, has its own."""
 
     def __init__(self, runs: Iterable[Replacement]) -> None:
         self._sums: dict[int, Tensor] = {}

@@ -10,7 +10,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter
 
 import pathsum
-from pathsum.cli import experiments, models, paths
+from pathsum.cli import experiments, models, pages, paths
 from pathsum.errors import PathsumError
 from pathsum.text import visible
 
@@ -24,6 +24,7 @@ app = App(
 )
 _COMMANDS: tuple[Callable[..., None], ...] = (
     *paths.COMMANDS,
+    *pages.COMMANDS,
     *experiments.COMMANDS,
     *models.COMMANDS,
 )

@@ -11,7 +11,8 @@ from typing import Annotated, Any, Literal
 from cyclopts import Group, Parameter
 
 import pathsum
-from pathsum.errors import PathsumError
+from pathsum.errors import PathsumError, need_extra
+from pathsum.files import FIGURES, check_output
 
 _MOST_INPUT_BYTES = 1 << 24
 
@@ -39,12 +40,20 @@ class Common:
         The precision of every computation: float32 or float64.
     json
         Print one JSON object, not tables.
+    figure
+        Also draw the result, in an .svg, .png or .pdf file.
     """
 
     revision: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
     device: str = "auto"
     dtype: str = "float32"
     json: Flag = False
+    figure: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.figure:
+            check_output(self.figure, *FIGURES)
+            need_extra("matplotlib", "figures", "Drawing a figure")
 
     @property
     def only_revision(self) -> str | None:
@@ -61,6 +70,8 @@ class Common:
         from pathsum.report import terminal
         from pathsum.report.result import blocks_of
 
+        if self.figure:
+            result.save(self.figure)
         if self.json:
             print(json.dumps(result.to_dict()))
         else:

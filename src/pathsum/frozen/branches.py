@@ -118,6 +118,12 @@ class Heads(Branch):
         weight = self.weights.output.weight.to(mixed.dtype).unflatten(0, (-1, self.width))
         return self.trace.out_norm.forward(mixed @ weight, at)
 
+    def output_norms(self) -> Float[Tensor, "head pos"]:
+        """The size of what each head would write if it attended wholly to each position."""
+        values = self.real_values().transpose(0, 1)
+        weight = self.weights.output.weight.to(values.dtype).unflatten(0, (-1, self.width))
+        return (values @ (weight @ weight.mT) * values).sum(-1).clamp(min=0).sqrt()
+
     def bias(self, at: At) -> Float[Tensor, "#pos d"] | None:
         weights = self.weights
         bias = None if weights.output_bias is None else weights.output_bias[None]

@@ -20,6 +20,13 @@ INPUT = Unit("input")
 TOKEN, POSITION, BIAS = PARTS = (Unit("token"), Unit("position"), Unit("bias"))
 
 
+def unit_named(name: str) -> Unit:
+    """The unit that prints as this name."""
+    if name[0] not in "LM":
+        return Unit(name)
+    return Unit("head" if name[0] == "L" else "mlp", *map(int, name[1:].split("H")))
+
+
 class Node(NamedTuple):
     """A unit at the position that it writes to."""
 

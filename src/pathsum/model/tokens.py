@@ -26,6 +26,7 @@ class Vocabulary:
     """
 
     template: ChatTemplate | None = None
+    reads_text = False
 
     def __init__(self, size: int, bos: int | None = None, names: Sequence[str] = ()) -> None:
         self.size = size
@@ -92,6 +93,8 @@ class Vocabulary:
 
 class Subwords(Vocabulary):
     """The vocabulary of a tokenizer."""
+
+    reads_text = True
 
     def __init__(self, tokenizer: Tokenizer, rows: int, bos: int | None) -> None:
         super().__init__(min(rows, tokenizer.get_vocab_size()), bos)

@@ -62,6 +62,22 @@ def grow(run: FrozenRun, all_paths: float, most: int) -> Family:
     return root
 
 
+def show_more(run: FrozenRun, family: Family, more: int) -> None:
+    """Show that many more of a family's members."""
+    wanted = len(family.shown) + more
+    if family.source is None and len(family.members or ()) < min(wanted, family.size or wanted):
+        family.size = 0
+        _open(run, [family], wanted)
+    known = set(map(_key, family.shown))
+    family.shown += [m for m in family.members or () if _key(m) not in known][:more]
+
+
+def _key(member: Family) -> object:
+    """The same before and after a member is opened and found to be one path."""
+    tail = member.tail
+    return tail and (tail.steps, tail.position, member.source if member.size == 0 else None)
+
+
 def _choose(root: Family, most: int) -> list[Family]:
     """Show the largest known members until there are `most` rows. Returns the families shown."""
     order = count()

@@ -56,7 +56,7 @@ def sum_result(subject: Subject, patterns: Sequence[Matching]) -> Result:
 
 
 def tree_result(subject: Subject, most: int) -> Result:
-    root = _nested(subject, grow(subject.run, subject.all_paths, most), None)
+    root = nested(subject, grow(subject.run, subject.all_paths, most), None)
     rows = [row for _, row in _flat(root, "", "") if not row.rows]
 
     def show(result: Result) -> Iterator[Block]:
@@ -74,8 +74,8 @@ def tree_result(subject: Subject, most: int) -> Result:
     return Result(leaves, facts | {"tree": root}, show)
 
 
-def _nested(subject: Subject, family: Family, parent: Family | None) -> Row:
-    members = [_nested(subject, member, family) for member in family.shown]
+def nested(subject: Subject, family: Family, parent: Family | None) -> Row:
+    members = [nested(subject, member, family) for member in family.shown]
     if family.has_others:
         members.append(Row(family.others_pattern, family.others, words="others", rows=[]))
     return Row(family.pattern, family.value, words=_words(subject, family, parent), rows=members)

@@ -1,7 +1,9 @@
 """The one shape that every answer has: rows, and some facts about them."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from pathsum.report.blocks import Block
@@ -49,15 +51,32 @@ class Result:
         rows: Iterable[Row],
         facts: Mapping[str, Any],
         show: Callable[["Result"], Iterable[Block]],
+        page: str | None = None,
     ) -> None:
         """A fact that costs a pass is given as a function, and worked out when it is first read."""
         self.rows = tuple(rows)
         self._facts = {"schema": SCHEMA, **facts}
         self._show = show
+        self._page = page
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data: what `--json` prints."""
-        return {key: _plain(getattr(self, key)) for key in (*self._facts, "rows")}
+        return {key: plain(getattr(self, key)) for key in (*self._facts, "rows")}
+
+    def to_pandas(self) -> Any:
+        """The rows as a data frame."""
+        return _module("exports").data_frame(self)
+
+    def figure(self, kind: str | None = None) -> Any:
+        """A matplotlib figure: flow, circuit, revisions, composition, loss, heads or bars."""
+        return _module("figures").draw(self, kind)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .json or .html file, or the figure as .svg, .png or .pdf."""
+        _module("exports").save(self, path)
+
+    def _repr_html_(self) -> str:
+        return _module("exports").notebook_html(self)
 
     def __getattr__(self, key: str) -> Any:
         facts = self.__dict__.get("_facts", {})
@@ -95,20 +114,25 @@ class Result:
     def __reduce__(self) -> tuple[Any, ...]:
         # Settle what is still to be worked out, so that a copy does not carry the model with it.
         facts = {key: getattr(self, key) for key in self._facts}
-        return Result, (self.rows, facts, partial(_settled, blocks_of(self)))
+        return Result, (self.rows, facts, partial(_settled, blocks_of(self)), self._page)
 
 
 def blocks_of(result: Result) -> list[Block]:
     return list(result._show(result))
 
 
+def _module(name: str) -> Any:
+    # These read results, so they cannot be imported before this class exists.
+    return import_module(f"{__package__}.{name}")
+
+
 def _settled(blocks: Sequence[Block], result: Result) -> Sequence[Block]:
     return blocks
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, Result):
         return value.to_dict()
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,77 @@
+"""The interactive page, as a file or live."""
+
+import sys
+from pathlib import Path
+
+from pathsum.cli.options import (
+    COMMON,
+    QUESTION,
+    Common,
+    Flag,
+    ModelName,
+    Output,
+    PromptText,
+    Question,
+)
+from pathsum.errors import PathsumError, check_count, need_extra
+from pathsum.files import check_output
+
+_FIRST_PROMPT = "When Mary and John went to the store, John gave a drink to"
+
+
+def view(
+    model: ModelName,
+    prompt: PromptText = "",
+    /,
+    *,
+    output: Output = None,
+    serve: Flag = False,
+    port: int = 0,
+    top: int = 30,
+    question: Question = QUESTION,
+    common: Common = COMMON,
+) -> None:
+    """The interactive page: one file that works offline, or live with --serve.
+
+    Parameters
+    ----------
+    output
+        The .html file to write. The default is paths.html.
+    serve
+        Serve the page on this machine, so that it can ask new questions.
+    port
+        The port to serve on. With 0, a free one is taken.
+    top
+        How many paths to draw.
+    """
+    if not serve:
+        file = check_output(output or Path("paths.html"), ".html")
+        result = question.expand(common.load(model), prompt).view(top)
+        result.save(file)
+        print(f"Wrote {file}. Open it in a browser.", file=sys.stderr)
+        if common.json or common.figure:
+            common.show(result)
+        return
+    if output or question.ids or question.target[1:] or question.versus[1:]:
+        raise PathsumError("--serve takes text, one target and one versus, and writes no file.")
+    for module in ("starlette", "uvicorn"):
+        need_extra(module, "serve", "Live mode")
+    from pathsum.cli import server
+    from pathsum.report.view import MOST_RIBBONS
+
+    check_count("top", top, MOST_RIBBONS)
+    loaded = common.load(model)
+    text = str(question.prompt(prompt)) or (
+        _FIRST_PROMPT if loaded._loaded.vocabulary.reads_text else "0"
+    )
+    first = {"prompt": text, "target": "".join(question.target), "versus": "".join(question.versus)}
+    options = {
+        "at": question.at,
+        "raw": question.raw,
+        "bos": not question.no_bos,
+        "chat": question.chat,
+    }
+    server.serve(lambda: server.Session(loaded, first | {"mlp": question.mlp}, top, options), port)
+
+
+COMMANDS = (view,)

@@ -1,0 +1,43 @@
+"""A result in other forms: HTML, a data frame, a figure or a file."""
+
+import json
+import os
+import warnings
+from html import escape
+from typing import Any
+
+from pathsum.errors import need_extra
+from pathsum.files import FIGURES, check_output, replacing
+from pathsum.report.figures import draw
+from pathsum.report.html import as_html
+from pathsum.report.result import Result, blocks_of
+
+
+def notebook_html(result: Result) -> str:
+    if result._page is None:
+        return as_html(blocks_of(result))
+    # In a frame of its own, so that several pages can share a notebook.
+    return (
+        '<iframe title="pathsum" style="width:100%;height:720px;border:0" allow="clipboard-write" '
+        f'sandbox="allow-scripts allow-downloads" srcdoc="{escape(result._page)}"></iframe>'
+    )
+
+
+def data_frame(result: Result) -> Any:
+    pandas = need_extra("pandas", "frames", "A data frame")
+    return pandas.json_normalize([dict(row) for row in result.to_dict()["rows"]])
+
+
+def save(result: Result, path: str | os.PathLike[str]) -> None:
+    file = check_output(path, ".html", ".json", *FIGURES)
+    suffix = file.suffix.lower()
+    with replacing(file) as temporary:
+        if suffix == ".json":
+            temporary.write_text(json.dumps(result.to_dict()), "utf-8")
+        elif suffix == ".html":
+            tables = f'<!doctype html><meta charset="utf-8">{as_html(blocks_of(result))}'
+            temporary.write_text(result._page or tables, "utf-8")
+        else:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+                draw(result, None).savefig(temporary, dpi=150)

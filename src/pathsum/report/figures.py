@@ -1,0 +1,228 @@
+"""Results as figures for papers. matplotlib is an extra, and its global state is left alone."""
+
+import re
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from pathsum.errors import PathsumError, check_choice, need_extra
+from pathsum.report.flow import flow_layout
+from pathsum.report.result import Result, Row
+from pathsum.text import quote, visible
+
+# Blue and vermilion stay apart under every common kind of colour blindness.
+UP, DOWN, QUIET = "#0072b2", "#c85200", "#5d6672"
+_EDGE_COLOURS = {"Q": "#cc79a7", "K": "#009e73", "V": UP, None: QUIET}
+_BARS, _EDGES, _LINES = 20, 40, 8
+
+Axes = Any
+
+
+def draw(result: Result, kind: str | None) -> Any:
+    """The first kind that suits the result, unless one is named."""
+    heads = sum(bool(_head(row.name)) for row in result)
+    suited: dict[str, tuple[bool, Callable[[Any, Result], None]]] = {
+        "flow": (hasattr(result, "proven"), _flow),
+        "circuit": (hasattr(result, "edges"), _circuit),
+        "revisions": (hasattr(result, "revisions"), _revisions),
+        "composition": (all("earlier" in row for row in result), _composition),
+        "loss": (all("gain" in row and "order" in row for row in result), _loss),
+        "heads": (heads > _BARS or (heads > 0 and kind == "heads"), _heads),
+        "bars": (True, _bars),
+    }
+    kinds = [name for name, (suits, _) in suited.items() if suits]
+    check_choice("kind of figure for this result", kind or kinds[0], kinds)
+    if not result.rows:
+        raise PathsumError("This result has no rows, so there is nothing to draw.")
+    need_extra("matplotlib", "figures", "Drawing a figure")
+    figure = import_module("matplotlib.figure").Figure(layout="constrained")
+    suited[kind or kinds[0]][1](figure, result)
+    for text in figure.findobj(import_module("matplotlib.text").Text):
+        text.set_parse_math(False)  # A token may hold dollar signs.
+    return figure
+
+
+def _flow(figure: Any, result: Result) -> None:
+    rest = result.matched - sum(row.value for row in result)
+    flow = flow_layout(result.rows, list(map(quote, result.tokens)), rest)
+    # A pixel of the layout is a point, so that a line's width is its ribbon's.
+    figure.set_layout_engine("none")
+    figure.set_size_inches(flow["width"] / 72, flow["height"] / 72)
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, flow["width"]), ylim=(flow["height"], 0))
+    axes.set_axis_off()
+    left, sea, others = flow["left"], flow["sea"], flow["rest"]
+
+    def box(x: float, y: float, width: float, height: float, colour: str, **more: Any) -> None:
+        axes.fill_between([x, x + width], y, y + height, color=colour, linewidth=0, **more)
+
+    def text(x: float, y: float, words: str, side: str = "left", **more: Any) -> None:
+        axes.text(x, y, words, ha=side, va="center", **{"size": 12} | more)
+
+    for index, band in enumerate(flow["bands"]):
+        box(0, band["y"], sea["x"], band["height"], "white" if index % 2 else "#f4f6f8")
+        text(left - 8, band["y"] + band["height"] / 2, band["label"], "right")
+        if band["position"] is not None:
+            text(4, band["y"] + band["height"] / 2, str(band["position"]), color=QUIET, size=10)
+    for column in flow["columns"]:
+        text(column["x"], 16, column["label"], "center", color=QUIET)
+    for ribbon in flow["ribbons"]:
+        colour = UP if ribbon["value"] > 0 else DOWN
+        style = {"linewidth": ribbon["width"], "alpha": 0.55, "solid_capstyle": "butt"}
+        axes.plot(*_curve(ribbon["points"]), color=colour, **style)
+    halo = [import_module("matplotlib.patheffects").withStroke(linewidth=3, foreground="white")]
+    for stop in flow["stops"]:
+        box(stop["x"] - 2, stop["y"], 4, max(stop["height"], 1), "black", zorder=3)
+        if stop["name"] != "token":
+            text(
+                stop["x"] + 5,
+                stop["y"] + stop["height"] / 2,
+                stop["name"],
+                size=11,
+                path_effects=halo,
+            )
+    box(
+        left, others["y"] - others["width"] / 2, sea["x"] - left, others["width"], QUIET, alpha=0.25
+    )
+    text(left - 8, others["y"], f"all others {rest:+.3f}", "right")
+    box(sea["x"], sea["y"], 6, sea["height"], "black", zorder=3)
+    text(sea["x"] + 10, sea["y"] + sea["height"] / 2, f"sum\n{result.matched:+.3f}")
+
+
+def _bars(figure: Any, result: Result) -> None:
+    rows = sorted(
+        (row for row in result if row.value is not None), key=lambda row: -abs(row.value)
+    )[:_BARS]
+    figure.set_size_inches(6.5, 1 + 0.24 * len(rows))
+    axes, values = _plain(figure.add_subplot()), [float(row.value) for row in rows]
+    axes.barh(range(len(rows)), values, color=[UP if value > 0 else DOWN for value in values])
+    axes.set_yticks(range(len(rows)), list(map(_label, rows)))
+    axes.invert_yaxis()
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_xlabel(visible(getattr(result, "target", "value")))
+
+
+def _heads(figure: Any, result: Result) -> None:
+    cells = {place: row.value for row in result if (place := _head(row.name))}
+    grid = np.full(np.max(list(cells), 0) + 1, np.nan)
+    for place, value in cells.items():
+        grid[place] = value
+    figure.set_size_inches(2 + 0.3 * grid.shape[1], 1.2 + 0.25 * len(grid))
+    axes, largest = figure.add_subplot(xlabel="head", ylabel="layer"), np.nanmax(abs(grid))
+    colours = import_module("matplotlib.colors").LinearSegmentedColormap.from_list(
+        "", [DOWN, "white", UP]
+    )
+    image = axes.imshow(grid, cmap=colours, vmin=-largest, vmax=largest, aspect="auto")
+    axes.set(xticks=range(grid.shape[1]), yticks=range(len(grid)))
+    figure.colorbar(image, label=getattr(result, "sort", "value"))
+
+
+def _composition(figure: Any, result: Result) -> None:
+    names = sorted(
+        {row[end] for row in result for end in ("earlier", "later")}, key=lambda n: _head(n) or ()
+    )
+    kinds, index = (
+        [k for k in "QKV" if any(r.kind == k for r in result)],
+        {n: i for i, n in enumerate(names)},
+    )
+    figure.set_size_inches(1 + 4 * len(kinds), 4.2)
+    ticks, top = range(0, len(names), max(1, len(names) // 12)), max(row.adjusted for row in result)
+    for axes, kind in zip(figure.subplots(1, len(kinds), squeeze=False)[0], kinds, strict=True):
+        grid = np.full((len(names), len(names)), np.nan)
+        for row in (row for row in result if row.kind == kind):
+            grid[index[row.earlier], index[row.later]] = row.adjusted
+        image = axes.imshow(
+            grid, cmap="Blues", vmin=0, vmax=max(top, 1e-9), interpolation="nearest"
+        )
+        axes.set(title=f"{kind}-composition", xlabel="later head", ylabel="earlier head")
+        axes.set_xticks(ticks, [names[n] for n in ticks], rotation=90, size=7)
+        axes.set_yticks(ticks, [names[n] for n in ticks], size=7)
+    figure.colorbar(image, label="score less baseline")
+
+
+def _loss(figure: Any, result: Result) -> None:
+    axes = _plain(figure.add_subplot(xlabel="highest order kept", ylabel="loss (nats)"))
+    losses = [result.baseline, *(row.value for row in result)]
+    axes.plot(losses, "o-", color=UP)
+    axes.axhline(result.total, color=QUIET, linestyle="--", label="the real model")
+    axes.set_xticks(range(len(losses)), ["none", *(str(row.order) for row in result)])
+    axes.legend(frameon=False)
+
+
+def _revisions(figure: Any, result: Result) -> None:
+    axes = _plain(figure.add_subplot(xlabel="revision", ylabel="share of all paths"))
+    tables = [{(row.question, row.name): row.value for row in one} for one in result.results]
+    wholes = [one.total - one.constant or np.nan for one in result.results]
+    for row in ([row for row in result if row.question == "sum"] or result.rows)[:_LINES]:
+        values = [table.get((row.question, row.name), np.nan) for table in tables]
+        axes.plot(np.divide(values, wholes), "o-", label=_label(row))
+    axes.set_xticks(range(len(tables)), list(map(visible, result.revisions)))
+    axes.legend(frameon=False)
+
+
+def _circuit(figure: Any, result: Result) -> None:
+    edges = result.edges[:_EDGES]
+    levels: dict[float, list[str]] = {}
+    for name in dict.fromkeys(end for edge in edges for end in (edge.sender, edge.receiver)):
+        layer = re.match(r"[LM](\d+)", name)
+        depth = int(layer[1]) + (name[0] == "M") / 2 if layer else -1 if name == "input" else np.inf
+        levels.setdefault(depth, []).append(name)
+    # Levels are staggered, so that an edge seldom passes behind a node that it has no part in.
+    places = {
+        name: ((n + 0.5) / len(names) + (y * 0.37 % 1 - 0.5) * 0.7 / len(names), y)
+        for y, (_, names) in enumerate(sorted(levels.items()))
+        for n, name in enumerate(names)
+    }
+    figure.set_size_inches(7, 1.2 + 0.5 * len(levels))
+    axes = figure.add_subplot(xlim=(0, 1))
+    axes.set_axis_off()
+    for edge in reversed(edges):
+        ys, xs = _curve([places[edge.sender][::-1], places[edge.receiver][::-1]])
+        width, dashes = (
+            0.6 + 5 * abs(edge.value / (edges[0].value or 1)),
+            "-" if edge.value > 0 else "--",
+        )
+        axes.plot(xs, ys, dashes, color=_EDGE_COLOURS[edge.kind], linewidth=width, alpha=0.7)
+    for name, place in places.items():
+        axes.text(
+            *place,
+            name,
+            ha="center",
+            va="center",
+            size=9,
+            bbox={"boxstyle": "round", "fc": "white"},
+        )
+    for kind, colour in _EDGE_COLOURS.items():
+        axes.plot([], color=colour, label=f"into {kind or 'an MLP or the logits'}")
+    axes.plot([], "--", color=QUIET, label="negative")
+    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=8)
+    axes.set_title(
+        f"The {len(edges)} strongest of {len(result.edges):,} edges (estimated)", size=10
+    )
+
+
+def _curve(points: Sequence[Sequence[float]]) -> tuple[Any, Any]:
+    """The page's curve: level at each point, with one bend each way between."""
+    t = np.linspace(0, 1, 60)
+    along, across = 1.5 * t - 1.5 * t**2 + t**3, 3 * t**2 - 2 * t**3
+    pieces = [
+        (a[0] + (b[0] - a[0]) * along, a[1] + (b[1] - a[1]) * across) for a, b in pairwise(points)
+    ]
+    return np.concatenate([x for x, _ in pieces]), np.concatenate([y for _, y in pieces])
+
+
+def _plain(axes: Axes) -> Axes:
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _label(row: Row) -> str:
+    token = row.get("token")
+    return visible(row.name)[:60] + (f" {quote(token)}" if isinstance(token, str) else "")
+
+
+def _head(name: str) -> tuple[int, int] | None:
+    match = re.fullmatch(r"L(\d+)H(\d+)(@[^ ]*)?", name)
+    return (int(match[1]), int(match[2])) if match else None

@@ -1,0 +1,124 @@
+"""Files of prompts, as people and spreadsheets save them."""
+
+import json
+
+import pytest
+
+from pathsum import PathsumError
+from pathsum.datasets.prompts import read_prompts
+
+CLEAN = 'prompt,target,versus\n"Zoë met Mary, and then", Mary, John\n"Say ""hi""\nto", Tom, Dan\n'
+EXPECTED = [
+    ("Zoë met Mary, and then", (" Mary",), (" John",)),
+    ('Say "hi"\nto', (" Tom",), (" Dan",)),
+]
+RECORDS = [{"prompt": p, "target": t[0], "versus": v[0]} for p, t, v in EXPECTED]
+VARIANTS = {
+    "clean.csv": CLEAN.encode(),
+    "mark.csv": CLEAN.encode("utf-8-sig"),
+    "utf16.csv": CLEAN.encode("utf-16"),
+    "utf16be.csv": CLEAN.encode("utf-16-be"),
+    "windows.CSV": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "semicolons.csv": (
+        "sep=;\n" + CLEAN.replace(",", ";").replace("Mary; and", "Mary, and")
+    ).encode(),
+    "tabs.txt": CLEAN.replace(",", "\t").replace("Mary\t and", "Mary, and").encode("utf-16"),
+    "headers.csv": CLEAN.replace("prompt,target,versus", " Prompt , TARGET,Versus,").encode(),
+    "title.csv": ("My prompts,,\n\n" + CLEAN.replace("John\n", "John\n,,\n\n")).encode(),
+    "stripped.csv": CLEAN.replace(", Mary, John", ",Mary,John ")
+    .replace(", Tom, Dan", ",Tom,Dan")
+    .encode(),
+    "list.json": json.dumps(RECORDS).encode("utf-8-sig"),
+    "lines.jsonl": "\r\n\r\n".join(map(json.dumps, RECORDS)).encode(),
+    "lines.json": "\n".join(map(json.dumps, RECORDS)).encode(),
+}
+
+
+def read(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_prompts(tmp_path / name, restore_spaces=True)
+
+
+def said(prompts):
+    return [(example.prompt, example.target, example.versus) for example in prompts.examples]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_way_of_saving_gives_the_clean_files_prompts(tmp_path, name):
+    prompts = read(tmp_path, name, VARIANTS[name])
+    assert (said(prompts), prompts.skipped) == (EXPECTED, [])
+    assert ("given one" in " ".join(prompts.notes)) == (name == "stripped.csv")
+
+
+def test_the_rule_for_a_stripped_space(tmp_path):
+    rows = 'a,b\n"1, 2,",3\nto 17,33\na ,b\na,.\na,#46\n'
+    targets = [
+        example.target[0] for example in read(tmp_path, "a.csv", "prompt,target\n" + rows).examples
+    ]
+    assert targets == [" b", " 3", "33", "b", ".", "#46"]
+
+
+def test_plain_text_is_a_prompt_a_line(tmp_path):
+    prompts = read(tmp_path, "a.txt", 'One, two\r\n\r\n"Three\r\n')
+    assert [(example.line, example.prompt) for example in prompts.examples] == [
+        (1, "One, two"),
+        (3, '"Three'),
+    ]
+
+
+def test_the_layouts_of_other_tools(tmp_path):
+    (mib,) = read(
+        tmp_path, "a.csv", ",clean,corrupted,correct_idx,incorrect_idx\n0,a b,a c,5335,1757.0\n"
+    ).examples
+    assert (mib.prompt, mib.contrast, mib.target, mib.versus) == ("a b", "a c", (5335,), (1757,))
+    year, token = read(
+        tmp_path, "a.csv", "clean,corrupted,label\nfrom 1732 to 17,x,32\nThe keys,x,389\n"
+    ).examples
+    assert (year.target[0], year.versus[-1], len(year.target), token.target) == (
+        "33",
+        "32",
+        67,
+        (389,),
+    )
+    record = {"clean": "a", "corrupt": "b", "answers": [" x", " y"], "wrong_answers": [" z"]}
+    (auto,) = read(tmp_path, "a.json", json.dumps({"seq_labels": [], "prompts": [record]})).examples
+    assert (auto.contrast, auto.target, auto.versus) == ("b", (" x", " y"), (" z",))
+    fact = {
+        "prompt": "{} is in",
+        "subject": "Rome",
+        "target_true": {"str": "Italy"},
+        "target_new": {"str": "Peru"},
+    }
+    facts = read(tmp_path, "a.json", json.dumps([{"requested_rewrite": fact}]))
+    assert said(facts) == [("Rome is in", (" Italy",), (" Peru",))]
+
+
+def test_a_bad_row_is_reported_with_its_line_and_costs_no_other(tmp_path):
+    prompts = read(tmp_path, "a.csv", 'prompt,target\na,b\n"open,b\nc,d\ne,f,g\n,h\n"i",j\n')
+    assert [example.prompt for example in prompts.examples] == ["a", "c", "i"]
+    assert [(line, cause.split()[1]) for line, cause in prompts.skipped] == [
+        (3, "quotes"),
+        (5, "has"),
+        (6, "has"),
+    ]
+    prompts = read(
+        tmp_path, "a.jsonl", '{"prompt": "a"}\n{"prompt"\n7\n{"prompt": "b", "target": {}}\n"c"\n'
+    )
+    assert ([e.line for e in prompts.examples], [line for line, _ in prompts.skipped]) == (
+        [1, 5],
+        [2, 3, 4],
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "question,reply\na,b", "no column of prompts"),
+        ("a.csv", "prompt,Prompt\na,b", "twice"),
+        ("a.json", '[{"prompt": "a"', "not valid JSON"),
+        ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
+    ],
+)
+def test_a_file_that_cannot_be_used_says_why(tmp_path, name, content, message):
+    with pytest.raises(PathsumError, match=message):
+        read(tmp_path, name, content)
