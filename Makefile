@@ -3,7 +3,7 @@ BIN = .venv/bin
 PEERS = .venv-peers4/installed .venv-peers3/installed
 PROMPT = "When Mary and John went to the store, John gave a drink to"
 
-.PHONY: demo test lint test-peers bench
+.PHONY: demo test lint lint-page wheel picture test-peers bench
 
 demo: .venv/installed
 	$(BIN)/pathsum explain gpt2 $(PROMPT) --target " Mary" --versus " John"
@@ -16,6 +16,15 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-page:
+	npx --yes @biomejs/biome@2.6.11 ci src/pathsum/report/page
+
+wheel: .venv/installed
+	$(BIN)/python tests/check_wheel.py
+
+picture: .venv/installed
+	$(BIN)/pathsum explain gpt2 $(PROMPT) --target " Mary" --versus " John" --top 24 --figure docs/paths.png
 
 # TransformerLens 4 and 3 share a name, so each has an environment of its own.
 test-peers: $(PEERS)

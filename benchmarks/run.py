@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-NAMES = ("startup", "speed", "recall", "weights", "circuits", "files", "memory", "large")
+NAMES = ("startup", "speed", "recall", "weights", "circuits", "files", "page", "memory", "large")
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

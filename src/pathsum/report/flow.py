@@ -27,10 +27,11 @@ def flow_layout(paths: Sequence[Row], words: Sequence[str], rest: float) -> dict
     for path, route in zip(paths, routes, strict=True):
         for stop in route:
             loads[stop] += abs(path.value)
+    direct = {route[0][1] for route in routes if len(route) == 1}
     sea = sum(abs(path.value) for path in paths) + abs(rest)
     scale = 0.6 * HEIGHT / (sea or 1)
     while True:
-        tops, bands, bottom = _lanes(loads, words, scale)
+        tops, bands, bottom = _lanes(loads, words, scale, direct)
         if bottom + max(abs(rest) * scale, _LINE) + 20 <= HEIGHT or scale * sea < 0.2 * HEIGHT:
             break
         scale *= 0.95
@@ -94,7 +95,7 @@ def _column(name: str) -> tuple[int, bool]:
 
 
 def _lanes(
-    loads: dict[Stop, float], words: Sequence[str], scale: float
+    loads: dict[Stop, float], words: Sequence[str], scale: float, direct: set[int]
 ) -> tuple[dict[Stop, float], list[dict[str, Any]], float]:
     """The top of each stop, the band of each token, and where the bands end."""
     at: dict[int, list[Stop]] = defaultdict(list)
@@ -115,9 +116,11 @@ def _lanes(
         ]
         heights = [max(loads[stop] * scale + _GAP, _LANE) for stop in steps]
         source = loads.get(("token", position), 0.0) * scale
-        height = max(_LINE, source + _GAP, sum(heights))
-        tops["token", position] = y + (height - source) / 2
-        lane = y + (height - sum(heights)) / 2
+        # A direct path runs the whole width, so its token takes a lane below the steps.
+        below = (source + _GAP) * (position in direct)
+        height = max(_LINE, source + _GAP, sum(heights) + below)
+        tops["token", position] = y + (height - below if below else (height - source) / 2)
+        lane = y + (height - below - sum(heights)) / 2
         for stop, lane_height in zip(steps, heights, strict=True):
             tops[stop] = lane + (lane_height - loads[stop] * scale) / 2
             lane += lane_height

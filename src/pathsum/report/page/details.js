@@ -17,8 +17,13 @@ function show(title, pattern, isChosen, ...children) {
     copy.textContent = "Copied";
   });
   const bar = element("div", { class: "bar" }, code, copy);
-  byId("details").replaceChildren(element("h2", {}, ...title), bar, element("div", {}, ...children));
-  byId("details").parentNode.scrollTop = 0;
+  byId("details").replaceChildren(
+    element("h2", {}, ...title),
+    bar,
+    element("div", {}, ...children),
+  );
+  byId("details").scrollTop = 0;
+  byId("details").scrollIntoView({ block: "nearest" });
   highlight(isChosen);
 }
 
@@ -74,7 +79,7 @@ function chooseUnit(name, position) {
   const why = element("div");
   if (head?.why && to === head.look[0]) why.append(tables(head.why));
   else if (head && data.live) answer(why, "why", { head: name, to });
-  else if (head) why.append(aside(`For why it looks there: pathsum attention … ${name} --to ${to}`));
+  else if (head) why.append(aside("For why it looks there, use live mode or pathsum attention."));
   show(
     [number(data.writers[name]), `${name} as the last writer`],
     head || data.mlp !== "carry" ? `... > ${name} > ...` : `${name} is part of the wire`,
@@ -94,10 +99,20 @@ function patternRows(head) {
 function drawPatterns(head) {
   const plain = patternRows(head);
   const largest = Math.max(...head.norms) || 1;
-  const weighted = plain.map((row) => row.map((weight, from) => (weight * head.norms[from]) / largest));
-  const readout = aside(head.whole ? "Rows read; columns are read." : "The row that is read.");
+  const weighted = plain.map((row) =>
+    row.map((weight, from) => (weight * head.norms[from]) / largest),
+  );
+  const readout = aside(
+    head.whole
+      ? "Each row is a position that reads. Point at a cell for its weight."
+      : "The row that is read.",
+  );
   const figure = (rows, caption) => {
-    const canvas = element("canvas", { width: data.words.length, height: rows.length, role: "img" });
+    const canvas = element("canvas", {
+      width: data.words.length,
+      height: rows.length,
+      role: "img",
+    });
     const context = canvas.getContext("2d");
     const most = Math.max(...rows.map((row) => Math.max(...row))) || 1;
     context.fillStyle = colour("ink");
@@ -118,6 +133,6 @@ function drawPatterns(head) {
     };
     return element("figure", {}, canvas, element("figcaption", {}, caption));
   };
-  const both = [figure(plain, "Attention"), figure(weighted, "Times the size of what is moved")];
+  const both = [figure(plain, "Attention"), figure(weighted, "Value-weighted")];
   return element("div", {}, element("div", { class: "patterns" }, ...both), readout);
 }

@@ -1,0 +1,46 @@
+"""the saved page for GPT-2: its size, the time to make it, and the slowest click"""
+
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+import pathsum
+
+from harness import MARY, pathsum_process, prompt_ids, ratio, report
+
+# From a click to the next frame, for the first few of each kind of thing.
+_CLICKS = """async () => {
+  const times = [];
+  for (const kind of [".ribbon", "#flow g[role=button]", "#heat button", "#tokens button", ".pick"]) {
+    for (const item of [...document.querySelectorAll(kind)].slice(0, 5)) {
+      const start = performance.now();
+      item.dispatchEvent(new MouseEvent("click"));
+      await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+      times.push(performance.now() - start);
+    }
+  }
+  return Math.max(...times);
+}"""
+
+
+def main() -> None:
+    model = pathsum.load("gpt2")
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        file = Path(folder) / "page.html"
+        pairs = [
+            pathsum_process("view", "gpt2", MARY, "-o", file)[0] / pathsum_process("explain", "gpt2", MARY)[0]
+            for _ in range(3)
+        ]
+        report("15 tokens: the view command", f"{statistics.median(pairs):.2f} of explain's time")
+        times, _ = ratio(lambda: model.expand(MARY).view(), lambda: str(model.expand(MARY).explain()), 3)
+        report("15 tokens: the same, with the model loaded", f"{times:.2f} of explain's time")
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        for length in (15, 200):
+            model.expand(prompt_ids("openai-community/gpt2", length)).view().save(file)
+            page = browser.new_page(viewport={"width": 1366, "height": 768})
+            page.goto(file.as_uri())
+            size, slowest = file.stat().st_size / 1e6, page.evaluate(_CLICKS)
+            report(f"{length} tokens", f"{size:.2f} MB", f"slowest click {slowest:.0f} ms")
