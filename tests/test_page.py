@@ -155,7 +155,7 @@ def test_odd_tokens_are_text(page, gpt2, tmp_path):
     paths = odd_model().expand(" ".join(ODD))
     opened(page, paths.view(), tmp_path)
     assert page.locator("#tokens button").all_inner_texts() == [*ODD[:4], "\\u001b[2J", "$a$"]
-    page.locator("#flow").get_by_text("L1H0").first.click()
+    page.locator("#flow").get_by_text("L1H0", exact=True).first.click()
     assert page.locator("img").count() == 0
     opened(page, paths.split("token"), tmp_path)
     expect(page.locator("table")).to_contain_text("<img/src=x>")
@@ -191,9 +191,10 @@ def address(folder_of):
 
 def test_clicking_through_live_mode(page, address, tiny_model):
     model, details = tiny_model("gpt2-deep"), page.locator("#details")
-    paths = model.expand(tiny.IDS, 7, mlp="step")
+    prompt = "3 17 5 11"
+    paths = model.expand(prompt, 7, mlp="step")
     page.goto(address)
-    page.get_by_label("Prompt").fill("3 17 5 11")
+    page.get_by_label("Prompt").fill(prompt)
     page.get_by_label("Target").fill("7")
     page.get_by_label("MLPs").select_option("step")
     page.get_by_role("button", name="Explain").click()
@@ -221,7 +222,7 @@ def test_clicking_through_live_mode(page, address, tiny_model):
     page.locator("#heat").get_by_label("L1H1:").click()
     expect(details).to_contain_text("That margin")
     details.get_by_text("Zero L1H1").click()
-    expect(details).to_contain_text(f"{model.patch(tiny.IDS, 'L1H1', target=7)[0].after:+.3f}")
+    expect(details).to_contain_text(f"{model.patch(prompt, 'L1H1', target=7)[0].after:+.3f}")
 
 
 def test_the_server_answers_only_its_own_page(address):

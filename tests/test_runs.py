@@ -180,9 +180,7 @@ def test_revisions_are_run_in_turn(hub, tmp_path):  # noqa: F811
 
 
 def started(stack, *arguments):
-    process = subprocess.Popen(
-        [sys.executable, "-m", *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
+    process = subprocess.Popen([sys.executable, "-m", *arguments])
     stack.callback(process.wait)
     stack.callback(process.kill)
     return process

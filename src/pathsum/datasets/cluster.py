@@ -37,15 +37,18 @@ def spread(
     """Each chunk's number and result, as they finish. Only a few are ever waiting."""
     distributed = need_extra("distributed", "cluster", "Running on a cluster")
     waiting, chunks = dict[Any, int](), iter(chunks)
+    finished = distributed.as_completed(loop=client.loop)
     try:
         while True:
             room = _WAITING_PER_THREAD * max(1, sum(client.nthreads().values())) - len(waiting)
             for number, work in islice(chunks, max(room, 0)):
-                waiting[client.submit(function, work, pure=False)] = number
+                future = client.submit(function, work, pure=False)
+                waiting[future] = number
+                finished.add(future)
             if not waiting:
                 return
-            for future in distributed.wait(list(waiting), return_when="FIRST_COMPLETED").done:
-                yield waiting.pop(future), future.result()
+            future = next(finished)
+            yield waiting.pop(future), future.result()
     except (distributed.KilledWorker, distributed.CancelledError, OSError) as error:
         raise PathsumError(
             f"The cluster failed ({type(error).__name__}). Check that its scheduler is up and its "

@@ -14,18 +14,21 @@ from dataclasses import dataclass, field
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
-from torch.nn import functional
 
 # The positions that the rows of a tensor stand at: its second axis from the end runs along them.
 At = slice | Int[Tensor, "_"]
 EVERYWHERE = slice(None)
 
 _WIDENED_AT_ONCE = 1 << 22
+_FEW_ROWS, _LARGE_WEIGHT = 128, 1 << 16
 
 
 def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "*batch n"]:
     """x @ weight in the precision of x. A narrower weight is widened a piece at a time."""
     if weight.dtype == x.dtype:
+        few = 0 < x.numel() <= _FEW_ROWS * len(weight) and weight.numel() >= _LARGE_WEIGHT
+        if few and x.is_cpu and torch.get_num_threads() > 1:
+            return _by_thread(x.reshape(-1, len(weight)), weight).view(*x.shape[:-1], -1)
         return x @ weight
     # Cut across the axis that is outermost in memory, so that each piece is contiguous.
     if weight.stride(0) == 1:
@@ -36,6 +39,23 @@ def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[
     for part, piece in zip(x.split(step, -1), weight.split(step), strict=True):
         total += part @ piece.to(x.dtype)
     return total
+
+
+def _by_thread(x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "rows n"]:
+    """Each thread takes one stretch of the weight's memory.
+
+    With few rows, the time goes on reading the weight, and the BLAS does not share that out well.
+    """
+    threads = torch.get_num_threads()
+    if weight.stride(0) != 1:
+        if len(weight) % threads:
+            return x @ weight
+        parts = x.unflatten(1, (threads, -1)).transpose(0, 1)
+        return torch.bmm(parts, weight.unflatten(0, (threads, -1))).sum(0)
+    even = weight.shape[1] - weight.shape[1] % threads
+    slabs = weight[:, :even].unflatten(1, (threads, even // threads)).transpose(0, 1)
+    parts = torch.bmm(x.expand(threads, -1, -1), slabs)
+    return torch.cat([*parts, x @ weight[:, even:]], 1)
 
 
 def clamp_gate(x: Float[Tensor, "*shape"], limit: float) -> Float[Tensor, "*shape"]:
@@ -50,8 +70,6 @@ class Linear:
     _offsets: dict[object, Tensor] = field(default_factory=dict, repr=False)
 
     def affine(self, x: Float[Tensor, "*batch m"]) -> Float[Tensor, "*batch n"]:
-        if self.weight.dtype == x.dtype:
-            return functional.linear(x, self.weight.T, self.bias)
         y = self.forward(x)
         return y if self.bias is None else y.add_(self.bias)
 
