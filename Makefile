@@ -8,8 +8,9 @@ PROMPT = "When Mary and John went to the store, John gave a drink to"
 demo: .venv/installed
 	$(BIN)/pathsum explain gpt2 $(PROMPT) --target " Mary" --versus " John"
 
+# Most tests are too small to use a second thread, so two run at a time.
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -31,11 +31,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         file = Path(folder) / "page.html"
         pairs = [
-            pathsum_process("view", "gpt2", MARY, "-o", file)[0] / pathsum_process("explain", "gpt2", MARY)[0]
+            pathsum_process("view", "gpt2", MARY, "-o", file)[0]
+            / pathsum_process("explain", "gpt2", MARY)[0]
             for _ in range(3)
         ]
         report("15 tokens: the view command", f"{statistics.median(pairs):.2f} of explain's time")
-        times, _ = ratio(lambda: model.expand(MARY).view(), lambda: str(model.expand(MARY).explain()), 3)
+        times, _ = ratio(
+            lambda: model.expand(MARY).view(), lambda: str(model.expand(MARY).explain()), 3
+        )
         report("15 tokens: the same, with the model loaded", f"{times:.2f} of explain's time")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         for length in (15, 200):

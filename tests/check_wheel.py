@@ -1,4 +1,4 @@
-"""Build a wheel, install it with no extras in an empty environment, and use it away from the checkout."""
+"""Build a wheel, install it with no extras in an empty environment, and use it there."""
 
 import json
 import subprocess
@@ -21,7 +21,14 @@ with tempfile.TemporaryDirectory() as name:
     run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT)
     venv.create(folder / "env", with_pip=True)
     scripts = folder / "env" / "bin"
-    run(scripts / "pip", "install", "--no-compile", "-c", ROOT / "constraints.txt", *folder.glob("*.whl"))
+    run(
+        scripts / "pip",
+        "install",
+        "--no-compile",
+        "-c",
+        ROOT / "constraints.txt",
+        *folder.glob("*.whl"),
+    )
     question = ["distilgpt2", "I like green tea, so I drink green"]
     answer = json.loads(run(scripts / "pathsum", "explain", *question, "--json").stdout)
     assert answer["prediction"]["name"] == " tea"

@@ -86,6 +86,7 @@ def test_a_prompt_can_come_from_standard_input(shell, gpt2, monkeypatch, encodin
         (["explain", "MODEL", IDS, "--tpo", "1"], "--tpo"),
         (["sum", "MODEL", IDS], "no pattern"),
         (["sum", "nowhere", IDS, "input >"], "column 8"),
+        (["run", "MODEL", "a.txt", "--ids"], "one prompt"),
         (["info", "MODEL", "--length", "33"], "from 1 to 32"),
     ],
 )

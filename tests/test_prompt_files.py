@@ -28,6 +28,7 @@ VARIANTS = {
     "stripped.csv": CLEAN.replace(", Mary, John", ",Mary,John ")
     .replace(", Tom, Dan", ",Tom,Dan")
     .encode(),
+    "fenced.csv": f"```csv\n{CLEAN}```\n".encode(),
     "list.json": json.dumps(RECORDS).encode("utf-8-sig"),
     "lines.jsonl": "\r\n\r\n".join(map(json.dumps, RECORDS)).encode(),
     "lines.json": "\n".join(map(json.dumps, RECORDS)).encode(),
@@ -122,3 +123,18 @@ def test_a_bad_row_is_reported_with_its_line_and_costs_no_other(tmp_path):
 def test_a_file_that_cannot_be_used_says_why(tmp_path, name, content, message):
     with pytest.raises(PathsumError, match=message):
         read(tmp_path, name, content)
+
+
+def test_spaces_after_the_delimiters_are_not_text_if_the_header_has_them(tmp_path):
+    prompts = read(tmp_path, "a.csv", 'id, prompt, target\n1, "a, b", c\n2, d, e\n')
+    assert said(prompts) == [("a, b", (" c",), ()), ("d", (" e",), ())]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "note"),
+    [("a b ", "ends with a space"), ("a\xa0b", "no-break"), ("e\u0301", "accent")],
+)
+def test_what_is_hard_to_see_is_kept_and_noted(tmp_path, prompt, note):
+    prompts = read(tmp_path, "a.txt", f"plain\n{prompt}\n")
+    assert prompts.examples[1].prompt == prompt
+    assert [note in text and "line 2" in text for text in prompts.notes] == [True]

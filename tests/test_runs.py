@@ -196,7 +196,7 @@ def wait_until(condition):
 def test_a_killed_run_resumes_on_a_cluster_that_then_loses_a_worker(shell, folder_of, tmp_path):
     from distributed import Client
 
-    (tmp_path / "in.json").write_text(json.dumps(prompts(1000)))
+    (tmp_path / "in.json").write_text(json.dumps(prompts(640)))
     words = [
         "run",
         str(folder_of("gpt2")),

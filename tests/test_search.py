@@ -57,20 +57,22 @@ def test_the_bounds_are_the_sum_of_squares_of_all_beginnings(tiny_model, monkeyp
     run = subject.run
     branch = [branch for branch in run.steps if branch.units[0].kind == "head"][-1]
     worth = torch.randn(1, 2, branch.width, generator=torch.Generator().manual_seed(0)).double()
-    expected = torch.zeros(run.length, 2, dtype=torch.float64)
+    expected, anywhere = torch.zeros(2, run.length, 2, dtype=torch.float64)
     arriving = merged(beginnings(run.trace, view, run.target.layer - 1))
     for path, vector in arriving.items():
         if ">" in path or not path.startswith("input"):
             j = int(path.rpartition("@")[2])
-            expected[j] += (branch.values(vector[None], slice(j, j + 1)) * worth).sum(-1)[0] ** 2
+            values = branch.values(vector[None], slice(j, j + 1))[0]
+            expected[j] += (values * worth[0]).sum(-1) ** 2
+            anywhere[j] += values.square().sum(-1) * worth[0].square().mean(-1)
     monkeypatch.setattr(bounds, "PROBES", 4000)
     monkeypatch.setattr(bounds, "WIDENING", 1)
     monkeypatch.setattr(bounds, "_BLOCK", 5)
     wanted = torch.ones(1, run.length, dtype=torch.bool)
     assert expected.min() > 0
-    for kind, tolerance in ((bounds.Moments, 1e-9), (bounds.Probes, 0.15)):
+    for kind, added, tolerance in ((bounds.Moments, 0, 1e-9), (bounds.Probes, anywhere, 0.15)):
         squares = kind(run, subject.everything).squares(branch, worth, wanted)[0, 0]
-        torch.testing.assert_close(squares, expected, rtol=tolerance, atol=0)
+        torch.testing.assert_close(squares, expected + added, rtol=tolerance, atol=0)
 
 
 def test_the_fast_search_is_seeded_and_does_not_claim_a_proof(tiny_model):
@@ -97,3 +99,12 @@ def test_a_proof_that_cannot_fit_is_refused_with_a_length_that_would(gpt2, monke
     paths = gpt2.expand(list(range(200)))
     with pytest.raises(pathsum.PathsumError, match=r"A proof on 200 tokens.*Leave out --prove"):
         paths.top(prove=True)
+
+
+def test_one_proof_serves_every_token_of_an_answer(tiny_model, monkeypatch):
+    model = tiny_model("gpt2")
+    first, second = model.expand_answer(tiny.IDS[:2], tiny.IDS[2:])
+    expected = merged(every_path(model.expand(tiny.IDS, tiny.IDS[3], at=2), "carry"))
+    first.top(prove=True)
+    monkeypatch.setattr(bounds.Moments, "__init__", None)
+    assert_largest(second.top(9, prove=True), expected, 9)

@@ -107,20 +107,15 @@ def logit_aim(model: Loaded, position: int, tokens: list[int], versus: list[int]
             f"Both sides are {_logit_words(model, tokens)}, so every path would be zero. "
             "Choose a different target or versus."
         )
-    less = (
-        f" minus {_logit_words(model, versus)}"
-        if versus
-        else ""
-        if raw
-        else " minus the mean logit"
-    )
+    words = _logit_words(model, tokens)
+    if versus or not raw:
+        words += f" minus {_logit_words(model, versus) if versus else 'the mean logit'}"
     target = partial(logit_target, position=position, tokens=tokens, versus=versus, raw=raw)
 
     def of_logits(logits: Tensor) -> float:
         subtracted = logits[versus].mean() if versus else 0 if raw else logits.mean()
         return float(logits[tokens].mean() - subtracted)
 
-    words = _logit_words(model, tokens) + less
     return Aim(words, target, of_logits=of_logits if model.weights.softcap else None)
 
 

@@ -109,22 +109,18 @@ class Experiment:
         )
         if output:
             write_circuit(output, weights, graph, mask, by_position.sum(0))
-        facts = self._facts(total, ablation) | {
-            "kept": value,
-            "empty": empty,
-            "faithfulness": share,
-        }
-        facts |= {"path_sum": float(own), "curve": curve}
+        facts = self._facts(total, ablation) | {"kept": value, "empty": empty}
+        facts |= {"faithfulness": share, "path_sum": float(own), "curve": curve}
         return circuit_result(facts, Scored(graph, by_position, mask))
 
     def _ladder(self, scores: Tensor, size: int | None) -> Iterator[Tensor]:
         """The circuit of the size given, or else ever larger ones."""
         growing, edges = discovery.grow(self.graph, scores), list[tuple[int, int]]()
-        while more := list(
-            islice(growing, (size or max(_FEWEST_EDGES, 2 * len(edges))) - len(edges))
-        ):
+        wanted = size or _FEWEST_EDGES
+        while more := list(islice(growing, wanted - len(edges))):
             edges += more
             yield discovery.mask_of(self.graph, edges)
+            wanted = size or 2 * wanted
 
     def _make_contrasts(self) -> None:
         weights, vocabulary = self.model.weights, self.model.vocabulary
@@ -179,12 +175,9 @@ class Experiment:
         weights, longest = self.model.weights, max(len(case.ids) for case in self.cases)
         vectors = edges * 4 * (len(self.graph.receivers) + len(self.graph.senders))
         rows = max(longest, min(_ROWS, 4 * longest * len(self.cases)))
-        memory = rows * vectors * weights.width * weights.dtype.itemsize + 3 * weights.run_bytes(
-            longest
-        )
-        Cost(0, memory, weights.device).check(
-            f"This experiment on {longest:,} tokens", "Use shorter prompts."
-        )
+        memory = rows * vectors * weights.width * weights.dtype.itemsize
+        cost = Cost(0, memory + 3 * weights.run_bytes(longest), weights.device)
+        cost.check(f"This experiment on {longest:,} tokens", "Use shorter prompts.")
 
     def _facts(self, total: float, ablation: str) -> dict[str, Any]:
         case = self.cases[0]
@@ -209,10 +202,8 @@ def sites_of(model: Loaded, texts: Sequence[str], keep: Path | None, *, each: bo
         sites = [one for site in sites for one in one_by_one(site)]
     if keep:
         sites.append(Site(f"all but {keep.name}", keep=read_circuit(keep, model.weights, graph)))
-    if (
-        not all(site.nodes or site.edges or site.path or site.keep is not None for site in sites)
-        or not sites
-    ):
+    filled = [site.nodes or site.edges or site.path or site.keep is not None for site in sites]
+    if not (filled and all(filled)):
         raise PathsumError("This model has no heads to patch.")
     return sites
 

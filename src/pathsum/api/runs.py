@@ -64,12 +64,8 @@ def run(
         raise no_prompts(prompts.skipped)
     if (client is not None or revisions) and model.origin is None:
         raise PathsumError("A cluster or revisions need a model that was loaded by name or folder.")
-    name, own_revision, device, dtype = model.origin or (
-        model.name,
-        None,
-        "",
-        str(model.weights.dtype),
-    )
+    in_memory = (model.name, None, "", str(model.weights.dtype))
+    name, own_revision, device, dtype = model.origin or in_memory
     names = list(dict.fromkeys(revisions)) or [own_revision or ""]
     chunks = [prompts.examples[n : n + CHUNK] for n in range(0, len(prompts.examples), CHUNK)]
     jobs = [
@@ -124,12 +120,8 @@ def _outcomes(
         else:
             waiting.append((number, job))
     with cluster.connected(client) as connection:
-        if connection is None:
-            done: Iterator[tuple[int, list[Outcome]]] = (
-                (n, _work(job, model)) for n, job in waiting
-            )
-        else:
-            done = cluster.spread(connection, _work, waiting)
+        here = ((number, _work(job, model)) for number, job in waiting)
+        done = here if connection is None else cluster.spread(connection, _work, waiting)
         for number, outcomes in track(done, f"Chunks of {CHUNK} prompts", len(waiting)):
             if number % per_revision == 0:
                 outcomes += [_skipped(outcomes[0], *skip) for skip in prompts.skipped]

@@ -1,5 +1,6 @@
 """The questions that a model's weights answer with no prompt."""
 
+from functools import partial
 from itertools import pairwise
 
 from pathsum.api import arguments
@@ -9,7 +10,7 @@ from pathsum.model.loading import Loaded
 from pathsum.report.heads import SORTS, compose_result, heads_result
 from pathsum.report.result import Result
 from pathsum.report.subject import about
-from pathsum.report.tables import Reading
+from pathsum.report.tables import TableReader
 from pathsum.weights.composition import KINDS
 from pathsum.weights.low_rank import LowRank
 from pathsum.weights.tables import EMBEDDINGS, Tables, default_embedding
@@ -77,9 +78,8 @@ class WeightsQuestions:
         check_count("top", top, 100_000)
         units = self._heads(kind, heads, embedding)
         (i, notes), (j, more) = (arguments.one_token(model, token) for token in (row, column))
-        if (own and (row, column) != (None, None)) or (
-            kind == "trigram" and (own or smallest or column is not None)
-        ):
+        not_for_trigrams = own or smallest or column is not None
+        if (own and (row, column) != (None, None)) or (kind == "trigram" and not_for_trigrams):
             raise PathsumError(
                 "`own` takes no row or column, and a trigram table takes only a row."
             )
@@ -92,18 +92,13 @@ class WeightsQuestions:
             "divisors": divisors,
             "distance": self._distance(units[-1], distance) if kind in ("qk", "trigram") else None,
         }
-        reading = Reading(model.vocabulary, facts)
-        matrix = self.matrix(
-            "qk" if kind == "trigram" else kind,
-            *heads,
-            embedding=embedding,
-            divisors=divisors,
-            distance=distance,
-        )
+        reader = TableReader(model.vocabulary, facts)
+        matrix_of = partial(self.matrix, embedding=embedding, divisors=divisors)
         if kind == "trigram":
-            ov = self.matrix("ov", *heads, embedding=embedding, divisors=divisors)
-            return reading.trigrams(matrix, ov, i, min(top, 1000))
-        return reading.own(matrix) if own else reading.entries(matrix, i, j, top, smallest=smallest)
+            qk, ov = matrix_of("qk", *heads, distance=distance), matrix_of("ov", *heads)
+            return reader.trigrams(qk, ov, i, min(top, 1000))
+        matrix = matrix_of(kind, *heads, distance=distance)
+        return reader.own(matrix) if own else reader.entries(matrix, i, j, top, smallest=smallest)
 
     def compose(
         self, head: str | None = None, *, kind: str | None = None, top: int | None = None

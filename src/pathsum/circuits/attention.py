@@ -182,9 +182,8 @@ class Look:
         weights, seen = self.trace.weights, slice(self._visible.start, self._visible.stop)
         cap = weights.softcap
         inputs = self._scores.new_full((len(self._scores) + 1,), -torch.inf)
-        inputs[seen] = (((self._scores / cap).tanh() * cap if cap else self._scores) + self._alibi)[
-            seen
-        ]
+        capped = (self._scores / cap).tanh() * cap if cap else self._scores
+        inputs[seen] = (capped + self._alibi)[seen]
         if weights.sinks is not None:
             inputs[-1] = weights.sinks[self.head.head]
         return inputs

@@ -102,15 +102,12 @@ class Batch:
     def last_writers(self, view: str) -> dict[Unit, Float[Tensor, "prompt"]] | None:
         """The split by head of every prompt at once. None if value biases vary with position."""
         trace, g = self.trace, self.covectors
-        if any(heads.weights.sinks is not None or heads.weights.clamp for heads in trace.attention):
+        if any(heads.weights.bias_varies for heads in trace.attention):
             return None
         table, entering = {}, trace.streams[0][self.read]
         for layer, (heads, mlp) in enumerate(zip(trace.attention, trace.mlps, strict=True)):
             weights, out_norm = heads.weights, self.pick(heads.out_norm, self.read)
-            mixed = heads.mixed[self.read]
-            mixed = (
-                mixed if weights.value_bias is None else mixed - weights.by_head(weights.value_bias)
-            )
+            mixed = weights.without_bias(heads.mixed[self.read])
             worth = weights.output.transpose(out_norm.transpose(g)).view(mixed.shape)
             for head, values in enumerate((mixed * worth).sum(-1).T):
                 table[Unit("head", layer, head)] = values
@@ -132,10 +129,9 @@ class Batch:
         elif isinstance(part, tuple):
             picked = tuple(self.pick(item, index) for item in part)
         elif isinstance(part, RoutedGates):
-            rows = torch.arange(
-                len(self.cases) * len(self.cases[0].ids), device=self.weights.device
-            )
-            picked = part.of_rows(rows.view(len(self.cases), -1)[index])
+            prompts, length = len(self.cases), len(self.cases[0].ids)
+            rows = torch.arange(prompts * length, device=self.weights.device)
+            picked = part.of_rows(rows.view(prompts, length)[index])
         elif isinstance(part, Trace | AttentionTrace | MlpTrace | Gates | Shaping | FrozenNorm):
             changes = {
                 field.name: self.pick(getattr(part, field.name), index) for field in fields(part)

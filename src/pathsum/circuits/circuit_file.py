@@ -40,11 +40,7 @@ def read_circuit(path: Path, weights: Transformer, graph: Graph) -> Bool[Tensor,
     shape, nodes, edges = (circuit.get(key, {}) for key in ("cfg", "nodes", "edges"))
     if circuit.get("pathsum_format", FORMAT) != FORMAT:
         raise PathsumError(f"{path} was written by a later pathsum. Upgrade to read it.")
-    if (
-        "edges" not in circuit
-        or not isinstance(shape, dict)
-        or not (_marked(nodes) and _marked(edges))
-    ):
+    if not ("edges" in circuit and isinstance(shape, dict) and _marked(nodes) and _marked(edges)):
         raise PathsumError(
             f'{path} is not a circuit. It needs "edges", each like "a5.h5->a8.h6<v>": '
             '{"in_graph": true}.'
@@ -90,9 +86,8 @@ def _ends(edge: str) -> list[str]:
 
 
 def _node(unit: Unit) -> str:
-    return {"head": f"a{unit.layer}.h{unit.head}", "mlp": f"m{unit.layer}"}.get(
-        unit.kind, unit.kind
-    )
+    names = {"head": f"a{unit.layer}.h{unit.head}", "mlp": f"m{unit.layer}"}
+    return names.get(unit.kind, unit.kind)
 
 
 def _receiver(receiver: Receiver) -> str:

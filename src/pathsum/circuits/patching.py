@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -113,16 +114,8 @@ def effects(
         else:
             nodes = _node_masks(batch, graph, [sites[index] for index in some])
             edges = _edge_mask(batch, graph, site)
-            runs = [
-                rerun(
-                    batch.trace,
-                    graph,
-                    Patch(replacement, nodes, edges),
-                    hold=hold,
-                    first_layer=site.first_layer,
-                )
-                for hold in (HOLDS, ())
-            ]
+            again = partial(rerun, batch.trace, graph, first_layer=site.first_layer)
+            runs = [again(Patch(replacement, nodes, edges), hold=hold) for hold in (HOLDS, ())]
             cut = nodes if edges is None else nodes | edges[..., -1, :]
             straight = (cut[:, *batch.read] * direct).sum(-1)
         changes = [(batch.measure(normed) - batch.totals).expand_as(straight) for normed in runs]
@@ -168,9 +161,8 @@ def _edge_mask(batch: Batch, graph: Graph, site: Site) -> Tensor | None:
         return None if site.keep is None else graph.edges & ~site.keep
     mask = graph.edges.new_zeros(*batch.trace.embeddings.shape[:2], *graph.edges.shape)
     for place, receivers in site.edges:
-        mask[:, :, list(receivers), place.sender] |= place.mask(batch.cases, graph.device)[
-            ..., None
-        ]
+        where = place.mask(batch.cases, graph.device)
+        mask[:, :, list(receivers), place.sender] |= where[..., None]
     return mask
 
 

@@ -27,9 +27,7 @@ class Written:
     def outputs(self) -> Float[Tensor, "*batch pos unit d"]:
         if self.attention is None or self.out_norm is None:
             return self.inner
-        weight = self.attention.output.weight.to(self.inner.dtype).unflatten(
-            0, self.inner.shape[-2:]
-        )
+        weight = self.attention.output_by_head(self.inner.dtype)
         outputs = torch.einsum("...hr,hrd->h...d", self.inner, weight)
         return self.out_norm.forward(outputs).movedim(0, -2)
 
@@ -116,11 +114,7 @@ def _heads_apart(
 ) -> Float[Tensor, "*batch pos head r"]:
     """Queries, keys or values when each head has a stream of its own, even where they share keys."""
     weights, shaping = trace.weights, trace.shapings[which]
-    if (
-        shaping.norm.divisor is not None
-        or shaping.kept is not None
-        or weights.positions is not None
-    ):
+    if any(part is not None for part in (shaping.norm.divisor, shaping.kept, weights.positions)):
         return _heads(trace, which, x, hold).diagonal(dim1=0, dim2=-2).mT
     # With nothing after the matrix, each stream needs only its own head's columns.
     linear = (weights.query, weights.key, weights.value)[which]

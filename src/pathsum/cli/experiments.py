@@ -9,6 +9,7 @@ from cyclopts import Parameter
 
 from pathsum.cli.options import COMMON, QUESTION, Common, Flag, ModelName, Output, Question, Words
 from pathsum.datasets.records import SUFFIXES
+from pathsum.errors import PathsumError
 
 PromptOrFile = Annotated[
     str,
@@ -123,40 +124,26 @@ def run(
     scheduler
         The address of a Dask scheduler.
     """
+    file = _file(file, question)
     revisions = common.revision if len(common.revision) > 1 else ()
-    result = (
-        replace(common, revision=common.revision[:1])
-        .load(model)
-        .run(
-            file,
-            by=by,
-            sums=sums,
-            top=top,
-            output=output,
-            revisions=revisions,
-            client=scheduler,
-            mlp=question.mlp,
-            **_shared(question),
-        )
-    )
+    first = replace(common, revision=common.revision[:1]).load(model)
+    options: dict[str, Any] = {"by": by, "sums": sums, "top": top, "mlp": question.mlp}
+    options |= question.options
+    result = first.run(file, output=output, revisions=revisions, client=scheduler, **options)
     common.show(result)
 
 
 def _prompts(prompt: str, contrast: str | None, question: Question) -> tuple[Any, dict[str, Any]]:
     # A misspelt file's name must not be explained as if it were a prompt.
     is_file = prompt.lower().endswith(SUFFIXES) and (" " not in prompt or os.path.exists(prompt))
-    options = _shared(question) | {"contrast": contrast and question.prompt(contrast)}
-    return Path(prompt) if is_file else [question.prompt(prompt)], options
+    options = question.options | {"contrast": contrast and question.prompt(contrast)}
+    return _file(Path(prompt), question) if is_file else [question.prompt(prompt)], options
 
 
-def _shared(question: Question) -> dict[str, Any]:
-    sides = {"target": question.target or None, "versus": question.versus or None}
-    return sides | {
-        "at": question.at,
-        "raw": question.raw,
-        "bos": not question.no_bos,
-        "chat": question.chat,
-    }
+def _file(path: Path, question: Question) -> Path:
+    if question.ids:
+        raise PathsumError("--ids is for one prompt. In a JSON file, give each as a list of ids.")
+    return path
 
 
 COMMANDS = (circuit, patch, run)

@@ -101,13 +101,17 @@ class Reading:
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"mlp": self.mlp, "bos": not self.no_bos, "chat": self.chat}
+        """For the library. `mlp` is apart, as a circuit has no view."""
+        return {"bos": not self.no_bos, "chat": self.chat}
 
     def prompt(self, text: str) -> str | list[int]:
         from pathsum.model.tokens import parse_ids
 
         text = _standard_input() if text == "-" else text
         return parse_ids(text, "--ids was given") if self.ids else text
+
+    def expand(self, model: "pathsum.Model", prompt: str) -> "pathsum.Expansion":
+        return model.expand(self.prompt(prompt), mlp=self.mlp, **self.options)
 
 
 @Parameter(name="*", group=Group("What is explained", sort_key=2))
@@ -131,9 +135,10 @@ class Question(Reading):
     at: int = -1
     raw: Flag = False
 
-    def expand(self, model: "pathsum.Model", prompt: str) -> "pathsum.Expansion":
-        sides = self.target or None, self.versus or None
-        return model.expand(self.prompt(prompt), *sides, at=self.at, raw=self.raw, **self.options)
+    @property
+    def options(self) -> dict[str, Any]:
+        sides = {"target": self.target or None, "versus": self.versus or None}
+        return super().options | sides | {"at": self.at, "raw": self.raw}
 
 
 @Parameter(name="*", group=Group("What is explained", sort_key=2))
@@ -167,19 +172,15 @@ class AnyQuestion(Question):
 
         head = self.query or self.key
         aims = [self.target or self.versus, self.answer is not None, self.query, self.key]
-        if (
-            sum(map(bool, aims)) > 1
-            or (self.source and not head)
-            or (self.answer and self.at != -1)
-        ):
+        stray = (self.source and not head) or (self.answer and self.at != -1)
+        if stray or sum(map(bool, aims)) > 1:
             raise PathsumError(
                 "Give only one of --target (with --versus), --answer, --query and --key. --from goes "
                 "with the last two, and --at does not go with --answer."
             )
         if self.answer is not None:
-            each = model.expand_answer(
-                self.prompt(prompt), self.answer, raw=self.raw, **self.options
-            )
+            options = {key: self.options[key] for key in ("raw", "bos", "chat")}
+            each = model.expand_answer(self.prompt(prompt), self.answer, mlp=self.mlp, **options)
             return answers_result(list(map(ask, each)))
         paths = self.expand(model, prompt)
         if head:

@@ -61,16 +61,10 @@ def view(
 
     check_count("top", top, MOST_RIBBONS)
     loaded = common.load(model)
-    text = str(question.prompt(prompt)) or (
-        _FIRST_PROMPT if loaded._loaded.vocabulary.reads_text else "0"
-    )
+    default = _FIRST_PROMPT if loaded._loaded.vocabulary.reads_text else "0"
+    text = str(question.prompt(prompt)) or default
     first = {"prompt": text, "target": "".join(question.target), "versus": "".join(question.versus)}
-    options = {
-        "at": question.at,
-        "raw": question.raw,
-        "bos": not question.no_bos,
-        "chat": question.chat,
-    }
+    options = {key: value for key, value in question.options.items() if key not in first}
     server.serve(lambda: server.Session(loaded, first | {"mlp": question.mlp}, top, options), port)
 
 

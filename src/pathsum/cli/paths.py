@@ -1,5 +1,6 @@
 """Commands about the paths of one prompt."""
 
+from operator import methodcaller
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -42,13 +43,8 @@ def explain(
         Prove that no larger path was missed. By default this is done where it is cheap.
     """
     check_patterns(matching)
-    common.show(
-        question.ask(
-            common.load(model),
-            prompt,
-            lambda paths: paths.explain(top, prove=prove, matching=matching),
-        )
-    )
+    ask = methodcaller("explain", top, prove=prove, matching=matching)
+    common.show(question.ask(common.load(model), prompt, ask))
 
 
 def split(
@@ -72,11 +68,8 @@ def split(
         Keep only this many of the largest rows.
     """
     check_patterns(matching)
-    common.show(
-        question.ask(
-            common.load(model), prompt, lambda paths: paths.split(by, matching=matching, top=top)
-        )
-    )
+    ask = methodcaller("split", by, matching=matching, top=top)
+    common.show(question.ask(common.load(model), prompt, ask))
 
 
 def tree(
@@ -179,7 +172,7 @@ def importance(
         Families of paths to keep, one at a time. With none, paths are kept by order.
     """
     check_patterns(*patterns)
-    paths = common.load(model).expand(reading.prompt(prompt), **reading.options)
+    paths = reading.expand(common.load(model), prompt)
     common.show(paths.importance(*patterns))
 
 
@@ -208,7 +201,7 @@ def attention(
     top
         How many writers and pairs to show.
     """
-    paths = common.load(model).expand(reading.prompt(prompt), **reading.options)
+    paths = reading.expand(common.load(model), prompt)
     common.show(paths.attention(head, to=place(to), source=place(source), top=top))
 
 

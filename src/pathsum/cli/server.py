@@ -83,9 +83,8 @@ def application(session: Session, token: str) -> Starlette:
         return JSONResponse({"problem": problem}, status, _HEADERS)
 
     async def respond(request: Request) -> Response:
-        if not secrets.compare_digest(
-            request.query_params.get("token", "").encode(), token.encode()
-        ):
+        given = request.query_params.get("token", "")
+        if not secrets.compare_digest(given.encode(), token.encode()):
             return refusal("Open the address that pathsum printed, with its token.", 403)
         if request.method != "POST":
             return HTMLResponse(session.page, headers=_HEADERS)
@@ -97,9 +96,7 @@ def application(session: Session, token: str) -> Starlette:
                 )
         action, asked = request.path_params["action"], _parsed(body)
         fields = dict.fromkeys(_QUESTION, str) | _DETAILS.get(action, {})
-        if action not in _DETAILS or any(
-            type(asked.get(k)) is not kind for k, kind in fields.items()
-        ):
+        if action not in _DETAILS or fields != {key: type(asked.get(key)) for key in fields}:
             return refusal("This is not a request that the page makes.", 400)
         try:
             # In a thread, so that the server goes on answering while the model works.

@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,7 @@ def read_prompts(path: Path, *, restore_spaces: bool) -> Prompts:
         prompts = _prompts(records(text, path.suffix.lower(), _PROMPT), restore_spaces)
     except PathsumError as error:
         raise PathsumError(f"{path}: {error}") from None
-    prompts.notes += notes
+    prompts.notes += [*notes, *_hard_to_see(prompts.examples)]
     return prompts
 
 
@@ -73,12 +74,10 @@ def _prompts(found: Iterable[Record], restore_spaces: bool) -> Prompts:
             prompts.skipped.append((line, f"{str(error)[0].upper()}{str(error)[1:]}."))
             continue
         if restore_spaces and isinstance(example.prompt, str):
-            sides = [
-                tuple(_spaced(example.prompt, t) for t in s)
-                for s in (example.target, example.versus)
-            ]
-            restored += sides != [example.target, example.versus]
-            example = replace(example, target=sides[0], versus=sides[1])
+            sides = example.target, example.versus
+            target, versus = (tuple(_spaced(example.prompt, t) for t in side) for side in sides)
+            restored += (target, versus) != sides
+            example = replace(example, target=target, versus=versus)
         prompts.examples.append(example)
     if restored:
         prompts.notes.append(
@@ -86,6 +85,23 @@ def _prompts(found: Iterable[Record], restore_spaces: bool) -> Prompts:
             'mean a token with no space, write its id, like "#46".'
         )
     return prompts
+
+
+def _hard_to_see(examples: list[Example]) -> Iterator[str]:
+    """What an editor may have put in unseen. It changes the tokens, but it may be meant."""
+    oddities: dict[str, Callable[[str], object]] = {
+        "starts or ends with a space": lambda text: text != text.strip(" "),
+        "has a no-break or zero-width space": re.compile("[\xa0\u200b\u202f\ufeff]").search,
+        "has an accent apart from its letter": lambda text: (
+            not unicodedata.is_normalized("NFC", text)
+        ),
+    }
+    for oddity, has in oddities.items():
+        if lines := [e.line for e in examples if isinstance(e.prompt, str) and has(e.prompt)]:
+            yield (
+                f"In {len(lines):,} of the rows, from line {lines[0]}, the prompt {oddity}. It is used "
+                "as written, which changes its tokens."
+            )
 
 
 def _spaced(prompt: str, token: str | int) -> str | int:

@@ -39,7 +39,10 @@ def read_text(path: Path) -> tuple[str, list[str]]:
         notes.append(f"{path.name} is not UTF-8, so it was read as Windows-1252.")
     if data.startswith(_WORKBOOKS) or "\0" in text:
         raise PathsumError(f"{path} is not a text file. If it is a workbook, save it as CSV.")
-    return re.sub("\r+\n|\r", "\n", text).lstrip("\ufeff").removesuffix("\x1a"), notes
+    text = re.sub("\r+\n|\r", "\n", text).lstrip("\ufeff").removesuffix("\x1a")
+    # What was copied from a chat or a README may still be in its code fence.
+    fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)
+    return fenced[1] if fenced else text, notes
 
 
 def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[Record]:
@@ -53,7 +56,9 @@ def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[Re
         cells, delimiter = max(options, key=lambda option: len(option[0]))
         header = list(map(_key, cells))
         if set(header) & set(prompt_keys) and (suffix != ".txt" or not start or len(cells) > 1):
-            return _table(lines[start + 1 :], header, delimiter, start + 2)
+            # If the header has a space after each delimiter, so do the rows, and it is not text.
+            padded = line.count(delimiter + " ") == len(cells) - 1 > 0
+            return _table(lines[start + 1 :], header, start + 2, delimiter, padded=padded)
     if suffix in (".csv", ".tsv"):
         raise PathsumError(
             f"The table has no column of prompts. Give it a header such as prompt,target,versus. "
@@ -77,33 +82,30 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return []
 
 
-def _table(lines: list[str], header: list[str], delimiter: str, first: int) -> Iterator[Record]:
+def _table(
+    lines: list[str], header: list[str], first: int, delimiter: str, *, padded: bool
+) -> Iterator[Record]:
     named = [key for key in header if key]
     if len(set(named)) < len(named):
         raise PathsumError(f"The header {','.join(header)[:200]} names a column twice. Rename one.")
+    unpaired = "its quotes do not pair up. Quote the cell, and double the quotes within it"
+    too_many = f"cells for {len(header)} columns. Quote cells with {delimiter!r}"
     done = 0
     while done < len(lines):
-        reader = csv.reader(
-            (lines[n] + "\n" for n in range(done, len(lines))), delimiter=delimiter, strict=True
-        )
+        rest = (lines[n] + "\n" for n in range(done, len(lines)))
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=padded, strict=True)
         number, used = first + done, 1
         try:
             cells, used = next(reader), reader.line_num
         except csv.Error:
-            # A quotation in a cell that is not itself quoted, as in a hand-made file.
+            # Between tabs, a quotation may stand in a cell that is not itself quoted.
             if lines[done].count('"') % 2 or delimiter != "\t":
-                yield (
-                    number,
-                    "its quotes do not pair up. Quote the cell, and double the quotes within it",
-                )
+                yield number, unpaired
                 done += 1
                 continue
             cells = lines[done].split(delimiter)
         if any(cell.strip() for cell in cells[len(header) :]):
-            yield (
-                number,
-                f"it has {len(cells)} cells for {len(header)} columns. Quote cells with {delimiter!r}",
-            )
+            yield number, f"it has {len(cells)} {too_many}"
         elif any(cell.strip() for cell in cells) and list(map(_key, cells)) != header:
             yield number, dict(zip(header, cells, strict=False))
         done += used

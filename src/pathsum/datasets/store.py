@@ -141,11 +141,8 @@ class Store:
 
 def _write_csv(path: Path, pieces: Iterable[list[tuple[Any, ...]]]) -> None:
     def safe(cell: object) -> object:
-        return (
-            f"'{cell}"
-            if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
-            else cell
-        )
+        formula = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
+        return f"'{cell}" if formula else cell
 
     # The byte-order mark tells a spreadsheet that this is UTF-8. pandas and polars skip it.
     with path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:

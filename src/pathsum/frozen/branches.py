@@ -54,6 +54,10 @@ class Branch(ABC):
         """`values` of the real stream."""
 
     @abstractmethod
+    def real_mixed(self, at: At = EVERYWHERE) -> Float[Tensor, "pos head r"]:
+        """`mix` of the real stream's values."""
+
+    @abstractmethod
     def real_outputs(self, at: At = EVERYWHERE) -> Float[Tensor, "head pos d"]:
         """What each unit adds to the real stream, less the bias."""
 
@@ -66,10 +70,6 @@ class Branch(ABC):
 
     @abstractmethod
     def write_matrix(self, position: int) -> Float[Tensor, "head r d"]: ...
-
-    def real_mixed(self, at: At = EVERYWHERE) -> Float[Tensor, "pos head r"]:
-        """`mix` of the real stream's values."""
-        return (self.pattern(at) @ self.real_values().transpose(0, 1)).transpose(0, 1)
 
 
 class Heads(Branch):
@@ -107,28 +107,29 @@ class Heads(Branch):
 
     def real_values(self, at: At = EVERYWHERE) -> Float[Tensor, "pos head r"]:
         values, bias = self.trace.values[at], self.weights.value_bias
-        return (
-            values
-            if bias is None
-            else values - self.weights.by_head(self._shaping.forward(bias, at))
-        )
+        if bias is None:
+            return values
+        return values - self.weights.by_head(self._shaping.forward(bias, at))
+
+    def real_mixed(self, at: At = EVERYWHERE) -> Float[Tensor, "pos head r"]:
+        if self.weights.bias_varies:
+            return (self.pattern(at) @ self.real_values().transpose(0, 1)).transpose(0, 1)
+        return self.weights.without_bias(self.trace.mixed[at])
 
     def real_outputs(self, at: At = EVERYWHERE) -> Float[Tensor, "head pos d"]:
         mixed = self.real_mixed(at).transpose(0, 1)
-        weight = self.weights.output.weight.to(mixed.dtype).unflatten(0, (-1, self.width))
-        return self.trace.out_norm.forward(mixed @ weight, at)
+        return self.trace.out_norm.forward(mixed @ self.weights.output_by_head(mixed.dtype), at)
 
     def output_norms(self) -> Float[Tensor, "head pos"]:
         """The size of what each head would write if it attended wholly to each position."""
         values = self.real_values().transpose(0, 1)
-        weight = self.weights.output.weight.to(values.dtype).unflatten(0, (-1, self.width))
+        weight = self.weights.output_by_head(values.dtype)
         return (values @ (weight @ weight.mT) * values).sum(-1).clamp(min=0).sqrt()
 
     def bias(self, at: At) -> Float[Tensor, "#pos d"] | None:
         weights = self.weights
         bias = None if weights.output_bias is None else weights.output_bias[None]
-        if weights.value_bias is not None and (weights.sinks is not None or weights.clamp):
-            # A sink or a clamp lets a different share of the value bias through at each position.
+        if weights.value_bias is not None and weights.bias_varies:
             values = self._shaping.forward(weights.value_bias.expand(len(self.trace.values), -1))
             bias = weights.output.affine(self.mix(weights.by_head(values))[at].flatten(-2))
         return _normed_bias(bias, self.trace.out_norm, at)
@@ -139,8 +140,8 @@ class Heads(Branch):
         return self.weights.by_head(self._shaping.forward(matrix, _only(position)))
 
     def write_matrix(self, position: int) -> Float[Tensor, "head r d"]:
-        weight = self.weights.output.weight.to(self.trace.values.dtype)
-        return self.trace.out_norm.forward(weight, _only(position)).unflatten(0, (-1, self.width))
+        weight = self.weights.output_by_head(self.trace.values.dtype)
+        return self.trace.out_norm.forward(weight, _only(position))
 
 
 class FeedForward(Branch):

@@ -95,9 +95,8 @@ class FrozenRun:
 
 def freeze(trace: Trace, tokens: Sequence[str], view: str, target: Target) -> FrozenRun:
     weights = trace.weights
-    bias = (
-        None if weights.embed_norm.bias is None else weights.embed_norm.bias.expand(len(tokens), -1)
-    )
+    bias = weights.embed_norm.bias
+    bias = None if bias is None else bias.expand(len(tokens), -1)
     embeddings = trace.embed_norm.forward(trace.embeddings)
     first = _input_stage(embeddings, weights.embed_positions(len(tokens)), bias)
     layers = (stage for layer in range(target.layer) for stage in _stages(trace, layer, view))

@@ -35,9 +35,9 @@ def logit_direction(
     weights: Transformer, tokens: Sequence[int], versus: Sequence[int], *, raw: bool
 ) -> tuple[Float[Tensor, "d"], float]:
     """The mean logit of `tokens`, less that of `versus`, or else of all rows unless `raw`."""
+    bias = weights.unembed.bias
 
     def mean(rows: Sequence[int]) -> tuple[Tensor, float]:
-        bias = weights.unembed.bias
         direction = _exact(weights.unembed.weight[:, list(rows)]).mean(1)
         return direction, 0.0 if bias is None else float(_exact(bias[list(rows)]).mean())
 
@@ -47,9 +47,7 @@ def logit_direction(
         direction, offset = direction - other, offset - other_offset
     elif not raw:
         direction = direction - weights.mean_unembed
-        offset -= (
-            0.0 if weights.unembed.bias is None else float(_exact(weights.unembed.bias).mean())
-        )
+        offset -= 0.0 if bias is None else float(_exact(bias).mean())
     return direction, offset
 
 

@@ -68,6 +68,18 @@ class Attention:
             return self.output.bias
         return self.output.affine(self.by_head(self.value_bias).flatten())
 
+    @property
+    def bias_varies(self) -> bool:
+        """A sink or a clamp lets a different share of the value bias through at each position."""
+        return self.value_bias is not None and (self.sinks is not None or bool(self.clamp))
+
+    def without_bias(self, mixed: Float[Tensor, "*batch head r"]) -> Float[Tensor, "*batch head r"]:
+        """Mixed values less their bias, unless that varies."""
+        return mixed if self.value_bias is None else mixed - self.by_head(self.value_bias)
+
+    def output_by_head(self, dtype: torch.dtype) -> Float[Tensor, "head r d"]:
+        return self.output.weight.to(dtype).unflatten(0, (self.heads, -1))
+
     def by_head(self, x: Float[Tensor, "*batch wide"]) -> Float[Tensor, "*batch head r"]:
         """Queries, keys or values cut into heads, with shared heads repeated."""
         x = x.unflatten(-1, (-1, self.head_width))
@@ -212,15 +224,12 @@ def find_pattern(
     hidden = (back < 0) | (back >= (weights.window or len(positions)))
     scores += scores.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
     if weights.sinks is not None:
-        return (
-            scores.softmax(-1)
-            * (scores.logsumexp(-1, True) - weights.sinks[:, None, None]).sigmoid()
-        )
-    pattern = (
-        scores.softmax(-1).clone()
-        if scores.requires_grad
-        else torch.softmax(scores, -1, out=scores)
-    )
+        left_by_sink = (scores.logsumexp(-1, True) - weights.sinks[:, None, None]).sigmoid()
+        return scores.softmax(-1) * left_by_sink
+    if scores.requires_grad:
+        pattern = scores.softmax(-1).clone()
+    else:
+        pattern = torch.softmax(scores, -1, out=scores)
     for head, given in weights.given:
         pattern[..., head, :, :] = given[: len(positions), : len(positions)][at]
     return pattern

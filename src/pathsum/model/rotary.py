@@ -23,11 +23,11 @@ class Rotary:
     ) -> Float[Tensor, "*batch pos r"]:
         """Turn row i by the angles of position i. `back` gives the transpose."""
         cos, sin = (half.to(x.dtype).to(x.device) for half in self.table(x.shape[-2]))
-        sin, pairs = -sin if back else sin, cos.shape[1]
-        turned, still = x[..., : 2 * pairs], x[..., 2 * pairs :]
-        a, b = (turned[..., ::2], turned[..., 1::2]) if self.adjacent else turned.chunk(2, -1)
-        halves = [a * cos - b * sin, b * cos + a * sin]
-        return torch.cat([torch.stack(halves, -1 if self.adjacent else -2).flatten(-2), still], -1)
+        pairs, axis = cos.shape[1], -1 if self.adjacent else -2
+        sines = torch.stack([sin, -sin] if back else [-sin, sin], axis)
+        paired, still = x[..., : 2 * pairs].unflatten(-1, sines.shape[1:]), x[..., 2 * pairs :]
+        turned = (paired * cos.unsqueeze(axis)).addcmul_(paired.flip(axis), sines).flatten(-2)
+        return torch.cat([turned, still], -1) if still.numel() else turned
 
 
 @lru_cache(maxsize=8)

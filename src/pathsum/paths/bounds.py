@@ -24,8 +24,8 @@ from pathsum.paths.automaton import Automaton
 from pathsum.paths.tails import inputs
 from pathsum.progress import track
 
-PROBES = 4
-WIDENING = 2.0
+PROBES = 3
+WIDENING = 1.5
 
 # Rounding in g' C g is of the order of eps |g|^2 trace(C). The proof allows this many times that.
 _ROUNDINGS = 8
@@ -84,6 +84,8 @@ class Bounds(ABC):
 
     def _route(self, items: Tensor, states: Tensor) -> Tensor:
         """Add up items, along their first axis, in the live states that they are bound for."""
+        if len(items) == self.automaton.states == 1 and not states.any():
+            return items
         index = states.view(*states.shape, *[1] * (items.dim() - states.dim())).expand_as(items)
         routed = items.new_zeros(self.automaton.states + 1, *items.shape[1:])
         return routed.scatter_add_(0, index, items)[:-1]
@@ -108,8 +110,12 @@ class Probes(Bounds):
     def squares(
         self, branch: Branch, worth: Float[Tensor, "tail head r"], wanted: Bool[Tensor, "tail src"]
     ) -> Float[Tensor, "tail state src head"]:
-        products = torch.einsum("nhr,spjhr->nspjh", worth, self.read[branch])
-        return products.square_().mean(2) * WIDENING**2
+        probes = self.read[branch]
+        squares = torch.einsum("nhr,spjhr->nspjh", worth, probes).square_().mean(2)
+        # Beginnings may cancel along g by chance, but seldom in every direction. So what a random
+        # direction of g's length would find is added.
+        squares += worth.square().mean(-1)[:, None, None] * probes.square().sum(-1).mean(1)
+        return squares * WIDENING**2
 
     def _zeros(self) -> Tensor:
         return self.run.zeros(self.automaton.states, PROBES, *self.run.trace.embeddings.shape)

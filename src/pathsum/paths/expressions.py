@@ -1,7 +1,7 @@
 """Regular expressions with complement and intersection, and their derivatives.
 
-The derivative of an expression by a symbol matches whatever may follow that symbol
-(Brzozowski, 1964). Taking derivatives until none is new gives a deterministic automaton.
+The derivative of an expression by a symbol matches whatever may follow that symbol.
+Taking derivatives until none is new gives a deterministic automaton.
 
 Expressions are numbered, and equal ones share a number. A symbol is a bit mask of the tests
 that it passes.

@@ -19,7 +19,7 @@ from torch.nn import functional
 from pathsum.budget import Cost, max_seconds
 from pathsum.frozen.branches import Branch
 from pathsum.frozen.run import FrozenRun
-from pathsum.frozen.units import INPUT, PARTS, Node, Unit
+from pathsum.frozen.units import INPUT, PARTS, TOKEN, Node, Unit
 from pathsum.paths.automaton import Automaton
 from pathsum.paths.bounds import Bounds, Moments, Probes
 from pathsum.paths.tails import Level, Tail, descend, inputs, roots
@@ -65,8 +65,9 @@ def choose_bounds(run: FrozenRun, automaton: Automaton, *, prove: bool | None) -
     return Probes
 
 
-def largest(bounds: Bounds, k: int) -> Largest:
-    search = _Search(bounds, k)
+def largest(run: FrozenRun, bounds: Bounds, k: int) -> Largest:
+    """The bounds may have been made for another target on the same stages."""
+    search = _Search(run, bounds, k)
     for tails, states in track(search.rounds(), "Searching"):
         search.open(tails, states)
     finished = not search.frontier or -search.frontier[0][0] <= search.threshold
@@ -80,8 +81,8 @@ def _scaled(cost: Cost, share: float) -> Cost:
 class _Search:
     """Beside each tail go the automaton states in which a beginning may meet it, and match."""
 
-    def __init__(self, bounds: Bounds, k: int) -> None:
-        self.bounds, self.run, self.automaton, self.k = bounds, bounds.run, bounds.automaton, k
+    def __init__(self, run: FrozenRun, bounds: Bounds, k: int) -> None:
+        self.run, self.bounds, self.automaton, self.k = run, bounds, bounds.automaton, k
         self.best: list[tuple[float, int, float, Unit, Tail]] = []
         self.frontier: list[tuple[float, int, Tail, Tensor]] = []
         self.opened = 0
@@ -126,13 +127,22 @@ class _Search:
     def found(self) -> list[Found]:
         best = sorted(self.best, key=lambda entry: (-entry[0], -entry[1]))
         starts = sorted({tail.position for *_, source, tail in best if source == INPUT})
-        read = inputs(self.run, PARTS, self.run.index(starts)) if starts else {}
+        at = self.run.index(starts)
+        # Taking inputs apart costs a pass, which a model with no positions or biases is spared.
+        mixed = starts and any(
+            source.unit in PARTS[1:] and source.vectors(at) is not None
+            for stage in self.run.stages
+            for source in stage.sources
+        )
+        read = inputs(self.run, PARTS, at) if mixed else {}
         found = []
         for _, _, value, source, tail in best:
-            parts = {part: value * (part == source) + 0.0 for part in PARTS if source in PARTS}
-            if source == INPUT:
+            parts = {}
+            if source == INPUT and mixed:
                 values = read[tail.branch][:, starts.index(tail.position), tail.head] @ tail.worth
                 parts = dict(zip(PARTS, values.tolist(), strict=True))
+            elif source in (INPUT, *PARTS):
+                parts = dict.fromkeys(PARTS, 0.0) | {TOKEN if source == INPUT else source: value}
             found.append(Found((Node(source, tail.position), *tail.steps), value, parts))
         return found
 
@@ -155,25 +165,21 @@ class _Search:
     def _source_paths(self, level: Level, tails: list[Tail], states: Tensor) -> None:
         """Paths that start at an MLP's output, in view source."""
         for source in level.stage.sources:
-            if (
-                source.unit not in PARTS
-                and (vectors := source.vectors(level.positions)) is not None
-            ):
+            vectors = None if source.unit in PARTS else source.vectors(level.positions)
+            if vectors is not None:
                 start = self.run.index(self.automaton.start(source.unit))[level.positions]
-                values = (level.covectors * vectors).sum(-1) * states.gather(1, start[:, None])[
-                    :, 0
-                ]
+                matches = states.gather(1, start[:, None])[:, 0]
+                values = (level.covectors * vectors).sum(-1) * matches
                 for tail, value in zip(tails, values.tolist(), strict=True):
                     self._offer(value, source.unit, tail)
 
     def _input_paths(self, extension: "_Extension") -> None:
-        starts = self.bounds.starts
-        values = torch.einsum(
-            "nhr,pjhr->npjh", extension.worth, self.bounds.inputs[extension.branch]
-        )
+        starts, read = self.bounds.starts, self.bounds.inputs[extension.branch]
+        values = torch.einsum("nhr,pjhr->npjh", extension.worth, read)
         values = values * extension.weights[:, None] * extension.states[:, starts]
-        sizes, chosen = values.abs().flatten().topk(min(self.k, values.numel()))
-        rows, parts, sources, heads = _unravel(chosen[sizes > self.threshold], values.shape)
+        hopeful = (values.abs() > self.threshold).nonzero()
+        largest = values[*hopeful.T].abs().topk(min(self.k, len(hopeful))).indices
+        rows, parts, sources, heads = hopeful[largest].T
         picked = values[rows, parts, sources, heads].tolist()
         longer = extension.tails(rows, sources, heads)
         for value, part, tail in zip(picked, parts.tolist(), longer, strict=True):
@@ -221,12 +227,3 @@ class _Extension:
             self._shorter[row].longer(self.branch, head, source, covector)
             for row, source, head, covector in chosen
         ]
-
-
-def _unravel(indices: Tensor, shape: torch.Size) -> list[Tensor]:
-    # torch.unravel_index imports sympy, which takes longer than the whole search.
-    axes = []
-    for size in reversed(shape):
-        axes.append(indices % size)
-        indices = indices // size
-    return axes[::-1]

@@ -67,9 +67,8 @@ def descend(run: FrozenRun, tails: Sequence[Tail]) -> Iterator[Level]:
             yield Level(stage, active, at, g)
             for branch in stage.branches:
                 if branch.carried:
-                    covectors[active] += branch.values_transposed(
-                        branch.write_transposed(g, at), at
-                    )
+                    worth = branch.write_transposed(g, at)
+                    covectors[active] += branch.values_transposed(worth, at)
         for branch in stage.branches:
             if joining := waiting.get(branch):
                 inner = run.zeros(len(joining), len(branch.units), branch.width)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pathsum.errors import PathsumError, check_choice, need_extra
+from pathsum.frozen.units import unit_named
 from pathsum.report.flow import flow_layout
 from pathsum.report.result import Result, Row
 from pathsum.text import quote, visible
@@ -76,25 +77,18 @@ def _flow(figure: Any, result: Result) -> None:
     for stop in flow["stops"]:
         box(stop["x"] - 2, stop["y"], 4, max(stop["height"], 1), "black", zorder=3)
         if stop["name"] != "token":
-            text(
-                stop["x"] + 5,
-                stop["y"] + stop["height"] / 2,
-                stop["name"],
-                size=11,
-                path_effects=halo,
-            )
-    box(
-        left, others["y"] - others["width"] / 2, sea["x"] - left, others["width"], QUIET, alpha=0.25
-    )
+            middle = stop["y"] + stop["height"] / 2
+            text(stop["x"] + 5, middle, stop["name"], size=11, path_effects=halo)
+    top = others["y"] - others["width"] / 2
+    box(left, top, sea["x"] - left, others["width"], QUIET, alpha=0.25)
     text(left - 8, others["y"], f"all others {rest:+.3f}", "right")
     box(sea["x"], sea["y"], 6, sea["height"], "black", zorder=3)
     text(sea["x"] + 10, sea["y"] + sea["height"] / 2, f"sum\n{result.matched:+.3f}")
 
 
 def _bars(figure: Any, result: Result) -> None:
-    rows = sorted(
-        (row for row in result if row.value is not None), key=lambda row: -abs(row.value)
-    )[:_BARS]
+    rows = [row for row in result if row.value is not None]
+    rows = sorted(rows, key=lambda row: -abs(row.value))[:_BARS]
     figure.set_size_inches(6.5, 1 + 0.24 * len(rows))
     axes, values = _plain(figure.add_subplot()), [float(row.value) for row in rows]
     axes.barh(range(len(rows)), values, color=[UP if value > 0 else DOWN for value in values])
@@ -120,13 +114,9 @@ def _heads(figure: Any, result: Result) -> None:
 
 
 def _composition(figure: Any, result: Result) -> None:
-    names = sorted(
-        {row[end] for row in result for end in ("earlier", "later")}, key=lambda n: _head(n) or ()
-    )
-    kinds, index = (
-        [k for k in "QKV" if any(r.kind == k for r in result)],
-        {n: i for i, n in enumerate(names)},
-    )
+    names = sorted({r[end] for r in result for end in ("earlier", "later")}, key=unit_named)
+    kinds = [kind for kind in "QKV" if any(row.kind == kind for row in result)]
+    index = {name: place for place, name in enumerate(names)}
     figure.set_size_inches(1 + 4 * len(kinds), 4.2)
     ticks, top = range(0, len(names), max(1, len(names) // 12)), max(row.adjusted for row in result)
     for axes, kind in zip(figure.subplots(1, len(kinds), squeeze=False)[0], kinds, strict=True):
@@ -180,20 +170,12 @@ def _circuit(figure: Any, result: Result) -> None:
     axes.set_axis_off()
     for edge in reversed(edges):
         ys, xs = _curve([places[edge.sender][::-1], places[edge.receiver][::-1]])
-        width, dashes = (
-            0.6 + 5 * abs(edge.value / (edges[0].value or 1)),
-            "-" if edge.value > 0 else "--",
-        )
+        width = 0.6 + 5 * abs(edge.value / (edges[0].value or 1))
+        dashes = "-" if edge.value > 0 else "--"
         axes.plot(xs, ys, dashes, color=_EDGE_COLOURS[edge.kind], linewidth=width, alpha=0.7)
+    box = {"boxstyle": "round", "fc": "white"}
     for name, place in places.items():
-        axes.text(
-            *place,
-            name,
-            ha="center",
-            va="center",
-            size=9,
-            bbox={"boxstyle": "round", "fc": "white"},
-        )
+        axes.text(*place, name, ha="center", va="center", size=9, bbox=box)
     for kind, colour in _EDGE_COLOURS.items():
         axes.plot([], color=colour, label=f"into {kind or 'an MLP or the logits'}")
     axes.plot([], "--", color=QUIET, label="negative")

@@ -111,9 +111,8 @@ def _lanes(
                 y += _LINE - 4
             continue
         # Later layers go on top, as their ribbons come in over the earlier ones.
-        steps = sorted((s for s in at[position] if s[0] != "token"), key=lambda s: _column(s[0]))[
-            ::-1
-        ]
+        steps = [stop for stop in at[position] if stop[0] != "token"]
+        steps = sorted(steps, key=lambda stop: _column(stop[0]))[::-1]
         heights = [max(loads[stop] * scale + _GAP, _LANE) for stop in steps]
         source = loads.get(("token", position), 0.0) * scale
         # A direct path runs the whole width, so its token takes a lane below the steps.

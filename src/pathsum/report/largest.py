@@ -66,7 +66,7 @@ def _search(
     if (text, kind) not in subject.bounds:
         subject.bounds.clear()
         subject.bounds[text, kind] = kind(run, automaton)
-    found = largest(subject.bounds[text, kind], k)
+    found = largest(run, subject.bounds[text, kind], k)
     rows = [path_row(subject, path) for path in found.paths]
     notes = list(matching.notes if matching else ())
     if not found.finished:

@@ -70,7 +70,7 @@ def first_position_groups(subject: Subject, rows: Sequence[Row]) -> list[Row]:
     """Position 0 and all the others. Heads with nothing to do attend to it, so it can loom large."""
     if len(rows) < 2:
         return []
-    others = f"{_any_source(subject)}@1..-1"
+    others = f"{any_source(subject)}@1..-1"
     return [Row(rows[0].name, rows[0].value), Row(others, sum(row.value for row in rows[1:]))]
 
 
@@ -100,13 +100,13 @@ def _describe(subject: Subject, key: str, cell: Cell) -> tuple[str, dict[str, An
         name = str(cell) if isinstance(cell, Unit) else spell(cell)
         return name, {key: name}
     if key == "token":
-        return f"{_any_source(subject)}@{cell}", {"position": cell, key: subject.run.tokens[cell]}
+        return f"{any_source(subject)}@{cell}", {"position": cell, key: subject.run.tokens[cell]}
     if key == "order":
         return f"order {cell}", {key: cell}
     return (f"L{cell}", {key: cell}) if cell >= 0 else (str(INPUT), {key: None})
 
 
-def _any_source(subject: Subject) -> str:
+def any_source(subject: Subject) -> str:
     return str(INPUT) if subject.run.sources == PARTS else "(input|mlp)"
 
 

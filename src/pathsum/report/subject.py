@@ -59,7 +59,7 @@ class Subject:
     aim: Aim
     run: FrozenRun
     notes: tuple[str, ...]
-    # Bounds depend on the pattern and not on k, so one proof serves every later search.
+    # Bounds depend on the pattern, and not on k or the target, so one proof serves every later search.
     bounds: dict[object, Any] = field(default_factory=dict)
 
     @cached_property
@@ -91,7 +91,8 @@ class Subject:
     def aimed(self, aim: Aim, position: int) -> "Subject":
         """The same frozen run, with a target that is read no later."""
         run = self.run.aimed_at(aim.on(self.run.trace))
-        return replace(self, position=position, aim=aim, run=run, bounds={})
+        bounds = self.bounds if run.stages == self.run.stages else {}
+        return replace(self, position=position, aim=aim, run=run, bounds=bounds)
 
     def read_everywhere(self) -> "Subject":
         """For judging patterns whose paths may end at any position. Its target has no value."""

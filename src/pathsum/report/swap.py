@@ -6,7 +6,7 @@ The frozen run is linear, so its change is the frozen run of the change in the e
 from collections.abc import Iterator, Sequence
 
 from pathsum.frozen.run import FrozenRun, freeze
-from pathsum.frozen.units import Unit, spell
+from pathsum.frozen.units import PARTS, Unit, spell
 from pathsum.model.transformer import forward
 from pathsum.paths.automaton import compile_pattern
 from pathsum.paths.importance import kept_stream
@@ -40,9 +40,8 @@ def swap_result(subject: Subject, position: int, token: int, top: int) -> Result
     logits = (subject.logits, run.trace.logits(at, stream)[0], trace.logits(at)[0])
     predictions = [subject.predictions(row, _PREDICTIONS) for row in logits]
     notes = ["In view source, MLP outputs are held too, so the frozen change skips them."]
-    facts = subject.facts(
-        lambda: sum(row.value for row in rows), notes * (len(run.sources) > 3)
-    ) | {
+    notes *= run.sources != PARTS
+    facts = subject.facts(lambda: sum(row.value for row in rows), notes) | {
         "swapped": {"position": position, "old": run.tokens[position], "new": tokens[position]},
         "frozen": run.target.total + sum(row.frozen - row.value for row in rows),
         "real": real.target.total,
@@ -74,7 +73,7 @@ def _writers(subject: Subject, change: FrozenRun, real: FrozenRun) -> dict[Unit,
 def _paths(subject: Subject, change: FrozenRun, real: FrozenRun, top: int) -> list[Row]:
     bounds = choose_bounds(change, subject.everything, prove=None)(change, subject.everything)
     rows = []
-    for found in largest(bounds, top).paths:
+    for found in largest(change, bounds, top).paths:
         automaton = compile_pattern(parse(spell(found.path)), subject.run)
         before, after = path_sum(subject.run, automaton), path_sum(real, automaton)
         rows.append(Row(spell(found.path), before, frozen=before + found.value, real=after))

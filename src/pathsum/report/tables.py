@@ -25,7 +25,7 @@ _NEAR = 10
 
 
 @dataclass(frozen=True)
-class Reading:
+class TableReader:
     """Which table is read, and how. `facts` has its kind, heads, embedding, divisors and distance."""
 
     vocabulary: Vocabulary
@@ -147,9 +147,8 @@ class Reading:
             divisors = (
                 "The first norm divides each token by its own divisor, and later ones by none"
             )
-        distance = f" The key is {result.distance} before the query." * (
-            result.distance is not None
-        )
+        apart = result.distance
+        distance = "" if apart is None else f" The key is {apart} before the query."
         yield note(
             f"Exact, from the weights alone. {_EMBEDDINGS[result.embedding]}. {divisors}. Biases and "
             f"learned positions are left out.{distance}"

@@ -24,6 +24,7 @@ from pathsum.report.families import nested
 from pathsum.report.flow import flow_layout
 from pathsum.report.html import as_html
 from pathsum.report.result import Result, blocks_of, plain
+from pathsum.report.splits import any_source
 from pathsum.report.subject import Matching, Subject, tokens_of
 
 MOST_RIBBONS = 200
@@ -60,7 +61,7 @@ class View:
                 "words": self._words,
                 "prediction": [tokens_of([explained.prediction]), explained.prediction.value],
                 "by_token": [row.value for row in explained.by_token["rows"]],
-                "source": "input" if len(subject.run.sources) == 3 else "(input|mlp)",
+                "source": any_source(subject),
                 "tree": self._remembered(root, None),
                 "writers": {str(unit): value for unit, value in writers.items()},
                 "heads": self._heads(writers),
@@ -165,6 +166,5 @@ def page(data: dict[str, Any]) -> str:
     # With no "<" left in it, no token can end the script element that holds the data.
     held = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     text = read("page.html").replace("/* style */", read("page.css"))
-    return text.replace("/* script */", "\n".join(map(read, _SCRIPTS))).replace(
-        '"data goes here"', held
-    )
+    text = text.replace("/* script */", "\n".join(map(read, _SCRIPTS)))
+    return text.replace('"data goes here"', held)

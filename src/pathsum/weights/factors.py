@@ -31,16 +31,14 @@ def factors(weights: Transformer, layer: int) -> Factors:
         shaped = Shaping(undivided(after, weights), None).forward(matrix)
         return attention.by_head(shaped).transpose(0, 1)
 
-    output = undivided(attention.out_norm, weights).forward(
-        attention.output.weight.to(weights.dtype)
-    )
+    output = undivided(attention.out_norm, weights).forward(attention.output_by_head(weights.dtype))
     # If every reader centres the stream, a write's mean is never seen.
     output = weights.final_norm.centred(output)
     return Factors(
         reader(attention.query, attention.query_norm) * attention.scale,
         reader(attention.key, attention.key_norm),
         reader(attention.value, Norm()),
-        output.unflatten(0, (attention.heads, -1)),
+        output,
     )
 
 

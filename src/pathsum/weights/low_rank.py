@@ -68,10 +68,8 @@ class LowRank:
 
     def svd(self) -> tuple[Float[Tensor, "m k"], Float[Tensor, "k"], Float[Tensor, "k n"]]:
         """U, S and Vh, as from torch.linalg.svd: the matrix is U @ diag(S) @ Vh."""
-        (q_left, r_left), (q_right, r_right) = (
-            torch.linalg.qr(self.left),
-            torch.linalg.qr(self.right.T),
-        )
+        q_left, r_left = torch.linalg.qr(self.left)
+        q_right, r_right = torch.linalg.qr(self.right.T)
         u, s, vh = torch.linalg.svd(r_left @ r_right.T, full_matrices=False)
         return q_left @ u, s, vh @ q_right.T
 

@@ -29,11 +29,9 @@ _TOKENS_AT_ONCE = 512
 def effective(weights: Transformer, x: Float[Tensor, "some d"]) -> Float[Tensor, "some d"]:
     block = weights.blocks[0]
     after = x + attending_to_itself(block.attention, x)
-    return (
-        after + feed_forward(block.mlp, x if block.parallel else after).output
-        if block.mlp
-        else after
-    )
+    if block.mlp is None:
+        return after
+    return after + feed_forward(block.mlp, x if block.parallel else after).output
 
 
 def default_embedding(weights: Transformer, layer: int) -> str:
@@ -87,10 +85,8 @@ class Tables:
     ) -> tuple[Float[Tensor, "token r"], Float[Tensor, "r d"]]:
         first, *others = heads
         _, _, value, output = factors(self.weights, first.layer)
-        values, written = (
-            self._seen(first, value[first.head], embedding, divisors),
-            output[first.head],
-        )
+        values = self._seen(first, value[first.head], embedding, divisors)
+        written = output[first.head]
         for head in others:
             _, _, value, output = factors(self.weights, head.layer)
             written = written @ value[head.head] @ output[head.head]

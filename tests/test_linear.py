@@ -1,0 +1,21 @@
+from itertools import product
+
+import pytest
+import torch
+
+from pathsum.model import linear
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("stored", [torch.float64, torch.bfloat16])
+def test_a_product_is_the_same_however_the_weight_is_cut(monkeypatch, threads, stored):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(linear, "_LARGE_WEIGHT", 1)
+    monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 20)
+    random = torch.Generator().manual_seed(0)
+    whole = torch.randn(14, 14, generator=random).to(stored)
+    for matrix, m, n, batch in product(
+        (whole, whole.T), (6, 7), (1, 7, 12), ([], [0], [2, 3], [200])
+    ):
+        x, weight = torch.randn(*batch, m, generator=random).double(), matrix[:m, :n]
+        torch.testing.assert_close(linear.matmul(x, weight), x @ weight.double())

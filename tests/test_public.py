@@ -1,0 +1,140 @@
+"""What has been released stays: names, arguments, flags, JSON keys, and stored files.
+
+After adding to the interface, `python tests/test_public.py` pins the additions. It removes nothing.
+"""
+
+import contextlib
+import inspect
+import io
+import json
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import pathsum
+from pathsum import cli
+from pathsum.api import runs
+
+import tiny
+
+RELEASED = Path(__file__).parent / "released"
+INTERFACE = RELEASED / "interface.json"
+COMMANDS = [
+    "explain MODEL PROMPT",
+    "explain MODEL PROMPT --answer '4 5'",
+    "explain MODEL PROMPT --key L1H0",
+    *(
+        f"split MODEL PROMPT --by {by}"
+        for by in ("head,token", "source,order", "layer,through", "path")
+    ),
+    "tree MODEL PROMPT --top 2",
+    "path MODEL PROMPT L1H0",
+    "sum MODEL PROMPT ...",
+    "swap MODEL PROMPT 2 9",
+    "importance MODEL PROMPT",
+    "attention MODEL PROMPT L1H0",
+    "view MODEL PROMPT -o FOLDER/page.html",
+    "circuit MODEL PROMPT",
+    "patch MODEL PROMPT",
+    "run MODEL FOLDER/prompts.txt",
+    *(f"table MODEL {table}" for table in ("ov L0H0", "ov L0H0 --own", "trigram L0H0")),
+    *(f"{verb} MODEL" for verb in ("compose", "heads", "info")),
+]
+
+
+def arguments(function):
+    """One line each, with the place of a positional one and any default."""
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        where = f" at {place}" * (parameter.kind < parameter.KEYWORD_ONLY)
+        if parameter.name != "self":
+            yield f"{parameter.replace(annotation=parameter.empty)}{where}"
+
+
+def library():
+    for name in pathsum.__all__:
+        public = getattr(pathsum, name)
+        yield name, arguments(public) if name in ("load", "from_matrices", "LowRank") else ()
+        for member, value in inspect.getmembers(public) if inspect.isclass(public) else ():
+            ours = getattr(getattr(value, "fget", value), "__module__", None) or ""
+            if ours.startswith("pathsum") and not member.startswith("_"):
+                yield f"{name}.{member}", arguments(value) if callable(value) else ()
+
+
+def flags():
+    for verb in {command.split()[0] for command in COMMANDS}:
+        collection = cli.app[verb].assemble_argument_collection(
+            default_parameter=cli.app.default_parameter
+        )
+        yield f"pathsum {verb}", [n for a in collection for n in a.names if n.startswith("-")]
+
+
+def keys(value, prefix=""):
+    for item in value if isinstance(value, list) else ():
+        yield from keys(item, prefix)
+    for key, item in value.items() if isinstance(value, dict) else ():
+        yield prefix + key
+        yield from keys(item, f"{prefix}{key}.")
+
+
+def json_keys(model, folder):
+    (folder / "prompts.txt").write_text("3 17 5\nwords\n")
+    for command in COMMANDS:
+        line = command.replace("PROMPT", "'3 17 5 11'").replace("MODEL", shlex.quote(str(model)))
+        words = [word.replace("FOLDER", str(folder)) for word in shlex.split(line)]
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            assert cli.run([*words, "--json"]) == 0
+        yield f"pathsum {command} --json", keys(json.loads(output.getvalue()))
+
+
+def interface(model, folder):
+    parts = (*library(), *flags(), *json_keys(model, folder))
+    return {name: set(lines) for name, lines in parts}
+
+
+def test_the_interface_is_the_one_that_is_pinned(folder_of, tmp_path):
+    pinned = {name: set(lines) for name, lines in json.loads(INTERFACE.read_text()).items()}
+    assert interface(folder_of("gpt2"), tmp_path) == pinned
+    assert {f"pathsum {verb}" for verb in cli.app if verb[0] != "-"} <= set(pinned)
+
+
+# The stored files were made from these, with the options below.
+PROMPTS = [{"prompt": "a b", "target": "a"}, {"prompt": "= b a", "target": "b"}, {"prompt": "z"}]
+OPTIONS = {"by": "head", "sums": ["input@0 > ..."], "top": 2}
+
+
+def toy():
+    head = {"ov": [[0, 1], [1, 0]], "qk": [[1, 0], [0, 2]]}
+    embed, unembed = [[1, 0], [0, 1], [1, 1]], [[1, 0, 0], [0, 1, 0]]
+    return pathsum.from_matrices(embed, unembed, [[head], [head]], tokens=["a", "b", "="])
+
+
+@pytest.mark.parametrize("name", ["run-1.csv", "run-1.parquet", "stopped-1.csv"])
+def test_a_stored_run_opens_whole(tmp_path, monkeypatch, name):
+    shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+    fresh = toy().run(PROMPTS, **OPTIONS)
+    monkeypatch.setattr(runs, "_work", None)
+    stored = toy().run(PROMPTS, **OPTIONS, output=tmp_path / name)
+    assert {row.name: row.value for row in stored} == pytest.approx(
+        {r.name: r.value for r in fresh}
+    )
+    assert (stored.prompts, stored.first) == (2, fresh.first)
+    assert [skip["line"] for skip in stored.skipped] == [3]
+    assert stored["L1H0"].value
+
+
+def test_a_stored_circuit_opens_whole():
+    circuit = toy().circuit("a b", target="a", contrast="b b", keep=RELEASED / "circuit-1.json")
+    edges = {"L0H0 -> logits", "L1H0 -> logits", "input -> L0H0:V", "input -> L0H0:K"}
+    assert {edge.name for edge in circuit.edges} == edges
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        found = interface(tiny.save("gpt2", Path(scratch)), Path(scratch))
+    for name, lines in json.loads(INTERFACE.read_text()).items():
+        found[name] = found.get(name, set()) | set(lines)
+    entries = (f" {json.dumps(name)}: {json.dumps(sorted(found[name]))}" for name in sorted(found))
+    INTERFACE.write_text("{\n" + ",\n".join(entries) + "\n}\n")
