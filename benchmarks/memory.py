@@ -1,4 +1,4 @@
-"""whole processes on GPT-2 as the prompt grows, beside the memory that `info` estimates"""
+"""whole processes on GPT-2 as the prompt and k grow, beside the memory that `info` estimates"""
 
 import pathsum
 
@@ -8,7 +8,9 @@ from harness import pathsum_process, prompt_ids, report
 def main() -> None:
     model = pathsum.load("gpt2")
     jobs = [(length, ["explain"]) for length in (15, 128, 512, 1024)]
-    for length, words in (*jobs, (128, ["explain", "--prove", "--top", "20"])):
+    jobs += [(15, ["explain", "--json", "--top", k]) for k in ("1000", "10000")]
+    jobs += [(length, ["explain", "--prove", "--top", "20"]) for length in (15, 128)]
+    for length, words in jobs:
         ids = " ".join(map(str, prompt_ids("openai-community/gpt2", length)))
         elapsed, peak, _ = pathsum_process(*words, "gpt2", ids, "--ids")
         info = model.info(length)

@@ -10,6 +10,13 @@ from harness import forward_pass, prompt_ids, ratio, reference, report
 PATTERNS = ("... > (L9H8|L9H6|L10H0)", "input@2 > ... > L5-8H* > head{1,3}")
 
 
+def mlp_matrices(model: pathsum.Model, ids: list[int]) -> None:
+    """What an exact C cannot do without: each position's MLP as one matrix, in all but the last layer."""
+    for mlp in model.expand(ids)._subject.run.trace.mlps[:-1]:
+        for position in range(len(ids)):
+            mlp.gates.matrix(position)
+
+
 def jobs(model: pathsum.Model, ids: list[int]) -> Iterator[tuple[str, Callable[[], object]]]:
     yield "expand, split by head", lambda: model.expand(ids).split("head")
     yield "the same, and the error", lambda: model.expand(ids).split("head").error
@@ -18,6 +25,7 @@ def jobs(model: pathsum.Model, ids: list[int]) -> Iterator[tuple[str, Callable[[
         yield "expand, top 1,000, fast", lambda: model.expand(ids).top(1000, prove=False)
         yield "expand, top 10,000, fast", lambda: model.expand(ids).top(10_000, prove=False)
         yield "expand, top 20, proven", lambda: model.expand(ids).top(20, prove=True)
+        yield "proven, floor: the MLPs' matrices", partial(mlp_matrices, model, ids)
     if len(ids) <= 128:
         paths = model.expand(ids)
         for pattern in PATTERNS:

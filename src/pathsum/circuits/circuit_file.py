@@ -36,7 +36,8 @@ def write_circuit(
 
 def read_circuit(path: Path, weights: Transformer, graph: Graph) -> Bool[Tensor, "receiver sender"]:
     """An edge that is not listed is out, and so is one whose node is marked out."""
-    circuit, names = read_json(path), _edge_names(graph)
+    circuit = read_json(path, "Give a circuit's JSON, such as `pathsum circuit -o` writes.")
+    names = _edge_names(graph)
     shape, nodes, edges = (circuit.get(key, {}) for key in ("cfg", "nodes", "edges"))
     if circuit.get("pathsum_format", FORMAT) != FORMAT:
         raise PathsumError(f"{path} was written by a later pathsum. Upgrade to read it.")

@@ -21,9 +21,9 @@ from pathsum.circuits.patching import Replacement
 from pathsum.circuits.rerun import Hooks, rerun, written_by
 from pathsum.model.transformer import Transformer
 
-STEPS = (0.125, 0.375, 0.625, 0.875)
+STEPS = (1 / 6, 1 / 2, 5 / 6)
 
-_TOKENS_TRIED, _TOKENS_KEPT = 16, 4
+_TOKENS_TRIED, _TOKENS_KEPT = 16, 3
 
 
 class _Worth(Hooks):

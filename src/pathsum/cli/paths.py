@@ -133,8 +133,8 @@ def sum_(
 def swap(
     model: ModelName,
     prompt: PromptText,
-    old: str,
-    new: str,
+    old: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    new: Annotated[str, Parameter(allow_leading_hyphen=True)],
     /,
     *,
     top: int = 5,

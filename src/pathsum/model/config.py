@@ -30,7 +30,7 @@ _HARMLESS = re.compile(
 _LARGEST_JSON = 1 << 26
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, advice: str = "Restore it from the model's source.") -> dict[str, Any]:
     """A JSON object from a file, in any Unicode encoding."""
     try:
         if path.stat().st_size > _LARGEST_JSON:
@@ -39,9 +39,8 @@ def read_json(path: Path) -> dict[str, Any]:
         if not isinstance(values, dict):
             raise ValueError("it does not hold a JSON object")
     except (OSError, ValueError, RecursionError) as error:
-        raise PathsumError(
-            f"{path} cannot be read: {error}. Restore it from the model's source."
-        ) from None
+        cause = getattr(error, "strerror", None) or error
+        raise PathsumError(f"{path} cannot be read: {cause}. {advice}") from None
     return values
 
 

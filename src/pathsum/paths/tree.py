@@ -154,8 +154,11 @@ def _add_longer(
             within = values[row, first : tail.position + 1].flatten()
             owners[index].size += len(within)
             chosen = within.abs().topk(min(most, len(within))).indices
-            for entry, value in zip(chosen.tolist(), within[chosen].tolist(), strict=True):
-                source, head = first + entry // heads, entry % heads
-                covector = worth[row, head] * weights[head, row, source]
+            sources, units = first + chosen // heads, chosen % heads
+            covectors = worth[row, units] * weights[units, row, sources, None]
+            found = zip(
+                sources.tolist(), units.tolist(), covectors, within[chosen].tolist(), strict=True
+            )
+            for source, head, covector, value in found:
                 longer = tail.longer(branch, head, source, covector)
                 members[owners[index]].append(Family(value, longer))

@@ -39,14 +39,13 @@ def circuit_result(facts: dict[str, Any], scored: Scored) -> Result:
         return {"position": len(tokens) - 1 - back, "token": tokens[-1 - back]}
 
     edges = []
-    for r, s in keep.nonzero().tolist():
-        where, receiver = located(int(by_position[:, r, s].abs().argmax())), receivers[r]
-        ends = {
-            "sender": str(senders[s]),
-            "receiver": str(receiver.unit),
-            "kind": receiver.kind or None,
-        }
-        edges.append(Row(f"{senders[s]} -> {receiver}", float(scores[r, s]), **ends, **where))
+    backs = by_position[:, keep].abs().argmax(0).tolist()
+    for (r, s), score, back in zip(
+        keep.nonzero().tolist(), scores[keep].tolist(), backs, strict=True
+    ):
+        sender, (unit, kind) = str(senders[s]), receivers[r]
+        ends = {"sender": sender, "receiver": str(unit), "kind": kind or None}
+        edges.append(Row(f"{sender} -> {receivers[r]}", score, **ends, **located(back)))
     edges.sort(key=lambda edge: -abs(edge.value))
     used = {end for edge in edges for end in (edge.sender, edge.receiver)}
     strengths, places = scores.norm(dim=0).tolist(), by_position.norm(dim=1).argmax(0).tolist()

@@ -4,6 +4,7 @@ Tokens are down the left, layers run to the right, and the target is at the far 
 a lane of its own within its token's band, so that a ribbon leaving one never crosses another.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -46,7 +47,8 @@ def flow_layout(paths: Sequence[Row], words: Sequence[str], rest: float) -> dict
     points: list[list[list[float]]] = [[[0.0, 0.0] for _ in route] for route in routes]
     filled = dict(tops)
     # Ribbons leave each stop in the order of where they go next, so that they do not twist.
-    for index in sorted(range(len(paths)), key=lambda n: [tops[stop] for stop in routes[n]]):
+    onward = [[*(tops[stop] for stop in route), math.inf] for route in routes]
+    for index in sorted(range(len(paths)), key=onward.__getitem__):
         for point, stop in zip(points[index], routes[index], strict=True):
             point[:] = xs[stop], filled[stop] + widths[index] / 2
             filled[stop] += widths[index]

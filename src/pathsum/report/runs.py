@@ -106,9 +106,9 @@ def no_prompts(skipped: Sequence[tuple[int, str]]) -> PathsumError:
     if not skipped:
         return PathsumError("There are no prompts. Give at least one.")
     line, cause = min(skipped)
-    return PathsumError(
-        f"None of the {plural(len(skipped), 'row')} can be used. Line {line}: {cause}"
-    )
+    if len(skipped) == 1:
+        return PathsumError(f"The only row cannot be used. {cause}")
+    return PathsumError(f"None of the {len(skipped):,} rows can be used. Line {line}: {cause}")
 
 
 def many_opening(result: Result) -> Iterator[Block]:

@@ -11,7 +11,8 @@ from pathsum.errors import PathsumError, check_count
 from pathsum.progress import track
 
 # A block of the product is used while it is still in the processor's cache.
-_ROWS, _COLUMNS = 256, 4096
+_ROWS, _COLUMNS = 1024, 512
+_WHOLE_ROWS = 128
 _ROWS_IN_FLOAT64 = 4096
 
 
@@ -110,8 +111,8 @@ def row_blocks(
     matrix: LowRank, description: str
 ) -> Iterator[tuple[slice, Float[Tensor, "rows n"]]]:
     """The whole product, a few rows at a time."""
-    for top in track(range(0, len(matrix.left), _ROWS // 2), description):
-        rows = slice(top, top + _ROWS // 2)
+    for top in track(range(0, len(matrix.left), _WHOLE_ROWS), description):
+        rows = slice(top, top + _WHOLE_ROWS)
         yield rows, matrix.left[rows] @ matrix.right
 
 

@@ -67,7 +67,7 @@ def family_of(config: Config) -> str:
     family = config.text("model_type")
     if family not in _LAYOUTS:
         encoder = any(mark in family for mark in _ENCODERS)
-        kind = "an encoder, which predicts no next token" if encoder else "unsupported"
+        kind = "an encoder, or has one, and not a decoder alone" if encoder else "unsupported"
         raise PathsumError(
             f"The model family {family[:80]} is {kind}. pathsum reads {', '.join(_LAYOUTS)} and "
             "TransformerLens checkpoints."

@@ -17,6 +17,7 @@ function show(title, pattern, isChosen, ...children) {
     copy.textContent = "Copied";
   });
   const bar = element("div", { class: "bar" }, code, copy);
+  bar.style.display = pattern ? "" : "none";
   byId("details").replaceChildren(
     element("h2", {}, ...title),
     bar,
@@ -67,7 +68,7 @@ function chooseToken(position) {
     starts,
     ...own.slice(0, 6).map((path) => line(number(path.value), element("code", {}, path.name))),
     line(number(value - own.slice(0, 6).reduce((sum, path) => sum + path.value, 0)), "all others"),
-    aside(`The ${own.length} that are drawn add ${signed(listed)}.`),
+    aside(`Drawn: ${own.length} of its paths, which add ${signed(listed)}.`),
     data.live && swapForm(position),
   );
 }
@@ -80,10 +81,14 @@ function chooseUnit(name, position) {
   if (head?.why && to === head.look[0]) why.append(tables(head.why));
   else if (head && data.live) answer(why, "why", { head: name, to });
   else if (head) why.append(aside("For why it looks there, use live mode or pathsum attention."));
+  const isWire = !head && data.mlp === "carry";
   show(
     [number(data.writers[name]), `${name} as the last writer`],
-    head || data.mlp !== "carry" ? `... > ${name} > ...` : `${name} is part of the wire`,
+    isWire ? "" : `... > ${name} > ...`,
     passes,
+    aside(
+      isWire ? "In this view it is part of the wire." : "The pattern has all paths through it.",
+    ),
     data.live && ablationButton(name),
     head ? drawPatterns(head) : null,
     why,
