@@ -11,7 +11,7 @@ PATTERNS = ("... > (L9H8|L9H6|L10H0)", "input@2 > ... > L5-8H* > head{1,3}")
 
 
 def mlp_matrices(model: pathsum.Model, ids: list[int]) -> None:
-    """What an exact C cannot do without: each position's MLP as one matrix, in all but the last layer."""
+    """What an exact C needs: each position's MLP as one matrix, in all but the last layer."""
     for mlp in model.expand(ids)._subject.run.trace.mlps[:-1]:
         for position in range(len(ids)):
             mlp.gates.matrix(position)

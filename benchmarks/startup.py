@@ -1,14 +1,17 @@
 """the whole explain process, against TransformerLens 4.5's import, load and one-hop attribution"""
 
+import compileall
 import statistics
 
-from harness import MARY, pathsum_process, peer_process, report
+from harness import HERE, MARY, pathsum_process, peer_process, report
 
 
 def main() -> None:
+    # pip compiles what it installs, as it did the peer, but not an editable package.
+    compileall.compile_dir(HERE.parent / "src", quiet=1)
     for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"):
         ours, theirs = [], []
-        for _ in range(3):
+        for _ in range(7):
             ours.append(
                 pathsum_process("explain", name, MARY, "--target", " Mary", "--versus", " John")
             )

@@ -4,6 +4,7 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,12 +19,13 @@ from pathsum.errors import PathsumError
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def read_tensors(files: Iterable[Path]) -> dict[str, Tensor]:
-    """Every tensor in the files, memory-mapped where the format allows."""
+def read_tensors(files: Iterable[Path], *, mapped: bool) -> dict[str, Tensor]:
+    """Every tensor in the files. Those that are not `mapped` can be let go of one by one."""
+    load_safe = partial(load_file, backend="mmap" if mapped else "pread")
     tensors: dict[str, Tensor] = {}
     for file in files:
         try:
-            tensors |= load_file(file) if file.suffix == ".safetensors" else _unpickle(file)
+            tensors |= load_safe(file) if file.suffix == ".safetensors" else _unpickle(file)
         except (SafetensorError, OSError, RuntimeError, EOFError, ValueError) as error:
             cause = str(error).partition("\n")[0][:120] or "it ends too soon"
             raise PathsumError(
@@ -72,8 +74,6 @@ class Checkpoint:
         self._unread = None if tensors is None else dict(tensors)
         self._wrapped = wrapped
         self._taken: dict[object, Tensor] = {}
-        # Held so that no address is reused while tensors are told apart by their addresses.
-        self._tensors = tensors
         widened = sum(tensor.numel() for tensor in (tensors or {}).values()) * dtype.itemsize
         self._widen = not live and widens(widened, device)
 

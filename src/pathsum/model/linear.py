@@ -19,7 +19,7 @@ from torch import Tensor
 At = slice | Int[Tensor, "_"]
 EVERYWHERE = slice(None)
 
-_WIDENED_AT_ONCE = 1 << 22
+_WIDENED_AT_ONCE = 1 << 20
 _FEW_ROWS, _LARGE_WEIGHT = 128, 1 << 16
 
 
@@ -33,11 +33,11 @@ def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[
     # Cut across the axis that is outermost in memory, so that each piece is contiguous.
     if weight.stride(0) == 1:
         pieces = weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[0]), 1)
-        return torch.cat([x @ piece.to(x.dtype) for piece in pieces], -1)
+        return torch.cat([matmul(x, piece.to(x.dtype)) for piece in pieces], -1)
     step = max(1, _WIDENED_AT_ONCE // weight.shape[1])
     total = x.new_zeros(*x.shape[:-1], weight.shape[1])
     for part, piece in zip(x.split(step, -1), weight.split(step), strict=True):
-        total += part @ piece.to(x.dtype)
+        total += matmul(part, piece.to(x.dtype))
     return total
 
 

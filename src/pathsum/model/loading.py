@@ -75,11 +75,13 @@ def load(
     weights = assemble(Config(values), checkpoint)
     vocabulary, notes = _vocabulary(tokenizer, repository, values, len(weights.embed))
     held = checkpoint.parameters * precision.itemsize
-    if not widens(held, place) and "16" in str(values.get("dtype") or values.get("torch_dtype")):
+    narrow = "16" in str(values.get("dtype") or values.get("torch_dtype"))
+    widened = narrow and widens(held, place)
+    if narrow and not widened:
         held = checkpoint.parameters * 2
     if download_weights or (isinstance(repository, Folder) and has_weights(repository)):
-        tensors = read_tensors([repository.file(file) for file in weights_names(repository)])
-        checkpoint = Checkpoint(tensors, precision, place)
+        files = [repository.file(file) for file in weights_names(repository)]
+        checkpoint = Checkpoint(read_tensors(files, mapped=not widened), precision, place)
         weights, held = assemble(Config(values), checkpoint), checkpoint.held_bytes
     place_name = source.repo if isinstance(source, Hub) else str(source.path.absolute())
     return Loaded(

@@ -81,10 +81,9 @@ class LowRank:
         sorted by norm, whole blocks fall below the k-th best entry and are never multiplied out.
         """
         check_count("k", k, 1_000_000)
-        u, s, vh = self.svd()
-        # Sharing the singular values evenly makes those bounds tightest.
-        row_norms, rows = (u * s.sqrt()).norm(dim=1).sort(descending=True)
-        column_norms, columns = (vh * s.sqrt()[:, None]).norm(dim=0).sort(descending=True)
+        (row_norms, rows), (column_norms, columns) = (
+            n.sort(descending=True) for n in self._norms()
+        )
         column_norms = column_norms * (1 + 1e-3)  # for rounding in the decomposition
         left, right = self.left[rows], self.right.T[columns]
         best, places = left.new_empty(0), rows.new_empty(0, 2)
@@ -102,6 +101,11 @@ class LowRank:
                     places = torch.cat([places, torch.stack(found, 1)])[kept]
                     threshold = float(best[-1]) if len(best) == k else threshold
         return best, places[:, 0], places[:, 1]
+
+    def _norms(self) -> tuple[Float[Tensor, "m"], Float[Tensor, "n"]]:
+        """Of each row and column of factors that share the singular values evenly: the tightest."""
+        u, s, vh = self.svd()
+        return (u.square_() @ s).sqrt(), (s @ vh.square_()).sqrt()
 
     def __repr__(self) -> str:
         return f"<pathsum.LowRank {self.shape[0]} x {self.shape[1]}, rank {self.left.shape[1]}>"

@@ -23,7 +23,7 @@ from pathsum.weights.factors import attending_to_itself, factors, over_tokens, u
 from pathsum.weights.low_rank import LowRank
 
 EMBEDDINGS = ("plain", "effective")
-_TOKENS_AT_ONCE = 512
+_TOKENS_AT_ONCE = 256
 
 
 def effective(weights: Transformer, x: Float[Tensor, "some d"]) -> Float[Tensor, "some d"]:
@@ -127,9 +127,14 @@ class Tables:
         if kind == "plain" or not self.weights.blocks:
             return over_tokens(self.weights, ids, function)
         if not self._effective:
-            pieces = track(ids.split(_TOKENS_AT_ONCE), "Embedding every token")
-            through = partial(effective, self.weights)
-            self._effective.extend([over_tokens(self.weights, some, through) for some in pieces])
+            weights = self.weights
+            # One block, as pieces left between larger scratch tensors would pin their memory too.
+            whole = torch.empty(
+                self.tokens, weights.width, dtype=weights.dtype, device=weights.device
+            )
+            for some in track(ids.split(_TOKENS_AT_ONCE), "Embedding every token"):
+                whole[some] = over_tokens(weights, some, partial(effective, weights))
+            self._effective.extend(whole.split(_TOKENS_AT_ONCE))
         return torch.cat(list(map(function, self._effective)))
 
 
