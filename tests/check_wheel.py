@@ -21,14 +21,10 @@ with tempfile.TemporaryDirectory() as name:
     run(sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT)
     venv.create(folder / "env", with_pip=True)
     scripts = folder / "env" / "bin"
-    run(
-        scripts / "pip",
-        "install",
-        "--no-compile",
-        "-c",
-        ROOT / "constraints.txt",
-        *folder.glob("*.whl"),
-    )
+    # Only torch is pinned, as it is large. The rest are what the package's ranges give a user today.
+    pins = (ROOT / "constraints.txt").read_text("utf-8").split()
+    torch = next(pin for pin in pins if pin.startswith("torch=="))
+    run(scripts / "pip", "install", "--no-compile", torch, *folder.glob("*.whl"))
     question = ["distilgpt2", "I like green tea, so I drink green"]
     answer = json.loads(run(scripts / "pathsum", "explain", *question, "--json").stdout)
     assert answer["prediction"]["name"] == " tea"
