@@ -11,11 +11,11 @@ from pathsum.model import linear
 def test_a_product_is_the_same_however_the_weight_is_cut(monkeypatch, threads, stored):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(linear, "_LARGE_WEIGHT", 1)
-    monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 20)
+    monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 200)
     random = torch.Generator().manual_seed(0)
-    whole = torch.randn(14, 14, generator=random).to(stored)
+    whole = torch.randn(50, 50, generator=random).to(stored)
     for matrix, m, n, batch in product(
-        (whole, whole.T), (6, 7), (1, 7, 12), ([], [0], [2, 3], [200])
+        (whole, whole.T), (48, 49), (1, 7, 12), ([], [0], [2, 3], [200])
     ):
         x, weight = torch.randn(*batch, m, generator=random).double(), matrix[:m, :n]
         torch.testing.assert_close(linear.matmul(x, weight), x @ weight.double())

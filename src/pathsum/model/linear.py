@@ -48,7 +48,8 @@ def _by_thread(x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"]) -> Floa
     """
     threads = torch.get_num_threads()
     if weight.stride(0) != 1:
-        if len(weight) % threads:
+        # Each thread leaves a partial sum, and together those must be small beside the weight.
+        if len(weight) % threads or 2 * threads * len(x) > len(weight):
             return x @ weight
         parts = x.unflatten(1, (threads, -1)).transpose(0, 1)
         return torch.bmm(parts, weight.unflatten(0, (threads, -1))).sum(0)
