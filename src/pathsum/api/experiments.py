@@ -52,7 +52,6 @@ class Experiment:
                     raise
                 self.skipped.append((example.line, str(error)))
         self._only(lambda case: True, "")
-        self.prompts = len(self.cases)
 
     def patch(
         self, sites: Sequence[Site], ablation: str | None, view: str, *, ranked: bool
@@ -82,10 +81,10 @@ class Experiment:
         ablation = self._ablation(ablation, "contrast")
         replacer, count = self._replacer(ablation), len(self.cases)
         # One batch is kept from pass to pass. More than one would make memory grow with the file.
-        held = list(islice(self._batches(replacer, "Running"), 2))
+        held = list(self._batches(replacer, "Running")) if len(self._unrun()) == 1 else []
 
         def mean(measure: Callable[[Batch, Replacement], Tensor], what: str) -> Tensor:
-            pairs = held if len(held) == 1 else self._batches(replacer, what)
+            pairs = held or self._batches(replacer, what)
             return torch.as_tensor(sum(measure(*pair) for pair in pairs)) / count
 
         def kept(mask: Tensor) -> float:
@@ -148,7 +147,6 @@ class Experiment:
             self._only(
                 lambda case: case.contrast is not None, "It has no contrast, and other rows do."
             )
-            self.prompts = len({case.line for case in self.cases})
         return ablation
 
     def _only(self, wanted: Callable[[Case], bool], cause: str) -> None:
@@ -167,9 +165,12 @@ class Experiment:
     def _batches(
         self, replacer: Callable[[Batch, Graph], Replacement], what: str
     ) -> Iterator[tuple[Batch, Replacement]]:
-        lazy = list(batches(self.model.weights, self.model.vocabulary.size, self.cases, _ROWS))
-        for batch in map(replace, track(lazy, what)):
+        # A batch keeps its run, so each is copied, and the list holds none.
+        for batch in map(replace, track(self._unrun(), what)):
             yield batch, replacer(batch, self.graph)
+
+    def _unrun(self) -> list[Batch]:
+        return list(batches(self.model.weights, self.model.vocabulary.size, self.cases, _ROWS))
 
     def _check_room(self, *, edges: bool) -> None:
         weights, longest = self.model.weights, max(len(case.ids) for case in self.cases)
@@ -187,7 +188,7 @@ class Experiment:
         aim = {"target": labels(self.model, target), "versus": labels(self.model, case.versus)}
         return about(self.model, self.notes) | {
             "tokens": list(case.tokens),
-            "prompts": self.prompts,
+            "prompts": len({case.line for case in self.cases}),
             "first": {"line": case.line, "prompt": "".join(case.tokens), **aim},
             "skipped": skipped_facts(self.skipped),
             "ablation": ablation,

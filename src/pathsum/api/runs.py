@@ -66,7 +66,7 @@ def run(
         raise PathsumError("A cluster or revisions need a model that was loaded by name or folder.")
     in_memory = (model.name, None, "", str(model.weights.dtype))
     name, own_revision, device, dtype = model.origin or in_memory
-    names = list(dict.fromkeys(revisions)) or [own_revision or ""]
+    names = list(revisions) or [own_revision or ""]
     chunks = [prompts.examples[n : n + CHUNK] for n in range(0, len(prompts.examples), CHUNK)]
     jobs = [
         Job((name, r or None, device, dtype), questions, some) for r in names for some in chunks

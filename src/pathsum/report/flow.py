@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from pathsum.frozen.units import unit_named
 from pathsum.report.result import Row
 
 WIDTH, HEIGHT = 900, 600
@@ -93,7 +94,8 @@ def _route(path: Row) -> list[Stop]:
 
 
 def _column(name: str) -> tuple[int, bool]:
-    return int(name[1:].partition("H")[0]), name.startswith("M")
+    unit = unit_named(name)
+    return unit.layer, unit.kind == "mlp"
 
 
 def _lanes(

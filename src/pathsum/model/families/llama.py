@@ -27,6 +27,7 @@ NAMES = Names(
     buffers=("self_attn.rotary_emb.inv_freq",),
 )
 QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+QK_NORMED = replace(NAMES, qk_norms=QK_NORMS)
 
 
 def llama(config: Config, base: float = 10000.0) -> Layout:

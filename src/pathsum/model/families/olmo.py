@@ -6,9 +6,8 @@ from pathsum.model.config import Config
 from pathsum.model.families import llama, rope, settings
 from pathsum.model.families.layout import Layout
 
-_QK_NORMED = replace(llama.NAMES, qk_norms=llama.QK_NORMS)
 _NORMED_AFTER = replace(
-    _QK_NORMED,
+    llama.QK_NORMED,
     attention_norm=None,
     mlp_norm=None,
     attention_out_norm="post_attention_layernorm",
@@ -35,7 +34,7 @@ def olmoe(config: Config) -> Layout:
     renormalise = config.flag("norm_topk_prob", default=False)
     return replace(
         layout,
-        names=_QK_NORMED,
+        names=llama.QK_NORMED,
         clamp=config.number("clip_qkv", default=0) or None,
         mixture=settings.mixture(config, layout.sizes.mlp_width, renormalise=renormalise),
     )

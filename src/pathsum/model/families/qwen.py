@@ -6,8 +6,6 @@ from pathsum.model.config import Config
 from pathsum.model.families import llama, settings
 from pathsum.model.families.layout import Layout
 
-_QK_NORMED = replace(llama.NAMES, qk_norms=llama.QK_NORMS)
-
 
 def qwen2(config: Config) -> Layout:
     config.only("use_mrope", False)
@@ -16,7 +14,7 @@ def qwen2(config: Config) -> Layout:
 
 def qwen3(config: Config) -> Layout:
     config.assume(head_dim=128)
-    return replace(_windowed(config), names=_QK_NORMED)
+    return replace(_windowed(config), names=llama.QK_NORMED)
 
 
 def qwen3_moe(config: Config) -> Layout:
@@ -31,7 +29,7 @@ def qwen3_moe(config: Config) -> Layout:
         config.items("mlp_only_layers", None, int),
     )
     sparse = replace(mixture, in_layer=lambda layer: layer not in dense and (layer + 1) % step == 0)
-    return replace(layout, names=_QK_NORMED, mixture=sparse)
+    return replace(layout, names=llama.QK_NORMED, mixture=sparse)
 
 
 def _windowed(config: Config, *, every_layer: bool = False) -> Layout:
