@@ -5,10 +5,12 @@ from itertools import islice
 import torch
 
 import pathsum
-from pathsum.api.cases import Asking
-from pathsum.circuits import discovery, patching
-from pathsum.circuits.batches import batches
-from pathsum.circuits.graph import graph_of
+from pathsum.api.cases import case_of
+from pathsum.circuits import discovery, patching, replacements
+from pathsum.circuits.graph import Graph
+from pathsum.datasets.questions import Question
+from pathsum.linearised.cases import batches
+from pathsum.linearised.run import freeze
 
 import indirect_object
 from harness import MARY, forward_pass, peer_process, prompt_ids, ratio, reference, report, seconds
@@ -49,12 +51,10 @@ def main() -> None:
 
 def faithfulness(model: pathsum.Model, rows: list[dict[str, str]]) -> None:
     """Edge attribution patching is the same scoring, with the gradient taken at the prompt alone."""
-    loaded, asking = model._loaded, Asking()
-    graph = graph_of(loaded.weights)
-    cases = [asking.contrasted(loaded, example) for example in asking.read(rows).examples]
+    loaded, graph = model._loaded, Graph(model._loaded.weights)
+    cases = [case_of(loaded, Question(**row)) for row in rows]
     runs = [
-        (b, patching.contrasts(b, graph))
-        for b in batches(loaded.weights, loaded.vocabulary.size, cases, 256)
+        (freeze(loaded, some), replacements.contrasts(loaded, some)) for some in batches(cases, 256)
     ]
 
     def kept(mask: torch.Tensor) -> float:

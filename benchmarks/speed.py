@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import torch
+
 import pathsum
 
 from harness import forward_pass, prompt_ids, ratio, reference, report
@@ -12,9 +14,11 @@ PATTERNS = ("... > (L9H8|L9H6|L10H0)", "input@2 > ... > L5-8H* > head{1,3}")
 
 def mlp_matrices(model: pathsum.Model, ids: list[int]) -> None:
     """What an exact C needs: each position's MLP as one matrix, in all but the last layer."""
-    for mlp in model.expand(ids)._subject.run.trace.mlps[:-1]:
-        for position in range(len(ids)):
-            mlp.gates.matrix(position)
+    run = model.expand(ids)._run
+    identity = torch.eye(run.width)
+    for wire in [stage.wire for stage in run.stages if stage.wire][:-1]:
+        for row in range(len(ids)):
+            wire.reader.matrix(run.at(slice(row, row + 1)), identity)
 
 
 def jobs(model: pathsum.Model, ids: list[int]) -> Iterator[tuple[str, Callable[[], object]]]:
@@ -29,7 +33,7 @@ def jobs(model: pathsum.Model, ids: list[int]) -> Iterator[tuple[str, Callable[[
     if len(ids) <= 128:
         paths = model.expand(ids)
         for pattern in PATTERNS:
-            states = paths._subject.matching(pattern).automaton.states
+            states = paths._paths.matching(pattern).automaton.states
             yield f"a sum with {states} states", partial(paths.sum, pattern)
         yield "tree of 20", paths.tree
         yield "one attention edge", partial(paths.attention, "L9H6")

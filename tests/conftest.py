@@ -1,5 +1,6 @@
 import functools
 import json
+import os
 import shlex
 
 import pytest
@@ -37,7 +38,10 @@ def tiny_model(folder_of):
 
 @pytest.fixture(scope="session")
 def real_model():
-    """A model from the hub. The test is skipped, with the reason, if the hub will not serve it."""
+    """A model from the hub. The test is skipped, with the reason, if the hub will not serve it.
+
+    In CI it fails instead, unless the model is one of the toy checkpoints, which some mirrors refuse.
+    """
 
     @functools.lru_cache(maxsize=3)
     def load(name):
@@ -45,6 +49,8 @@ def real_model():
             return pathsum.load(name)
         except pathsum.PathsumError as error:
             if "could not be fetched" not in str(error):
+                raise
+            if os.environ.get("CI") and not str(error).startswith("NeelNanda/"):
                 raise
             pytest.skip(str(error))
 

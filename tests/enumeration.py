@@ -1,16 +1,17 @@
-"""The slow reference: every path listed one by one, from dense matrices.
+"""The slow reference: every path of a frozen run listed one by one, from dense matrices.
 
-It takes weights, attention patterns and divisors from the forward pass, and shares no code with
-the frozen stages, the automata or the search.
+Patterns, divisors, clamps, routing and gates all come from the plain model. Of pathsum it takes
+only the weights and the question, in `question_of`.
 """
 
+import functools
 from collections import defaultdict
 from typing import NamedTuple
 
 import pytest
 import torch
 
-from pathsum.model.transformer import feed_forward
+import plain_model as plain
 
 PARTS = ("token", "position", "bias")
 
@@ -23,35 +24,74 @@ class Path(NamedTuple):
     value: object
 
 
+def question_of(expansion):
+    """The weights, the ids, the layer whose input is read, and a covector for each position read."""
+    run = expansion._run
+    covectors = dict(zip(run.target.rows.tolist(), run.target.covectors[0], strict=True))
+    return run.model.weights, run.case.ids, run.target.layer, covectors
+
+
 def every_path(expansion, view):
     """One path for each part of input. In view carry, one for each set of MLP detours, too."""
-    run = expansion._subject.run
-    covectors = dict(zip(run.target.positions.tolist(), run.target.covectors, strict=True))
+    weights, ids, depth, covectors = question_of(expansion)
+    return read_by(beginnings(weights, ids, view, depth), covectors)
+
+
+def beginnings(weights, ids, view, depth):
+    """Every path's vector in the stream that enters layer `depth`, at every position."""
+    return _beginnings(weights, tuple(ids), view, depth)
+
+
+def read_by(paths, covectors):
+    """The paths that end where a covector reads, each with a number in place of its vector."""
     return [
         path._replace(value=float(path.value @ covectors[path.nodes[-1][1]]))
-        for path in beginnings(run.trace, view, run.target.layer)
+        for path in paths
         if path.nodes[-1][1] in covectors
     ]
 
 
-def beginnings(trace, view, depth):
-    """Every path's vector in the stream that enters layer `depth`, at every position."""
-    weights, length = trace.weights, len(trace.embeddings)
-    zeros = torch.zeros_like(trace.embeddings)
-    positions = zeros if weights.positions is None else weights.positions[:length]
-    normed = [x @ _norm_matrix(trace.embed_norm, j, len(x)) for j, x in enumerate(trace.embeddings)]
-    paths = _sources("token", normed) + _sources("position", positions)
-    paths += _sources("bias", zeros + _or_zeros(weights.embed_norm.bias, weights.width))
-    for layer in range(depth):
-        written = _through_heads(paths, trace.attention[layer], layer)
-        mlp = trace.mlps[layer]
-        if mlp and view == "source":
-            written += _sources(f"M{layer}", mlp.output)
-        elif mlp:
-            read = paths if weights.blocks[layer].parallel else paths + written
-            written += _through_mlp(read, mlp, f"M{layer}", view)
-        paths += written
-    return paths
+def sources(name, vectors, positions=None):
+    positions = range(len(vectors)) if positions is None else positions
+    return [Path(((name, j),), whole(name), vectors[j]) for j in positions]
+
+
+def through_heads(paths, edges):
+    """`edges[j]` lists each step that reads position j, with where it writes and its matrix."""
+    return [
+        Path((*path.nodes, (step, i)), step.partition(":")[0], path.value @ matrix)
+        for path in paths
+        for step, i, matrix in edges[path.nodes[-1][1]]
+    ]
+
+
+def through_mlp(paths, matrices, name, view):
+    longer = []
+    for path in paths:
+        j = path.nodes[-1][1]
+        nodes = (*path.nodes, (name, j)) if view == "step" else path.nodes
+        longer.append(Path(nodes, name, path.value @ matrices[j]))
+    return longer
+
+
+def matrices_of(function, like):
+    """The matrices of an affine map of each row of `like`, read off its answers to a basis.
+
+    They are [pos, in, out], or [head, pos, in, out] if the map gives an answer for each head.
+    """
+    length, width = like.shape
+    basis = torch.eye(width, dtype=torch.float64)[:, None].expand(-1, length, -1)
+    return (function(basis) - function(torch.zeros_like(like))).movedim(0, -2)
+
+
+def held_side(weights, run, side, x):
+    """The queries, keys or values that the stream x gives, under this run's divisors and clamps."""
+    linear, norm = plain.projection(weights, side)
+    read = plain.with_positions(weights, side, plain.normed(weights.norm, x, run.x))
+    y = plain.affine(linear, read)
+    if norm is not None:
+        y = plain.normed(norm, y, run.projected[side])
+    return plain.by_head(weights, side, y * _share_left(weights.clamp, run.unclamped[side]))
 
 
 def merged(paths, *, parts=False):
@@ -90,64 +130,63 @@ def values_of(result):
     return {row.name: row.value for row in result}
 
 
-def _sources(name, vectors):
-    return [Path(((name, j),), whole(name), vector) for j, vector in enumerate(vectors)]
+@functools.lru_cache(maxsize=8)
+def _beginnings(weights, ids, view, depth):
+    run = plain.run_on(weights, ids)
+    zeros = torch.zeros_like(run.embeddings)
+    bias = plain.normed(weights.embed_norm, zeros, run.embeddings)
+    positions = zeros if weights.positions is None else weights.positions[: len(ids)].double()
+    paths = sources("token", plain.normed(weights.embed_norm, run.embeddings) - bias)
+    paths += sources("position", positions) + sources("bias", bias)
+    for layer, block in enumerate(weights.blocks[:depth]):
+        edges, bias = _held_heads(block.attention, run.attention[layer], layer)
+        written = through_heads(paths, edges) + sources("bias", bias)
+        if block.mlp and view == "source":
+            written += sources(f"M{layer}", run.mlps[layer].output)
+        elif block.mlp:
+            held = functools.partial(_held_mlp, block.mlp, run.mlps[layer])
+            read = paths if block.parallel else paths + written
+            written += through_mlp(read, matrices_of(held, zeros), f"M{layer}", view)
+            written += sources("bias", held(zeros))
+        paths += written
+    return tuple(paths)
 
 
-def _norm_matrix(frozen, position, width):
-    matrix = torch.eye(width, dtype=torch.float64)
-    if frozen.divisor is None:
-        return matrix
-    gain = 1 if frozen.norm.gain is None else frozen.norm.gain
-    return (matrix - frozen.norm.centre / width) * gain / frozen.divisor[position]
+def _held_heads(weights, run, layer):
+    """The layer's edges, and what it writes for a zero stream."""
+    values = functools.partial(held_side, weights, run, plain.VALUE)
+    out_norm = functools.partial(plain.normed, weights.out_norm, held=run.unnormed)
+    reads = matrices_of(values, run.x) @ plain.output_matrices(weights)[:, None]
+    writes = matrices_of(out_norm, run.x)
+    edges = [
+        [
+            (f"L{layer}H{head}", i, run.pattern[head, i, j] * reads[head, j] @ writes[i])
+            for head in range(weights.heads)
+            for i in plain.readers(weights, j, len(run.x))
+        ]
+        for j in range(len(run.x))
+    ]
+    mixed = run.pattern @ values(torch.zeros_like(run.x))
+    return edges, out_norm(plain.affine(weights.output, mixed.transpose(0, 1).flatten(1)))
 
 
-def _or_zeros(bias, width):
-    return torch.zeros(width, dtype=torch.float64) if bias is None else bias
+def _held_mlp(weights, run, x):
+    read = plain.normed(weights.norm, x, run.x)
+    experts = zip(plain.experts_of(weights), run.experts, run.shares, strict=True)
+    output = sum(share * _held_neurons(neurons, real, read) for neurons, real, share in experts)
+    return plain.normed(weights.out_norm, output, run.unnormed)
 
 
-def _through_heads(paths, trace, layer):
-    weights, length = trace.weights, len(trace.values)
-    width, inner = weights.value.weight.shape[0], weights.head_width
-    reads = [_norm_matrix(trace.norm, j, width) for j in range(length)]
-    writes = [_norm_matrix(trace.out_norm, i, width) for i in range(length)]
-    value_bias = _or_zeros(weights.norm.bias, width) @ weights.value.weight
-    value_bias = value_bias + _or_zeros(weights.value.bias, len(value_bias))
-    biases = _or_zeros(weights.output.bias, width).repeat(length, 1)
-    longer = []
-    for head in range(weights.heads):
-        shared = slice(head // weights.group * inner, (head // weights.group + 1) * inner)
-        w_v, w_o = weights.value.weight[:, shared], weights.output.weight[head * inner :][:inner]
-        pattern, name = trace.pattern[head], f"L{layer}H{head}"
-        kept = (
-            torch.ones(length, inner)
-            if weights.clamp is None
-            else trace.shapings[2].kept[:, shared]
-        )
-        biases += pattern @ (value_bias[shared] * kept) @ w_o
-        for path in paths:
-            j = path.nodes[-1][1]
-            moved = path.value @ reads[j] @ w_v * kept[j] @ w_o
-            for i in range(j, min(length, j + (weights.window or length))):
-                longer.append(
-                    Path((*path.nodes, (name, i)), name, pattern[i, j] * moved @ writes[i])
-                )
-    out_bias = _or_zeros(weights.out_norm.bias, width)
-    return longer + _sources("bias", [biases[i] @ writes[i] + out_bias for i in range(length)])
+def _held_neurons(weights, run, read):
+    gate = run.activated / run.z
+    hidden = gate * plain.affine(weights.inputs[0], read)
+    if run.u is not None:
+        factor = plain.affine(weights.inputs[1], read)
+        if weights.limit is not None:
+            factor = factor * _share_left(weights.limit, run.u) + 1
+        hidden = hidden * run.factor / 2 + run.activated * factor / 2
+    return plain.affine(weights.output, plain.normed(weights.inner_norm, hidden, run.hidden))
 
 
-def _through_mlp(paths, trace, name, view):
-    """The held MLP is affine, so its matrices are read off its answers to the basis vectors."""
-
-    def held(vector):
-        return feed_forward(trace.weights, vector.expand_as(trace.output), trace, trace).output
-
-    basis = torch.eye(trace.output.shape[1], dtype=torch.float64)
-    biases = held(0 * basis[0])
-    matrices = torch.stack([held(vector) - biases for vector in basis], 1)
-    longer = []
-    for path in paths:
-        j = path.nodes[-1][1]
-        nodes = (*path.nodes, (name, j)) if view == "step" else path.nodes
-        longer.append(Path(nodes, name, path.value @ matrices[j]))
-    return longer + _sources("bias", biases)
+def _share_left(limit, x):
+    return 1 if limit is None else plain.clamped(limit, x) / x

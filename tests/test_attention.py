@@ -1,11 +1,25 @@
+import functools
+from collections import defaultdict
+
 import pytest
 import torch
 
 from pathsum import PathsumError
-from pathsum.frozen.run import VIEWS
+from pathsum.linearised.cases import VIEWS
 
+import plain_model as plain
 import tiny
-from enumeration import assert_largest, assert_same, every_path, merged, values_of
+from enumeration import (
+    assert_largest,
+    assert_same,
+    beginnings,
+    every_path,
+    held_side,
+    merged,
+    values_of,
+)
+
+EVERY_PAIR = 100_000
 
 
 def margin_from_weights(row, source, sink=0.0):
@@ -20,18 +34,58 @@ def assert_terms_add_up(result, tolerance):
     assert abs(result.total) > 1e-3
     for side in (result.query, result.key):
         assert sum(row.value for row in side["rows"]) == pytest.approx(result.total, abs=tolerance)
-    listed = sum(row.value for row in result)
-    assert listed + result.rest + result.constant == pytest.approx(result.total, abs=tolerance)
+    pairs = sum(row.value for row in result)
+    assert pairs + result.constant == pytest.approx(result.total, abs=tolerance)
+
+
+def parts_of_side(weights, layer, side):
+    """The queries or keys of head 1 at every position, by what last wrote the stream they read."""
+    attention, run = weights.blocks[layer].attention, plain.run_on(weights, tuple(tiny.IDS))
+    zeros = torch.zeros_like(run.embeddings)
+    streams = defaultdict(zeros.clone)
+    for path in beginnings(weights, tiny.IDS, "source", layer):
+        writer, position = path.nodes[-1]
+        streams[writer][position] += path.value
+    held = functools.partial(held_side, attention, run.attention[layer], side)
+    parts = {writer: held(stream) - held(zeros) for writer, stream in streams.items()}
+    located = plain.with_positions(attention, side, zeros)
+    matrix = plain.projection(attention, side)[0].weight.double()
+    name, positions = ("query", "key")[side], plain.by_head(attention, side, located @ matrix)
+    parts |= {f"{name} position": positions, f"{name} bias": held(zeros) - positions}
+    return {writer: part[1] for writer, part in parts.items()}
+
+
+@pytest.mark.parametrize("name", tiny.SMALL)
+def test_a_pair_is_one_writers_query_times_anothers_key(tiny_model, name):
+    model = tiny_model(name)
+    weights = model._loaded.weights
+    others = plain.run_on(weights, tuple(tiny.IDS)).attention[1].log_pattern[1, 3].exp()
+    others[2] = 0
+    mixture = torch.eye(4)[2] - (others / others.sum())[:4]
+    queries, keys = (parts_of_side(weights, 1, side) for side in (plain.QUERY, plain.KEY))
+    expected = {
+        f"{a} x {b}": float(mixture @ key @ query[3]) * weights.blocks[1].attention.scale
+        for a, query in queries.items()
+        for b, key in keys.items()
+    }
+    paths = model.expand(tiny.IDS)
+    assert_same(values_of(paths.attention("L1H1", source=2, top=EVERY_PAIR)), expected)
+    few = paths.attention("L1H1", source=2, top=3)
+    assert_largest(few, expected, 3)
+    unlisted = [value for pair, value in expected.items() if pair not in values_of(few)]
+    assert few.rest == pytest.approx(sum(unlisted), abs=1e-9)
+    assert sum(expected.values()) + few.constant == pytest.approx(few.total, abs=1e-9)
 
 
 @pytest.mark.parametrize("name", tiny.SMALL)
 def test_each_side_adds_up_to_the_margin_that_transformers_has(tiny_model, name):
-    paths = tiny_model(name).expand(tiny.IDS)
+    model = tiny_model(name)
+    paths = model.expand(tiny.IDS)
     for layer, to in ((0, 2), (1, 3)):
         head = f"L{layer}H1"
-        result = paths.attention(head, to=to, source=to - 1)
+        result = paths.attention(head, to=to, source=to - 1, top=EVERY_PAIR)
         assert_terms_add_up(result, 1e-9)
-        row = paths._subject.run.trace.attention[layer].pattern[1, to]
+        row = plain.run_on(model._loaded.weights, tuple(tiny.IDS)).attention[layer].pattern[1, to]
         if name in tiny.FAMILIES:
             output = tiny.reference_model(name)(torch.tensor([tiny.IDS]), output_attentions=True)
             row = output.attentions[layer][0, 1, to]
@@ -64,22 +118,6 @@ def test_a_margin_is_a_target_like_any_other(tiny_model, name, side, view):
     assert str(expansion.split("path"))
 
 
-def test_a_pair_is_one_writers_query_times_anothers_key(tiny_model):
-    paths = tiny_model("attn-only").expand(tiny.IDS)
-    trace = paths._subject.run.trace
-    first, second = trace.attention[:2]
-    weights = second.weights
-    ov = first.weights.value.weight[:, :4] @ first.weights.output.weight[:4]
-    written = first.pattern[0] @ first.norm.forward(trace.streams[0]) @ ov
-    query = second.norm.forward(trace.embeddings)[3] @ weights.query.weight[:, 4:]
-    scores = second.norm.forward(written) @ weights.key.weight[:, 4:] @ query * weights.scale
-    shares = second.pattern[1, 3] * torch.tensor([1, 0, 1, 1])
-    expected = float(scores[1] - scores @ shares / shares.sum())
-    assert paths.attention("L1H1", source=1, top=100)["token x L0H0"].value == pytest.approx(
-        expected
-    )
-
-
 @pytest.mark.parametrize(("name", "head"), [("gpt2", 9), ("pythia-70m", 2), ("smollm2-135m", 18)])
 def test_margins_match_transformers_on_real_models(real_model, name, head):
     from transformers import AutoModelForCausalLM
@@ -90,10 +128,10 @@ def test_margins_match_transformers_on_real_models(real_model, name, head):
         model.info().model, dtype=torch.float32, attn_implementation="eager"
     )
     with torch.no_grad():
-        patterns = reference(torch.tensor([paths._subject.ids]), output_attentions=True).attentions
+        patterns = reference(torch.tensor([paths._run.case.ids]), output_attentions=True).attentions
     for index in range(0, 8, 2):
         row = patterns[head][0, index, -1]
-        result = paths.attention(f"L{head}H{index}")
+        result = paths.attention(f"L{head}H{index}", top=EVERY_PAIR)
         assert result.source == 1 + int(row[1:].argmax())
         assert result.total == pytest.approx(margin_from_weights(row, result.source), abs=0.01)
         assert_terms_add_up(result, 0.01)

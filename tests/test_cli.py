@@ -5,30 +5,65 @@ import subprocess
 import sys
 
 import pytest
+from test_splits import expected_split
 
 import pathsum
 
+import tiny
+from enumeration import assert_same, every_path, merged
+
 IDS = "3 17 5 11"
+
+
+def by_start(paths):
+    chosen = [path for path in paths if [name for name, _ in path.nodes[1:]] == ["L0H0", "L1H1"]]
+    return expected_split(chosen, ("token",), "carry")
+
+
+def by_ending(paths):
+    return {"... > L1H0": sum(path.value for path in paths if path.nodes[-1][0] == "L1H0")}
+
+
+def split_by(*keys, view="carry"):
+    return lambda paths: expected_split(paths, keys, view)
+
+
+# The verb and its flags, the same question in Python, and its rows from the list of every path.
 QUESTIONS = [
-    ("explain", []),
-    ("explain", ["--top", "3", "--prove", "--matching", "... > L1H0"]),
-    ("split", ["--by", "head,token", "--top", "5"]),
-    ("split", ["--by", "path", "--mlp", "source"]),
-    ("tree", ["--top", "6", "--at", "-2"]),
-    ("path", ["L0H0 > L1H1", "--raw"]),
-    ("sum", ["... > L1H0", "--target", "4", "--target", "5", "--versus", "6"]),
-    ("swap", ["-2", "9"]),
+    ("explain", [], {}, merged),
+    ("explain", ["--top", "3", "--prove", "--matching", "... > L1H0"], {}, merged),
+    ("split", ["--by", "head,token", "--top", "5"], {}, split_by("head", "token")),
+    (
+        "split",
+        ["--by", "path", "--mlp", "source"],
+        {"mlp": "source"},
+        split_by("path", view="source"),
+    ),
+    ("tree", ["--top", "200", "--at", "-3"], {"at": -3}, merged),
+    ("path", ["L0H0 > L1H1", "--raw"], {"raw": True}, by_start),
+    (
+        "sum",
+        ["... > L1H0", "--target", "4", "--target", "5", "--versus", "6"],
+        {"target": [4, 5], "versus": 6},
+        by_ending,
+    ),
+    ("swap", ["-2", "9"], {}, split_by("head")),
 ]
 
 
-@pytest.mark.parametrize(("verb", "more"), QUESTIONS)
-def test_json_is_one_object_whose_numbers_add_up(shell, folder_of, verb, more):
+@pytest.mark.parametrize(("verb", "more", "options", "rows_of"), QUESTIONS)
+def test_json_is_one_object_whose_rows_are_those_of_enumeration(
+    shell, folder_of, tiny_model, verb, more, options, rows_of
+):
     answer = shell.json(verb, folder_of("gpt2"), IDS, *more, "--ids", "--dtype", "float64")
     assert answer["schema"] == 1
     assert answer["tokens"] == IDS.split()
-    listed = sum(row["value"] for row in answer["rows"] if row["name"])
-    assert abs(listed) > 1e-4
-    assert listed + answer["rest"] + answer["constant"] == pytest.approx(answer["total"], abs=1e-9)
+    paths = every_path(tiny_model("gpt2").expand(tiny.IDS, **options), options.get("mlp", "carry"))
+    rows, expected = {row["name"]: row["value"] for row in answer["rows"]}, rows_of(paths)
+    assert_same(rows, {name: expected[name] for name in rows})
+    all_paths = sum(path.value for path in paths)
+    assert answer["rest"] == pytest.approx(all_paths - sum(rows.values()), abs=1e-9)
+    assert answer["total"] == pytest.approx(all_paths + answer["constant"], abs=1e-9)
     assert abs(answer["error"]) < 1e-9
     text = shell.text(verb, folder_of("gpt2"), IDS, *more, "--ids")
     assert f"{answer['total']:+.3f}" in text

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 
-from pathsum.frozen.run import VIEWS
+from pathsum.linearised.cases import VIEWS
 
+import plain_model as plain
 import tiny
 from enumeration import assert_largest, every_path, merged
 
@@ -20,6 +21,8 @@ def test_paths_and_constant_equal_the_logit_of_transformers_at_every_position(ti
     assert expected.std() > 0.1
     logits = model.expand(LONGER).frozen(LONGER, hold=())
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    reference = plain.run_on(model._loaded.weights, tuple(LONGER))
+    torch.testing.assert_close(logits, reference.logits, atol=1e-9, rtol=0)
     for at in range(len(LONGER)):
         paths = model.expand(LONGER, 7, at=at, raw=True)
         summed = float(paths.sum("...")) + paths.constant

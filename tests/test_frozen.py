@@ -9,9 +9,10 @@ from torch.nn import functional
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.frozen.run import VIEWS
+from pathsum.linearised.cases import VIEWS
 from pathsum.model import mlp
 
+import plain_model as plain
 import tiny
 from enumeration import assert_same, beginnings, every_path, merged, values_of
 
@@ -60,13 +61,13 @@ def test_gates_are_exact_even_at_zero(activation):
 
 
 def test_a_gated_neuron_is_split_half_and_half(tiny_model):
-    trace = tiny_model("llama").expand(tiny.IDS)._subject.run.trace.mlps[0]
+    trace = tiny_model("llama").expand(tiny.IDS)._run.trace.mlps[0]
     neurons = trace.weights.neurons
     (w_gate, w_up), w_down = (m.weight for m in neurons.inputs), neurons.output.weight
-    g, u = trace.gates.preactivations
+    g, u = trace.neurons.preactivations
     x = torch.linspace(-1, 1, 48).view(4, 12).double()
     expected = (torch.sigmoid(g) * u * (x @ w_gate) + functional.silu(g) * (x @ w_up)) / 2 @ w_down
-    torch.testing.assert_close(trace.gates.forward(x, slice(None)), expected)
+    torch.testing.assert_close(trace.neurons.held.forward(x), expected)
 
 
 def test_moving_a_constant_from_the_output_bias_to_a_value_bias_moves_no_path(tmp_path):
@@ -130,15 +131,16 @@ def test_a_swap_shows_the_frozen_function_beside_the_real_model(tiny_model, view
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_importance_is_the_loss_of_the_enumerated_paths(tiny_model, view):
-    paths = tiny_model("gpt2").expand(tiny.IDS, mlp=view)
-    trace = paths._subject.run.trace
-    listed = beginnings(trace, view, 2)
+    model = tiny_model("gpt2")
+    paths, weights = model.expand(tiny.IDS, mlp=view), model._loaded.weights
+    real = plain.run_on(weights, tuple(tiny.IDS)).streams[-1]
+    listed = beginnings(weights, tiny.IDS, view, 2)
 
     def loss(keep):
         stream = torch.zeros(4, 12, dtype=torch.float64)
         for path in filter(keep, listed):
             stream[path.nodes[-1][1]] += path.value
-        logits = trace.logits(slice(0, 3), stream)
+        logits = plain.affine(weights.unembed, plain.normed(weights.final_norm, stream, real))[:3]
         return float(functional.cross_entropy(logits, torch.tensor(tiny.IDS[1:])))
 
     result = paths.importance()

@@ -90,11 +90,11 @@ def test_chat_uses_the_models_own_template(real_model):
     begun = [*ask, {"role": "assistant", "content": "It is"}]
     paths = model.expand(ask[0]["content"], chat=True)
     assert (
-        list(paths._subject.ids)
+        list(paths._run.case.ids)
         == tokenizer.apply_chat_template(ask, add_generation_prompt=True).input_ids
     )
     expected = tokenizer.apply_chat_template(begun, continue_final_message=True).input_ids
-    assert list(model.expand(begun, chat=True)._subject.ids) == expected
+    assert list(model.expand(begun, chat=True)._run.case.ids) == expected
     for given in (tokenizer, None):
         live = pathsum.load(AutoModelForCausalLM.from_pretrained(INSTRUCT), given)
         assert live.expand(ask, chat=True).total == pytest.approx(paths.total, abs=1e-3)
@@ -124,7 +124,7 @@ def test_a_template_cannot_leave_its_sandbox_or_run_for_ever(source):
 def test_each_token_of_an_answer_is_conditioned_on_the_true_ones_before_it(tiny_model):
     model, answer = tiny_model("gpt2"), [8, 1, 20]
     each = model.expand_answer(tiny.IDS, answer)
-    assert len({id(paths._subject.run.trace) for paths in each}) == 1
+    assert len({id(paths._run.trace) for paths in each}) == 1
     for index, paths in enumerate(each):
         alone = model.expand(tiny.IDS + answer[:index], answer[index])
         assert paths.total == pytest.approx(alone.total)

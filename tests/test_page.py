@@ -19,8 +19,9 @@ from nbclient import NotebookClient
 from playwright.sync_api import expect, sync_playwright
 
 import pathsum
-from pathsum.frozen.run import VIEWS
-from pathsum.report.view import View
+from pathsum.answers.view import View
+from pathsum.linearised.cases import VIEWS
+from pathsum.report.view import page_data
 
 import tiny
 
@@ -69,7 +70,7 @@ def opened(page, result, tmp_path):
 @pytest.mark.parametrize("name", ["gpt2-deep", "gpt_neox", "gemma2", "mixtral"])
 def test_the_pages_data_is_the_librarys(tiny_model, name, view):
     paths = tiny_model(name).expand(tiny.IDS, 7, mlp=view)
-    data = View(paths._subject, 12).data()
+    data = page_data(View(paths._paths, 12))
     for path in data["paths"][::3]:
         apart = paths.path(path["name"])
         assert path["weight"] == pytest.approx(apart[0].weight)
@@ -78,7 +79,7 @@ def test_the_pages_data_is_the_librarys(tiny_model, name, view):
     scales = [ribbon["width"] / abs(ribbon["value"]) for ribbon in (*flow["ribbons"], flow["rest"])]
     assert scales == pytest.approx([scales[0]] * 13)
     assert flow["rest"]["value"] == pytest.approx(paths.top(12).rest)
-    pattern = paths._subject.run.trace.attention[1].pattern[0]
+    pattern = paths._run.trace.attention[1].pattern[0, 0]
     stored = torch.tensor(list(base64.b64decode(data["heads"]["L1H0"]["pattern"]))).double()
     torch.testing.assert_close(
         (stored / 255) ** 2, pattern[*torch.tril_indices(4, 4)], atol=0.005, rtol=0
@@ -87,8 +88,8 @@ def test_the_pages_data_is_the_librarys(tiny_model, name, view):
 
 def test_opening_a_family_further_keeps_its_members_disjoint(tiny_model):
     paths = tiny_model("gpt2-deep").expand(tiny.IDS, 7)
-    view = View(paths._subject, 3)
-    before = view.data()["tree"]
+    view = View(paths._paths, 3)
+    before = view.tree()
     grown = view.open("...")
     assert len(grown["rows"]) > len(before["rows"])
     for family in (

@@ -8,9 +8,10 @@ import torch
 from test_real_models import DIFFERENCES
 
 from pathsum import PathsumError
-from pathsum.circuits import discovery, patching
-from pathsum.circuits.batches import Batch, Case
-from pathsum.circuits.graph import graph_of
+from pathsum.circuits import discovery, patching, replacements
+from pathsum.circuits.graph import Graph
+from pathsum.linearised.cases import Case
+from pathsum.linearised.run import freeze
 
 import indirect_object
 import tiny
@@ -147,13 +148,9 @@ def test_frozen_and_direct_effects_are_sums_of_paths(tiny_model, name):
 @pytest.mark.parametrize("name", tiny.SMALL)
 def test_all_edges_patched_is_the_contrast_and_scores_add_up_to_the_difference(tiny_model, name):
     model = tiny_model(name)
-    loaded, graph = model._loaded, graph_of(model._loaded.weights)
-    batch = Batch(
-        loaded.weights,
-        tiny.VOCAB,
-        [Case(1, tuple(tiny.IDS), (), 3, (7,), (2,), False, tuple(OTHER))],
-    )
-    other = patching.contrasts(batch, graph)
+    loaded, graph = model._loaded, Graph(model._loaded.weights)
+    batch = freeze(loaded, [Case(tuple(tiny.IDS), (), 3, (7,), (2,), contrast=tuple(OTHER))])
+    other = replacements.contrasts(loaded, batch.cases)
     total, contrasted = (model.expand(ids, **AIM).total for ids in (tiny.IDS, OTHER))
     assert float(patching.kept(batch, graph, graph.edges, other)) == pytest.approx(total)
     only_input = graph.edges.clone()
@@ -238,7 +235,7 @@ def test_the_published_indirect_object_circuit_is_found(gpt2):
     ("site", "options", "message"),
     [
         ("L1H0 -> L0H0:Q", {}, "no such edge"),
-        ("L0H0 -> L1H0:X", {}, "a receiver such as"),
+        ("L0H0 -> L1H0:X", {}, "A port is Q, K or V"),
         ("L1H0 > L0H0", {}, "comes after"),
         ("...", {}, "cannot be patched"),
         ("L0H0@9", {}, "positions 0 to 3"),

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pathsum import PathsumError
-from pathsum.frozen.run import VIEWS
+from pathsum.linearised.cases import VIEWS
 from pathsum.paths.parser import parse
 from pathsum.paths.patterns import Name, Placed
 
@@ -47,7 +47,7 @@ def test_sums_and_counts_equal_those_of_an_independent_matcher(tiny_model, name,
             kept = [path for path in listed if path.nodes in matching]
             value, count = summed(paths, side.text)
             assert value == pytest.approx(sum(path.value for path in kept), abs=1e-9)
-            apart = bool(kept) and len(paths._subject.matching(side.text).automaton.parts) == 3
+            apart = bool(kept) and len(paths._paths.matching(side.text).automaton.gathered) == 3
             assert count == len(merged(kept, parts=apart))
             total += value
         assert total == pytest.approx(paths.total - paths.constant, abs=1e-9)
@@ -73,8 +73,8 @@ def test_the_rest_of_several_patterns_is_what_none_matches(paths):
 def test_automata_are_minimal(paths):
     states = {"...": 1, "... > ... > ...": 1, "... > L1H1 > ...": 2, "(token|position|bias)": 1}
     for text, expected in states.items():
-        automaton = paths._subject.matching(text).automaton
-        assert (automaton.states, len(automaton.parts)) == (expected, 1)
+        automaton = paths._paths.matching(text).automaton
+        assert (automaton.states, len(automaton.gathered)) == (expected, 1)
 
 
 def test_printed_paths_can_be_pasted_back(paths):
@@ -133,7 +133,10 @@ def test_fuzzed_patterns_end_only_in_our_own_error(paths, text):
         ("... > L1H1|L1H0", 11, "parentheses"),
         ("inptu > L1H1", 1, "Did you mean input"),
         ("input > L1", 9, r"L1H\*"),
-        ("input@Mary", 6, '@" Mary"'),
+        ("input@ Mary", 6, '@" Mary"'),
+        ("... > L1H1:X", 11, "A port is Q, K or V"),
+        ("... > L1H1@3:V", 13, "before its position"),
+        ("... > L1H1 > logits", 14, "leave it out"),
         (".. > L1H1", 1, "three dots"),
         ("input > head{3,1}", 13, "low to high"),
         ("... > (not L1H1)", 5, "whole patterns"),
@@ -156,10 +159,13 @@ def test_a_syntax_error_points_at_its_column(text, column, advice):
         ("input@3 > L0H0@1 > ...", "later position"),
         ("input > L0H0@1", "ends at position 3"),
         ("input > L0H0 > token", "only comes first"),
-        ("input > M1", "view carry.*--mlp step"),
+        ("input > M1", "view carry.*mlp=.step"),
         ("... > L3H0", "has layers 0-2 and heads 0-1"),
         ("input@4 > ...", "positions 0 to 3"),
         ('input@" 5" > ...', 'Did you mean "5"'),
+        ("input@Mary", 'no position named mary.*@" Mary"'),
+        ("... > L1H1:Q", "frozen run"),
+        ("input:V > ...", "only a head has ports"),
         ("input@2..1 > ...", "backwards"),
         ("input > " * 3000, "limit is 20,000"),
         ("... > L0H0 > head{30}", "too intricate"),

@@ -41,7 +41,7 @@ def read(tmp_path, name, content):
 
 
 def said(prompts):
-    return [(example.prompt, example.target, example.versus) for example in prompts.examples]
+    return [(example.prompt, example.target, example.versus) for example in prompts.questions]
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -54,14 +54,14 @@ def test_every_way_of_saving_gives_the_clean_files_prompts(tmp_path, name):
 def test_the_rule_for_a_stripped_space(tmp_path):
     rows = 'a,b\n"1, 2,",3\nto 17,33\na ,b\na,.\na,#46\n'
     targets = [
-        example.target[0] for example in read(tmp_path, "a.csv", "prompt,target\n" + rows).examples
+        example.target[0] for example in read(tmp_path, "a.csv", "prompt,target\n" + rows).questions
     ]
     assert targets == [" b", " 3", "33", "b", ".", "#46"]
 
 
 def test_plain_text_is_a_prompt_a_line(tmp_path):
     prompts = read(tmp_path, "a.txt", 'One, two\r\n\r\n"Three\r\n')
-    assert [(example.line, example.prompt) for example in prompts.examples] == [
+    assert [(example.line, example.prompt) for example in prompts.questions] == [
         (1, "One, two"),
         (3, '"Three'),
     ]
@@ -70,11 +70,11 @@ def test_plain_text_is_a_prompt_a_line(tmp_path):
 def test_the_layouts_of_other_tools(tmp_path):
     (mib,) = read(
         tmp_path, "a.csv", ",clean,corrupted,correct_idx,incorrect_idx\n0,a b,a c,5335,1757.0\n"
-    ).examples
+    ).questions
     assert (mib.prompt, mib.contrast, mib.target, mib.versus) == ("a b", "a c", (5335,), (1757,))
     year, token = read(
         tmp_path, "a.csv", "clean,corrupted,label\nfrom 1732 to 17,x,32\nThe keys,x,389\n"
-    ).examples
+    ).questions
     assert (year.target[0], year.versus[-1], len(year.target), token.target) == (
         "33",
         "32",
@@ -82,7 +82,9 @@ def test_the_layouts_of_other_tools(tmp_path):
         (389,),
     )
     record = {"clean": "a", "corrupt": "b", "answers": [" x", " y"], "wrong_answers": [" z"]}
-    (auto,) = read(tmp_path, "a.json", json.dumps({"seq_labels": [], "prompts": [record]})).examples
+    (auto,) = read(
+        tmp_path, "a.json", json.dumps({"seq_labels": [], "prompts": [record]})
+    ).questions
     assert (auto.contrast, auto.target, auto.versus) == ("b", (" x", " y"), (" z",))
     fact = {
         "prompt": "{} is in",
@@ -96,7 +98,7 @@ def test_the_layouts_of_other_tools(tmp_path):
 
 def test_a_bad_row_is_reported_with_its_line_and_costs_no_other(tmp_path):
     prompts = read(tmp_path, "a.csv", 'prompt,target\na,b\n"open,b\nc,d\ne,f,g\n,h\n"i",j\n')
-    assert [example.prompt for example in prompts.examples] == ["a", "c", "i"]
+    assert [example.prompt for example in prompts.questions] == ["a", "c", "i"]
     assert [(line, cause.split()[1]) for line, cause in prompts.skipped] == [
         (3, "quotes"),
         (5, "has"),
@@ -105,7 +107,7 @@ def test_a_bad_row_is_reported_with_its_line_and_costs_no_other(tmp_path):
     prompts = read(
         tmp_path, "a.jsonl", '{"prompt": "a"}\n{"prompt"\n7\n{"prompt": "b", "target": {}}\n"c"\n'
     )
-    assert ([e.line for e in prompts.examples], [line for line, _ in prompts.skipped]) == (
+    assert ([e.line for e in prompts.questions], [line for line, _ in prompts.skipped]) == (
         [1, 5],
         [2, 3, 4],
     )
@@ -136,5 +138,5 @@ def test_spaces_after_the_delimiters_are_not_text_if_the_header_has_them(tmp_pat
 )
 def test_what_is_hard_to_see_is_kept_and_noted(tmp_path, prompt, note):
     prompts = read(tmp_path, "a.txt", f"plain\n{prompt}\n")
-    assert prompts.examples[1].prompt == prompt
+    assert prompts.questions[1].prompt == prompt
     assert [note in text and "line 2" in text for text in prompts.notes] == [True]

@@ -31,7 +31,7 @@ def test_totals_match_transformers(real_model, name):
     reference = AutoModelForCausalLM.from_pretrained(
         model.info().model, dtype=torch.float32, attn_implementation="eager"
     )
-    ids = list(model.expand(TEA)._subject.ids)
+    ids = list(model.expand(TEA)._run.case.ids)
     with torch.no_grad():
         logits = reference(torch.tensor([ids])).logits[0].double()
     # Pythia's logits are near 1,000, where float32 itself is good to about a thousandth.

@@ -20,7 +20,7 @@ import pathsum
 from pathsum import PathsumError
 from pathsum.api import runs
 from pathsum.datasets.means import student
-from pathsum.frozen.run import VIEWS
+from pathsum.linearised.cases import VIEWS
 
 import tiny
 from enumeration import assert_same, values_of

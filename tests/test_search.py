@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pathsum
-from pathsum.frozen.run import VIEWS
+from pathsum.linearised.cases import VIEWS
 from pathsum.paths import bounds, search
 
 import tiny
@@ -41,7 +41,7 @@ def test_the_search_keeps_to_a_pattern(tiny_model, view):
     def check(pattern):
         kept = [path for path in listed if pattern.matches(path.nodes)]
         if any(path.value for path in kept):
-            parts = paths._subject.matching(pattern.text).automaton.parts
+            parts = paths._paths.matching(pattern.text).automaton.gathered
             values = merged(kept, parts=len(parts) == 3)
             assert_largest(paths.top(8, prove=True, matching=pattern.text), values, 8)
             for row in paths.top(8, prove=False, matching=pattern.text):
@@ -53,25 +53,26 @@ def test_the_search_keeps_to_a_pattern(tiny_model, view):
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("name", ["gpt2-deep", "gpt_neox"])
 def test_the_bounds_are_the_sum_of_squares_of_all_beginnings(tiny_model, monkeypatch, name, view):
-    subject = tiny_model(name).expand(tiny.IDS, 7, mlp=view)._subject
-    run = subject.run
+    model = tiny_model(name)
+    paths = model.expand(tiny.IDS, 7, mlp=view)._paths
+    run = paths.run
     branch = [branch for branch in run.steps if branch.units[0].kind == "head"][-1]
-    worth = torch.randn(1, 2, branch.width, generator=torch.Generator().manual_seed(0)).double()
+    g = torch.randn(1, 2, branch.width, generator=torch.Generator().manual_seed(0)).double()
     expected, anywhere = torch.zeros(2, run.length, 2, dtype=torch.float64)
-    arriving = merged(beginnings(run.trace, view, run.target.layer - 1))
+    arriving = merged(beginnings(model._loaded.weights, tiny.IDS, view, run.target.layer - 1))
     for path, vector in arriving.items():
         if ">" in path or not path.startswith("input"):
             j = int(path.rpartition("@")[2])
-            values = branch.values(vector[None], slice(j, j + 1))[0]
-            expected[j] += (values * worth[0]).sum(-1) ** 2
-            anywhere[j] += values.square().sum(-1) * worth[0].square().mean(-1)
+            values = branch.read(vector[None], run.at(slice(j, j + 1)))[0]
+            expected[j] += (values * g[0]).sum(-1) ** 2
+            anywhere[j] += values.square().sum(-1) * g[0].square().mean(-1)
     monkeypatch.setattr(bounds, "PROBES", 4000)
     monkeypatch.setattr(bounds, "WIDENING", 1)
     monkeypatch.setattr(bounds, "_BLOCK", 5)
     wanted = torch.ones(1, run.length, dtype=torch.bool)
     assert expected.min() > 0
     for kind, added, tolerance in ((bounds.Moments, 0, 1e-9), (bounds.Probes, anywhere, 0.15)):
-        squares = kind(run, subject.everything).squares(branch, worth, wanted)[0, 0]
+        squares = kind(run, paths.automaton).squares(branch, g, wanted)[0, 0]
         torch.testing.assert_close(squares, expected + added, rtol=tolerance, atol=0)
 
 
@@ -97,7 +98,9 @@ def test_a_search_that_is_cut_short_says_so(tiny_model, monkeypatch):
 def test_a_proof_that_cannot_fit_is_refused_with_a_length_that_would(gpt2, monkeypatch):
     monkeypatch.setenv("PATHSUM_MAX_MINUTES", "0.01")
     paths = gpt2.expand(list(range(200)))
-    with pytest.raises(pathsum.PathsumError, match=r"A proof on 200 tokens.*Leave out --prove"):
+    with pytest.raises(
+        pathsum.PathsumError, match=r"A proof on 200 tokens.*Leave out `prove=True`"
+    ):
         paths.top(prove=True)
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from pathsum.frozen.run import VIEWS
+from pathsum.linearised.cases import VIEWS
 
 import tiny
 

@@ -95,9 +95,9 @@ def test_tables_equal_dense_products(tiny_model, divisors):
 def test_the_qk_table_of_layer_zero_holds_the_real_scores_at_a_distance(tmp_path, name):
     changes = {"attention_bias": False} if name == "qwen3" else {}
     model = pathsum.load(tiny.save(name, tmp_path, **changes), dtype="float64")
-    trace = model.expand(tiny.IDS)._subject.run.trace.attention[0]
+    trace = model.expand(tiny.IDS)._run.trace.attention[0]
     for distance in (0, 2):
-        score = trace.queries[1, 3] @ trace.keys[1, 3 - distance] * trace.weights.scale
+        score = trace.queries[0, 1, 3] @ trace.keys[0, 1, 3 - distance] * trace.weights.scale
         where = {"row": tiny.IDS[3], "column": tiny.IDS[3 - distance]}
         assert float(model.table("qk", "L0H1", **where, distance=distance)) == pytest.approx(
             float(score)
@@ -107,7 +107,7 @@ def test_the_qk_table_of_layer_zero_holds_the_real_scores_at_a_distance(tmp_path
 def test_the_effective_embedding_is_a_lone_token_after_layer_zero(tiny_model):
     model = tiny_model("llama")
     paths = model.expand([5], 7, mlp="source")
-    divisor = float(paths._subject.run.trace.final_norm.divisor)
+    divisor = float(paths._run.trace.end.norm.divisor)
     entry = model.table("ov", "L1H0", row=5, column=7)
     assert entry.embedding == "effective"
     assert float(entry) / divisor == pytest.approx(paths.split("head")["L1H0"].value)

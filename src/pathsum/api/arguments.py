@@ -1,7 +1,6 @@
-"""Prompts and targets, in each form that a caller may give them."""
+"""Prompts, targets, heads and positions, in each form that a caller may give them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,14 +8,13 @@ import torch
 from torch import Tensor
 
 from pathsum.errors import PathsumError, check_count
-from pathsum.frozen.targets import direction_target, logit_target
-from pathsum.frozen.units import Unit
+from pathsum.linearised.cases import Case, position_index
+from pathsum.linearised.units import Unit
 from pathsum.model.chat import Messages
 from pathsum.model.loading import Loaded
 from pathsum.paths.meaning import check_name
-from pathsum.paths.parser import parse_head
-from pathsum.paths.patterns import Name
-from pathsum.report.subject import Aim
+from pathsum.paths.parser import parse_heads, parse_where
+from pathsum.paths.patterns import name_of
 from pathsum.text import quote
 
 Prompt = str | Sequence[int] | Messages | Tensor | np.ndarray
@@ -84,10 +82,30 @@ def one_token(model: Loaded, token: str | int | None) -> tuple[int | None, list[
     return ids[0], notes
 
 
-def head(model: Loaded, name: object) -> Unit:
-    layer, index = parse_head(name)
-    check_name(Name("head", (layer, layer), (index, index)), model.weights)
-    return Unit("head", layer, index)
+def heads(model: Loaded, text: object) -> list[Unit]:
+    found = parse_heads(text)
+    for unit in found:
+        check_name(name_of(unit), model.weights)
+    return found
+
+
+def head(model: Loaded, text: object) -> Unit:
+    first, *others = heads(model, text)
+    if others:
+        raise PathsumError(f"{str(text)[:80]!r} is not one head. Write a head like L9H9.")
+    return first
+
+
+def position(case: Case, where: int | str) -> int:
+    """One position: its number, the text that stands there, or whatever may follow @ in a pattern."""
+    if not isinstance(where, str):
+        return position_index(where, len(case.ids))
+    written = where.startswith("@") and where not in case.tokens
+    first, *others = sorted(case.positions(parse_where(where) if written else where))
+    if others:
+        places = ", ".join(map(str, (first, *others[:9])))
+        raise PathsumError(f"{quote(where)} is at positions {places}. Give one of those.")
+    return first
 
 
 def check_top(top: int | None, what: str = "top") -> None:
@@ -101,42 +119,21 @@ def is_direction(target: object) -> bool:
     return isinstance(target, Tensor) and target.is_floating_point()
 
 
-def logit_aim(model: Loaded, position: int, tokens: list[int], versus: list[int], raw: bool) -> Aim:
-    if set(tokens) == set(versus):
+def direction(model: Loaded, target: Any, layer: int | None) -> Tensor:
+    vector, width = torch.as_tensor(target, device="cpu").detach().clone(), model.weights.width
+    if vector.shape != (width,) or not vector.isfinite().all():
         raise PathsumError(
-            f"Both sides are {_logit_words(model, tokens)}, so every path would be zero. "
-            "Choose a different target or versus."
-        )
-    words = _logit_words(model, tokens)
-    if versus or not raw:
-        words += f" minus {_logit_words(model, versus) if versus else 'the mean logit'}"
-    target = partial(logit_target, position=position, tokens=tokens, versus=versus, raw=raw)
-
-    def of_logits(logits: Tensor) -> float:
-        subtracted = logits[versus].mean() if versus else 0 if raw else logits.mean()
-        return float(logits[tokens].mean() - subtracted)
-
-    return Aim(words, target, of_logits=of_logits if model.weights.softcap else None)
-
-
-def direction_aim(model: Loaded, position: int, target: Any, layer: int | None) -> Aim:
-    direction, width = torch.as_tensor(target, device="cpu").detach(), model.weights.width
-    if direction.shape != (width,) or not direction.isfinite().all():
-        raise PathsumError(
-            f"The direction has shape {list(direction.shape)}, but it must be {width} finite "
+            f"The direction has shape {list(vector.shape)}, but it must be {width} finite "
             "numbers, one for each entry of the residual stream."
         )
-    where = "after the final norm"
     if layer is not None:
         check_count("layer", layer, len(model.weights.blocks), least=0)
-        where = f"as it enters layer {layer}"
-    aim = partial(direction_target, position=position, direction=direction.clone(), layer=layer)
-    return Aim(f"a direction in the stream {where}", aim, reads_logits=layer is None)
+    return vector
 
 
 def _conversation(model: Loaded, prompt: Any) -> str:
     if model.vocabulary.template is None:
-        raise PathsumError(f"{model.name} has no chat template. Leave out --chat.")
+        raise PathsumError(f"{model.name} has no chat template. Leave out `chat=True`.")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not (prompt and isinstance(messages, Sequence)) or not all(
         isinstance(message, Mapping)
@@ -147,12 +144,6 @@ def _conversation(model: Loaded, prompt: Any) -> str:
             'A chat is some text, or a list like [{"role": "user", "content": "Hi"}].'
         )
     return model.vocabulary.template.render(messages)
-
-
-def _logit_words(model: Loaded, tokens: list[int]) -> str:
-    labels = ", ".join(quote(model.vocabulary.label(token)) for token in tokens[:8])
-    more = f" and {len(tokens) - 8} more" if len(tokens) > 8 else ""
-    return f"the {'mean ' * (len(tokens) > 1)}logit of {labels}{more}"
 
 
 def _too_long(size: str, context: int) -> PathsumError:

@@ -5,18 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pathsum.answers.experiments import FoundCircuit, Patches
+from pathsum.answers.means import Means
 from pathsum.api import arguments, runs
 from pathsum.api.arguments import Prompt, Tokens
-from pathsum.api.cases import Asking, Many
-from pathsum.api.experiments import Experiment, sites_of
-from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.api.cases import Many, read_many
+from pathsum.api.experiments import circuit_experiment, patch_experiment, sites_of
+from pathsum.circuits.circuit_file import read_circuit, write_circuit
+from pathsum.circuits.graph import Graph
+from pathsum.datasets.questions import Question
+from pathsum.errors import PathsumError, check_count
 from pathsum.files import check_output
-from pathsum.frozen.run import VIEWS
 from pathsum.model.loading import Loaded
 from pathsum.paths.parser import parse
 from pathsum.paths.search import MOST_PATHS
 from pathsum.paths.splits import parse_keys
-from pathsum.report.result import Result
 
 File = str | os.PathLike[str]
 
@@ -41,12 +44,12 @@ class ManyPrompts:
         ablation: str | None = None,
         each: bool = False,
         keep: File | None = None,
-        at: int = -1,
+        at: int | str = -1,
         mlp: str = "carry",
         raw: bool = False,
         bos: bool = True,
         chat: bool = False,
-    ) -> Result:
+    ) -> Patches:
         """Intervene on the real model, and on the frozen one. Each row's value is the measured change.
 
         Args:
@@ -58,14 +61,14 @@ class ManyPrompts:
             keep: A circuit file. Every edge outside it is replaced.
             mlp: In view carry, a change along a path also passes through the MLPs on its way.
         """
-        check_choice("view of the MLPs", mlp, VIEWS)
         if not sites and keep is None:
             sites, each = ("head",), True
-        parsed = sites_of(self._loaded, sites, _path(keep), each=each)
-        asking = Asking(target, versus, contrast, at, raw, bos, chat)
-        return Experiment(self._loaded, prompts, asking, parsed).patch(
-            parsed, ablation, mlp, ranked=each
-        )
+        question = Question(None, target, versus, contrast, at, mlp, raw, bos, chat)
+        graph = Graph(self._loaded.weights)
+        parsed = sites_of(self._loaded, graph, sites, _path(keep), each=each)
+        read = read_many(prompts, chat=chat)
+        experiment = patch_experiment(self._loaded, graph, read, question, ablation, parsed)
+        return Patches(experiment, read, parsed, ranked=each)
 
     def circuit(
         self,
@@ -79,11 +82,11 @@ class ManyPrompts:
         faithfulness: float | None = None,
         keep: File | None = None,
         output: File | None = None,
-        at: int = -1,
+        at: int | str = -1,
         raw: bool = False,
         bos: bool = True,
         chat: bool = False,
-    ) -> Result:
+    ) -> FoundCircuit:
         """Find a circuit, and measure it on the real model. The rows are all heads, strongest first.
 
         Args:
@@ -102,10 +105,15 @@ class ManyPrompts:
                 f"faithfulness is {faithfulness}, but it must be above 0 and at most 1."
             )
         file = None if output is None else check_output(output, ".json")
-        experiment = Experiment(
-            self._loaded, prompts, Asking(target, versus, contrast, at, raw, bos, chat)
-        )
-        return experiment.circuit(ablation, edges, faithfulness or 0.8, _path(keep), file)
+        question = Question(None, target, versus, contrast, at, raw=raw, bos=bos, chat=chat)
+        weights, graph = self._loaded.weights, Graph(self._loaded.weights)
+        read = read_many(prompts, chat=chat)
+        given = None if keep is None else read_circuit(Path(keep), weights, graph)
+        experiment = circuit_experiment(self._loaded, graph, read, question, ablation)
+        found = experiment.circuit(edges, faithfulness or 0.8, given)
+        if file:
+            write_circuit(file, weights, graph, found.keep, found.scores.sum(0))
+        return FoundCircuit(experiment, read, found)
 
     def run(
         self,
@@ -119,12 +127,12 @@ class ManyPrompts:
         client: Any = None,
         target: Tokens | None = None,
         versus: Tokens | None = None,
-        at: int = -1,
+        at: int | str = -1,
         mlp: str = "carry",
         raw: bool = False,
         bos: bool = True,
         chat: bool = False,
-    ) -> Result:
+    ) -> Means:
         """Means over many prompts. Here a lone text is a file's name. The default is a split by head.
 
         Args:
@@ -135,22 +143,21 @@ class ManyPrompts:
             revisions: Run each of these revisions of the model in turn.
             client: A Dask client, or a scheduler's address.
         """
-        check_choice("view of the MLPs", mlp, VIEWS)
         sums, revisions = (
             (x,) if isinstance(x, str) else tuple(dict.fromkeys(x)) for x in (sums, revisions)
         )
         for pattern in sums:
-            parse(runs.with_positions(pattern, None))
+            parse(pattern)
         if top is not None:
             check_count("top", top, MOST_PATHS)
         keys = parse_keys([by or "head"]) if by is not None or not (sums or top) else ()
-        sides = (
+        sides = [
             None if t is None else arguments.token_ids(self._loaded, t)[0] for t in (target, versus)
-        )
-        asking = Asking(next(sides), next(sides), None, at, raw, bos, chat)
-        read = asking.read(Path(prompts) if isinstance(prompts, str) else prompts)
-        questions = runs.Questions(asking, keys, sums, top, mlp)
-        return runs.run(self._loaded, read, questions, revisions, _path(output), client)
+        ]
+        question = Question(None, sides[0], sides[1], None, at, mlp, raw, bos, chat)
+        read = read_many(Path(prompts) if isinstance(prompts, str) else prompts, chat=chat)
+        job = runs.Job(question, keys, sums, top)
+        return runs.run(self._loaded, read, job, revisions, _path(output), client)
 
 
 def _path(file: File | None) -> Path | None:

@@ -9,23 +9,22 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pathsum.answers.info import Info
 from pathsum.api import arguments
 from pathsum.api.arguments import Prompt, Tokens
+from pathsum.api.cases import case_of, linear_run
 from pathsum.api.expansion import Expansion
 from pathsum.api.many import ManyPrompts
-from pathsum.api.weights import WeightsQuestions
+from pathsum.api.weights import FromWeights
 from pathsum.budget import Cost
-from pathsum.errors import PathsumError, check_choice, check_count
-from pathsum.frozen.run import VIEWS, freeze
+from pathsum.datasets.questions import Question
+from pathsum.errors import PathsumError, check_count
+from pathsum.linearised.cases import Case
 from pathsum.model import loading, matrices
-from pathsum.model.transformer import forward
-from pathsum.paths.meaning import position_index
-from pathsum.report.info import info_result
-from pathsum.report.result import Result
-from pathsum.report.subject import Subject
+from pathsum.paths.sets import PathSet
 
 
-class Model(WeightsQuestions, ManyPrompts):
+class Model(FromWeights, ManyPrompts):
     """A language model in pathsum's normal form. Get one from `load` or `from_matrices`."""
 
     def expand(
@@ -34,7 +33,7 @@ class Model(WeightsQuestions, ManyPrompts):
         target: Tokens | Tensor | None = None,
         versus: Tokens | None = None,
         *,
-        at: int = -1,
+        at: int | str = -1,
         mlp: str = "carry",
         raw: bool = False,
         bos: bool = True,
@@ -48,43 +47,15 @@ class Model(WeightsQuestions, ManyPrompts):
             target: A token, a list of tokens (their mean logit), or a direction in the residual
                 stream. The default is the model's top prediction.
             versus: A token or a list of tokens whose mean logit is subtracted.
-            at: The position that is read. Positions count from 0, BOS included.
+            at: The position that is read, or its token. Positions count from 0, BOS included.
             mlp: How paths treat MLPs: "carry", "source" or "step".
             raw: With no `versus`, do not subtract the mean logit.
             bos: Put BOS before a text, if the model has one and the text does not.
             chat: Wrap the text, or a list of messages, in the model's chat template.
             layer: Read a direction as the stream enters this layer, not after the final norm.
         """
-        model, weights = self._loaded, self._loaded.weights
-        check_choice("view of the MLPs", mlp, VIEWS)
-        ids, notes = arguments.prompt_ids(model, prompt, bos=bos, chat=chat)
-        position = position_index(at, len(ids))
-        direction = arguments.is_direction(target)
-        if versus is not None if direction else layer is not None:
-            raise PathsumError(
-                "`layer` goes with a direction as the target, and `versus` with tokens."
-            )
-        sides: list[list[int]] = []
-        for side in (None if direction else target, versus):
-            tokens, more = ([], []) if side is None else arguments.token_ids(model, side)
-            sides.append(tokens)
-            notes += more
-        cost = Cost(0, weights.run_bytes(len(ids)), weights.device)
-        cost.check(f"A run of {len(ids):,} tokens", "Shorten the prompt.")
-
-        trace = forward(weights, weights.embed_tokens(ids))
-        if not trace.streams[-1].isfinite().all():
-            raise PathsumError(
-                f"{model.name} gives numbers that are not finite. Check its weights."
-            )
-        if direction:
-            aim = arguments.direction_aim(model, position, target, layer)
-        else:
-            here = slice(position, position + 1)
-            chosen = sides[0] or [int(trace.logits(here)[0, : model.vocabulary.size].argmax())]
-            aim = arguments.logit_aim(model, position, chosen, sides[1], raw)
-        run = freeze(trace, list(map(model.vocabulary.label, ids)), mlp, aim.on(trace))
-        return Expansion(Subject(model, tuple(ids), position, aim, run, tuple(notes)))
+        question = Question(prompt, target, versus, None, at, mlp, raw, bos, chat, layer)
+        return Expansion(self._paths(case_of(self._loaded, question)))
 
     def expand_answer(
         self,
@@ -98,30 +69,41 @@ class Model(WeightsQuestions, ManyPrompts):
     ) -> list[Expansion]:
         """An expansion for each token of an answer, given the true ones before it, from one run."""
         model = self._loaded
-        ids, notes = arguments.prompt_ids(model, prompt, bos=bos, chat=chat)
+        case = case_of(model, Question(prompt, mlp=mlp, raw=raw, bos=bos, chat=chat))
         pieces = model.vocabulary.pieces(answer) if isinstance(answer, str) else list(answer)
         if not pieces:
             raise PathsumError("The answer is empty. Give at least one token.")
+        notes = list(case.notes)
         if isinstance(answer, str) and answer[0].isalnum() and not chat:
             notes += arguments.token_ids(model, model.vocabulary.label(pieces[0]))[1]
-        whole = self.expand(ids + pieces, pieces[0], at=len(ids) - 1, mlp=mlp, raw=raw)._subject
-        whole = replace(whole, notes=tuple(notes))
-        return [
-            Expansion(whole.aimed(arguments.logit_aim(model, at, [whole.ids[at + 1]], [], raw), at))
-            for at in range(len(ids) - 1, len(whole.ids) - 1)
+        ids = tuple(arguments.prompt_ids(model, [*case.ids, *pieces], bos=False)[0])
+        whole = replace(
+            case, ids=ids, tokens=tuple(map(model.vocabulary.label, ids)), notes=tuple(notes)
+        )
+        each = [
+            replace(whole, position=at, target=(ids[at + 1],))
+            for at in range(case.position, len(ids) - 1)
         ]
+        paths = self._paths(each[0])
+        return [Expansion(paths.on(paths.run.asking(one))) for one in each]
 
     def embed(self, prompt: Prompt, *, bos: bool = True) -> Float[Tensor, "pos d"]:
         """A prompt's token embeddings, without positions: an input for `Expansion.frozen`."""
         ids, _ = arguments.prompt_ids(self._loaded, prompt, bos=bos)
         return self._loaded.weights.embed_tokens(ids)
 
-    def info(self, length: int | None = None) -> Result:
+    def info(self, length: int | None = None) -> Info:
         """The model as it was read, with its paths and memory for a prompt of `length` tokens."""
         context = self._loaded.weights.context
         length = min(15, context) if length is None else length
         check_count("length", length, context)
-        return info_result(self._loaded, length)
+        return Info(self._loaded, length)
+
+    def _paths(self, case: Case) -> PathSet:
+        weights, length = self._loaded.weights, len(case.ids)
+        cost = Cost(0, weights.run_bytes(length), weights.device)
+        cost.check(f"A run of {length:,} tokens", "Shorten the prompt.")
+        return PathSet(linear_run(self._loaded, [case]))
 
     def __repr__(self) -> str:
         name, weights = self._loaded.name, self._loaded.weights

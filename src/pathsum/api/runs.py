@@ -1,82 +1,72 @@
 """The same questions over a file of prompts: in this process or on a cluster, and resumably."""
 
-import re
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from pathsum.api import arguments
-from pathsum.api.cases import Asking, labels
-from pathsum.circuits.batches import Batch, Case, batches
+from pathsum.answers.means import Means, Revisions, Tally, no_prompts
+from pathsum.answers.outcomes import answer_each
+from pathsum.api.cases import case_of, linear_run
 from pathsum.datasets import cluster
-from pathsum.datasets.prompts import Example, Prompts
+from pathsum.datasets.prompts import Prompts
+from pathsum.datasets.questions import Question
 from pathsum.datasets.store import SKIPPED, Outcome, Store
 from pathsum.errors import PathsumError
-from pathsum.frozen.run import freeze
+from pathsum.linearised.cases import Case, batches
 from pathsum.model import loading
 from pathsum.model.loading import Loaded
-from pathsum.paths import meaning
+from pathsum.paths.sets import PathSet
 from pathsum.progress import track
-from pathsum.report import largest
-from pathsum.report.families import sum_result
-from pathsum.report.result import Result
-from pathsum.report.runs import REST, SPLIT, SUM, TOP, Tally, no_prompts, revisions_result
-from pathsum.report.splits import split_result
-from pathsum.report.subject import Subject, about
-from pathsum.report.terms import terms_result
 
 CHUNK = 64
 _ROWS = 1024
 _LOADING = threading.Lock()
-_NAMED_POSITION = re.compile(r""""(?:\\.|[^"\\])*"|@([A-Za-z_]\w*)""")
-
-
-@dataclass(frozen=True)
-class Questions:
-    asking: Asking
-    by: tuple[str, ...]
-    sums: tuple[str, ...]
-    top: int | None
-    mlp: str
+_STORED_OPTIONS = ("target", "versus", "contrast", "at", "mlp", "raw", "bos", "chat")
 
 
 @dataclass(frozen=True)
 class Job:
-    """One chunk of prompts on one revision: all that a worker needs."""
+    """What is asked of every row. With a chunk of rows and a model, it is all that a worker needs."""
 
-    model: tuple[str, str | None, str, str]  # name, revision, device, dtype
-    questions: Questions
-    examples: Sequence[Example]
+    question: Question
+    by: tuple[str, ...]
+    sums: tuple[str, ...]
+    top: int | None
+    rows: Sequence[Question] = ()
+    model: tuple[str, str | None, str, str] = ("", None, "", "")  # name, revision, device, dtype
+
+    @property
+    def options(self) -> dict[str, Any]:
+        asked = {key: getattr(self.question, key) for key in _STORED_OPTIONS}
+        return asked | {"by": self.by, "sums": self.sums, "top": self.top}
 
 
 def run(
     model: Loaded,
     prompts: Prompts,
-    questions: Questions,
+    job: Job,
     revisions: Sequence[str],
     output: Path | None,
     client: Any,
-) -> Result:
-    if not prompts.examples:
+) -> Means:
+    if not prompts.questions:
         raise no_prompts(prompts.skipped)
     if (client is not None or revisions) and model.origin is None:
         raise PathsumError("A cluster or revisions need a model that was loaded by name or folder.")
     in_memory = (model.name, None, "", str(model.weights.dtype))
     name, own_revision, device, dtype = model.origin or in_memory
     names = list(revisions) or [own_revision or ""]
-    chunks = [prompts.examples[n : n + CHUNK] for n in range(0, len(prompts.examples), CHUNK)]
+    chunks = [prompts.questions[n : n + CHUNK] for n in range(0, len(prompts.questions), CHUNK)]
     jobs = [
-        Job((name, r or None, device, dtype), questions, some) for r in names for some in chunks
+        replace(job, rows=rows, model=(name, revision or None, device, dtype))
+        for revision in names
+        for rows in chunks
     ]
-    options: dict[str, Any] = asdict(questions) | {
-        "prompts": prompts.digest,
-        "revisions": names,
-        "dtype": dtype,
-    }
-    options |= {"weights": model.fingerprint if not revisions else None, **options.pop("asking")}
+    options = job.options | {"prompts": prompts.digest, "revisions": names, "dtype": dtype}
+    options["weights"] = None if revisions else model.fingerprint
     store = Store(output, model.name, options) if output else None
     tallies = {revision: Tally() for revision in names}
     for outcome in _outcomes(model, jobs, prompts, store, client, len(chunks)):
@@ -86,20 +76,8 @@ def run(
             store.finish(len(jobs))
         else:
             store.discard()
-    facts = about(model, prompts.notes) | {"mlp": questions.mlp, "by": list(questions.by)}
-    results = [tally.result(facts) for tally in tallies.values()]
-    return revisions_result(names, results) if len(names) > 1 else results[0]
-
-
-def with_positions(pattern: str, places: dict[str, int] | None) -> str:
-    """The pattern with each named position as its number. With no places, any number will do."""
-
-    def number(match: re.Match[str]) -> str:
-        if match[1] and places is not None and match[1].lower() not in places:
-            raise PathsumError(f"It has no position named {match[1]}. Add a column at_{match[1]}.")
-        return f"@{places[match[1].lower()] if places else 0}" if match[1] else match[0]
-
-    return _NAMED_POSITION.sub(number, pattern)
+    results = [Means(model, t, prompts.notes, job.question.mlp, job.by) for t in tallies.values()]
+    return Revisions(names, results) if len(names) > 1 else results[0]
 
 
 def _outcomes(
@@ -141,104 +119,37 @@ def _work(job: Job, model: Loaded | None = None) -> list[Outcome]:
         with _LOADING:  # A worker's threads share one copy.
             model = _load(*job.model)
     blank = Outcome(job.model[1] or "", model.revision or "", 0, "", "", "", None, None, None, [])
-    outcomes, cases, examples = [], [], {example.line: example for example in job.examples}
-    for example in job.examples:
+    outcomes, cases = [], []
+    for row in job.rows:
         try:
-            cases.append(job.questions.asking.case(model, example))
+            cases.append(case_of(model, replace(job.question.of(row), contrast=None)))
         except PathsumError as error:
-            outcomes.append(_skipped(blank, example.line, str(error)))
-    for batch in batches(model.weights, model.vocabulary.size, cases, _ROWS):
-        outcomes += _answer(model, batch, job.questions, examples, blank)
+            outcomes.append(_skipped(blank, row.line, str(error)))
+    for batch in batches(cases, _ROWS):
+        outcomes += _answer(model, job, batch, blank)
     return outcomes
 
 
-def _answer(
-    model: Loaded, batch: Batch, questions: Questions, examples: dict[int, Example], blank: Outcome
-) -> Iterator[Outcome]:
-    plain = (questions.by, questions.sums, questions.top) == (("head",), (), None)
-    writers = batch.last_writers(questions.mlp) if plain else None
-    table = {str(unit): values.tolist() for unit, values in (writers or {}).items()}
-    totals, constants = batch.totals.tolist(), batch.constants.tolist()
-    for index, case in enumerate(batch.cases):
-        example, error = examples[case.line], None
-        try:
-            if writers:
-                rows = [(SPLIT, name, values[index]) for name, values in table.items()]
-                rows.append(
-                    (REST, REST, totals[index] - constants[index] - sum(row[2] for row in rows))
-                )
-            # The error costs a pass through the frozen stages, so one prompt a batch has it checked.
-            if not writers or not index:
-                subject = _subject(model, batch, index, questions.mlp)
-                error = totals[index] - constants[index] - subject.all_paths
-            if not writers:
-                rows = list(_rows(subject, questions, _places(case, example)))
-        except PathsumError as refusal:
-            yield _skipped(blank, case.line, str(refusal))
-            continue
-        text = example.prompt if isinstance(example.prompt, str) else "".join(case.tokens)
-        sides = labels(model, batch.targets[index]), labels(model, case.versus)
-        yield Outcome(
-            *blank[:2], case.line, text, *sides, totals[index], constants[index], error, rows
-        )
-
-
-def _subject(model: Loaded, batch: Batch, index: int, view: str) -> Subject:
-    case, trace = batch.cases[index], batch.pick(batch.trace, index)
-    aim = arguments.logit_aim(
-        model, case.position, [*batch.targets[index]], [*case.versus], case.raw
-    )
-    return Subject(
-        model, case.ids, case.position, aim, freeze(trace, case.tokens, view, aim.on(trace)), ()
-    )
-
-
-def _rows(
-    subject: Subject, questions: Questions, places: dict[str, int]
-) -> Iterator[tuple[str, str, float]]:
-    aligned = partial(_aligned, places=places, length=len(subject.ids))
-    results = []
-    if questions.by:
-        by_path = questions.by == ("path",)
-        results.append(
-            terms_result(subject, None, None)
-            if by_path
-            else split_result(subject, questions.by, None, None)
-        )
-        yield from ((SPLIT, aligned(row.name), row.value) for row in results[-1])
-    if questions.sums:
-        patterns = [subject.matching(with_positions(text, places)) for text in questions.sums]
-        results.append(sum_result(subject, patterns))
-        yield from (
-            (SUM, text, row.value) for text, row in zip(questions.sums, results[-1], strict=True)
-        )
-    if questions.top:
-        results.append(largest.top(subject, questions.top, None, None))
-        yield from ((TOP, aligned(row.name), row.value) for row in results[-1])
-    if results[0].rest is not None:
-        yield REST, REST, results[0].rest
-
-
-def _places(case: Case, example: Example) -> dict[str, int]:
-    """The file's own named positions, then where the target and versus stand in the prompt."""
-    places = {}
-    for name, where in example.places.items():
-        if re.fullmatch(r"\s*-?[0-9]{1,9}\s*", where):
-            places[name] = meaning.position_index(int(where), len(case.ids))
-        else:
-            token = where if where in case.tokens else " " + where.strip()
-            places[name] = min(meaning.positions(token, case.tokens))
-    for name, tokens in (("target", case.target), ("versus", case.versus)):
-        found = [position for position, token in enumerate(case.ids) if (token,) == tokens]
-        for count, position in enumerate(found, 1):
-            places.setdefault(name + str(count) * (count > 1), position)
-    return places
-
-
-def _aligned(name: str, places: dict[str, int], length: int) -> str:
-    """Positions by name where they have one, and else from the end. Position 0 stays itself."""
-    named = {0: "0", **{position: place for place, position in reversed(places.items())}}
-    return re.sub(r"@(\d+)", lambda m: f"@{named.get(int(m[1]), int(m[1]) - length)}", name)
+def _answer(model: Loaded, job: Job, cases: Sequence[Case], blank: Outcome) -> list[Outcome]:
+    """A batch that is refused, for one prompt's fault or for its size, is tried again in halves."""
+    try:
+        paths = PathSet(linear_run(model, cases))
+        answers = list(answer_each(paths, job.by, job.sums, job.top))
+    except PathsumError as refusal:
+        if len(cases) == 1:
+            return [_skipped(blank, cases[0].line, str(refusal))]
+        paths = None  # so that its memory is free for the halves
+    if paths is None:
+        halves = cases[: len(cases) // 2], cases[len(cases) // 2 :]
+        return [outcome for half in halves for outcome in _answer(model, job, half, blank)]
+    run, labels, prompts = paths.run, model.vocabulary.labels, {r.line: r.prompt for r in job.rows}
+    outcomes = []
+    for n, (case, answer) in enumerate(zip(cases, answers, strict=True)):
+        text = prompts[case.line] if isinstance(prompts[case.line], str) else "".join(case.tokens)
+        sides = labels(run.readout.tokens[n]), labels(case.versus)
+        values = float(run.target.totals[n]), float(run.target.constants[n])
+        outcomes.append(Outcome(*blank[:2], case.line, text, *sides, *values, *answer))
+    return outcomes
 
 
 def _skipped(like: Outcome, line: int, cause: str) -> Outcome:

@@ -3,22 +3,20 @@
 from functools import partial
 from itertools import pairwise
 
+from pathsum.answers.heads import SORTS, Composition, Heads
+from pathsum.answers.tables import Entries, OwnEntries, TableChoice, Trigrams
 from pathsum.api import arguments
 from pathsum.errors import PathsumError, check_choice, check_count
-from pathsum.frozen.units import Unit
+from pathsum.linearised.units import Unit
+from pathsum.model.attention import PORTS
 from pathsum.model.loading import Loaded
-from pathsum.report.heads import SORTS, compose_result, heads_result
-from pathsum.report.result import Result
-from pathsum.report.subject import about
-from pathsum.report.tables import TableReader
-from pathsum.weights.composition import KINDS
 from pathsum.weights.low_rank import LowRank
 from pathsum.weights.tables import EMBEDDINGS, Tables, default_embedding
 
 _TABLES = ("bigram", "ov", "qk", "trigram")
 
 
-class WeightsQuestions:
+class FromWeights:
     """The part of `Model` that needs no run."""
 
     def __init__(self, loaded: Loaded) -> None:
@@ -67,7 +65,7 @@ class WeightsQuestions:
         embedding: str | None = None,
         divisors: bool = True,
         distance: int | None = None,
-    ) -> Result:
+    ) -> Entries | OwnEntries | Trigrams:
         """The largest entries of a `matrix`: in all of it, or in one token's row or column.
 
         The kind "trigram" gives a head's skip-trigrams, of the source `row` or of the strongest
@@ -85,49 +83,43 @@ class WeightsQuestions:
             )
         layer = units[0].layer if units else len(model.weights.blocks)
         embedding = embedding or default_embedding(model.weights, layer)
-        facts = about(model, notes + more) | {
-            "kind": kind,
-            "heads": list(map(str, units)),
-            "embedding": embedding,
-            "divisors": divisors,
-            "distance": self._distance(units[-1], distance) if kind in ("qk", "trigram") else None,
-        }
-        reader = TableReader(model.vocabulary, facts)
+        turned = self._distance(units[-1], distance) if kind in ("qk", "trigram") else None
+        choice = TableChoice(model, kind, units, embedding, divisors, turned, notes + more)
         matrix_of = partial(self.matrix, embedding=embedding, divisors=divisors)
         if kind == "trigram":
             qk, ov = matrix_of("qk", *heads, distance=distance), matrix_of("ov", *heads)
-            return reader.trigrams(qk, ov, i, min(top, 1000))
+            return Trigrams(choice, qk, ov, i, min(top, 1000))
         matrix = matrix_of(kind, *heads, distance=distance)
-        return reader.own(matrix) if own else reader.entries(matrix, i, j, top, smallest=smallest)
+        if own:
+            return OwnEntries(choice, matrix)
+        return Entries(choice, matrix, i, j, top, smallest=smallest)
 
     def compose(
         self, head: str | None = None, *, kind: str | None = None, top: int | None = None
-    ) -> Result:
+    ) -> Composition:
         """Composition scores, largest first: of all pairs of heads or those with `head` in them.
 
         `kind` keeps to "Q", "K" or "V". Each row's `adjusted` has the random baseline taken off.
         """
-        kinds = KINDS if kind is None else (str(kind).upper(),)
-        check_choice("kind of composition", kinds[0], KINDS)
+        kinds = PORTS if kind is None else (str(kind).upper(),)
+        check_choice("kind of composition", kinds[0], PORTS)
         arguments.check_top(top)
         if len(self._loaded.weights.blocks) < 2:
             raise PathsumError("Heads compose across layers, and this model has fewer than two.")
         unit = None if head is None else arguments.head(self._loaded, head)
-        return compose_result(self._loaded, unit, kinds, top)
+        return Composition(self._loaded, unit, kinds, top)
 
-    def heads(self, sort: str = "induction", *, top: int | None = None, seed: int = 0) -> Result:
+    def heads(self, sort: str = "induction", *, top: int | None = None, seed: int = 0) -> Heads:
         """Every head's induction, previous, duplicate, copying and own_rank, sorted by one."""
         check_choice("column to sort by", sort, SORTS)
         check_count("seed", seed, 2**32, least=0)
         arguments.check_top(top)
-        return heads_result(self._loaded, sort, top, seed)
+        return Heads(self._loaded, sort, top, seed)
 
     def _heads(self, kind: str, heads: tuple[str, ...], embedding: str | None) -> list[Unit]:
         if embedding is not None:
             check_choice("embedding", embedding, EMBEDDINGS)
-        units = [
-            arguments.head(self._loaded, name) for text in heads for name in str(text).split(">")
-        ]
+        units = [unit for text in heads for unit in arguments.heads(self._loaded, text)]
         least, most = {"bigram": (0, 0), "trigram": (1, 1)}.get(kind, (1, len(units)))
         if not least <= len(units) <= most:
             wanted = {"bigram": "no head", "trigram": "one head"}.get(kind, "one head or more")

@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.circuits.graph import Graph, Receiver
+from pathsum.circuits.graph import Graph
 from pathsum.errors import PathsumError
 from pathsum.files import replacing
-from pathsum.frozen.units import Unit
+from pathsum.linearised.units import Unit
 from pathsum.model.config import read_json
 from pathsum.model.transformer import Transformer
 
@@ -36,7 +36,7 @@ def write_circuit(
 
 def read_circuit(path: Path, weights: Transformer, graph: Graph) -> Bool[Tensor, "receiver sender"]:
     """An edge that is not listed is out, and so is one whose node is marked out."""
-    circuit = read_json(path, "Give a circuit's JSON, such as `pathsum circuit -o` writes.")
+    circuit = read_json(path, "Give a circuit's JSON, such as `circuit` writes.")
     names = _edge_names(graph)
     shape, nodes, edges = (circuit.get(key, {}) for key in ("cfg", "nodes", "edges"))
     if circuit.get("pathsum_format", FORMAT) != FORMAT:
@@ -78,7 +78,7 @@ def _shape(weights: Transformer) -> dict[str, Any]:
 
 
 def _edge_names(graph: Graph) -> dict[str, tuple[int, int]]:
-    senders, receivers = list(map(_node, graph.senders)), list(map(_receiver, graph.receivers))
+    senders, receivers = list(map(_node, graph.senders)), list(map(_node, graph.receivers))
     return {f"{senders[s]}->{receivers[r]}": (r, s) for r, s in graph.edges.nonzero().tolist()}
 
 
@@ -88,8 +88,4 @@ def _ends(edge: str) -> list[str]:
 
 def _node(unit: Unit) -> str:
     names = {"head": f"a{unit.layer}.h{unit.head}", "mlp": f"m{unit.layer}"}
-    return names.get(unit.kind, unit.kind)
-
-
-def _receiver(receiver: Receiver) -> str:
-    return _node(receiver.unit) + (f"<{receiver.kind.lower()}>" if receiver.kind else "")
+    return names.get(unit.kind, unit.kind) + (f"<{unit.port.lower()}>" if unit.port else "")

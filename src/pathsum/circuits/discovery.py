@@ -2,8 +2,8 @@
 
 The target is followed backwards through values and MLPs, and through each head's softmax into its
 queries and keys. An edge's score is what its sender writes, less what it writes on the contrast,
-times what that is worth to its receiver. A softmax that has made up its mind has no slope, so the
-worth is averaged over a few runs between the prompt and its contrast, as in the integrated
+times the target's gradient at its receiver. A softmax that has made up its mind has no slope, so the
+gradient is averaged over a few runs between the prompt and its contrast, as in the integrated
 gradients of Hanna et al. (2024). The scores are estimates.
 """
 
@@ -15,50 +15,52 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.circuits.batches import Batch, Case, batches
-from pathsum.circuits.graph import Graph, Group
-from pathsum.circuits.patching import Replacement
-from pathsum.circuits.rerun import Hooks, rerun, written_by
-from pathsum.model.transformer import Transformer
+from pathsum.circuits.graph import Graph
+from pathsum.circuits.patching import rerun
+from pathsum.circuits.replacements import Replacement, written_in
+from pathsum.linearised.cases import Case, batches
+from pathsum.linearised.run import LinearRun, freeze
+from pathsum.model.forward import EMBEDDING, Hooks, Sublayer
+from pathsum.model.loading import Loaded
 
 STEPS = (1 / 6, 1 / 2, 5 / 6)
 
 _TOKENS_TRIED, _TOKENS_KEPT = 16, 3
 
 
-class _Worth(Hooks):
-    """Starts from another input, and gives each receiver a zero whose gradient is its worth."""
+class _Differentiable(Hooks):
+    """Starts from another input, and adds to what each receiver sees a zero that takes a gradient."""
 
-    def __init__(self, start: Tensor) -> None:
-        self.start = start
-        self.zeros: list[Tensor] = []
+    def __init__(self, graph: Graph, start: Tensor) -> None:
+        self.groups, self.start = graph.groups, start
+        self.zeros: dict[Sublayer, Tensor] = {}
 
-    def read(self, group: Group, stream: Tensor) -> Tensor:
-        count = group.receivers.stop - group.receivers.start
-        self.zeros.append(stream.new_zeros(()).expand(count, *stream.shape).requires_grad_())
-        return self.zeros[-1]
+    def read(self, sublayer: Sublayer, stream: Tensor) -> Tensor:
+        receivers = self.groups[sublayer].receivers
+        zeros = stream.new_zeros(()).expand(receivers.stop - receivers.start, *stream.shape)
+        self.zeros[sublayer] = zeros.requires_grad_()
+        return stream + zeros
 
-    def write(self, senders: slice, inner: Tensor) -> Tensor:
-        return self.start if senders.start == 0 else inner
+    def write(self, sublayer: Sublayer, inner: Tensor) -> Tensor:
+        return self.start if sublayer == EMBEDDING else inner
 
 
 def edge_scores(
-    batch: Batch, graph: Graph, replacement: Replacement, steps: Sequence[float] = STEPS
+    run: LinearRun, graph: Graph, replacement: Replacement, steps: Sequence[float] = STEPS
 ) -> Float[Tensor, "pos receiver sender"]:
     """What each edge adds to the target at each position, summed over the batch."""
-    clean = written_by(batch.trace, graph)
-    starts = [torch.lerp(clean[0].inner, replacement[0].inner, step) for step in steps]
-    worth = _worth(batch, graph, starts[0])
+    clean = written_in(run.trace)
+    starts = [torch.lerp(clean[EMBEDDING].inner, replacement[EMBEDDING].inner, s) for s in steps]
+    gradients = _gradients(run, graph, starts[0])
     for start in starts[1:]:
-        for total, more in zip(worth, _worth(batch, graph, start), strict=True):
-            total += more
-    differences = torch.cat([clean[n].outputs() - replacement[n].outputs() for n in clean], -2)
-    scores = differences.new_zeros(differences.shape[1], *graph.edges.shape)
-    for group, covectors in zip(graph.groups, worth, strict=True):
-        seen = differences[:, :, : group.visible]
-        scores[:, group.receivers, : group.visible] = torch.einsum(
-            "rbpd,bpsd->prs", covectors, seen
-        )
+        for sublayer, more in _gradients(run, graph, start).items():
+            gradients[sublayer] += more
+    differences = torch.cat([clean[s].outputs() - replacement[s].outputs() for s in clean], -2)
+    scores = differences.new_zeros(run.length, *graph.edges.shape)
+    for sublayer, covectors in gradients.items():
+        receivers, _, visible = graph.groups[sublayer]
+        seen = differences[:, :, :visible]
+        scores[:, receivers, :visible] = torch.einsum("rbpd,bpsd->prs", covectors, seen)
     return scores / len(steps)
 
 
@@ -66,7 +68,7 @@ def grow(graph: Graph, scores: Float[Tensor, "receiver sender"]) -> Iterator[tup
     """Every edge, as receiver and sender: always the strongest whose receiver leads to the logits."""
     readers: dict[int, list[int]] = {}
     for receiver, number in graph.receivers.items():
-        readers.setdefault(graph.senders.get(receiver.unit, -1), []).append(number)
+        readers.setdefault(graph.senders.get(receiver.whole, -1), []).append(number)
     sizes, visible = scores.abs().tolist(), graph.edges.sum(1).tolist()
     waiting: list[tuple[float, int, int]] = []
     sender = -1
@@ -86,38 +88,34 @@ def mask_of(graph: Graph, edges: Sequence[tuple[int, int]]) -> Bool[Tensor, "rec
     return mask
 
 
-def own_contrasts(
-    weights: Transformer, real_tokens: int, graph: Graph, case: Case, first: int
-) -> list[Case]:
-    """Contrasts for a prompt that has none. Each has one token, from `first` on, made a random one.
+def own_contrasts(model: Loaded, graph: Graph, case: Case) -> list[Case]:
+    """Contrasts for a prompt that has none. Each has one token, other than BOS, made a random one.
 
     Those that change the target most are kept.
     """
-    batch = Batch(weights, real_tokens, [case])
-    case = replace(case, target=batch.targets[0])
-    positions = list(range(min(first, case.position), case.position + 1))
+    run, tokens = freeze(model, [case]), model.vocabulary.size
+    case = replace(case, target=run.readout.tokens[0])
+    positions = list(range(min(int(case.has_bos), case.position), case.position + 1))
     if len(positions) > _TOKENS_TRIED:
-        start = batch.trace.streams[0].unsqueeze(-2)
-        slopes = sum(worth.sum(0) for worth in _worth(batch, graph, start))
-        sizes = torch.as_tensor(slopes)[0].norm(dim=-1).tolist()
+        gradients = _gradients(run, graph, run.trace.start.output.unsqueeze(-2))
+        sizes = torch.cat(list(gradients.values())).sum(0)[0].norm(dim=-1).tolist()
         positions = sorted(positions, key=lambda position: -sizes[position])[:_TOKENS_TRIED]
     # Low ids are the common tokens of a BPE vocabulary, and rare ones would disturb more than a word.
     random = torch.Generator("cpu").manual_seed(0)
-    drawn = torch.randint(
-        max(2, real_tokens // 5), (len(positions),), generator=random, device="cpu"
-    )
+    drawn = torch.randint(max(2, tokens // 5), (len(positions),), generator=random, device="cpu")
     tried = []
     for position, token in zip(positions, drawn.tolist(), strict=True):
-        token = (token + (token == case.ids[position])) % real_tokens
+        token = (token + (token == case.ids[position])) % tokens
         tried.append(replace(case, ids=(*case.ids[:position], token, *case.ids[position + 1 :])))
-    totals = torch.cat([some.totals for some in batches(weights, real_tokens, tried, 1024)])
-    chosen = (totals - batch.totals).abs().topk(min(_TOKENS_KEPT, len(tried))).indices
+    totals = torch.cat([freeze(model, some).target.totals for some in batches(tried, 1024)])
+    chosen = (totals - run.target.totals).abs().topk(min(_TOKENS_KEPT, len(tried))).indices
     return [replace(case, contrast=tried[index].ids) for index in chosen.tolist()]
 
 
-def _worth(batch: Batch, graph: Graph, start: Tensor) -> list[Tensor]:
-    """For each group of receivers, the gradient of the targets by the stream that each one sees."""
-    hooks = _Worth(start)
+def _gradients(run: LinearRun, graph: Graph, start: Tensor) -> dict[Sublayer, Tensor]:
+    """For each sublayer, the gradient of the targets by the stream that each receiver sees."""
+    hooks = _Differentiable(graph, start)
     with torch.enable_grad():
-        targets = batch.measure(rerun(batch.trace, graph, hooks)).sum()
-        return list(torch.autograd.grad(targets, hooks.zeros, materialize_grads=True))
+        total = rerun(run, hooks).sum()
+        found = torch.autograd.grad(total, list(hooks.zeros.values()), materialize_grads=True)
+    return dict(zip(hooks.zeros, found, strict=True))

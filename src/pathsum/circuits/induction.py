@@ -7,19 +7,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.circuits.attention import KEY, Look
+from pathsum.circuits.margins import Margin
 from pathsum.errors import PathsumError
-from pathsum.frozen.run import freeze
-from pathsum.frozen.units import Unit
-from pathsum.model.tokens import Vocabulary
-from pathsum.model.transformer import Trace, Transformer, forward
+from pathsum.linearised.cases import Case
+from pathsum.linearised.run import LinearRun, freeze
+from pathsum.linearised.units import Unit
+from pathsum.model.loading import Loaded
+from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
 
 SCORES = ("induction", "previous", "duplicate")
 INDUCTION_HEAD = 0.4
 
 _SEQUENCES, _LONGEST = 4, 50
-_LOOKS = 6
+_PLACES = 6
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Behaviour:
     period: int
 
 
-def behaviour(weights: Transformer, vocabulary: Vocabulary, seed: int) -> Behaviour:
+def behaviour(model: Loaded, seed: int) -> Behaviour:
+    weights, vocabulary = model.weights, model.vocabulary
     start = [] if vocabulary.bos is None else [vocabulary.bos]
     period = min(_LONGEST, (weights.context - len(start)) // 2, vocabulary.size - len(start))
     if period < 2:
@@ -41,8 +43,10 @@ def behaviour(weights: Transformer, vocabulary: Vocabulary, seed: int) -> Behavi
     for _ in range(_SEQUENCES):
         shuffled = torch.randperm(vocabulary.size, generator=random, device="cpu").tolist()
         ids = [token for token in shuffled[: period + 1] if token not in start][:period]
-        trace = forward(weights, weights.embed_tokens(start + ids + ids))
-        runs.append([_scores(layer.pattern, period) for layer in trace.attention])
+        # Only its attention is read, so any target will do.
+        case = Case((*start, *ids, *ids), (), position=0, target=(0,), view="source")
+        run = freeze(model, [case])
+        runs.append([_scores(layer.pattern[0], period) for layer in run.trace.attention])
     scores = [torch.stack(layer).mean(0) for layer in zip(*runs, strict=True)]
     induction_heads = [
         Unit("head", layer, head)
@@ -50,9 +54,7 @@ def behaviour(weights: Transformer, vocabulary: Vocabulary, seed: int) -> Behavi
         for head in (scores[layer][0] >= INDUCTION_HEAD).nonzero()[:, 0].tolist()
         if head not in dict(weights.blocks[layer].attention.given)
     ]
-    return Behaviour(
-        scores, {head: _feeder(trace, head, period) for head in induction_heads}, period
-    )
+    return Behaviour(scores, {head: _feeder(run, head, period) for head in induction_heads}, period)
 
 
 def _scores(pattern: Float[Tensor, "head pos pos"], period: int) -> Float[Tensor, "score head"]:
@@ -61,14 +63,14 @@ def _scores(pattern: Float[Tensor, "head pos pos"], period: int) -> Float[Tensor
     return torch.stack([pattern.diagonal(-back, 1, 2)[:, -last:].mean(-1) for back, last in looks])
 
 
-def _feeder(trace: Trace, head: Unit, period: int) -> tuple[Unit, float]:
-    length, attention = len(trace.embeddings), trace.attention[head.layer]
+def _feeder(run: LinearRun, head: Unit, period: int) -> tuple[Unit, float]:
     # The places where it looks most as an induction head should.
-    looks = attention.pattern[head.head].diagonal(1 - period)[-period:].topk(min(_LOOKS, period))
+    pattern = run.trace.attention[head.layer].pattern[0, head.head]
+    places = pattern.diagonal(1 - period)[-period:].topk(min(_PLACES, period)).indices
     margins: Counter[Unit] = Counter()
-    for to in (looks.indices + length - period).tolist():
-        target = Look(attention, head, to, to - period + 1).target(KEY)
-        writers = last_writers(freeze(trace, [""] * length, "source", target))
+    for to in (places + run.length - period).tolist():
+        target = Margin(run, head, to, to - period + 1).target("K")
+        writers = last_writers(PathSet(run.aimed_at(target)))
         margins.update({unit: value for unit, value in writers.items() if unit.kind == "head"})
     feeder, margin = margins.most_common(1)[0]
-    return feeder, margin / len(looks.indices)
+    return feeder, margin / len(places)

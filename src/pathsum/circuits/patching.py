@@ -1,64 +1,30 @@
 """Interventions on the real model, each beside the same intervention on the frozen one."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Collection, Sequence
 from itertools import groupby
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.circuits.batches import Batch
-from pathsum.circuits.graph import Graph, Group
-from pathsum.circuits.rerun import Hooks, Written, attention_output, rerun, written_by
+from pathsum.circuits.graph import Graph
+from pathsum.circuits.replacements import Replacement, Written, written_in
 from pathsum.circuits.sites import Place, Site
-from pathsum.model.transformer import HOLDS, feed_forward, forward
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.targets import exact
+from pathsum.model.attention import PORTS
+from pathsum.model.forward import EMBEDDING, HOLDS, Hooks, Sublayer, SublayerTrace, forward
 from pathsum.progress import track
-
-ABLATIONS = ("zero", "mean", "contrast")
-Replacement = dict[int, Written]
 
 _ROWS_AT_ONCE = 1024
 
 
-def zeros(batch: Batch, graph: Graph) -> Replacement:
-    """A zeroed head still passes its value bias on, as that is a bias and not the head's."""
-    found = {}
-    for first, written in written_by(batch.trace, graph).items():
-        inner, attention = torch.zeros_like(written.inner), written.attention
-        if attention and attention.value_bias is not None:
-            inner += attention.by_head(attention.value_bias)
-        found[first] = replace(written, inner=inner)
-    return found
-
-
-def contrasts(batch: Batch, graph: Graph) -> Replacement:
-    ids = [case.contrast or case.ids for case in batch.cases]
-    return written_by(forward(batch.weights, batch.weights.embed_tokens(ids)), graph)
-
-
-class Means:
-    """Each unit's mean over all prompts and positions. Position 0, unlike the rest, has its own."""
-
-    def __init__(self, runs: Iterable[Replacement]) -> None:
-        self._sums: dict[int, Tensor] = {}
-        prompts = others = 0
-        for run in runs:
-            prompts += len(run[0].inner)
-            others += len(run[0].inner) * (run[0].inner.shape[1] - 1)
-            for first, written in run.items():
-                sums = torch.stack([written.inner[:, 0].sum(0), written.inner[:, 1:].sum((0, 1))])
-                self._sums[first] = sums + self._sums.get(first, 0)
-        self._counts = prompts, max(others, 1)
-
-    def __call__(self, batch: Batch, graph: Graph) -> Replacement:
-        found = {}
-        for first, written in written_by(batch.trace, graph).items():
-            inner = (self._sums[first][1] / self._counts[1]).expand_as(written.inner).clone()
-            inner[:, 0] = self._sums[first][0] / self._counts[0]
-            found[first] = replace(written, inner=inner)
-        return found
+def rerun(
+    run: LinearRun, hooks: Hooks, hold: Collection[str] = (), first_layer: int = -1
+) -> Float[Tensor, "*experiment prompt"]:
+    """The targets under some hooks. Layers before `first_layer` are taken as they were."""
+    x = run.trace.stream(first_layer)
+    return run.readout.measure(forward(run.model.weights, x, hooks, run.trace, hold, first_layer))
 
 
 class Patch(Hooks):
@@ -66,80 +32,129 @@ class Patch(Hooks):
 
     def __init__(
         self,
+        graph: Graph,
         replacement: Replacement,
         nodes: Bool[Tensor, "experiment prompt pos sender"] | None,
         edges: Bool[Tensor, "*batch receiver sender"] | None,
     ) -> None:
-        self.replacement, self.nodes, self.edges = replacement, nodes, edges
+        self.groups, self.replacement, self.nodes, self.edges = (
+            graph.groups,
+            replacement,
+            nodes,
+            edges,
+        )
         if edges is not None:
-            prompts, length, _, width = replacement[0].inner.shape
-            self.differences = replacement[0].inner.new_zeros(
-                prompts, length, edges.shape[-1], width
-            )
+            inner = replacement[EMBEDDING].inner
+            self.differences = inner.new_zeros(*inner.shape[:2], edges.shape[-1], inner.shape[-1])
 
-    def read(self, group: Group, stream: Tensor) -> Tensor | None:
-        if self.edges is None or not self.edges[..., group.receivers, :].any():
-            return None
-        edges = self.edges[..., group.receivers, : group.visible].to(stream.dtype)
-        changes = (edges @ self.differences[:, :, : group.visible]).movedim(-2, 0)
-        return changes.reshape(len(changes), *stream.shape)
+    def read(self, sublayer: Sublayer, stream: Tensor) -> Tensor:
+        receivers, _, visible = self.groups[sublayer]
+        if self.edges is None or not self.edges[..., receivers, :].any():
+            return stream[None]
+        edges = self.edges[..., receivers, :visible].to(stream.dtype)
+        changes = (edges @ self.differences[:, :, :visible]).movedim(-2, 0)
+        return stream + changes.reshape(len(changes), *stream.shape)
 
-    def write(self, senders: slice, inner: Tensor) -> Tensor:
+    def write(self, sublayer: Sublayer, inner: Tensor) -> Tensor:
+        senders = self.groups[sublayer].senders
         if self.nodes is None or not self.nodes[..., senders].any():
             return inner
-        return torch.where(
-            self.nodes[..., senders, None], self.replacement[senders.start].inner, inner
-        )
+        return torch.where(self.nodes[..., senders, None], self.replacement[sublayer].inner, inner)
 
-    def wrote(self, senders: slice, written: Written) -> None:
+    def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
+        senders = self.groups[sublayer].senders
         if self.edges is not None and self.edges[..., senders].any():
-            self.differences[:, :, senders] = (
-                self.replacement[senders.start].outputs() - written.outputs()
-            )
+            replaced = self.replacement[sublayer].outputs()
+            self.differences[:, :, senders] = replaced - Written.by(trace).outputs()
+
+
+class Along(Hooks):
+    """A change at a path's start is seen only along the path. All else sees the run as it was."""
+
+    def __init__(self, run: LinearRun, path: Sequence[Place], replacement: Replacement) -> None:
+        self.run, self.clean, self.start = run, written_in(run.trace), path[0].unit
+        self.steps = {place.unit.sublayer: place for place in path[1:]}
+        self.change = self.entering = self._change_at(path[0], replacement[self.start.sublayer])
+
+    def read(self, sublayer: Sublayer, stream: Tensor) -> Tensor:
+        trace, (kind, layer) = self.run.trace, sublayer
+        if kind == "mlp":
+            parallel = trace.weights.blocks[layer].parallel
+            return (trace.mlps[layer].stream + (self.entering if parallel else self.change))[None]
+        if kind != "head":
+            return (trace.end.input + self.change)[None]
+        self.entering, clean = self.change, trace.stream(layer)
+        if sublayer not in self.steps:
+            return clean[None]
+        place = self.steps[sublayer]
+        streams = clean.repeat(len(PORTS), trace.attention[layer].weights.heads, 1, 1, 1)
+        for port in place.ports or "V":
+            streams[PORTS.index(port), place.unit.head] += self.change
+        return streams.flatten(0, 1)
+
+    def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
+        if sublayer in self.steps:
+            self.change = self._change_at(self.steps[sublayer], Written.by(trace))
+        elif sublayer.kind == "mlp" and self._carries(sublayer.layer):
+            moved = Written.by(trace).inner - self.clean[sublayer].inner
+            self.change = self.change + moved.squeeze(-2)
+
+    def _carries(self, layer: int) -> bool:
+        """Whether the change passes through this layer's MLP on its way."""
+        if self.run.case.view != "carry":
+            return False
+        if self.run.model.weights.blocks[layer].parallel:
+            return layer > self.start.layer and Sublayer("head", layer) not in self.steps
+        return (layer, True) > self.start.depth
+
+    def _change_at(self, place: Place, written: Written) -> Float[Tensor, "prompt pos d"]:
+        changes = written.outputs() - self.clean[place.unit.sublayer].outputs()
+        where = place.mask(self.run.cases, self.run.device)
+        return changes[:, :, max(place.unit.head, 0)] * where[..., None]
 
 
 def effects(
-    batch: Batch, graph: Graph, sites: Sequence[Site], replacement: Replacement, view: str
+    run: LinearRun, graph: Graph, sites: Sequence[Site], replacement: Replacement
 ) -> Float[Tensor, "site kind prompt"]:
     """The change in each target: through the direct edge alone, when frozen, and as measured."""
-    direct = _direct_effects(batch, graph, replacement)
+    direct, position = _direct_effects(run, replacement), run.case.position
     found: dict[int, Tensor] = {}
-    for some in track(_together(batch, sites), "Patching"):
+    for some in track(_together(run, sites), "Patching"):
         site = sites[some[0]]
+        hooks: list[Hooks]
         if site.path:
-            runs = [
-                _along(batch, graph, site.path, replacement, hold, view) for hold in (HOLDS, ())
-            ]
-            straight = direct.new_full((1, len(batch.cases)), torch.nan)
+            hooks = [Along(run, site.path, replacement) for _ in range(2)]
+            straight = direct.new_full((1, len(run.cases)), torch.nan)
         else:
-            nodes = _node_masks(batch, graph, [sites[index] for index in some])
-            edges = _edge_mask(batch, graph, site)
-            again = partial(rerun, batch.trace, graph, first_layer=site.first_layer)
-            runs = [again(Patch(replacement, nodes, edges), hold=hold) for hold in (HOLDS, ())]
+            nodes = _node_masks(run, graph, [sites[index] for index in some])
+            edges = _edge_mask(run, graph, site)
+            hooks = [Patch(graph, replacement, nodes, edges)] * 2
             cut = nodes if edges is None else nodes | edges[..., -1, :]
-            straight = (cut[:, *batch.read] * direct).sum(-1)
-        changes = [(batch.measure(normed) - batch.totals).expand_as(straight) for normed in runs]
-        found |= zip(some, torch.stack([straight.cpu().double(), *changes], 1), strict=True)
+            straight = (cut[:, :, position] * direct).sum(-1)
+        changes = [
+            (rerun(run, each, hold, site.first_layer) - run.target.totals).expand_as(straight)
+            for each, hold in zip(hooks, (HOLDS, ()), strict=True)
+        ]
+        found |= zip(some, torch.stack([exact(straight), *changes], 1), strict=True)
     return torch.stack([found[index] for index in range(len(sites))])
 
 
 def kept(
-    batch: Batch,
+    run: LinearRun,
     graph: Graph,
     keep: Bool[Tensor, "receiver sender"],
     replacement: Replacement,
     hold: Collection[str] = (),
 ) -> Float[Tensor, "prompt"]:
     """The targets when every edge outside a circuit carries the replacement."""
-    patch = Patch(replacement, None, graph.edges & ~keep)
-    return batch.measure(rerun(batch.trace, graph, patch, hold=hold))
+    return rerun(run, Patch(graph, replacement, None, graph.edges & ~keep), hold)
 
 
-def _together(batch: Batch, sites: Sequence[Site]) -> list[list[int]]:
+def _together(run: LinearRun, sites: Sequence[Site]) -> list[list[int]]:
     """Sites that replace only outputs are run side by side, from the first layer that they change."""
     plain = [n for n, site in enumerate(sites) if site.nodes and not site.edges]
     plain.sort(key=lambda n: sites[n].first_layer)
-    size = max(1, _ROWS_AT_ONCE // batch.trace.embeddings[..., 0].numel())
+    size = max(1, _ROWS_AT_ONCE // (len(run.cases) * run.length))
     layers = [list(group) for _, group in groupby(plain, lambda n: sites[n].first_layer)]
     groups = [
         layer[start : start + size] for layer in layers for start in range(0, len(layer), size)
@@ -147,86 +162,29 @@ def _together(batch: Batch, sites: Sequence[Site]) -> list[list[int]]:
     return groups + [[n] for n in sorted(set(range(len(sites))) - set(plain))]
 
 
-def _node_masks(batch: Batch, graph: Graph, sites: Sequence[Site]) -> Tensor:
-    shape = (len(sites), *batch.trace.embeddings.shape[:2], len(graph.senders))
-    masks = torch.zeros(shape, dtype=torch.bool, device=graph.device)
+def _node_masks(run: LinearRun, graph: Graph, sites: Sequence[Site]) -> Tensor:
+    masks = graph.edges.new_zeros(len(sites), len(run.cases), run.length, len(graph.senders))
     for mask, site in zip(masks, sites, strict=True):
         for place in site.nodes:
-            mask[..., place.sender] |= place.mask(batch.cases, graph.device)
+            mask[..., graph.senders[place.unit]] |= place.mask(run.cases, run.device)
     return masks
 
 
-def _edge_mask(batch: Batch, graph: Graph, site: Site) -> Tensor | None:
-    if site.keep is not None or not site.edges:
-        return None if site.keep is None else graph.edges & ~site.keep
-    mask = graph.edges.new_zeros(*batch.trace.embeddings.shape[:2], *graph.edges.shape)
+def _edge_mask(run: LinearRun, graph: Graph, site: Site) -> Tensor | None:
+    if site.keep is not None:
+        return graph.edges & ~site.keep
+    if not site.edges:
+        return None
+    mask = graph.edges.new_zeros(len(run.cases), run.length, *graph.edges.shape)
     for place, receivers in site.edges:
-        where = place.mask(batch.cases, graph.device)
-        mask[:, :, list(receivers), place.sender] |= where[..., None]
+        where = place.mask(run.cases, run.device)
+        mask[:, :, receivers, graph.senders[place.unit]] |= where[..., None]
     return mask
 
 
-def _direct_effects(
-    batch: Batch, graph: Graph, replacement: Replacement
-) -> Float[Tensor, "prompt sender"]:
+def _direct_effects(run: LinearRun, replacement: Replacement) -> Float[Tensor, "prompt sender"]:
     changes = [
-        (replacement[first].outputs() - written.outputs())[batch.read]
-        for first, written in written_by(batch.trace, graph).items()
+        (replacement[sublayer].outputs() - written.outputs())[:, run.case.position]
+        for sublayer, written in written_in(run.trace).items()
     ]
-    return (torch.cat(changes, 1) * batch.covectors[:, None]).sum(-1)
-
-
-class _IntoValue(Hooks):
-    """Gives a change to one head's value, and keeps what the layer then writes."""
-
-    def __init__(self, head: int, change: Tensor) -> None:
-        self.head, self.change = head, change
-
-    def read(self, group: Group, stream: Tensor) -> Tensor:
-        changes = stream.new_zeros(3, group.senders.stop - group.senders.start, *stream.shape)
-        changes[2, self.head] = self.change
-        return changes.flatten(0, 1)
-
-    def wrote(self, senders: slice, written: Written) -> None:
-        self.written = written
-
-
-def _along(
-    batch: Batch,
-    graph: Graph,
-    path: Sequence[Place],
-    replacement: Replacement,
-    hold: Collection[str],
-    view: str,
-) -> Float[Tensor, "prompt pos d"]:
-    """The final normed stream when a change at the path's start is seen only along the path."""
-    trace, clean = batch.trace, written_by(batch.trace, graph)
-
-    def change_at(place: Place, written: Written) -> Tensor:
-        first = max(number for number in clean if number <= place.sender)
-        difference = (written.outputs() - clean[first].outputs())[:, :, place.sender - first]
-        return difference * place.mask(batch.cases, graph.device)[..., None]
-
-    change = change_at(path[0], replacement[max(n for n in clean if n <= path[0].sender)])
-    steps = {(place.unit.kind, place.unit.layer): place for place in path[1:]}
-    for layer, (group, mlp) in enumerate(zip(graph.mlps, trace.mlps, strict=True)):
-        entering = change
-        if place := steps.get(("head", layer)):
-            hooks = _IntoValue(place.unit.head, change)
-            attention_output(
-                trace.attention[layer], graph.attention[layer], trace.streams[layer], hooks, hold
-            )
-            change = change_at(place, hooks.written)
-        parallel, stepped = batch.weights.blocks[layer].parallel, steps.get(("mlp", layer))
-        carried = view == "carry" and not (parallel and place)
-        if mlp and group and path[0].sender < group.visible and (stepped or carried):
-            x = (
-                trace.streams[layer] + entering
-                if parallel
-                else trace.streams[layer + 1] - mlp.output + change
-            )
-            output = feed_forward(mlp.weights, x, *(mlp if hold else None,) * 2).output
-            written = Written(output.unsqueeze(-2))
-            change = change_at(stepped, written) if stepped else change + output - mlp.output
-    held_norm = trace.final_norm if hold else None
-    return batch.weights.final_norm.apply(trace.streams[-1] + change, held_norm)[0]
+    return (torch.cat(changes, 1) * run.target.covectors).sum(-1)

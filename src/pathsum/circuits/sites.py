@@ -5,7 +5,6 @@ L8H6 -> L9H9:Q          an edge: what one receiver sees of one sender
 input@2 > L9H9@14       one path, all the way to the logit
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,79 +13,78 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from pathsum.circuits.batches import Case
-from pathsum.circuits.graph import LOGITS, Graph
+from pathsum.circuits.graph import Graph
 from pathsum.errors import PathsumError
-from pathsum.frozen.units import INPUT, Unit
+from pathsum.linearised.cases import Case, Where
+from pathsum.linearised.units import INPUT, LOGITS, Unit
 from pathsum.model.transformer import Transformer
-from pathsum.paths import meaning
-from pathsum.paths.parser import parse
-from pathsum.paths.patterns import Chain, Choice, Name, Pattern, Placed, Span
-
-_QUOTED = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+from pathsum.paths import meaning, parser
+from pathsum.paths.patterns import Arrow, Chain, Choice, Name, Pattern, Placed, spell_where
 
 
 class Place(NamedTuple):
-    """A sender, at the positions that meet every condition."""
+    """A unit at the positions that meet every condition. A receiver may have only some ports."""
 
-    sender: int
     unit: Unit
-    where: tuple[Span | str, ...] = ()
+    where: tuple[Where, ...] = ()
+    ports: str = ""
 
     def mask(self, cases: Sequence[Case], device: torch.device) -> Bool[Tensor, "prompt pos"]:
         rows = []
         for case in cases:
-            allowed = [meaning.positions(where, case.tokens) for where in self.where]
+            allowed = list(map(case.positions, self.where))
             rows.append([all(j in some for some in allowed) for j in range(len(case.ids))])
         return torch.tensor(rows, device=device)
 
+    def receivers(self, graph: Graph) -> list[int]:
+        units = [self.unit._replace(port=port) for port in self.ports or ("", "Q", "K", "V")]
+        return [graph.receivers[unit] for unit in units if unit in graph.receivers]
+
     def __str__(self) -> str:
-        return str(self.unit) + "".join(str(Placed(Name(""), where)) for where in self.where)
+        return str(self.unit) + "".join(map(spell_where, self.where))
 
 
 @dataclass(frozen=True)
 class Site:
     name: str
     nodes: tuple[Place, ...] = ()
-    edges: tuple[tuple[Place, tuple[int, ...]], ...] = ()  # a sender and its receivers
+    edges: tuple[tuple[Place, list[int]], ...] = ()  # a sender and its receivers
     path: tuple[Place, ...] = ()
     keep: Bool[Tensor, "receiver sender"] | None = None  # every other edge is patched
 
     @property
+    def places(self) -> list[Place]:
+        return [*self.nodes, *self.path, *(sender for sender, _ in self.edges)]
+
+    @property
     def first_layer(self) -> int:
-        places = [*self.nodes, *(place for place, _ in self.edges)]
-        return 0 if self.keep is not None else max(0, min(place.unit.layer for place in places))
+        return min((place.unit.layer for place in self.places), default=INPUT.layer)
+
+    @property
+    def only_unit(self) -> Unit | None:
+        return self.nodes[0].unit if len(self.places) == len(self.nodes) == 1 else None
 
 
-def parse_site(text: str, graph: Graph, weights: Transformer) -> Site:
+def site_of(text: str, graph: Graph, weights: Transformer) -> Site:
     nodes: list[Place] = []
     edges = []
-    pieces = _cut(text, ",")
+    pieces = parser.parse_site(text)
     for piece in pieces:
-        sender, *receivers = _cut(piece, "->")
-        pattern = parse(sender)
-        if receivers:
-            edges += _edges(_places(pattern, graph, weights), receivers, graph, weights)
-        elif isinstance(pattern, Chain) and len(pieces) == 1:
-            return Site(text, path=_path(pattern, graph, weights))
+        if isinstance(piece, Arrow):
+            edges += _edges(piece, graph, weights)
+        elif isinstance(piece, Chain) and len(pieces) == 1:
+            return Site(text, path=_path(piece, graph, weights))
         else:
-            nodes += _places(pattern, graph, weights)
+            nodes += _senders(piece, graph, weights)
     return Site(text, tuple(nodes), tuple(edges))
 
 
 def one_by_one(site: Site) -> list[Site]:
     if site.edges or site.path:
         raise PathsumError(
-            f"{site.name} is not heads or MLPs, so it cannot be swept. Leave out --each."
+            f"{site.name} is not heads or MLPs, so it cannot be swept. Leave out `each=True`."
         )
     return [Site(str(place), (place,)) for place in site.nodes]
-
-
-def _cut(text: str, separator: str) -> list[str]:
-    """Split at a separator, but not within a quoted token."""
-    ends = [m.start() for m in re.finditer(f"{_QUOTED}|{separator}", text) if m[0] == separator]
-    starts = [0, *(end + len(separator) for end in ends)]
-    return [text[start:end] for start, end in zip(starts, [*ends, len(text)], strict=True)]
 
 
 def _places(pattern: Pattern, graph: Graph, weights: Transformer) -> list[Place]:
@@ -95,49 +93,60 @@ def _places(pattern: Pattern, graph: Graph, weights: Transformer) -> list[Place]
     if isinstance(pattern, Placed):
         inner = _places(pattern.inner, graph, weights)
         return [place._replace(where=(*place.where, pattern.where)) for place in inner]
-    if not isinstance(pattern, Name) or pattern.kind not in (INPUT.kind, "head", "mlp"):
+    kinds = (INPUT.kind, "head", "mlp", LOGITS.kind)
+    if not isinstance(pattern, Name) or pattern.kind not in kinds:
         raise PathsumError(
             f"{pattern} cannot be patched. A site is input, heads or MLPs (L9H9@-1), an edge "
             "(L8H6 -> L9H9:Q), or one path on its own (input@2 > L9H9@14)."
         )
     meaning.check_name(pattern, weights)
-    chosen = (lambda unit: unit == INPUT) if pattern.kind == INPUT.kind else pattern.covers
-    return [Place(number, unit) for unit, number in graph.senders.items() if chosen(unit)]
+    units = filter(
+        Name(pattern.kind, pattern.layers, pattern.heads).covers, [*graph.senders, LOGITS]
+    )
+    return [Place(unit, ports=pattern.ports) for unit in units]
 
 
-def _edges(
-    senders: list[Place], texts: list[str], graph: Graph, weights: Transformer
-) -> list[tuple[Place, tuple[int, ...]]]:
-    name, _, kinds = texts[0].strip().partition(":")
-    places = [] if name.lower() in ("logit", "logits") else _places(parse(name), graph, weights)
-    if texts[1:] or any(place.where for place in places) or set(kinds.upper()) - set("QKV"):
+def _senders(pattern: Pattern, graph: Graph, weights: Transformer) -> list[Place]:
+    places = _places(pattern, graph, weights)
+    if any(place.ports for place in places):
         raise PathsumError(
-            "An edge has one arrow, any position on its sender, and a receiver such as L9H9:Q, "
-            "L9H9:KV, M3 or logits."
+            f"{pattern} cannot be patched: a port is what a head reads, not what it writes. Name "
+            "what it reads too, as in L8H6 -> L9H9:Q."
         )
-    units = {place.unit for place in places} or {LOGITS}
-    receivers = [
-        number
-        for receiver, number in graph.receivers.items()
-        if receiver.unit in units
-        and (not kinds or (receiver.kind and receiver.kind in kinds.upper()))
-    ]
-    edges = [(s, tuple(r for r in receivers if graph.edges[r, s.sender])) for s in senders]
-    if not any(reached for _, reached in edges):
+    return places
+
+
+def _edges(arrow: Arrow, graph: Graph, weights: Transformer) -> list[tuple[Place, list[int]]]:
+    places = _places(arrow.receivers, graph, weights)
+    if any(place.where for place in places):
         raise PathsumError(
-            f"{texts[0].strip()} does not read {senders[0].unit}, so there is no such edge."
+            "An edge has any position on its sender, and a receiver such as L9H9:Q, L9H9:KV, M3 or "
+            "logits."
         )
-    return [edge for edge in edges if edge[1]]
+    receivers = [number for place in places for number in place.receivers(graph)]
+    edges = []
+    for sender in _senders(arrow.senders, graph, weights):
+        reached = graph.edges[:, graph.senders[sender.unit]].tolist()
+        if own := [number for number in receivers if reached[number]]:
+            edges.append((sender, own))
+    if not edges:
+        raise PathsumError(
+            f"{arrow.receivers} does not read {arrow.senders}, so there is no such edge."
+        )
+    return edges
 
 
 def _path(chain: Chain, graph: Graph, weights: Transformer) -> tuple[Place, ...]:
     path: list[Place] = []
     for item in chain.items:
-        place, *others = _places(item, graph, weights)
-        readers = [number for r, number in graph.receivers.items() if r.unit == place.unit]
-        if others or (path and not graph.edges[readers, path[-1].sender].any()):
+        found = (_places if path else _senders)(item, graph, weights)
+        if len(found) != 1 or (path and not _reads(found[0], path[-1], graph)):
             raise PathsumError(
                 f"{item} must be one unit that comes after the one before it in the path."
             )
-        path.append(place)
+        path += found
     return tuple(path)
+
+
+def _reads(later: Place, earlier: Place, graph: Graph) -> bool:
+    return bool(graph.edges[later.receivers(graph), graph.senders[earlier.unit]].any())

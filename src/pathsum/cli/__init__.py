@@ -11,6 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 import pathsum
 from pathsum.cli import experiments, models, pages, paths
+from pathsum.cli.spelling import with_flags
 from pathsum.errors import PathsumError
 from pathsum.text import visible
 
@@ -40,7 +41,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except CycloptsError as error:
         return _fail(f"{error} See pathsum --help.")
     except PathsumError as error:
-        return _fail(str(error))
+        return _fail(with_flags(str(error)))
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "memory" not in str(error):
             raise

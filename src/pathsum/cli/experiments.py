@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from pathsum.cli.options import COMMON, QUESTION, Common, Flag, ModelName, Output, Question, Words
+from pathsum.cli.options import (
+    COMMON,
+    TARGET_FLAGS,
+    Common,
+    Flag,
+    ModelName,
+    Output,
+    TargetFlags,
+    Words,
+)
 from pathsum.datasets.records import SUFFIXES
 from pathsum.errors import PathsumError
 
@@ -39,7 +48,7 @@ def patch(
     ablation: Ablation = None,
     each: Flag = False,
     keep: Path | None = None,
-    question: Question = QUESTION,
+    flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """Intervene on the real model, beside the same on the frozen one.
@@ -53,9 +62,9 @@ def patch(
     keep
         A circuit file: replace every edge outside it.
     """
-    prompts, options = _prompts(prompt, contrast, question)
+    prompts, options = _prompts(prompt, contrast, flags)
     result = common.load(model).patch(
-        prompts, *sites, ablation=ablation, each=each, keep=keep, mlp=question.mlp, **options
+        prompts, *sites, ablation=ablation, each=each, keep=keep, mlp=flags.mlp, **options
     )
     common.show(result)
 
@@ -71,7 +80,7 @@ def circuit(
     faithfulness: float | None = None,
     keep: Path | None = None,
     output: Output = None,
-    question: Question = QUESTION,
+    flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """Find a circuit, and measure its faithfulness on the real model.
@@ -87,7 +96,7 @@ def circuit(
     output
         A .json file for the circuit, in the format of MIB and EAP-IG.
     """
-    prompts, options = _prompts(prompt, contrast, question)
+    prompts, options = _prompts(prompt, contrast, flags)
     sizes: dict[str, Any] = {"edges": edges, "faithfulness": faithfulness, "keep": keep}
     common.show(
         common.load(model).circuit(prompts, ablation=ablation, output=output, **sizes, **options)
@@ -104,7 +113,7 @@ def run(
     top: int | None = None,
     output: Output = None,
     scheduler: str | None = None,
-    question: Question = QUESTION,
+    flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """Splits, sums and top paths over a file of prompts. Repeat --revision to follow training.
@@ -124,24 +133,24 @@ def run(
     scheduler
         The address of a Dask scheduler.
     """
-    file = _file(file, question)
+    file = _file(file, flags)
     revisions = common.revision if len(common.revision) > 1 else ()
     first = replace(common, revision=common.revision[:1]).load(model)
-    options: dict[str, Any] = {"by": by, "sums": sums, "top": top, "mlp": question.mlp}
-    options |= question.options
+    options: dict[str, Any] = {"by": by, "sums": sums, "top": top, "mlp": flags.mlp}
+    options |= flags.options
     result = first.run(file, output=output, revisions=revisions, client=scheduler, **options)
     common.show(result)
 
 
-def _prompts(prompt: str, contrast: str | None, question: Question) -> tuple[Any, dict[str, Any]]:
+def _prompts(prompt: str, contrast: str | None, flags: TargetFlags) -> tuple[Any, dict[str, Any]]:
     # A misspelt file's name must not be explained as if it were a prompt.
     is_file = prompt.lower().endswith(SUFFIXES) and (" " not in prompt or os.path.exists(prompt))
-    options = question.options | {"contrast": contrast and question.prompt(contrast)}
-    return _file(Path(prompt), question) if is_file else [question.prompt(prompt)], options
+    options = flags.options | {"contrast": contrast and flags.prompt(contrast)}
+    return _file(Path(prompt), flags) if is_file else [flags.prompt(prompt)], options
 
 
-def _file(path: Path, question: Question) -> Path:
-    if question.ids:
+def _file(path: Path, flags: TargetFlags) -> Path:
+    if flags.ids:
         raise PathsumError("--ids is for one prompt. In a JSON file, give each as a list of ids.")
     return path
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Group, Parameter
 
 import pathsum
+from pathsum.cli.spelling import with_flags
 from pathsum.errors import PathsumError, need_extra
 from pathsum.files import FIGURES, check_output
 
@@ -67,20 +68,20 @@ class Common:
         )
 
     def show(self, result: "pathsum.Result") -> None:
-        from pathsum.report import terminal
-        from pathsum.report.result import blocks_of
+        from pathsum.report import blocks_of, terminal
+        from pathsum.report.blocks import reworded
 
         if self.figure:
             result.save(self.figure)
         if self.json:
             print(json.dumps(result.to_dict()))
         else:
-            terminal.show(blocks_of(result))
+            terminal.show(reworded(blocks_of(result), with_flags))
 
 
 @Parameter(name="*", group=Group("The prompt", sort_key=1))
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class PromptFlags:
     """
     Parameters
     ----------
@@ -116,7 +117,7 @@ class Reading:
 
 @Parameter(name="*", group=Group("What is explained", sort_key=2))
 @dataclass(frozen=True, kw_only=True)
-class Question(Reading):
+class TargetFlags(PromptFlags):
     """
     Parameters
     ----------
@@ -125,25 +126,25 @@ class Question(Reading):
     versus
         A token whose logit is subtracted. Repeat for a set.
     at
-        The position that is read, counting from 0 with BOS, or from -1 at the end.
+        The position that is read, counting from 0 with BOS or from -1 at the end, or its token.
     raw
         Do not subtract the mean logit.
     """
 
     target: Words = ()
     versus: Words = ()
-    at: int = -1
+    at: Annotated[str, Parameter(allow_leading_hyphen=True)] = "-1"
     raw: Flag = False
 
     @property
     def options(self) -> dict[str, Any]:
         sides = {"target": self.target or None, "versus": self.versus or None}
-        return super().options | sides | {"at": self.at, "raw": self.raw}
+        return super().options | sides | {"at": place(self.at), "raw": self.raw}
 
 
 @Parameter(name="*", group=Group("What is explained", sort_key=2))
 @dataclass(frozen=True, kw_only=True)
-class AnyQuestion(Question):
+class ExpandFlags(TargetFlags):
     """
     Parameters
     ----------
@@ -166,13 +167,13 @@ class AnyQuestion(Question):
         self,
         model: "pathsum.Model",
         prompt: str,
-        ask: Callable[["pathsum.Expansion"], "pathsum.Result"],
+        ask: Callable[["pathsum.Expansion"], Any],
     ) -> "pathsum.Result":
-        from pathsum.report.answers import answers_result
+        from pathsum.answers.pieces import Pieces
 
         head = self.query or self.key
         aims = [self.target or self.versus, self.answer is not None, self.query, self.key]
-        stray = (self.source and not head) or (self.answer and self.at != -1)
+        stray = (self.source and not head) or (self.answer and self.at != "-1")
         if stray or sum(map(bool, aims)) > 1:
             raise PathsumError(
                 "Give only one of --target (with --versus), --answer, --query and --key. --from goes "
@@ -181,14 +182,19 @@ class AnyQuestion(Question):
         if self.answer is not None:
             options = {key: self.options[key] for key in ("raw", "bos", "chat")}
             each = model.expand_answer(self.prompt(prompt), self.answer, mlp=self.mlp, **options)
-            return answers_result(list(map(ask, each)))
+            return Pieces(list(map(ask, each)))
         paths = self.expand(model, prompt)
         if head:
             paths = (paths.query if self.query else paths.key)(head, source=place(self.source))
         return ask(paths)
 
 
-COMMON, READING, QUESTION, ANY_QUESTION = Common(), Reading(), Question(), AnyQuestion()
+COMMON, PROMPT_FLAGS, TARGET_FLAGS, EXPAND_FLAGS = (
+    Common(),
+    PromptFlags(),
+    TargetFlags(),
+    ExpandFlags(),
+)
 
 
 def place(text: str | None) -> Any:

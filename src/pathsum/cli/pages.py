@@ -5,13 +5,13 @@ from pathlib import Path
 
 from pathsum.cli.options import (
     COMMON,
-    QUESTION,
+    TARGET_FLAGS,
     Common,
     Flag,
     ModelName,
     Output,
     PromptText,
-    Question,
+    TargetFlags,
 )
 from pathsum.errors import PathsumError, check_count, need_extra
 from pathsum.files import check_output
@@ -28,7 +28,7 @@ def view(
     serve: Flag = False,
     port: int = 0,
     top: int = 30,
-    question: Question = QUESTION,
+    flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """The interactive page: one file that works offline, or live with --serve.
@@ -46,26 +46,26 @@ def view(
     """
     if not serve:
         file = check_output(output or Path("paths.html"), ".html")
-        result = question.expand(common.load(model), prompt).view(top)
+        result = flags.expand(common.load(model), prompt).view(top)
         result.save(file)
         print(f"Wrote {file}. Open it in a browser.", file=sys.stderr)
         if common.json or common.figure:
             common.show(result)
         return
-    if output or question.ids or question.target[1:] or question.versus[1:]:
+    if output or flags.ids or flags.target[1:] or flags.versus[1:]:
         raise PathsumError("--serve takes text, one target and one versus, and writes no file.")
     for module in ("starlette", "uvicorn"):
         need_extra(module, "serve", "Live mode")
+    from pathsum.answers.view import MOST_RIBBONS
     from pathsum.cli import server
-    from pathsum.report.view import MOST_RIBBONS
 
     check_count("top", top, MOST_RIBBONS)
     loaded = common.load(model)
     default = _FIRST_PROMPT if loaded._loaded.vocabulary.reads_text else "0"
-    text = str(question.prompt(prompt)) or default
-    first = {"prompt": text, "target": "".join(question.target), "versus": "".join(question.versus)}
-    options = {key: value for key, value in question.options.items() if key not in first}
-    server.serve(lambda: server.Session(loaded, first | {"mlp": question.mlp}, top, options), port)
+    text = str(flags.prompt(prompt)) or default
+    first = {"prompt": text, "target": "".join(flags.target), "versus": "".join(flags.versus)}
+    options = {key: value for key, value in flags.options.items() if key not in first}
+    server.serve(lambda: server.Session(loaded, first | {"mlp": flags.mlp}, top, options), port)
 
 
 COMMANDS = (view,)

@@ -6,17 +6,17 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from pathsum.cli.options import (
-    ANY_QUESTION,
     COMMON,
-    QUESTION,
-    READING,
-    AnyQuestion,
+    EXPAND_FLAGS,
+    PROMPT_FLAGS,
+    TARGET_FLAGS,
     Common,
+    ExpandFlags,
     Matching,
     ModelName,
+    PromptFlags,
     PromptText,
-    Question,
-    Reading,
+    TargetFlags,
     check_patterns,
     place,
 )
@@ -30,7 +30,7 @@ def explain(
     top: int = 10,
     prove: Annotated[bool | None, Parameter(negative="--no-prove")] = None,
     matching: Matching = None,
-    question: AnyQuestion = ANY_QUESTION,
+    flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """What was predicted, from which tokens, along which paths?
@@ -44,7 +44,7 @@ def explain(
     """
     check_patterns(matching)
     ask = methodcaller("explain", top, prove=prove, matching=matching)
-    common.show(question.ask(common.load(model), prompt, ask))
+    common.show(flags.ask(common.load(model), prompt, ask))
 
 
 def split(
@@ -55,7 +55,7 @@ def split(
     by: str = "head",
     top: int | None = None,
     matching: Matching = None,
-    question: AnyQuestion = ANY_QUESTION,
+    flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """The logit by head, token, source, order, layer, through or path.
@@ -69,7 +69,7 @@ def split(
     """
     check_patterns(matching)
     ask = methodcaller("split", by, matching=matching, top=top)
-    common.show(question.ask(common.load(model), prompt, ask))
+    common.show(flags.ask(common.load(model), prompt, ask))
 
 
 def tree(
@@ -78,7 +78,7 @@ def tree(
     /,
     *,
     top: int = 20,
-    question: AnyQuestion = ANY_QUESTION,
+    flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """A few disjoint families of paths that add up to everything.
@@ -88,7 +88,7 @@ def tree(
     top
         The most families to show.
     """
-    common.show(question.ask(common.load(model), prompt, lambda paths: paths.tree(top)))
+    common.show(flags.ask(common.load(model), prompt, lambda paths: paths.tree(top)))
 
 
 def path(
@@ -97,7 +97,7 @@ def path(
     path: str,
     /,
     *,
-    question: AnyQuestion = ANY_QUESTION,
+    flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """One path or head term, taken apart by source token.
@@ -108,7 +108,7 @@ def path(
         Such as L9H9, "token > L0H8 > L9H9" or "input@2 > L9H9@14".
     """
     check_patterns(path)
-    common.show(question.ask(common.load(model), prompt, lambda paths: paths.path(path)))
+    common.show(flags.ask(common.load(model), prompt, lambda paths: paths.path(path)))
 
 
 def sum_(
@@ -116,7 +116,7 @@ def sum_(
     prompt: PromptText,
     /,
     *patterns: str,
-    question: AnyQuestion = ANY_QUESTION,
+    flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """What a family of paths adds up to.
@@ -127,7 +127,7 @@ def sum_(
         Such as "... > (L9H9|L9H6|L10H0)" or 'input@" Mary" > ...'.
     """
     check_patterns(*patterns)
-    common.show(question.ask(common.load(model), prompt, lambda paths: paths.sum(*patterns)))
+    common.show(flags.ask(common.load(model), prompt, lambda paths: paths.sum(*patterns)))
 
 
 def swap(
@@ -138,7 +138,7 @@ def swap(
     /,
     *,
     top: int = 5,
-    question: Question = QUESTION,
+    flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """Another token, with the run frozen, beside the real model's answer.
@@ -152,7 +152,7 @@ def swap(
     top
         How many paths and writers to show.
     """
-    paths = question.expand(common.load(model), prompt)
+    paths = flags.expand(common.load(model), prompt)
     common.show(paths.swap(place(old), new, top=top))
 
 
@@ -161,7 +161,7 @@ def importance(
     prompt: PromptText,
     /,
     *patterns: str,
-    reading: Reading = READING,
+    flags: PromptFlags = PROMPT_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """The loss on a text when only paths up to each order, or those of a pattern, are kept.
@@ -172,7 +172,7 @@ def importance(
         Families of paths to keep, one at a time. With none, paths are kept by order.
     """
     check_patterns(*patterns)
-    paths = reading.expand(common.load(model), prompt)
+    paths = flags.expand(common.load(model), prompt)
     common.show(paths.importance(*patterns))
 
 
@@ -185,7 +185,7 @@ def attention(
     to: str | None = None,
     source: Annotated[str | None, Parameter(name="--from")] = None,
     top: int = 8,
-    reading: Reading = READING,
+    flags: PromptFlags = PROMPT_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """Why this head looked there.
@@ -201,7 +201,7 @@ def attention(
     top
         How many writers and pairs to show.
     """
-    paths = reading.expand(common.load(model), prompt)
+    paths = flags.expand(common.load(model), prompt)
     common.show(paths.attention(head, to=place(to), source=place(source), top=top))
 
 

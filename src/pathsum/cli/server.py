@@ -18,9 +18,11 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
+from pathsum.answers.result import Result, plain
+from pathsum.answers.view import View
 from pathsum.api import Expansion, Model
 from pathsum.errors import PathsumError, check_count
-from pathsum.report.view import View, page, table_html
+from pathsum.report.view import page, page_data, ribbon_data, table_html
 
 MOST_BYTES = 1 << 16
 
@@ -56,12 +58,13 @@ class Session:
         with self._lock:
             paths, view = self._expand(*question.values())
             if action == "explain":
-                return view.data() | {"live": question}
+                return page_data(view) | {"live": question}
             if action == "open":
-                return view.open(asked["pattern"])
+                return plain(view.open(asked["pattern"]))
             if action == "sum":
-                picture = view.matching(view.subject.matching(asked["pattern"]))
+                picture = plain(ribbon_data(view.ribbons(asked["pattern"])))
                 return picture | {"html": table_html(paths.sum(asked["pattern"]))}
+            result: Result
             if action == "why":
                 result = paths.attention(asked["head"], to=asked["to"], top=5)
             elif action == "swap":
@@ -75,7 +78,7 @@ class Session:
 
     def _expanded(self, prompt: str, target: str, versus: str, mlp: str) -> tuple[Expansion, View]:
         paths = self.model.expand(prompt, target or None, versus or None, mlp=mlp, **self.options)
-        return paths, View(paths._subject, self.ribbons)
+        return paths, View(paths._paths, self.ribbons)
 
 
 def application(session: Session, token: str) -> Starlette:

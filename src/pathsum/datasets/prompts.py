@@ -5,9 +5,11 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from pathsum.datasets.questions import Question
 from pathsum.datasets.records import Record, keyed, read_text, records
 from pathsum.errors import PathsumError
 
@@ -19,22 +21,9 @@ _VERSUS = ("versus", "wrong_answer", "wrong_answers")
 Tokens = tuple[str | int, ...]
 
 
-@dataclass(frozen=True)
-class Example:
-    """`places` names positions, by number or by token. `first_token` cuts long targets short."""
-
-    line: int
-    prompt: Any
-    target: Tokens = ()
-    versus: Tokens = ()
-    contrast: Any = None
-    places: dict[str, str] = field(default_factory=dict)
-    first_token: bool = False
-
-
 @dataclass
 class Prompts:
-    examples: list[Example] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
     skipped: list[tuple[int, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -42,7 +31,9 @@ class Prompts:
     def digest(self) -> str:
         """The same for two files that say the same thing on the same lines."""
         digest = hashlib.sha256()
-        for item in (*(tuple(vars(e).values()) for e in self.examples), *dict(self.skipped)):
+        # Stored runs hold this digest, so these fields and their order must stay.
+        said = attrgetter("line", "prompt", "target", "versus", "contrast", "places", "first_token")
+        for item in (*map(said, self.questions), *dict(self.skipped)):
             digest.update(ascii(item).encode())
         return digest.hexdigest()[:16]
 
@@ -53,7 +44,7 @@ def read_prompts(path: Path, *, restore_spaces: bool) -> Prompts:
         prompts = _prompts(records(text, path.suffix.lower(), _PROMPT), restore_spaces)
     except PathsumError as error:
         raise PathsumError(f"{path}: {error}") from None
-    prompts.notes += [*notes, *_hard_to_see(prompts.examples)]
+    prompts.notes += [*notes, *_hard_to_see(prompts.questions)]
     return prompts
 
 
@@ -69,16 +60,16 @@ def _prompts(found: Iterable[Record], restore_spaces: bool) -> Prompts:
         try:
             if isinstance(record, str):
                 raise ValueError(record)
-            example = _example(line, record)
+            question = _question(line, record)
         except ValueError as error:
             prompts.skipped.append((line, f"{str(error)[0].upper()}{str(error)[1:]}."))
             continue
-        if restore_spaces and isinstance(example.prompt, str):
-            sides = example.target, example.versus
-            target, versus = (tuple(_spaced(example.prompt, t) for t in side) for side in sides)
+        if restore_spaces and isinstance(question.prompt, str):
+            sides = question.target, question.versus
+            target, versus = (tuple(_spaced(question.prompt, t) for t in side) for side in sides)
             restored += (target, versus) != sides
-            example = replace(example, target=target, versus=versus)
-        prompts.examples.append(example)
+            question = replace(question, target=target, versus=versus)
+        prompts.questions.append(question)
     if restored:
         prompts.notes.append(
             f"In {restored:,} of the rows a target had no space before it, and was given one. To "
@@ -87,7 +78,7 @@ def _prompts(found: Iterable[Record], restore_spaces: bool) -> Prompts:
     return prompts
 
 
-def _hard_to_see(examples: list[Example]) -> Iterator[str]:
+def _hard_to_see(questions: list[Question]) -> Iterator[str]:
     """What an editor may have put in unseen. It changes the tokens, but it may be meant."""
     oddities: dict[str, Callable[[str], object]] = {
         "starts or ends with a space": lambda text: text != text.strip(" "),
@@ -97,7 +88,7 @@ def _hard_to_see(examples: list[Example]) -> Iterator[str]:
         ),
     }
     for oddity, has in oddities.items():
-        if lines := [e.line for e in examples if isinstance(e.prompt, str) and has(e.prompt)]:
+        if lines := [q.line for q in questions if isinstance(q.prompt, str) and has(q.prompt)]:
             yield (
                 f"In {len(lines):,} of the rows, from line {lines[0]}, the prompt {oddity}. It is used "
                 "as written, which changes its tokens."
@@ -115,7 +106,7 @@ def _spaced(prompt: str, token: str | int) -> str | int:
     return token.rstrip(" \xa0") if joins else " " + word
 
 
-def _example(line: int, record: dict[str, Any]) -> Example:
+def _question(line: int, record: dict[str, Any]) -> Question:
     if "requested_rewrite" in record:
         return _counterfact(line, record["requested_rewrite"])
     prompt = _first(record, _PROMPT)
@@ -130,16 +121,16 @@ def _example(line: int, record: dict[str, Any]) -> Example:
         for key, value in record.items()
         if key.startswith("at_") and value not in (None, "")
     }
-    return Example(line, prompt, target, versus, _first(record, _CONTRAST), places)
+    return Question(prompt, target, versus, _first(record, _CONTRAST), line=line, places=places)
 
 
-def _counterfact(line: int, fact: Any) -> Example:
+def _counterfact(line: int, fact: Any) -> Question:
     try:
         prompt = fact["prompt"].replace("{}", fact["subject"])
         true, new = (" " + fact[key]["str"].strip() for key in ("target_true", "target_new"))
     except (KeyError, TypeError, AttributeError):
         raise ValueError("it lacks a prompt, subject, target_true.str or target_new.str") from None
-    return Example(line, prompt, (true,), (new,), first_token=True)
+    return Question(prompt, (true,), (new,), line=line, first_token=True)
 
 
 def _label(prompt: str, label: str, versus: Tokens) -> tuple[Tokens, Tokens]:

@@ -18,7 +18,8 @@ from pathsum.errors import PathsumError, need_extra
 from pathsum.files import check_output, replacing
 
 FORMAT = 1
-SKIPPED = "skipped"
+# What a row answers.
+SPLIT, SUM, TOP, REST, SKIPPED = "split", "sum", "top", "rest", "skipped"
 
 _COLUMNS = {
     "format": int,

@@ -1,5 +1,6 @@
 """One layer of attention heads: its weights, and what a run leaves behind."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,8 +9,12 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from pathsum.model.linear import EVERYWHERE, NO_NORM, At, FrozenNorm, Linear, Norm, clamp_gate
+from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, clamp_gate
+from pathsum.model.maps import At, Chain, Map, Scale
 from pathsum.model.rotary import Rotary
+
+# The three ways into a head.
+PORTS = ("Q", "K", "V")
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +63,17 @@ class Attention:
         return [kind for kind, setting in kinds.items() if setting is not None]
 
     @cached_property
+    def ports(self) -> dict[str, tuple[Linear, Norm]]:
+        """Each port's matrix, and the norm that follows it."""
+        pairs = (self.query, self.query_norm), (self.key, self.key_norm), (self.value, NO_NORM)
+        return {
+            port: (linear, norm.repeated_to(linear.weight.shape[1]))
+            for port, (linear, norm) in zip(PORTS, pairs, strict=True)
+        }
+
+    @cached_property
     def value_bias(self) -> Float[Tensor, "wide"] | None:
-        return self.value.offset(self.norm)
+        return self.value.bias if self.norm.bias is None else self.value.affine(self.norm.bias)
 
     @cached_property
     def output_bias(self) -> Float[Tensor, "d"] | None:
@@ -73,10 +87,6 @@ class Attention:
         """A sink or a clamp lets a different share of the value bias through at each position."""
         return self.value_bias is not None and (self.sinks is not None or bool(self.clamp))
 
-    def without_bias(self, mixed: Float[Tensor, "*batch head r"]) -> Float[Tensor, "*batch head r"]:
-        """Mixed values less their bias, unless that varies."""
-        return mixed if self.value_bias is None else mixed - self.by_head(self.value_bias)
-
     def output_by_head(self, dtype: torch.dtype) -> Float[Tensor, "head r d"]:
         return self.output.weight.to(dtype).unflatten(0, (self.heads, -1))
 
@@ -85,45 +95,32 @@ class Attention:
         x = x.unflatten(-1, (-1, self.head_width))
         return x if x.shape[-2] == self.heads else x.repeat_interleave(self.group, -2)
 
-    def by_head_transposed(self, g: Float[Tensor, "*batch head r"]) -> Float[Tensor, "*batch wide"]:
-        shared = g if self.group == 1 else g.unflatten(-2, (-1, self.group)).sum(-2)
-        return shared.flatten(-2)
-
 
 @dataclass(frozen=True, eq=False)
-class Shaping:
-    """The norm and the clamp that follow the query, key or value matrix, both frozen.
-
-    The norm's input is cut into pieces as wide as its gain.
-    """
+class PortTrace:
+    """What follows a port's matrix: a norm, and then perhaps a clamp, whose input is `unclamped`."""
 
     norm: FrozenNorm
-    kept: Float[Tensor, "*rows wide"] | None  # the share of each entry that the clamp leaves
+    unclamped: Float[Tensor, "*rows wide"] | None = None
+    clamp: Scale | None = None  # the share of each entry that the clamp leaves
 
-    def forward(self, x: Tensor, at: At = EVERYWHERE) -> Tensor:
-        return self._clamped(self.norm.forward(_pieces(x, self.norm.norm), at).flatten(-2), at)
-
-    def affine(self, x: Tensor, at: At = EVERYWHERE) -> Tensor:
-        return self._clamped(self.norm.affine(_pieces(x, self.norm.norm), at).flatten(-2), at)
-
-    def transpose(self, g: Tensor, at: At = EVERYWHERE) -> Tensor:
-        return self.norm.transpose(_pieces(self._clamped(g, at), self.norm.norm), at).flatten(-2)
-
-    def _clamped(self, x: Tensor, at: At) -> Tensor:
-        return x if self.kept is None else x * self.kept[at]
+    @property
+    def held(self) -> Map:
+        return Chain(self.norm, self.clamp)
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionTrace:
-    """`shapings` are those of the queries, the keys and the values."""
+    """Queries and keys are kept as they meet: after their rotary turn."""
 
     weights: Attention
+    stream: Float[Tensor, "*#batch pos d"]
     norm: FrozenNorm
-    shapings: tuple[Shaping, ...]
-    queries: Float[Tensor, "*batch head pos r"]
-    keys: Float[Tensor, "*batch head pos r"]
-    values: Float[Tensor, "*batch pos head r"]
-    mixed: Float[Tensor, "*batch pos head r"]
+    ports: dict[str, PortTrace]
+    queries: Float[Tensor, "*#batch head pos r"]
+    keys: Float[Tensor, "*#batch head pos r"]
+    values: Float[Tensor, "*#batch pos head r"]
+    mixed: Float[Tensor, "*#batch pos head r"]
     out_norm: FrozenNorm
 
     @cached_property
@@ -131,66 +128,100 @@ class AttentionTrace:
         """Worked out when it is first read, as many questions need only a row of it."""
         return find_pattern(self.weights, self.queries, self.keys)
 
-    def pattern_rows(self, at: At) -> Float[Tensor, "head dst src"]:
-        if at is EVERYWHERE or "pattern" in self.__dict__:
-            return self.pattern[:, at]
-        return find_pattern(self.weights, self.queries, self.keys, at)
+    def pattern_rows(self, at: At) -> Float[Tensor, "*prompt head dst src"]:
+        if at.every_position or "pattern" in self.__dict__:
+            return self.pattern[at.prompts][..., at.positions, :]
+        queries, keys = self.queries[at.prompts], self.keys[at.prompts]
+        return find_pattern(self.weights, queries, keys, at.positions)
 
 
 def attend(
     weights: Attention,
-    x: Float[Tensor, "*batch pos d"],
+    streams: Float[Tensor, "receiver *batch pos d"],
+    rewrite: Callable[[Tensor], Tensor],
     patterns: AttentionTrace | None = None,
     divisors: AttentionTrace | None = None,
     gates: AttentionTrace | None = None,
-) -> tuple[Float[Tensor, "*batch pos d"], AttentionTrace]:
-    """What the layer adds to the stream x. Patterns, divisors and gates may be another run's."""
-    read, norm = weights.norm.apply(x, divisors.norm if divisors else None)
-    shapings, shaped = [], []
-    for index in range(3):
-        projected = project(weights, index, read)
-        shaping = find_shaping(weights, index, projected)
-        shaping = Shaping(
-            divisors.shapings[index].norm if divisors else shaping.norm,
-            gates.shapings[index].kept if gates else shaping.kept,
+) -> tuple[Tensor, AttentionTrace]:
+    """What the layer adds to the stream. Patterns, divisors and gates may be another run's.
+
+    There is one stream, or else one for each head of each port. `rewrite` may change what the heads
+    have mixed before it is written.
+    """
+    apart = len(streams) > 1
+    read, norm = weights.norm.apply(
+        streams if apart else streams[0], divisors.norm if divisors else None
+    )
+    heads, ports = {}, {}
+    for port in ("V",) if patterns else PORTS:
+        held = (
+            divisors.ports[port].norm if divisors else None,
+            gates.ports[port].clamp if gates else None,
         )
-        shapings.append(shaping)
-        shaped.append(weights.by_head(shaping.affine(projected)))
-    queries, keys, values = turned(weights, shaped[0]), turned(weights, shaped[1]), shaped[2]
+        if apart:
+            own = read.unflatten(0, (len(PORTS), -1))[PORTS.index(port)]
+            heads[port] = _project_apart(weights, port, own, *held)
+        else:
+            heads[port], ports[port] = _project(weights, port, read, *held)
+    values = heads["V"]
     if patterns:
         queries, keys = patterns.queries, patterns.keys
-    mixed = mix(weights, queries, keys, values)
+        mixed = (patterns.pattern @ values.transpose(-3, -2)).transpose(-3, -2)
+    else:
+        queries, keys = _turned(weights, heads["Q"]), _turned(weights, heads["K"])
+        mixed = _mix(weights, queries, keys, values)
+    mixed = rewrite(mixed)
     output = weights.output.affine(mixed.flatten(-2))
     output, out_norm = weights.out_norm.apply(output, divisors.out_norm if divisors else None)
-    trace = AttentionTrace(weights, norm, tuple(shapings), queries, keys, values, mixed, out_norm)
+    trace = AttentionTrace(weights, streams[0], norm, ports, queries, keys, values, mixed, out_norm)
     return output, trace
 
 
-def project(
-    weights: Attention, which: int, read: Float[Tensor, "*batch pos d"]
-) -> Float[Tensor, "*batch pos wide"]:
-    """The normed stream through the query (0), key (1) or value (2) matrix."""
-    if which < 2 and weights.positions is not None:
-        read = read + weights.positions[: read.shape[-2]]
-    return (weights.query, weights.key, weights.value)[which].affine(read)
-
-
-def find_shaping(weights: Attention, which: int, projected: Float[Tensor, "*rows wide"]) -> Shaping:
-    norm = (weights.query_norm, weights.key_norm, NO_NORM)[which]
-    shaping = Shaping(norm.freeze(_pieces(projected, norm)), None)
+def finish_port(
+    weights: Attention,
+    port: str,
+    x: Float[Tensor, "*rows wide"],
+    held_norm: FrozenNorm | None = None,
+    held_clamp: Scale | None = None,
+) -> tuple[Tensor, PortTrace]:
+    """The norm and the clamp on what comes out of a port's matrix."""
+    x, norm = weights.ports[port][1].apply(x, held_norm)
     if weights.clamp is None:
-        return shaping
-    return Shaping(shaping.norm, clamp_gate(shaping.affine(projected).abs(), weights.clamp))
+        return x, PortTrace(norm)
+    clamp = held_clamp or Scale(clamp_gate(x.abs(), weights.clamp))
+    return clamp.forward(x), PortTrace(norm, x, clamp)
 
 
-def turned(
+def _project(
+    weights: Attention, port: str, read: Tensor, norm: FrozenNorm | None, clamp: Scale | None
+) -> tuple[Float[Tensor, "*batch pos head r"], PortTrace]:
+    if port != "V" and weights.positions is not None:
+        read = read + weights.positions[: read.shape[-2]]
+    wide, trace = finish_port(weights, port, weights.ports[port][0].affine(read), norm, clamp)
+    return weights.by_head(wide), trace
+
+
+def _project_apart(
+    weights: Attention, port: str, read: Tensor, norm: FrozenNorm | None, clamp: Scale | None
+) -> Float[Tensor, "*batch pos head r"]:
+    """Each head reads a stream of its own, along the first axis, even where heads share keys."""
+    linear, after = weights.ports[port]
+    if after.eps is not None or weights.clamp is not None or weights.positions is not None:
+        return _project(weights, port, read, norm, clamp)[0].diagonal(dim1=0, dim2=-2).mT
+    # With nothing after the matrix, each stream needs only its own head's columns.
+    own = weights.by_head(linear.weight.to(read.dtype)).transpose(0, 1)
+    heads = (read.flatten(1, -2) @ own).transpose(0, 1).unflatten(0, read.shape[1:-1])
+    return heads if linear.bias is None else heads + weights.by_head(linear.bias)
+
+
+def _turned(
     weights: Attention, x: Float[Tensor, "*batch pos head r"]
 ) -> Float[Tensor, "*batch head pos r"]:
     x = x.transpose(-3, -2)
-    return weights.rotary.turn(x) if weights.rotary else x
+    return weights.rotary.turn(x, x.shape[-2]) if weights.rotary else x
 
 
-def mix(
+def _mix(
     weights: Attention,
     queries: Float[Tensor, "*batch head pos r"],
     keys: Float[Tensor, "*batch head pos r"],
@@ -207,33 +238,45 @@ def mix(
     return mixed.view(by_head.shape).transpose(-3, -2)
 
 
-def find_pattern(
+def raw_scores(
     weights: Attention,
     queries: Float[Tensor, "*batch head pos r"],
     keys: Float[Tensor, "*batch head pos r"],
-    at: At = EVERYWHERE,
+    rows: slice | Tensor,
 ) -> Float[Tensor, "*batch head dst pos"]:
+    return (queries[..., rows, :] * weights.scale) @ keys.mT
+
+
+def softmax_inputs(
+    weights: Attention, scores: Float[Tensor, "*batch head dst pos"], rows: slice | Tensor
+) -> Float[Tensor, "*batch head dst _"]:
+    """Raw scores, which are overwritten, after the softcap, ALiBi and the mask. A sink comes last."""
     # In place where it can be: at long prompts, touching fresh memory costs more than the softmax.
-    positions = torch.arange(queries.shape[-2], device=queries.device)
-    back = positions[at, None] - positions
-    scores = (queries[..., at, :] * weights.scale) @ keys.mT
+    positions = torch.arange(scores.shape[-1], device=scores.device)
+    back = positions[rows, None] - positions
     if weights.softcap:
         scores = scores.div_(weights.softcap).tanh_().mul(weights.softcap)
     if weights.slopes:
         scores -= scores.new_tensor(weights.slopes)[:, None, None] * back
     hidden = (back < 0) | (back >= (weights.window or len(positions)))
     scores += scores.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
-    if weights.sinks is not None:
-        left_by_sink = (scores.logsumexp(-1, True) - weights.sinks[:, None, None]).sigmoid()
-        return scores.softmax(-1) * left_by_sink
+    if weights.sinks is None:
+        return scores
+    return torch.cat([scores, weights.sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+
+
+def find_pattern(
+    weights: Attention,
+    queries: Float[Tensor, "*batch head pos r"],
+    keys: Float[Tensor, "*batch head pos r"],
+    rows: slice | Tensor = slice(None),
+) -> Float[Tensor, "*batch head dst pos"]:
+    length = keys.shape[-2]
+    scores = softmax_inputs(weights, raw_scores(weights, queries, keys, rows), rows)
     if scores.requires_grad:
         pattern = scores.softmax(-1).clone()
     else:
         pattern = torch.softmax(scores, -1, out=scores)
     for head, given in weights.given:
-        pattern[..., head, :, :] = given[: len(positions), : len(positions)][at]
-    return pattern
-
-
-def _pieces(x: Tensor, norm: Norm) -> Tensor:
-    return x.unflatten(-1, (1, -1) if norm.gain is None else (-1, len(norm.gain)))
+        pattern[..., head, :, :] = given[:length, :length][rows]
+    return pattern[..., :length]

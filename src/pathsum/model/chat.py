@@ -40,7 +40,7 @@ class ChatTemplate:
         except Exception as error:  # A template can fail in any way that Python's operators can.
             raise PathsumError(
                 f"The model's chat template failed: {str(error)[:200]}. Write the conversation "
-                "out yourself, and leave out --chat."
+                "out yourself, and leave out `chat=True`."
             ) from None
         return text[: text.rindex(begun) + len(begun)] if begun and begun in text else text
 

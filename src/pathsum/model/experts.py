@@ -1,15 +1,16 @@
 """A mixture of experts. With its routing held it is one wide MLP, most of it idle."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from pathsum.model.linear import EVERYWHERE, At, Linear, Norm
-from pathsum.model.mlp import Gates, Neurons
+from pathsum.model.linear import Linear
+from pathsum.model.maps import EVERYWHERE, At, Chain, Map, Scale
+from pathsum.model.mlp import Neurons
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,70 +29,87 @@ class Experts:
     def description(self) -> str:
         return f"{self.chosen} of {len(self.experts)} experts, each {self.experts[0].description}"
 
-    def fire(self, x: Float[Tensor, "*rows d"]) -> tuple[Float[Tensor, "*rows d"], "RoutedGates"]:
-        rows = x.flatten(0, -2)
-        shares, choices = self.router.affine(rows).softmax(-1).topk(self.chosen)
-        if self.renormalise:
-            shares = shares / shares.sum(-1, keepdim=True)
-        output, used = torch.zeros_like(rows), []
-        for expert in choices.unique().tolist():
-            served, rank = (choices == expert).nonzero().T
-            written, gates = self.experts[expert].fire(rows[served])
-            output = output.index_add(0, served, written * shares[served, rank, None])
-            slots = torch.full_like(choices[:, 0], -1)
-            slots[served] = torch.arange(len(served), device=x.device)
-            used.append(_Used(gates, shares[served, rank, None], slots))
-        return output.view_as(x), RoutedGates(tuple(used))
+    def route(
+        self, x: Float[Tensor, "*rows d"]
+    ) -> tuple[Bool[Tensor, "*rows expert"], Float[Tensor, "*rows expert"]]:
+        """The experts that each row is sent to, and their shares. The others have none."""
+        chances = self.router.affine(x).softmax(-1)
+        sent = torch.zeros_like(chances, dtype=torch.bool)
+        sent.scatter_(-1, chances.topk(self.chosen).indices, True)
+        shares = chances * sent
+        return sent, shares / shares.sum(-1, keepdim=True) if self.renormalise else shares
+
+    def fire(self, x: Float[Tensor, "*rows d"]) -> tuple[Float[Tensor, "*rows d"], "ExpertsTrace"]:
+        sent, shares = self.route(x)
+        output, routes = torch.zeros_like(x), []
+        for expert, served in busy_experts(sent):
+            written, trace = self.experts[expert].fire(x[served][None])
+            share = shares[..., expert, None][served][None]
+            output = output.index_put((served,), (written * share)[0], accumulate=True)
+            routes.append(Route.of(Chain(trace.held, Scale(share)), served))
+        return output, ExpertsTrace(Routed(self, routes))
 
 
-class _Used(NamedTuple):
-    """An expert keeps gates only for the positions that it served. `slots` finds them, or is -1."""
+def busy_experts(sent: Bool[Tensor, "*rows expert"]) -> Iterator[tuple[int, Bool[Tensor, "*rows"]]]:
+    """Each expert that serves any rows, with those rows."""
+    for expert in sent.flatten(0, -2).any(0).nonzero()[:, 0].tolist():
+        yield expert, sent[..., expert]
 
-    gates: Gates
-    shares: Float[Tensor, "served 1"]
-    slots: Int[Tensor, "pos"]
+
+class Route(NamedTuple):
+    """An expert's map treats the rows that it served as one prompt. `slots` finds them, or is -1."""
+
+    map: Map
+    slots: Int[Tensor, "prompt pos"]
+
+    @classmethod
+    def of(cls, expert: Map, served: Bool[Tensor, "prompt pos"]) -> "Route":
+        counted = served.flatten().cumsum(0).view(served.shape) - 1
+        return cls(expert, counted.where(served, -1))
 
 
 @dataclass(frozen=True, eq=False)
-class RoutedGates:
-    """The same maps as `Gates`, summed over the experts that each position was sent to."""
+class Routed(Map):
+    """The sum of the maps of the experts that each row was sent to."""
 
-    used: tuple[_Used, ...]
+    weights: Experts
+    routes: list[Route]
 
-    def affine(self, x: Float[Tensor, "*rows d"]) -> Float[Tensor, "*rows d"]:
-        rows = x.reshape(-1, len(self.used[0].slots), x.shape[-1])
-        return self._routed(Gates.affine, rows, EVERYWHERE).view(x.shape)
+    @property
+    def size(self) -> int:
+        return self.weights.size
 
-    def of_rows(self, rows: Int[Tensor, "pos"]) -> "RoutedGates":
-        """The gates of some rows. Those of a batch are numbered prompt by prompt."""
-        return RoutedGates(tuple(used._replace(slots=used.slots[rows]) for used in self.used))
+    def forward(self, x: Tensor, at: At = EVERYWHERE) -> Tensor:
+        return self._summed(lambda expert: expert.forward, x, at)
 
-    def bias(self, norm: Norm, at: At) -> Float[Tensor, "pos d"]:
-        gates, shares, slots = self.used[0]
-        zeros = shares.new_zeros(len(slots[at]), gates.weights.output.weight.shape[1])
+    def transpose(self, g: Tensor, at: At = EVERYWHERE) -> Tensor:
+        return self._summed(lambda expert: expert.transpose, g, at)
 
-        def bias(gates: Gates, zeros: Tensor, slots: Tensor) -> Tensor:
-            found = gates.bias(norm, slots)
-            return zeros if found is None else found
+    def affine(self, x: Tensor, at: At = EVERYWHERE) -> Tensor:
+        return self._summed(lambda expert: expert.affine, x, at)
 
-        return self._routed(bias, zeros, at)
+    def offset(self, at: At = EVERYWHERE) -> Tensor | None:
+        # The experts are alike, so the first one served says whether they have biases.
+        first = self.routes[0].map.offset(At(0, slice(1)))
+        return None if first is None else self.affine(first.new_zeros(first.shape[-1]), at)
 
-    def forward(self, x: Float[Tensor, "*batch d"], at: At) -> Float[Tensor, "*batch d"]:
-        return self._routed(Gates.forward, x, at)
+    def matrix(self, at: At, identity: Tensor) -> Tensor:
+        served = [route for route in self.routes if route.slots[at] >= 0]
+        first, *others = (each.map.matrix(At(0, each.slots[at]), identity) for each in served)
+        return sum(others, first)
 
-    def transpose(self, g: Float[Tensor, "*batch d"], at: At) -> Float[Tensor, "*batch d"]:
-        return self._routed(Gates.transpose, g, at)
-
-    def matrix(self, position: int) -> Float[Tensor, "d d"]:
-        served = [(used, int(used.slots[position])) for used in self.used]
-        parts = [used.gates.matrix(slot) * used.shares[slot] for used, slot in served if slot >= 0]
-        return sum(parts[1:], parts[0])
-
-    def _routed(self, each: Callable[[Gates, Tensor, Tensor], Tensor], x: Tensor, at: At) -> Tensor:
-        total = torch.zeros_like(x)
-        for gates, shares, slots in self.used:
-            rows = (slots[at] >= 0).nonzero()[:, 0]
-            if len(rows):
-                slots = slots[at][rows]
-                total.index_add_(-2, rows, each(gates, x[..., rows, :], slots) * shares[slots])
+    def _summed(
+        self, method: Callable[[Map], Callable[[Tensor, At], Tensor]], x: Tensor, at: At
+    ) -> Tensor:
+        rows = self.routes[0].slots[at].shape
+        x = x.expand(torch.broadcast_shapes(x.shape, (*rows, 1)))
+        total = x.new_zeros(x.shape)
+        for expert, slots in self.routes:
+            served = slots[at] >= 0
+            if served.any():
+                total[..., served, :] += method(expert)(x[..., served, :], At(0, slots[at][served]))
         return total
+
+
+class ExpertsTrace(NamedTuple):
+    held: Routed

@@ -1,23 +1,12 @@
-"""The two maps that everything else is built from: a matrix and a norm.
+"""The two maps that everything else is built from: a matrix and a norm."""
 
-Vectors are rows, so a matrix acts as x @ weight. Axes used throughout the package:
-
-    pos    position in the prompt (dst where it is written, src where it is read)
-    d      width of the residual stream
-    head   attention head
-    r      width of one head
-    vocab  rows of the embedding
-"""
-
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-# The positions that the rows of a tensor stand at: its second axis from the end runs along them.
-At = slice | Int[Tensor, "_"]
-EVERYWHERE = slice(None)
+from pathsum.model.maps import EVERYWHERE, At, Map
 
 _WIDENED_AT_ONCE = 1 << 20
 _FEW_ROWS, _LARGE_WEIGHT = 128, 1 << 16
@@ -65,26 +54,40 @@ def clamp_gate(x: Float[Tensor, "*shape"], limit: float) -> Float[Tensor, "*shap
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class Linear(Map):
     weight: Float[Tensor, "m n"]
     bias: Float[Tensor, "n"] | None = None
-    _offsets: dict[object, Tensor] = field(default_factory=dict, repr=False)
+    # A norm's bias passes through in every run, and would cost a reading of the whole weight.
+    _last_vector: dict[Tensor, Tensor] = field(default_factory=dict, repr=False)
 
-    def affine(self, x: Float[Tensor, "*batch m"]) -> Float[Tensor, "*batch n"]:
-        y = self.forward(x)
-        return y if self.bias is None else y.add_(self.bias)
+    @property
+    def size(self) -> int:
+        return self.weight.numel()
 
-    def forward(self, x: Float[Tensor, "*batch m"]) -> Float[Tensor, "*batch n"]:
+    def forward(self, x: Float[Tensor, "*rows m"], at: At = EVERYWHERE) -> Float[Tensor, "*rows n"]:
         return matmul(x, self.weight)
 
-    def transpose(self, g: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch m"]:
+    def transpose(
+        self, g: Float[Tensor, "*rows n"], at: At = EVERYWHERE
+    ) -> Float[Tensor, "*rows m"]:
         return matmul(g, self.weight.T)
 
-    def offset(self, norm: "Norm") -> Float[Tensor, "n"] | None:
-        """What comes out when a zero stream is read through the norm."""
-        if norm.bias is not None and norm not in self._offsets:
-            self._offsets[norm] = self.affine(norm.bias)
-        return self._offsets.get(norm, self.bias)
+    def offset(self, at: At = EVERYWHERE) -> Float[Tensor, "n"] | None:
+        return self.bias
+
+    def affine(self, x: Float[Tensor, "*rows m"], at: At = EVERYWHERE) -> Float[Tensor, "*rows n"]:
+        if (known := self._last_vector.get(x)) is not None:
+            return known
+        y = self.forward(x)
+        if self.bias is not None:
+            y += self.bias
+        if x.dim() == 1:
+            self._last_vector.clear()
+            self._last_vector[x] = y
+        return y
+
+    def matrix(self, at: At, identity: Float[Tensor, "m m"]) -> Float[Tensor, "m n"]:
+        return self.weight.to(identity.dtype)
 
     def columns(self, which: slice) -> "Linear":
         return Linear(self.weight[:, which], None if self.bias is None else self.bias[which])
@@ -98,50 +101,61 @@ class Norm:
     centre: bool = False
     gain: Float[Tensor, "n"] | None = None
     bias: Float[Tensor, "n"] | None = None
+    pieces: int = 1  # Each of these equal parts of a vector is normed on its own.
 
-    def centred(self, x: Float[Tensor, "*batch n"]) -> Float[Tensor, "*batch n"]:
-        return x - x.mean(-1, keepdim=True) if self.centre else x
+    def repeated_to(self, width: int) -> "Norm":
+        """This norm on each piece of a wider vector."""
+        if self.gain is None or len(self.gain) == width:
+            return self
+        pieces = width // len(self.gain)
+        bias = None if self.bias is None else self.bias.repeat(pieces)
+        return replace(self, gain=self.gain.repeat(pieces), bias=bias, pieces=pieces)
+
+    def mean(self, x: Float[Tensor, "*rows n"]) -> Float[Tensor, "*rows #n"]:
+        if self.pieces == 1:
+            return x.mean(-1, keepdim=True)
+        means = x.unflatten(-1, (self.pieces, -1)).mean(-1)
+        return means.repeat_interleave(x.shape[-1] // self.pieces, -1)
+
+    def centred(self, x: Float[Tensor, "*rows n"]) -> Float[Tensor, "*rows n"]:
+        return x - self.mean(x) if self.centre else x
 
     def apply(
-        self, x: Float[Tensor, "*batch n"], held: "FrozenNorm | None" = None
+        self, x: Float[Tensor, "*rows n"], held: "FrozenNorm | None" = None
     ) -> tuple[Float[Tensor, "*batch n"], "FrozenNorm"]:
         """The normed x, and the frozen norm that gives it: x's own, unless another is held."""
-        if held is None and self.centre and self.eps is not None:
+        if held is None and self.centre and self.eps is not None and self.pieces == 1:
             y, _, inverse = torch.native_layer_norm(x, x.shape[-1:], self.gain, self.bias, self.eps)
-            return y, FrozenNorm(self, inverse.reciprocal())
+            return y, FrozenNorm(self, inverse.reciprocal(), x)
         frozen = held or self.freeze(x)
         return frozen.affine(x), frozen
 
-    def freeze(self, x: Float[Tensor, "*batch n"]) -> "FrozenNorm":
+    def freeze(self, x: Float[Tensor, "*rows n"]) -> "FrozenNorm":
         """This norm with its divisors held at the values that x gives them."""
         if self.eps is None:
-            return FrozenNorm(self, None)
-        variance = self.centred(x).square().mean(-1, keepdim=True)
-        return FrozenNorm(self, (variance + self.eps).sqrt())
+            return FrozenNorm(self)
+        variance = self.mean(self.centred(x).square())
+        return FrozenNorm(self, (variance + self.eps).sqrt(), x)
 
 
 @dataclass(frozen=True, eq=False)
-class FrozenNorm:
+class FrozenNorm(Map):
     """A norm with fixed divisors: centring and gain are a linear map, and the bias is apart."""
 
     norm: Norm
-    divisor: Float[Tensor, "*rows 1"] | None
+    divisor: Float[Tensor, "*rows #n"] | None = None
+    input: Float[Tensor, "*rows n"] | None = None  # what gave the divisors
 
-    def affine(self, x: Float[Tensor, "*batch n"], at: At = EVERYWHERE) -> Float[Tensor, "*rows n"]:
-        y = self.forward(x, at)
-        return y if self.norm.bias is None else y + self.norm.bias
-
-    def forward(
-        self, x: Float[Tensor, "*batch n"], at: At = EVERYWHERE
-    ) -> Float[Tensor, "*rows n"]:
+    def forward(self, x: Float[Tensor, "*rows n"], at: At = EVERYWHERE) -> Tensor:
         return self._scaled(self.norm.centred(x), at)
 
-    def transpose(
-        self, g: Float[Tensor, "*batch n"], at: At = EVERYWHERE
-    ) -> Float[Tensor, "*rows n"]:
+    def transpose(self, g: Float[Tensor, "*rows n"], at: At = EVERYWHERE) -> Tensor:
         return self.norm.centred(self._scaled(g, at))
 
-    def _scaled(self, x: Float[Tensor, "*batch n"], at: At) -> Float[Tensor, "*rows n"]:
+    def offset(self, at: At = EVERYWHERE) -> Float[Tensor, "n"] | None:
+        return self.norm.bias
+
+    def _scaled(self, x: Tensor, at: At) -> Tensor:
         if self.divisor is None:
             return x
         x = x / self.divisor[at]

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.model.transformer import Transformer, forward
+from pathsum.model.forward import record
+from pathsum.model.maps import At
+from pathsum.model.transformer import Transformer
 
 _TEST_TOKENS = 9
 
@@ -64,7 +66,7 @@ def compare(model: torch.nn.Module, weights: Transformer, tokens: int) -> None:
     if not isinstance(theirs, Tensor):
         raise PathsumError("This model gives no logits. Load it with AutoModelForCausalLM.")
     theirs = theirs[0].cpu().double()
-    ours = forward(weights, weights.embed_tokens(ids.tolist())).logits(slice(None)).cpu().double()
+    ours = record(weights, weights.embed_tokens([ids.tolist()])).logits(At(0)).cpu().double()
     # The object works in its own precision, and rounds its logits at their full size.
     rounding = 8 * max(torch.finfo(parameter.dtype).eps, torch.finfo(torch.float32).eps)
     allowed = 1e-3 * theirs.std(-1).mean() + rounding * theirs.square().mean().sqrt()

@@ -14,7 +14,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from pathsum.model.linear import EVERYWHERE, NO_NORM, At, FrozenNorm, Linear, Norm, clamp_gate
+from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, clamp_gate
+from pathsum.model.maps import EVERYWHERE, At, Chain, Deferred, Map
 
 
 @dataclass(frozen=True)
@@ -70,81 +71,80 @@ class Neurons:
         kind = "gated" if len(self.inputs) == 2 else "plain"
         return f"{self.output.weight.shape[0]:,} {kind} {self.activation.name} neurons"
 
-    def fire(self, x: Float[Tensor, "*rows d"]) -> tuple[Float[Tensor, "*rows d"], "Gates"]:
+    def multiplier(self, u: Float[Tensor, "*rows neuron"]) -> Float[Tensor, "*rows neuron"]:
+        """What a gated neuron's activation is multiplied by."""
+        return u if self.limit is None else u.clamp(-self.limit, self.limit) + 1
+
+    def fire(self, x: Float[Tensor, "*rows d"]) -> tuple[Float[Tensor, "*rows d"], "NeuronsTrace"]:
         first, *others = (linear.affine(x) for linear in self.inputs)
         hidden = self.activation.function(first)
         for u in others:
-            hidden = hidden * (u if self.limit is None else u.clamp(-self.limit, self.limit) + 1)
-        inner_norm = self.inner_norm.freeze(hidden)
-        gates = Gates(self, (first, *others), inner_norm)
-        return self.output.affine(inner_norm.affine(hidden)), gates
+            hidden = hidden * self.multiplier(u)
+        hidden, inner_norm = self.inner_norm.apply(hidden)
+        return self.output.affine(hidden), NeuronsTrace(self, (first, *others), inner_norm)
 
 
 @dataclass(frozen=True, eq=False)
-class Gates:
-    """Neurons with their gates held at the values of one run."""
-
+class NeuronsTrace:
     weights: Neurons
     preactivations: tuple[Float[Tensor, "*rows neuron"], ...]
     inner_norm: FrozenNorm
 
-    def slopes(self, at: At) -> list[Float[Tensor, "*rows neuron"]]:
-        """What each input matrix's output is multiplied by. A third, if any, is added as it is."""
-        if at is EVERYWHERE or "_all_slopes" in self.__dict__:
-            return [slope[at] for slope in self._all_slopes]
-        return list(self._slopes(*(z[at] for z in self.preactivations)))
-
     @cached_property
-    def _all_slopes(self) -> tuple[Tensor, ...]:
-        return self._slopes(*self.preactivations)
+    def held(self) -> Map:
+        """The neurons with their gates held at the values of this run."""
+        # The slopes do not refer back to this trace, so that it is freed as soon as it is dropped.
+        slopes = Deferred(partial(_held_slopes, self.weights, self.preactivations))
+        return Chain(Gates(self.weights, slopes), self.inner_norm, self.weights.output)
 
-    def _slopes(self, g: Tensor, u: Tensor | None = None) -> tuple[Tensor, ...]:
-        gate, limit = self.weights.activation.gate(g), self.weights.limit
-        if u is None:
-            return (gate,)
-        gate = gate / 2
-        if limit is None:
-            return gate * u, gate * g
-        return gate * (u.clamp(-limit, limit) + 1), gate * g * clamp_gate(u.abs(), limit), gate * g
 
-    def affine(self, x: Float[Tensor, "*rows d"], at: At = EVERYWHERE) -> Float[Tensor, "*rows d"]:
-        return self._affine([linear.affine(x) for linear in self.weights.inputs], at)
+def _held_slopes(weights: Neurons, inputs: tuple[Tensor, ...], at: At) -> tuple[Tensor, ...]:
+    g = inputs[0][at]
+    gate = weights.activation.gate(g)
+    if len(inputs) == 1:
+        return (gate,)
+    u, half = inputs[1][at], gate / 2
+    if weights.limit is None:
+        return half * u, half * g
+    return half * weights.multiplier(u), half * g * clamp_gate(u.abs(), weights.limit), half * g
 
-    def bias(self, norm: Norm, at: At) -> Float[Tensor, "#pos d"] | None:
-        """The output for a zero stream: the input biases pass the gates and join the output's."""
-        weights = self.weights
-        offsets = [linear.offset(norm) for linear in weights.inputs]
-        if all(part is None for part in (*offsets, weights.inner_norm.bias, weights.limit)):
-            return None if weights.output.bias is None else weights.output.bias[None]
-        zeros = torch.zeros_like(self.preactivations[0][0])
-        return self._affine([zeros if offset is None else offset for offset in offsets], at)
 
-    def forward(self, x: Float[Tensor, "*batch d"], at: At) -> Float[Tensor, "*batch d"]:
-        return self._linear([linear.forward(x) for linear in self.weights.inputs], at)
+@dataclass(frozen=True, eq=False)
+class Gates(Map):
+    """From the stream to the neurons: each input matrix's output times a slope, added up.
 
-    def transpose(self, g: Float[Tensor, "*batch d"], at: At) -> Float[Tensor, "*batch d"]:
-        hidden = self.inner_norm.transpose(self.weights.output.transpose(g), at)
-        first, *others = (
-            linear.transpose(hidden * slope)
-            for linear, slope in zip(self.weights.inputs, self.slopes(at), strict=False)
-        )
+    A third slope, if there is one, is a bias.
+    """
+
+    weights: Neurons
+    slopes: Deferred
+
+    @property
+    def size(self) -> int:
+        return sum(linear.size for linear in self.weights.inputs)
+
+    def forward(self, x: Float[Tensor, "*rows d"], at: At = EVERYWHERE) -> Tensor:
+        return self._sloped([linear.forward(x) for linear in self.weights.inputs], self.slopes[at])
+
+    def transpose(self, g: Float[Tensor, "*rows neuron"], at: At = EVERYWHERE) -> Tensor:
+        pairs = zip(self.weights.inputs, self.slopes[at], strict=False)
+        first, *others = (linear.transpose(g * slope) for linear, slope in pairs)
         return sum(others, first)
 
-    def matrix(self, position: int) -> Float[Tensor, "d d"]:
-        """The whole map at one position, at half the cost of passing it an identity matrix."""
-        inputs = [linear.weight for linear in self.weights.inputs]
-        return self._linear(inputs, slice(position, position + 1))
+    def offset(self, at: At = EVERYWHERE) -> Tensor | None:
+        inputs = self.weights.inputs
+        if self.weights.limit is None and all(linear.bias is None for linear in inputs):
+            return None
+        return self.affine(self.slopes[at][0].new_zeros(len(inputs[0].weight)), at)
 
-    def _linear(self, inputs: list[Tensor], at: At) -> Tensor:
-        return self.weights.output.forward(self.inner_norm.forward(self._gated(inputs, at), at))
+    def affine(self, x: Float[Tensor, "*rows d"], at: At = EVERYWHERE) -> Tensor:
+        slopes = self.slopes[at]
+        hidden = self._sloped([linear.affine(x) for linear in self.weights.inputs], slopes)
+        return hidden + slopes[2] if len(slopes) == 3 else hidden
 
-    def _affine(self, inputs: list[Tensor], at: At) -> Tensor:
-        hidden = self._gated(inputs, at)
-        if self.weights.limit is not None:
-            hidden += self.slopes(at)[2]
-        return self.weights.output.affine(self.inner_norm.affine(hidden, at))
+    def matrix(self, at: At, identity: Float[Tensor, "d d"]) -> Float[Tensor, "d neuron"]:
+        return self._sloped([linear.weight for linear in self.weights.inputs], self.slopes[at])
 
-    def _gated(self, inputs: list[Tensor], at: At) -> Tensor:
-        slopes = self.slopes(at)
+    def _sloped(self, inputs: list[Tensor], slopes: tuple[Tensor, ...]) -> Tensor:
         hidden = inputs[0] * slopes[0]
         return hidden if len(inputs) == 1 else hidden.addcmul_(inputs[1], slopes[1])

@@ -19,10 +19,15 @@ class Rotary:
     adjacent: bool = False
 
     def turn(
-        self, x: Float[Tensor, "*batch pos r"], *, back: bool = False
+        self,
+        x: Float[Tensor, "*batch pos r"],
+        length: int,
+        positions: slice | Tensor = slice(None),
+        *,
+        back: bool = False,
     ) -> Float[Tensor, "*batch pos r"]:
-        """Turn row i by the angles of position i. `back` gives the transpose."""
-        cos, sin = (half.to(x.dtype).to(x.device) for half in self.table(x.shape[-2]))
+        """Turn rows that stand at these positions of a prompt. `back` gives the transpose."""
+        cos, sin = (half.to(x.dtype).to(x.device)[positions] for half in self.table(length))
         pairs, axis = cos.shape[1], -1 if self.adjacent else -2
         sines = torch.stack([sin, -sin] if back else [-sin, sin], axis)
         paired, still = x[..., : 2 * pairs].unflatten(-1, sines.shape[1:]), x[..., 2 * pairs :]

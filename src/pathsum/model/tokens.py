@@ -36,6 +36,11 @@ class Vocabulary:
     def label(self, token: int) -> str:
         return self._names[token] if self._names else str(token)
 
+    def labels(self, tokens: Sequence[int], most: int = 5, between: str = " ") -> str:
+        """Some tokens in quotes. Ids are shown decoded, as a file's may be another tokenizer's."""
+        shown = between.join(quote(self.label(token)) for token in tokens[:most])
+        return f"{shown} and {len(tokens) - most} more" if len(tokens) > most else shown
+
     def encode(self, text: str) -> list[int]:
         if not self._names:
             return parse_ids(text, "This model has no tokenizer")
@@ -70,9 +75,7 @@ class Vocabulary:
         if self.spaced(token):
             message += f" Did you mean {quote(' ' + token)}?"
         if role == "a target":
-            message += (
-                " To explain each piece in turn, give it as --answer, or to Model.expand_answer."
-            )
+            message += " To explain each piece in turn, use `Model.expand_answer`."
         raise PathsumError(message)
 
     def spaced(self, word: str) -> bool:

@@ -4,6 +4,7 @@ The weight is an entry of the product of its heads' attention patterns. The valu
 source would add if that weight were one: an entry of the OV table, with this run's norms and MLPs.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -11,21 +12,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.frozen.run import FrozenRun
-from pathsum.frozen.units import INPUT, Unit
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.units import INPUT, Unit
 from pathsum.paths import meaning
-from pathsum.paths.automaton import compile_pattern
-from pathsum.paths.flow import final_streams
 from pathsum.paths.patterns import Chain, Name, Pattern, Placed
-from pathsum.paths.plan import make_plan
-from pathsum.paths.splits import split
+from pathsum.paths.sets import PathSet
+from pathsum.paths.splits import by_source_position
 
 
 @dataclass(frozen=True)
 class Route:
     """A source and then single steps, each of which may be kept to some positions."""
 
-    run: FrozenRun
+    run: LinearRun
     items: tuple[Pattern, ...]
 
     @property
@@ -42,35 +41,40 @@ class Route:
 
     def attention(self) -> Float[Tensor, "pos pos"]:
         """The product of the steps' patterns, from each source position to each destination."""
-        branches = {unit: branch for branch in self.run.steps for unit in branch.units}
-        product = torch.diag(self._mask(self.items[0]))
+        run, product = self.run, torch.diag(self._mask(self.items[0]))
         for item, unit in zip(self.items[1:], self.steps, strict=True):
-            pattern = branches[unit].pattern()[branches[unit].units.index(unit)]
+            branch = next(branch for branch in run.steps if unit in branch.units)
+            # The weights of values are the same whatever covector is pulled back.
+            anything = run.zeros(run.length, len(branch.units), branch.width)
+            pattern = branch.mixing.pull(anything, run.at()).weights[..., branch.units.index(unit)]
             product = self._mask(item)[:, None] * pattern @ product
         return product
 
     def contributions(self) -> dict[int, float]:
         """What the route adds to the target from each source position that it may start at."""
-        automaton = compile_pattern(self.pattern, self.run)
-        table = split(self.run, ("token",), automaton, automaton)
-        starts = self._mask(self.items[0]).nonzero()[:, 0].tolist()
-        return {position: table[position,] for position in starts if (position,) in table}
+        table, allowed = (
+            by_source_position(PathSet(self.run, self.pattern)),
+            self._at(self.items[0]),
+        )
+        return {position: value for position, value in table.items() if position in allowed}
 
     def vector(self, source: int | None = None) -> Float[Tensor, "d"]:
         """What it adds to the stream where the target is read: in all, or from one position."""
         first = self.items[0] if source is None else Placed(self.items[0], (source, source))
-        automaton = compile_pattern(Chain((first, *self.items[1:])), self.run)
-        streams = final_streams(make_plan(self.run, automaton, backward=False))
-        return streams[:, self.run.target.positions].sum((0, 1))
+        stream = PathSet(self.run, Chain((first, *self.items[1:]))).stream()
+        return stream[0, self.run.target.rows].sum(0)
+
+    def _at(self, item: Pattern) -> Collection[int]:
+        return (
+            self.run.case.positions(item.where) if isinstance(item, Placed) else self.run.positions
+        )
 
     def _mask(self, item: Pattern) -> Float[Tensor, "pos"]:
-        mask = self.run.zeros(self.run.length)
-        placed = isinstance(item, Placed) and meaning.positions(item.where, self.run.tokens)
-        mask[sorted(placed) if placed else slice(None)] = 1
-        return mask
+        allowed = self._at(item)
+        return self.run.zeros(0).new_tensor([j in allowed for j in self.run.positions])
 
 
-def route(pattern: Pattern, run: FrozenRun) -> Route:
+def route(pattern: Pattern, run: LinearRun) -> Route:
     """The route that a pattern spells. If it names no source, that is `input`."""
     meaning.check(pattern, run)
     items = pattern.items if isinstance(pattern, Chain) else (pattern,)
@@ -84,7 +88,7 @@ def route(pattern: Pattern, run: FrozenRun) -> Route:
     return found
 
 
-def _only_step(item: Pattern, run: FrozenRun) -> Unit:
+def _only_step(item: Pattern, run: LinearRun) -> Unit:
     units = [unit for branch in run.steps for unit in branch.units if _name(item).covers(unit)]
     if len(units) != 1:
         raise _not_one(item)
@@ -101,5 +105,5 @@ def _name(item: Pattern) -> Name:
 def _not_one(item: Pattern) -> PathsumError:
     return PathsumError(
         f"{item} is not one source or step. `path` takes a single route, such as "
-        '"input > L0H8 > L9H9"; `sum` and `split --matching` take families.'
+        '"input > L0H8 > L9H9"; `sum` takes families, and so does `split` with `matching=`.'
     )

@@ -4,19 +4,18 @@ It reads a path's source and then each step, every one at its position. Being de
 gives each path one route, so a path that matches in two ways is still summed once.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.frozen.branches import Branch
-from pathsum.frozen.run import FrozenRun
-from pathsum.frozen.units import INPUT, PARTS, Unit
+from pathsum.linearised.cases import Where
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.units import INPUT, PARTS, TOKEN, Unit, Units
 from pathsum.paths import meaning
 from pathsum.paths import patterns as tree
 from pathsum.paths.expressions import ALL, NOTHING, Expressions, TooLarge
@@ -28,54 +27,68 @@ _MOST_UNMINIMISED = 5000
 _MOST_WORK = 3_000_000
 
 
+class Alike(NamedTuple):
+    """Units of one branch that the pattern does not tell apart, and the tests that they pass."""
+
+    numbers: range
+    tests: int
+
+
 @dataclass(frozen=True, eq=False)
 class Automaton:
     """States count from 0. The one numbered `states` is dead: nothing that reaches it matches.
 
-    Units and positions that the pattern does not tell apart share a column of the tables.
+    A symbol is the tests that both a unit and its position pass, as the bits of a number.
     """
 
+    run: LinearRun
     states: int
     accepts: tuple[bool, ...]
-    starts: dict[int, int]  # by the symbol of a source
+    starts: dict[Unit, list[list[int]]]  # the state after a source, by prompt and row
     moves: tuple[dict[int, int], ...]  # by state, then by the symbol of a step
-    unit_tests: dict[Unit, int]
-    position_tests: tuple[int, ...]
-    device: torch.device
+    alike: dict[Units, list[Alike]]
+    position_tests: list[list[int]]  # by prompt and row
+    _tables: dict[Units, Tensor] = field(default_factory=dict)
 
     @cached_property
-    def parts(self) -> tuple[Unit, ...]:
-        """Input is one source, unless the pattern tells its parts apart."""
-        starts = {tuple(self.start(part)) for part in PARTS}
-        return (INPUT,) if len(starts) == 1 else PARTS
+    def gathered(self) -> tuple[Unit, ...]:
+        """The sources that have no layer. Input is one, unless the pattern tells its parts apart."""
+        units = [unit for unit in self.starts if unit.layer < 0]
+        if any(self.starts[unit] != self.starts[TOKEN] for unit in units if unit in PARTS):
+            return tuple(units)
+        return (INPUT, *(unit for unit in units if unit not in PARTS))
 
-    def start(self, source: Unit) -> list[int]:
-        """The state after a source, at each position."""
-        tests = self.unit_tests[PARTS[0] if source == INPUT else source]
-        return [self.starts[tests & here] for here in self.position_tests]
+    def start(self, source: Unit) -> Int[Tensor, "prompt pos"]:
+        return self.run.index(self.starts[TOKEN if source == INPUT else source])
 
-    def successors(self, state: int, step: Unit) -> set[int]:
+    def start_states(self, source: Unit) -> set[int]:
+        return set[int]().union(*self.starts[source]) - {self.states}
+
+    def successors(self, state: int, tests: int) -> set[int]:
         """The live states that a step can lead to, at one position or another."""
-        tests = self.unit_tests[step]
-        return {self.moves[state][tests & here] for here in self._places} - {self.states}
+        return {self.moves[state][tests & here] for here in self._columns} - {self.states}
 
-    def table(self, branch: Branch) -> Int[Tensor, "state pos head"]:
+    def table(self, units: Units) -> Int[Tensor, "state prompt pos unit"]:
         """The next state, for each of a branch's steps at each position."""
-        tests = [self.unit_tests[unit] for unit in branch.units]
-        rows = [[[row[t & here] for t in tests] for here in self._places] for row in self.moves]
-        table = torch.tensor(rows, dtype=torch.long, device=self.device)
-        table = table.view(self.states, len(self._places), len(tests))
-        return table[:, [self._places[here] for here in self.position_tests]]
-
-    def accepting(self) -> Bool[Tensor, "state"]:
-        return torch.tensor(self.accepts, dtype=torch.bool, device=self.device)
+        if units not in self._tables:
+            tests = [alike.tests for alike in self.alike[units]]
+            rows = [[[to[t & here] for t in tests] for here in self._columns] for to in self.moves]
+            table = self.run.index(rows).view(self.states, len(self._columns), len(tests))
+            sizes = self.run.index([len(alike.numbers) for alike in self.alike[units]])
+            self._tables[units] = table.repeat_interleave(sizes, -1)
+        return self._tables[units][:, self._column_of_row]
 
     @cached_property
-    def _places(self) -> dict[int, int]:
-        return _numbered(self.position_tests)
+    def _columns(self) -> dict[int, int]:
+        """Positions that the pattern does not tell apart share a column of the tables."""
+        return _numbered(here for prompt in self.position_tests for here in prompt)
+
+    @cached_property
+    def _column_of_row(self) -> Int[Tensor, "prompt pos"]:
+        return self.run.index([[self._columns[here] for here in p] for p in self.position_tests])
 
 
-def compile_pattern(pattern: tree.Pattern, run: FrozenRun) -> Automaton:
+def compile_pattern(pattern: tree.Pattern, run: LinearRun) -> Automaton:
     meaning.check(pattern, run)
     try:
         return _Compiler(run).compile(pattern)
@@ -87,18 +100,22 @@ def compile_pattern(pattern: tree.Pattern, run: FrozenRun) -> Automaton:
 
 
 class _Compiler:
-    def __init__(self, run: FrozenRun) -> None:
+    def __init__(self, run: LinearRun) -> None:
         self.run = run
         self.expressions = Expressions(_MOST_WORK)
-        self.steps = [unit for branch in run.steps for unit in branch.units]
-        self.unit_tests = dict.fromkeys([*run.sources, *self.steps], 0)
-        self.position_tests = [0] * run.length
-        self.bits: dict[Hashable, int] = {}
+        self.bits: dict[tuple[tree.Name | None, Where | None], int] = {}
 
     def compile(self, pattern: tree.Pattern) -> Automaton:
-        whole, derivative = self.translate(pattern), self.expressions.derivative
-        starts = {symbol: derivative(whole, symbol) for symbol in self.symbols(self.run.sources)}
-        symbols = self.symbols(self.steps)
+        run, whole, derivative = self.run, self.translate(pattern), self.expressions.derivative
+        rows = self.position_tests()
+        places = set[int]().union(*rows)
+        alike = {branch.units: self.alike(branch.units) for branch in run.steps}
+        sources = {unit: self.unit_tests(unit) for unit in run.sources}
+        starts = {
+            t & here: derivative(whole, t & here) for t in sources.values() for here in places
+        }
+        steps = {each.tests for ranges in alike.values() for each in ranges}
+        symbols = sorted({tests & here for tests in steps for here in places})
         moves: dict[int, list[int]] = {}
         waiting = [NOTHING, *starts.values()]
         while waiting:
@@ -111,24 +128,23 @@ class _Compiler:
         dead = merged[NOTHING]
         if dead > MOST_STATES:
             raise TooLarge
-        members = list({number: state for state, number in sorted(merged.items())}.items())
-        live = [state for number, state in sorted(members) if number != dead]
+        member_of = {number: state for state, number in merged.items()}
+        live = [member_of[number] for number in range(dead)]
         return Automaton(
+            run,
             states=dead,
             accepts=tuple(map(self.expressions.nullable, live)),
-            starts={symbol: merged[state] for symbol, state in starts.items()},
+            starts={
+                unit: [[merged[starts[tests & here]] for here in prompt] for prompt in rows]
+                for unit, tests in sources.items()
+            },
             moves=tuple(
                 {symbol: merged[to] for symbol, to in zip(symbols, moves[state], strict=True)}
                 for state in live
             ),
-            unit_tests=self.unit_tests,
-            position_tests=tuple(self.position_tests),
-            device=self.run.device,
+            alike=alike,
+            position_tests=rows,
         )
-
-    def symbols(self, units: Sequence[Unit]) -> list[int]:
-        tests = {self.unit_tests[unit] for unit in units}
-        return sorted({test & here for test in tests for here in set(self.position_tests)})
 
     def translate(self, pattern: tree.Pattern) -> int:
         make = self.expressions
@@ -149,16 +165,31 @@ class _Compiler:
             return make.intersection(items)
         return make.chain(items) if isinstance(pattern, tree.Chain) else make.union(items)
 
-    def test(self, name: tree.Name | None, where: tree.Span | str | None) -> int:
+    def test(self, name: tree.Name | None, where: Where | None) -> int:
         """One source or step: a symbol passes if both its unit and its position have the bit."""
-        if (name, where) not in self.bits:
-            bit = self.bits[name, where] = len(self.bits)
-            for unit in self.unit_tests:
-                self.unit_tests[unit] |= (name is None or name.covers(unit)) << bit
-            everywhere = range(self.run.length)
-            for place in everywhere if where is None else meaning.positions(where, self.run.tokens):
-                self.position_tests[place] |= 1 << bit
-        return self.expressions.test(self.bits[name, where])
+        return self.expressions.test(self.bits.setdefault((name, where), len(self.bits)))
+
+    def unit_tests(self, unit: Unit) -> int:
+        passed = (bit for (name, _), bit in self.bits.items() if name is None or name.covers(unit))
+        return sum(1 << bit for bit in passed)
+
+    def alike(self, units: Units) -> list[Alike]:
+        names = [name for name, _ in self.bits if name and name.kind == units.kind]
+        cuts = [cut for name in names if name.heads for cut in (name.heads[0], name.heads[1] + 1)]
+        return [
+            Alike(numbers, self.unit_tests(units[numbers.start])) for numbers in units.cut(cuts)
+        ]
+
+    def position_tests(self) -> list[list[int]]:
+        anywhere = sum(1 << bit for (_, where), bit in self.bits.items() if where is None)
+        prompts = []
+        for case in self.run.cases:
+            tests = [anywhere] * len(case.ids)
+            for (_, where), bit in self.bits.items():
+                for position in () if where is None else case.positions(where):
+                    tests[position] |= 1 << bit
+            prompts.append(tests[self.run.positions.start :])
+        return prompts
 
 
 def _minimise(moves: dict[int, list[int]], accepts: Callable[[int], bool]) -> dict[int, int]:

@@ -1,12 +1,12 @@
 """What a pattern's names and positions refer to in one run, and why a pattern can match nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 from pathsum.errors import PathsumError
-from pathsum.frozen.run import FrozenRun
-from pathsum.frozen.units import Unit
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.units import Unit
 from pathsum.model.transformer import Transformer
 from pathsum.paths.patterns import (
     And,
@@ -18,43 +18,16 @@ from pathsum.paths.patterns import (
     Or,
     Pattern,
     Placed,
-    Span,
     children,
     walk,
 )
-from pathsum.text import quote
-
-
-def positions(where: Span | str, tokens: Sequence[str]) -> frozenset[int]:
-    """The positions that follow an @."""
-    if isinstance(where, str):
-        found = frozenset(index for index, token in enumerate(tokens) if token == where)
-        if not found:
-            near = [token for token in tokens if token.strip().lower() == where.strip().lower()]
-            advice = f"Did you mean {quote(near[0])}?" if near else "Give a position instead."
-            raise PathsumError(f"No token of the prompt is {quote(where[:80])}. {advice}")
-        return found
-    first, last = (position_index(end, len(tokens)) for end in where)
-    if first > last:
-        raise PathsumError(f"Positions {where[0]}..{where[1]} run backwards. Put the first first.")
-    return frozenset(range(first, last + 1))
-
-
-def position_index(position: object, length: int) -> int:
-    """A position counted from 0. Negative ones count from the end."""
-    if type(position) is not int or not -length <= position < length:
-        raise PathsumError(
-            f"Position {str(position)[:80]} does not exist: the prompt has positions 0 to "
-            f"{length - 1}, and -1 is the last."
-        )
-    return position % length
 
 
 def check_name(name: Name, weights: Transformer) -> None:
     """Refuse a head or an MLP that the model does not have."""
     layers = len(weights.blocks)
     heads = max((block.attention.heads for block in weights.blocks), default=0)
-    if name.kind == "mlp" and not any(block.mlp for block in weights.blocks):
+    if name.kind == "mlp" and not weights.has_mlps:
         raise PathsumError(f"{name} does not exist: this model has no MLPs.")
     if (name.layers and name.layers[1] >= layers) or (name.heads and name.heads[1] >= heads):
         raise PathsumError(
@@ -62,17 +35,22 @@ def check_name(name: Name, weights: Transformer) -> None:
         )
 
 
-def check(pattern: Pattern, run: FrozenRun) -> None:
+def check(pattern: Pattern, run: LinearRun) -> None:
     """Refuse a pattern that names something which is not in the run."""
-    for part in walk(pattern):
-        if isinstance(part, Name):
-            check_name(part, run.trace.weights)
-            if part.kind == "mlp" and run.view == "carry":
-                raise PathsumError(
-                    f"{part} can match nothing in view carry, where MLPs are part of the wire "
-                    "between heads. Use --mlp step to make them steps, or --mlp source to make "
-                    "them sources."
-                )
+    for name in (part for part in walk(pattern) if isinstance(part, Name)):
+        check_name(name, run.model.weights)
+        if name.kind == "mlp" and run.case.view == "carry":
+            raise PathsumError(
+                f"{name} can match nothing in view carry, where MLPs are part of the wire between "
+                'heads. Use `mlp="step"` to make them steps, or `mlp="source"` to make them sources.'
+            )
+        if name.ports and name.kind != "head":
+            raise PathsumError(f"{name} does not exist: only a head has ports.")
+        if name.ports and "V" not in name.ports:
+            raise PathsumError(
+                f"{name} can match nothing in a frozen run, where attention is held and a path "
+                "enters a head only by its value."
+            )
 
 
 class _Element(NamedTuple):
@@ -83,7 +61,7 @@ class _Element(NamedTuple):
     positions: frozenset[int]
 
 
-def faults(pattern: Pattern, run: FrozenRun) -> Iterator[str]:
+def faults(pattern: Pattern, run: LinearRun) -> Iterator[str]:
     """For each whole pattern within this one that no path can match, the plain reasons."""
     if isinstance(pattern, Not | And | Or):
         for child in children(pattern):
@@ -92,7 +70,7 @@ def faults(pattern: Pattern, run: FrozenRun) -> Iterator[str]:
         yield f"{pattern} can match nothing: {'; and '.join(reasons)}."
 
 
-def _reasons(pattern: Pattern, run: FrozenRun) -> Iterator[str]:
+def _reasons(pattern: Pattern, run: LinearRun) -> Iterator[str]:
     elements = [
         _element(item, run) for item in (pattern.items if isinstance(pattern, Chain) else [pattern])
     ]
@@ -103,20 +81,20 @@ def _reasons(pattern: Pattern, run: FrozenRun) -> Iterator[str]:
     for earlier, later in pairwise(known):
         if later.units <= set(run.sources):
             yield f"{later.text} is a source, and a source only comes first"
-        elif min(map(_depth, earlier.units)) >= max(map(_depth, later.units)):
+        elif min(u.depth for u in earlier.units) >= max(u.depth for u in later.units):
             yield f"a path only moves to later layers, and {later.text} is not after {earlier.text}"
         elif min(earlier.positions) > max(later.positions):
             yield f"{later.text} cannot read {earlier.text}, which is at a later position"
     first, last = elements[0], elements[-1]
     if first and first.units.isdisjoint(run.sources):
         yield 'a path starts at a source, so put "input >" or "... >" first'
-    read = run.target.positions.tolist()
+    read = [run.positions[row] for row in run.target.rows.tolist()]
     if last and last.positions.isdisjoint(read):
         yield f'a path ends at position {read[-1]}, where the target is read, so add "> ..."'
 
 
-def _element(pattern: Pattern, run: FrozenRun) -> _Element | None:
-    anywhere = frozenset(range(run.length))
+def _element(pattern: Pattern, run: LinearRun) -> _Element | None:
+    anywhere = frozenset(range(len(run.case.ids)))
     if isinstance(pattern, Name):
         units = [*run.sources, *(unit for branch in run.steps for unit in branch.units)]
         return _Element(str(pattern), frozenset(filter(pattern.covers, units)), anywhere)
@@ -128,10 +106,6 @@ def _element(pattern: Pattern, run: FrozenRun) -> _Element | None:
         return None
     places = frozenset[int]().union(*(option.positions for option in known))
     if isinstance(pattern, Placed):
-        places &= positions(pattern.where, run.tokens)
+        places &= run.case.positions(pattern.where)
     covered = frozenset[Unit]().union(*(option.units for option in known))
     return _Element(str(pattern), covered, places) if places else None
-
-
-def _depth(unit: Unit) -> tuple[int, bool]:
-    return unit.layer, unit.kind == "mlp"

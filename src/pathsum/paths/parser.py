@@ -1,15 +1,20 @@
-"""From the text of a pattern to its tree, with errors that point at the fault."""
+"""The one grammar, for patterns, sites, heads and positions. Its errors point at the fault."""
 
 import re
+from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken, v_args
 
 from pathsum.errors import PathsumError, did_you_mean
-from pathsum.frozen.units import INPUT, PARTS
+from pathsum.linearised.cases import Named, Span, Where
+from pathsum.linearised.units import INPUT, LOGITS, PARTS, Unit
+from pathsum.model.attention import PORTS
 from pathsum.paths.patterns import (
     EVERYTHING,
     And,
+    Arrow,
     Chain,
     Choice,
     Name,
@@ -18,7 +23,6 @@ from pathsum.paths.patterns import (
     Pattern,
     Placed,
     Repeat,
-    Span,
 )
 from pathsum.text import visible
 
@@ -27,12 +31,18 @@ MOST_NESTING = 20
 MOST_REPEATS = 1000
 
 _GRAMMAR = r"""
+    site:      piece ("," piece)*
+    ?piece:    either | either ARROW receivers -> arrow
+    ?receivers: placed | LOGITS -> logits
+    position:  WHERE
+
     ?either:   both (OR both)*
     ?both:     negated (AND negated)*
     ?negated:  NOT chain | chain
     ?chain:    repeated (THEN repeated)*
     ?repeated: placed COUNT?
-    ?placed:   primary WHERE?
+    ?placed:   ported WHERE?
+    ?ported:   primary PORTS?
     ?primary:  WORD -> name
              | "..." -> anything
              | "(" either ")"
@@ -41,11 +51,14 @@ _GRAMMAR = r"""
     OR.2:  /or\b/i
     AND.2: /and\b/i
     NOT.2: /not\b/i
+    LOGITS.2: /logits?\b/i
     THEN:  ">"
+    ARROW: "->"
     BAR:   "|"
     WORD:  /[A-Za-z0-9*]+([.-][A-Za-z0-9*]+)*/
     COUNT: /\{ *[0-9]{1,9} *(, *[0-9]{0,9} *)?\}/
-    WHERE: /@(-?[0-9]{1,9}(\.\.-?[0-9]{1,9})?|"(\\.|[^"\\])*"|'(\\.|[^'\\])*')/
+    PORTS: /:[A-Za-z]*/
+    WHERE: /@(-?[0-9]{1,9}(\.\.-?[0-9]{1,9})?|[A-Za-z_]\w*|"(\\.|[^"\\])*"|'(\\.|[^'\\])*')/
     %ignore /\s+/
 """
 _KINDS = [unit.kind for unit in (INPUT, *PARTS)] + ["head", "mlp"]
@@ -54,6 +67,7 @@ _HEADS = [f"l{_SPAN}h{_SPAN}", rf"a{_SPAN}\.h{_SPAN}", rf"{_SPAN}\.{_SPAN}"]
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)")
 _HINTS = {
     "@": 'A position comes once, straight after a source or step: @2, @-1, @2..5 or @" Mary".',
+    ":": "A port comes once, straight after a head and before its position: L9H9:Q@14.",
     "{": "A count comes once, after a step and its position: head{2}, head@5{1,3}.",
     "|": "Alternatives go in parentheses of their own: ... > (L9H9|L9H6).",
     ",": "Write alternatives as (L9H9|L9H6), and separate steps with >.",
@@ -71,44 +85,61 @@ class _Fault(Exception):
 
 
 def parse(text: object) -> Pattern:
+    return _parse(text, "either", "pattern")
+
+
+def parse_site(text: object) -> list[Pattern | Arrow]:
+    """The pieces of a site, which commas join."""
+    return _parse(text, "site", "site")
+
+
+def parse_where(text: str) -> Where:
+    """Positions as they are written in a pattern, with their @."""
+    return _parse(text, "position", "position")
+
+
+def parse_heads(text: object) -> list[Unit]:
+    """Single heads in any of their spellings, with > between them."""
+    try:
+        pattern = parse(str(text))
+    except PathsumError:
+        pattern = EVERYTHING
+    heads = []
+    for name in pattern.items if isinstance(pattern, Chain) else [pattern]:
+        if isinstance(name, Name) and name.layers and name.heads:
+            heads.append(Unit("head", name.layers[0], name.heads[0]))
+        if not heads or str(name) != str(heads[-1]):
+            raise PathsumError(f"{str(text)[:80]!r} is not one head. Write a head like L9H9.")
+    return heads
+
+
+def _parse(text: object, start: str, what: str) -> Any:
     if not isinstance(text, str):
-        raise PathsumError(f'A pattern is text, such as "... > L9H9", not {type(text).__name__}.')
+        raise PathsumError(f'A {what} is text, such as "... > L9H9", not {type(text).__name__}.')
     if len(text) > MOST_CHARACTERS:
         raise PathsumError(
-            f"The pattern has {len(text):,} characters, but the limit is {MOST_CHARACTERS:,}. "
+            f"The {what} has {len(text):,} characters, but the limit is {MOST_CHARACTERS:,}. "
             "Use ranges such as L9-11H*, or split it into several."
         )
     try:
         _check_nesting(text)
-        pattern: Pattern = _parser().parse(text)  # type: ignore[assignment]
+        return _parser().parse(text, start)
     except UnexpectedInput as error:
         fault = _syntax_fault(text, error)
     except _Fault as error:
         fault = error
-    else:
-        return pattern
-    start = max(0, fault.offset - 60)
-    before, after = visible(text[start : fault.offset]), visible(text[fault.offset :][:30])
+    first = max(0, fault.offset - 60)
+    before, after = visible(text[first : fault.offset]), visible(text[fault.offset :][:30])
     raise PathsumError(
-        f"The pattern cannot be read at column {fault.offset + 1}. {fault.advice}\n"
+        f"The {what} cannot be read at column {fault.offset + 1}. {fault.advice}\n"
         f"  {before}{after}\n  {' ' * len(before)}^"
     )
 
 
-def parse_head(text: object) -> tuple[int, int]:
-    """The layer and the index of one head, in any of its spellings."""
-    try:
-        name = _name(Token("WORD", str(text).strip()))
-    except _Fault:
-        name = Name("")
-    if not (name.layers and name.heads) or len({*name.layers}) + len({*name.heads}) != 2:
-        raise PathsumError(f"{str(text)[:80]!r} is not one head. Write a head like L9H9.")
-    return name.layers[0], name.heads[0]
-
-
 @cache
 def _parser() -> Lark:
-    return Lark(_GRAMMAR, start="either", parser="lalr", lexer="basic", transformer=_Builder())
+    starts = ["either", "site", "position"]
+    return Lark(_GRAMMAR, start=starts, parser="lalr", lexer="basic", transformer=_Builder())
 
 
 def _check_nesting(text: str) -> None:
@@ -129,6 +160,8 @@ def _syntax_fault(text: str, error: UnexpectedInput) -> _Fault:
         return _Fault(len(text), wanted if "WORD" in error.expected else "Add the missing ).")
     if token.type == "NOT":
         return _Fault(token.start_pos, "not applies to a whole pattern: P and not (... > L9H9).")
+    if token.type == "LOGITS":
+        return _Fault(token.start_pos, "Every path ends at the logit, so leave it out.")
     if "WORD" in error.expected:
         return _Fault(token.start_pos, wanted)
     missing = "Put > between steps."
@@ -136,8 +169,25 @@ def _syntax_fault(text: str, error: UnexpectedInput) -> _Fault:
 
 
 @v_args(inline=True)
-class _Builder(Transformer[Token, Pattern]):
+class _Builder(Transformer[Token, Any]):
     """Items alternate with the operators between them, which are kept for their columns."""
+
+    def site(self, *pieces: Pattern | Arrow) -> list[Pattern | Arrow]:
+        return list(pieces)
+
+    def arrow(self, senders: Pattern, _: Token, receivers: Pattern) -> Arrow:
+        return Arrow(senders, receivers)
+
+    def logits(self, _: Token) -> Pattern:
+        return Name(LOGITS.kind)
+
+    def position(self, where: Token) -> Where:
+        if where[1] in "\"'":
+            return _ESCAPE.sub(_unescaped, where[2:-1])
+        if where[1] not in "-0123456789":
+            return Named(where[1:].lower())
+        first, _, last = where[1:].partition("..")
+        return int(first), int(last or first)
 
     def either(self, *items: Pattern | Token) -> Pattern:
         return Or(_operands(items))
@@ -162,11 +212,15 @@ class _Builder(Transformer[Token, Pattern]):
         return Repeat(_pieces((inner, count))[0], low, high)
 
     def placed(self, inner: Pattern, where: Token) -> Pattern:
-        (inner,) = _pieces((inner, where))
-        if where[1] in "\"'":
-            return Placed(inner, _ESCAPE.sub(_unescaped, where[2:-1]))
-        first, _, last = where[1:].partition("..")
-        return Placed(inner, (int(first), int(last or first)))
+        return Placed(_pieces((inner, where))[0], self.position(where))
+
+    def ported(self, inner: Pattern, ports: Token) -> Pattern:
+        if isinstance(inner, Choice):
+            return Choice(tuple(self.ported(item, ports) for item in inner.items))
+        letters = ports[1:].upper()
+        if not isinstance(inner, Name) or inner.ports or not set(letters) <= set(PORTS):
+            raise _Fault(ports.start_pos, "A port is Q, K or V after a head: L9H9:Q, head:KV.")
+        return replace(inner, ports="".join(port for port in PORTS if port in letters))
 
     def name(self, word: Token) -> Pattern:
         return _name(word)
@@ -203,7 +257,7 @@ def _name(word: Token) -> Name:
     advice = did_you_mean(text, _KINDS)
     if re.fullmatch(f"l{_SPAN}", text):
         advice = f" For all of its heads, write {text.upper()}H*."
-    elif text in ("logit", "logits", "output"):
+    elif text == "output":
         advice = " Every path ends at the logit, so leave it out."
     raise _Fault(
         word.start_pos,

@@ -3,32 +3,37 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pathsum.frozen.units import INPUT, PARTS, Unit
+from pathsum.linearised.cases import Named, Span, Where
+from pathsum.linearised.units import INPUT, PARTS, Path, Unit
 from pathsum.text import quote
-
-Span = tuple[int, int]  # both ends included
 
 
 @dataclass(frozen=True)
 class Name:
-    """One source or step. A missing span means any layer, or any head."""
+    """One source or step. A missing span means any layer or any head, and no ports mean any."""
 
     kind: str
     layers: Span | None = None
     heads: Span | None = None
+    ports: str = ""
 
     def covers(self, unit: Unit) -> bool:
         if self.kind == INPUT.kind:
-            return unit in PARTS
+            return unit == INPUT or unit in PARTS
+        # A head that has no port is a frozen one, which a path enters by its value.
+        if self.ports and (unit.kind != "head" or (unit.port or "V") not in self.ports):
+            return False
         pairs = ((self.layers, unit.layer), (self.heads, unit.head))
         return self.kind == unit.kind and all(s is None or s[0] <= n <= s[1] for s, n in pairs)
 
     def __str__(self) -> str:
         if self.layers is None and self.heads is None:
-            return self.kind
-        if self.kind == "mlp":
-            return f"M{_span(self.layers, '-')}"
-        return f"L{_span(self.layers, '-')}H{_span(self.heads, '-')}"
+            name = self.kind
+        elif self.kind == "mlp":
+            name = f"M{_span(self.layers, '-')}"
+        else:
+            name = f"L{_span(self.layers, '-')}H{_span(self.heads, '-')}"
+        return f"{name}:{self.ports}" if self.ports else name
 
 
 @dataclass(frozen=True)
@@ -39,14 +44,13 @@ class Anything:
 
 @dataclass(frozen=True)
 class Placed:
-    """What `inner` matches, if it ends at one of these positions or at this token."""
+    """What `inner` matches, if it ends at one of these positions."""
 
     inner: "Pattern"
-    where: Span | str
+    where: Where
 
     def __str__(self) -> str:
-        where = quote(self.where) if isinstance(self.where, str) else _span(self.where, "..")
-        return f"{_within(self.inner, Placed)}@{where}"
+        return _within(self.inner, Placed) + spell_where(self.where)
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,29 @@ Pattern = Name | Anything | Placed | Repeat | Choice | Chain | Not | And | Or
 EVERYTHING = Anything()
 
 _TIGHTEST_FIRST: tuple[type, ...] = (Name, Anything, Choice, Placed, Repeat, Chain, Not, And, Or)
+
+
+@dataclass(frozen=True)
+class Arrow:
+    """Edges: what some receivers see of some senders. It is a site, and never part of a pattern."""
+
+    senders: Pattern
+    receivers: Pattern
+
+
+def name_of(unit: Unit) -> Name:
+    layers, heads = (None if n < 0 else (n, n) for n in (unit.layer, unit.head))
+    return Name(unit.kind, layers, heads, unit.port)
+
+
+def pattern_of(path: Path) -> Pattern:
+    return Chain(tuple(Placed(name_of(unit), (position, position)) for unit, position in path))
+
+
+def spell_where(where: Where) -> str:
+    if isinstance(where, Named):
+        return f"@{where.name}"
+    return "@" + (quote(where) if isinstance(where, str) else _span(where, ".."))
 
 
 def children(pattern: Pattern) -> tuple[Pattern, ...]:

@@ -4,13 +4,16 @@ A stream is the sum of all the partial paths that share an automaton state and a
 hold whatever a split has to remember about a path, such as how many heads it has passed.
 """
 
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pathsum.budget import Cost
-from pathsum.frozen.run import FrozenRun, Source, Stage
-from pathsum.frozen.units import Unit
+from pathsum.linearised.branches import Branch
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.stages import Source, Stage
+from pathsum.linearised.units import Unit
 from pathsum.paths.automaton import Automaton
 
 MOST_STREAMS = 20_000
@@ -30,23 +33,26 @@ class Key(NamedTuple):
     label: Label
 
 
-class Move(NamedTuple):
-    """One unit of a branch takes paths from a stream before the stage to a stream after it."""
-
-    before: int
-    head: int
-    after: int
-
-
-@dataclass(frozen=True)
 class Labelling:
-    """How labels begin, and what they become at a branch's unit, which may be a carried one."""
+    """How labels begin, and what they become at a step or on the wire. These stay empty."""
 
-    begin: Callable[[Unit], Label] = lambda source: Label()
-    advance: Callable[[Label, Unit, bool], Iterable[Label]] = lambda label, unit, carried: (label,)
+    # Unless labels tell the units of a branch apart, a range of them makes a single move.
+    by_unit = False
+
+    def begin(self, source: Unit) -> Label:
+        return Label()
+
+    def step(self, label: Label, unit: Unit) -> Iterable[Label]:
+        return (label,)
+
+    def carry(self, label: Label, unit: Unit) -> Label:
+        return label
 
 
 UNLABELLED = Labelling()
+
+# For each range of a branch's units: the streams that it takes paths from, and hands them to.
+Moves = dict[range, list[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
@@ -56,101 +62,113 @@ class Leg:
     stage: Stage
     before: list[Key]
     after: list[Key]
-    moves: list[list[Move]]  # for each branch
+    moves: dict[Branch, Moves]
     entries: list[tuple[Source, int]]  # a source and a stream on the side where sources enter
 
 
-@dataclass(frozen=True)
 class Plan:
-    run: FrozenRun
-    automaton: Automaton
-    backward: bool
-    legs: list[Leg]
+    """If more than MOST_STREAMS are needed the plan stops short, and its cost is infinite."""
+
+    def __init__(
+        self,
+        run: LinearRun,
+        automaton: Automaton,
+        labelling: Labelling = UNLABELLED,
+        *,
+        backward: bool = False,
+    ) -> None:
+        self.run, self.automaton, self.labelling, self.backward = (
+            run,
+            automaton,
+            labelling,
+            backward,
+        )
+        self.legs: list[Leg] = []
+        useful = _useful_states(run, automaton)
+        if backward:
+            keys = [Key(state, Label()) for state in sorted(useful[-1])]
+            route = list(zip(run.stages, useful[:-1], strict=True))[::-1]
+        else:
+            keys, route = [], list(zip(run.stages, useful[1:], strict=True))
+        for stage, allowed in route:
+            leg = self._leg(stage, keys, allowed)
+            if len(leg.after) > MOST_STREAMS:
+                break
+            self.legs.append(leg)
+            keys = leg.after
+
+    @property
+    def complete(self) -> bool:
+        return len(self.legs) == len(self.run.stages)
 
     @property
     def cost(self) -> Cost:
-        run, weights = self.run, self.run.trace.weights
-        if len(self.legs) < len(run.stages):
+        run = self.run
+        if not self.complete:
             return Cost(float("inf"), float("inf"), run.device)
-        flops = sum(
-            2.0 * len(leg.after) * run.length * (branch.size + branch.reach * weights.width)
-            for leg in self.legs
-            for branch in leg.stage.branches
-        )
-        vectors = max(max(len(leg.before), len(leg.after)) for leg in self.legs) * run.length
-        return Cost(flops, 6 * vectors * weights.width * weights.dtype.itemsize, run.device)
+        rows = len(run.cases) * run.length
+        weights = sum(len(leg.after) * b.size for leg in self.legs for b in leg.stage.branches)
+        streams = max(max(len(leg.before), len(leg.after)) for leg in self.legs)
+        ports = max((len(branch.units.ports) for branch in run.steps), default=1)
+        numbers = (3 + 3 * ports) * streams * rows * run.width
+        return Cost(2.0 * rows * weights, numbers * run.model.weights.dtype.itemsize, run.device)
 
+    def _leg(self, stage: Stage, before: list[Key], allowed: set[int]) -> Leg:
+        after = {key: n for n, key in enumerate(key for key in before if key.state in allowed)}
+        moves: dict[Branch, Moves] = {}
+        for branch in stage.branches:
+            onward = self._carried if branch is stage.wire else self._stepped
+            for numbers, stream, key in onward(branch, before, allowed):
+                move = stream, after.setdefault(key, len(after))
+                moves.setdefault(branch, defaultdict(list))[numbers].append(move)
+        entries: list[tuple[Source, int]] = []
+        for source in stage.sources:
+            starts = self.automaton.start_states(source.unit)
+            if self.backward:
+                entries += [(source, n) for n, key in enumerate(before) if key.state in starts]
+            else:
+                label = self.labelling.begin(source.unit)
+                keys = [Key(state, label) for state in sorted(starts & allowed)]
+                entries += [(source, after.setdefault(key, len(after))) for key in keys]
+        return Leg(stage, before, list(after), moves, entries)
 
-def make_plan(
-    run: FrozenRun, automaton: Automaton, labelling: Labelling = UNLABELLED, *, backward: bool
-) -> Plan:
-    """If more than MOST_STREAMS are needed the plan stops short, and its cost is infinite."""
-    useful = _useful_states(run, automaton)
-    keys = [Key(state, Label()) for state in sorted(useful[-1])] if backward else []
-    legs = []
-    for index in reversed(range(len(run.stages))) if backward else range(len(run.stages)):
-        stage, allowed = run.stages[index], useful[index if backward else index + 1]
-        leg = _leg(stage, keys, allowed, automaton, labelling, backward=backward)
-        if len(leg.after) > MOST_STREAMS:
-            break
-        legs.append(leg)
-        keys = leg.after
-    return Plan(run, automaton, backward, legs)
+    def _carried(
+        self, wire: Branch, before: list[Key], allowed: set[int]
+    ) -> Iterator[tuple[range, int, Key]]:
+        for stream, (state, label) in enumerate(before):
+            if state in allowed:
+                carried = self.labelling.carry(label, wire.units[0])
+                yield range(len(wire.units)), stream, Key(state, carried)
 
-
-def _leg(
-    stage: Stage,
-    before: list[Key],
-    allowed: set[int],
-    automaton: Automaton,
-    labelling: Labelling,
-    *,
-    backward: bool,
-) -> Leg:
-    after = {key: n for n, key in enumerate(key for key in before if key.state in allowed)}
-    present = {key.state for key in before}
-    moves: list[list[Move]] = []
-    for branch in stage.branches:
-        moves.append([])
-        for head, unit in enumerate(branch.units):
-            if branch.carried:
-                onward = {state: {state} & allowed for state in present}
-            elif backward:
-                ahead = {state: automaton.successors(state, unit) for state in allowed}
+    def _stepped(
+        self, branch: Branch, before: list[Key], allowed: set[int]
+    ) -> Iterator[tuple[range, int, Key]]:
+        automaton, present = self.automaton, {key.state for key in before}
+        for alike, tests in automaton.alike[branch.units]:
+            if self.backward:
+                ahead = {state: automaton.successors(state, tests) for state in allowed}
                 onward = {state: {s for s in allowed if state in ahead[s]} for state in present}
             else:
-                onward = {state: automaton.successors(state, unit) & allowed for state in present}
-            moves[-1] += [
-                Move(stream, head, after.setdefault(Key(state, label), len(after)))
-                for stream, key in enumerate(before)
-                for state in sorted(onward[key.state])
-                for label in labelling.advance(key.label, unit, branch.carried)
-            ]
-    entries: list[tuple[Source, int]] = []
-    for source in stage.sources:
-        starts = set(automaton.start(source.unit))
-        if backward:
-            entries += [(source, n) for n, key in enumerate(before) if key.state in starts]
-        else:
-            keys = [Key(state, labelling.begin(source.unit)) for state in sorted(starts & allowed)]
-            entries += [(source, after.setdefault(key, len(after))) for key in keys]
-    return Leg(stage, before, list(after), moves, entries)
+                onward = {state: automaton.successors(state, tests) & allowed for state in present}
+            for numbers in [range(n, n + 1) for n in alike] if self.labelling.by_unit else [alike]:
+                unit = branch.units[numbers.start]
+                for stream, key in enumerate(before):
+                    for state in sorted(onward[key.state]):
+                        for label in self.labelling.step(key.label, unit):
+                            yield numbers, stream, Key(state, label)
 
 
-def _useful_states(run: FrozenRun, automaton: Automaton) -> list[set[int]]:
+def _useful_states(run: LinearRun, automaton: Automaton) -> list[set[int]]:
     """Before each stage and after the last: the states that some matching path is in."""
-    steps = [
-        [unit for branch in stage.branches if not branch.carried for unit in branch.units]
-        for stage in run.stages
-    ]
     reached: list[set[int]] = [set()]
     onward = []
-    for stage, units in zip(run.stages, steps, strict=True):
+    for stage in run.stages:
+        tests = {alike.tests for branch in stage.steps for alike in automaton.alike[branch.units]}
         onward.append(
-            {s: {s}.union(*(automaton.successors(s, unit) for unit in units)) for s in reached[-1]}
+            {s: {s}.union(*(automaton.successors(s, each) for each in tests)) for s in reached[-1]}
         )
-        entering = {state for source in stage.sources for state in automaton.start(source.unit)}
-        reached.append(entering.union(*onward[-1].values()) - {automaton.states})
+        entering = (automaton.start_states(source.unit) for source in stage.sources)
+        reached.append(set[int]().union(*entering, *onward[-1].values()))
     useful = [{state for state in reached[-1] if automaton.accepts[state]}]
     for options in reversed(onward):
         useful.insert(0, {state for state, ahead in options.items() if ahead & useful[0]})

@@ -12,17 +12,17 @@ from itertools import count
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 from torch import Tensor
 from torch.nn import functional
 
 from pathsum.budget import Cost, max_seconds
-from pathsum.frozen.branches import Branch
-from pathsum.frozen.run import FrozenRun
-from pathsum.frozen.units import INPUT, PARTS, TOKEN, Node, Unit
+from pathsum.linearised.branches import Branch
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.units import INPUT, PARTS, TOKEN, Path, Unit
 from pathsum.paths.automaton import Automaton
 from pathsum.paths.bounds import Bounds, Moments, Probes
-from pathsum.paths.tails import Level, Tail, descend, inputs, roots
+from pathsum.paths.tails import Inputs, Level, Tail, descend, roots
 from pathsum.progress import track
 
 MOST_PATHS = 100_000
@@ -35,7 +35,7 @@ _FIRST_ROUND, _LARGEST_ROUND = 32, 512
 class Found(NamedTuple):
     """`parts` divides the value between token, position and bias, if the path starts at an input."""
 
-    path: tuple[Node, ...]
+    path: Path
     value: float
     parts: dict[Unit, float]
 
@@ -50,7 +50,7 @@ class Largest:
     opened: int
 
 
-def choose_bounds(run: FrozenRun, automaton: Automaton, *, prove: bool | None) -> type[Bounds]:
+def choose_bounds(run: LinearRun, automaton: Automaton, *, prove: bool | None) -> type[Bounds]:
     """Exact moments if a proof is asked for, or is cheap and was not declined."""
     cost = Moments.cost(run, automaton)
     if prove and not cost.fits:
@@ -58,14 +58,14 @@ def choose_bounds(run: FrozenRun, automaton: Automaton, *, prove: bool | None) -
         while longest and not _scaled(cost, longest / run.length).fits:
             longest -= 1
         shorter = f", or shorten the prompt to about {longest} tokens" if longest else ""
-        cost.check(f"A proof on {run.length} tokens", f"Leave out --prove{shorter}.")
+        cost.check(f"A proof on {run.length} tokens", f"Leave out `prove=True`{shorter}.")
     if prove or (prove is None and cost.flops < _CHEAP_PROOF_FLOPS and cost.fits):
         return Moments
     Probes.cost(run, automaton).check("This search", "Use a simpler pattern or a shorter prompt.")
     return Probes
 
 
-def largest(run: FrozenRun, bounds: Bounds, k: int) -> Largest:
+def largest(run: LinearRun, bounds: Bounds, k: int) -> Largest:
     """The bounds may have been made for another target on the same stages."""
     search = _Search(run, bounds, k)
     for tails, states in track(search.rounds(), "Searching"):
@@ -81,7 +81,7 @@ def _scaled(cost: Cost, share: float) -> Cost:
 class _Search:
     """Beside each tail go the automaton states in which a beginning may meet it, and match."""
 
-    def __init__(self, run: FrozenRun, bounds: Bounds, k: int) -> None:
+    def __init__(self, run: LinearRun, bounds: Bounds, k: int) -> None:
         self.run, self.bounds, self.automaton, self.k = run, bounds, bounds.automaton, k
         self.best: list[tuple[float, int, float, Unit, Tail]] = []
         self.frontier: list[tuple[float, int, Tail, Tensor]] = []
@@ -94,7 +94,7 @@ class _Search:
 
     def rounds(self) -> Iterator[tuple[list[Tail], Tensor]]:
         """The tails to open next. Many at once cost little more than one, which reads every weight."""
-        tails, accepting = roots(self.run), self.automaton.accepting()
+        tails, accepting = roots(self.run), self.run.index(self.automaton.accepts).bool()
         self._direct_paths(tails, accepting)
         yield tails, accepting.expand(len(tails), -1)
         size = _FIRST_ROUND
@@ -114,36 +114,35 @@ class _Search:
         for level in descend(self.run, tails):
             here = [tails[index] for index in level.tails]
             self._source_paths(level, here, states[level.tails])
-            for branch in level.stage.branches:
-                if not branch.carried:
-                    extension = _Extension(self.automaton, branch, level, here, states[level.tails])
-                    self._input_paths(extension)
-                    extensions.append(extension)
+            for branch in level.stage.steps:
+                extension = _Extension(self.automaton, branch, level, here, states[level.tails])
+                self._input_paths(extension)
+                extensions.append(extension)
         # Bounds come last, when the threshold has risen as far as this round can take it.
         for extension in extensions:
-            if extension.branch in self.bounds.read:
+            if extension.branch in self.bounds.seen:
                 self._longer_tails(extension)
 
     def found(self) -> list[Found]:
         best = sorted(self.best, key=lambda entry: (-entry[0], -entry[1]))
-        starts = sorted({tail.position for *_, source, tail in best if source == INPUT})
-        at = self.run.index(starts)
+        starts = sorted({tail.row for *_, source, tail in best if source == INPUT})
+        rows = self.run.index(starts)
         # Taking inputs apart costs a pass, which a model with no positions or biases is spared.
         mixed = starts and any(
-            source.unit in PARTS[1:] and source.vectors(at) is not None
+            source.unit in PARTS[1:] and source.vectors(self.run.at(rows)) is not None
             for stage in self.run.stages
             for source in stage.sources
         )
-        read = inputs(self.run, PARTS, at) if mixed else {}
+        read = Inputs(self.run, PARTS, rows).seen if mixed else {}
         found = []
         for _, _, value, source, tail in best:
             parts = {}
             if source == INPUT and mixed:
-                values = read[tail.branch][:, starts.index(tail.position), tail.head] @ tail.worth
+                values = read[tail.branch][:, starts.index(tail.row), tail.unit] @ tail.covector
                 parts = dict(zip(PARTS, values.tolist(), strict=True))
             elif source in (INPUT, *PARTS):
                 parts = dict.fromkeys(PARTS, 0.0) | {TOKEN if source == INPUT else source: value}
-            found.append(Found((Node(source, tail.position), *tail.steps), value, parts))
+            found.append(Found(tail.from_source(self.run, source), value, parts))
         return found
 
     def _seconds(self) -> float:
@@ -155,45 +154,43 @@ class _Search:
             place(self.best, (abs(value), -next(self.order), value, source, tail))
 
     def _direct_paths(self, tails: list[Tail], accepting: Bool[Tensor, "state"]) -> None:
-        at = self.run.target.positions
-        values = (self.bounds.inputs[None][:, at, 0] * self.run.target.covectors).sum(-1)
-        values = values * functional.pad(accepting, (0, 1))[self.bounds.starts[:, at]]
-        for part, row in zip(self.automaton.parts, values.tolist(), strict=True):
+        rows = self.run.target.rows
+        values = (self.bounds.inputs[None][:, rows, 0] * self.run.target.covectors).sum(-1)
+        values = values * functional.pad(accepting, (0, 1))[self.bounds.starts[:, rows]]
+        for part, row in zip(self.automaton.gathered, values.tolist(), strict=True):
             for tail, value in zip(tails, row, strict=True):
                 self._offer(value, part, tail)
 
     def _source_paths(self, level: Level, tails: list[Tail], states: Tensor) -> None:
         """Paths that start at an MLP's output, in view source."""
         for source in level.stage.sources:
-            vectors = None if source.unit in PARTS else source.vectors(level.positions)
-            if vectors is not None:
-                start = self.run.index(self.automaton.start(source.unit))[level.positions]
-                matches = states.gather(1, start[:, None])[:, 0]
-                values = (level.covectors * vectors).sum(-1) * matches
+            if not source.gathered and (values := level.value_of(source)) is not None:
+                start = self.automaton.start(source.unit)[0, level.at.positions]
+                values = values * states.gather(1, start[:, None])[:, 0]
                 for tail, value in zip(tails, values.tolist(), strict=True):
                     self._offer(value, source.unit, tail)
 
     def _input_paths(self, extension: "_Extension") -> None:
         starts, read = self.bounds.starts, self.bounds.inputs[extension.branch]
-        values = torch.einsum("nhr,pjhr->npjh", extension.worth, read)
+        values = torch.einsum("nhr,pjhr->npjh", extension.covectors, read)
         values = values * extension.weights[:, None] * extension.states[:, starts]
         hopeful = (values.abs() > self.threshold).nonzero()
         largest = values[*hopeful.T].abs().topk(min(self.k, len(hopeful))).indices
-        rows, parts, sources, heads = hopeful[largest].T
-        picked = values[rows, parts, sources, heads].tolist()
-        longer = extension.tails(rows, sources, heads)
+        rows, parts, sources, units = hopeful[largest].T
+        picked = values[rows, parts, sources, units].tolist()
+        longer = extension.tails(rows, sources, units)
         for value, part, tail in zip(picked, parts.tolist(), longer, strict=True):
-            self._offer(value, self.automaton.parts[part], tail)
+            self._offer(value, self.automaton.gathered[part], tail)
 
     def _longer_tails(self, extension: "_Extension") -> None:
         weights, states = extension.weights, extension.states[:, :-1]
-        squares = self.bounds.squares(extension.branch, extension.worth, (weights != 0).any(-1))
+        squares = self.bounds.squares(extension.branch, extension.covectors, (weights != 0).any(-1))
         limits = (squares * states[:, :, None]).sum(1).sqrt_() * weights.abs()
-        rows, sources, heads = (limits > self.threshold).nonzero().T
+        rows, sources, units = (limits > self.threshold).nonzero().T
         entries = zip(
-            limits[rows, sources, heads].tolist(),
-            extension.tails(rows, sources, heads),
-            states[rows, :, heads],
+            limits[rows, sources, units].tolist(),
+            extension.tails(rows, sources, units),
+            states[rows, :, units],
             strict=True,
         )
         for limit, tail, live in entries:
@@ -211,19 +208,16 @@ class _Extension:
         tails: list[Tail],
         states: Bool[Tensor, "tail state"],
     ) -> None:
-        self.branch, self._shorter = branch, tails
-        self.worth: Float[Tensor, "tail head r"]
-        self.worth = branch.write_transposed(level.covectors, level.positions)
-        self.weights: Float[Tensor, "tail src head"]
-        self.weights = branch.pattern(level.positions).permute(1, 2, 0)
-        onward = automaton.table(branch)[:, level.positions].transpose(0, 1)
+        self.branch, self._shorter, self._run = branch, tails, automaton.run
+        self.weights, self.covectors = level.pull(branch)
+        onward = automaton.table(branch.units)[:, 0, level.at.positions].transpose(0, 1)
         before = states.gather(1, onward.flatten(1)).view(onward.shape)
-        self.states: Bool[Tensor, "tail state head"] = functional.pad(before, (0, 0, 0, 1))
+        self.states: Bool[Tensor, "tail state unit"] = functional.pad(before, (0, 0, 0, 1))
 
-    def tails(self, rows: Tensor, sources: Tensor, heads: Tensor) -> list[Tail]:
-        worth = self.worth[rows, heads] * self.weights[rows, sources, heads, None]
-        chosen = zip(rows.tolist(), sources.tolist(), heads.tolist(), worth, strict=True)
+    def tails(self, rows: Tensor, sources: Tensor, units: Tensor) -> list[Tail]:
+        covectors = self.covectors[rows, units] * self.weights[rows, sources, units, None]
+        chosen = zip(rows.tolist(), sources.tolist(), units.tolist(), covectors, strict=True)
         return [
-            self._shorter[row].longer(self.branch, head, source, covector)
-            for row, source, head, covector in chosen
+            self._shorter[row].longer(self._run, self.branch, unit, source, covector)
+            for row, source, unit, covector in chosen
         ]

@@ -1,30 +1,35 @@
-"""The target divided by one or two properties of a path.
+"""The target divided by one or two properties of a path, for every prompt of a run.
 
 A pass gets the keys at its far end for nothing: going forwards that is the last writer, and
 going backwards the source and its position. Every other key is a label on the streams.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
 from jaxtyping import Float
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pathsum.errors import PathsumError, check_choice
-from pathsum.frozen.branches import Branch
-from pathsum.frozen.run import FrozenRun
-from pathsum.frozen.units import INPUT, PARTS, Unit
-from pathsum.paths.automaton import Automaton
+from pathsum.linearised.branches import Branch
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.targets import exact
+from pathsum.linearised.units import INPUT, PARTS, Term, Unit
 from pathsum.paths.flow import entering, flow
-from pathsum.paths.plan import Label, Labelling, Plan, make_plan
+from pathsum.paths.patterns import EVERYTHING
+from pathsum.paths.plan import Label, Labelling, Plan
+from pathsum.paths.sets import PathSet
 from pathsum.paths.terms import check_terms
 
 KEYS = ("head", "token", "source", "order", "layer", "through", "path")
 
-Cell = Unit | int | tuple[Unit, ...]
-Terms = Iterator[tuple[Label, float]]
+# The value of one key. A position, an order and a layer are numbers.
+Part = Unit | Term | int
+Values = NDArray[np.float64]  # one for each prompt
+Shares = Iterator[tuple[Label, Values]]
 
 
 def parse_keys(by: Sequence[object]) -> tuple[str, ...]:
@@ -39,162 +44,185 @@ def parse_keys(by: Sequence[object]) -> tuple[str, ...]:
     return keys
 
 
-def split(
-    run: FrozenRun, keys: tuple[str, ...], automaton: Automaton | None, everything: Automaton
-) -> dict[tuple[Cell, ...], float]:
-    """The sum of the matching paths for each value of the keys. No automaton means all paths."""
-    if automaton is None and set(keys) <= {"head", "layer"}:
-        terms = _real_writers(run)
+def split(paths: PathSet, keys: tuple[str, ...]) -> dict[tuple[Part, ...], Values]:
+    """The sum of the paths for each value of the keys."""
+    if _is_measured(paths) and set(keys) <= {"head", "layer"}:
+        shares = _measured_writers(paths.run)
     elif keys == ("through",):
-        terms = _through(run, automaton or everything)
+        shares = _through(paths)
     else:
-        terms = _labelled(run, keys, automaton or everything)
-    table: dict[tuple[Cell, ...], float] = defaultdict(float)
-    for label, value in terms:
+        shares = _labelled(paths, keys)
+    table: dict[tuple[Part, ...], Values] = defaultdict(lambda: np.zeros(len(paths.run.cases)))
+    for label, values in shares:
         if label.through or "through" not in keys:
-            table[tuple(_cell(key, label) for key in keys)] += value
+            table[tuple(_part(key, label) for key in keys)] += values
     return table
 
 
-def last_writers(run: FrozenRun) -> dict[Unit, float]:
-    """Direct attribution: the split of all paths by head."""
-    table: dict[Unit, float] = defaultdict(float)
-    for label, value in _real_writers(run):
-        table[_writer(label)] += value
-    return table
+def last_writers(paths: PathSet) -> dict[Unit, float]:
+    """Direct attribution in the first prompt: the split by head."""
+    table = split(paths, ("head",))
+    return {unit: float(values[0]) for (unit,), values in table.items() if isinstance(unit, Unit)}
 
 
-def _writer(label: Label) -> Unit:
-    return label.writer or (label.source if label.source and label.source not in PARTS else INPUT)
+def by_source_position(paths: PathSet) -> dict[int, float]:
+    """The split by token in the first prompt."""
+    table = split(paths, ("token",))
+    return {j: float(values[0]) for (j,), values in table.items() if isinstance(j, int)}
 
 
-def _cell(key: str, label: Label) -> Cell:
+def through_each_step(paths: PathSet) -> Iterator[tuple[Branch, Float[Tensor, "prompt pos unit"]]]:
+    """What a step writes on the way forwards, times its covector on the way back."""
+    run, back = paths.run, Plan(paths.run, paths.automaton, backward=True)
+    back.cost.check("A split by through", "Use a simpler pattern or a shorter prompt.")
+    if _is_measured(paths):
+        for crossing in flow(back):
+            for branch in crossing.leg.stage.steps:
+                mixed = run.measured[branch].mixed(run.everywhere)
+                yield branch, (mixed * crossing.handed[branch].inner[0]).sum(-1)
+        return
+    written = {
+        branch: ([crossing.leg.after[stream] for stream in streams], mixed)
+        for crossing in flow(Plan(run, paths.automaton))
+        for branch, (streams, mixed) in crossing.handed.items()
+        if branch in crossing.leg.stage.steps
+    }
+    for crossing in flow(back):
+        for branch in filter(written.__contains__, crossing.leg.stage.steps):
+            keys, mixed = written.pop(branch)
+            streams = crossing.before[[crossing.leg.before.index(key) for key in keys]]
+            yield branch, (mixed * branch.write_transposed(streams, run.everywhere)).sum((0, -1))
+
+
+def _is_measured(paths: PathSet) -> bool:
+    """With no pattern to keep to, the forward pass already holds what each unit wrote."""
+    return paths.pattern is EVERYTHING and bool(paths.run.measured)
+
+
+def _part(key: str, label: Label) -> Part:
     source = label.source or INPUT
     whole = INPUT if source in PARTS else source
-    writer = _writer(label)
-    cells: dict[str, Cell] = {
-        "head": writer,
-        "layer": writer.layer,
-        "token": label.position or 0,
-        "source": source,
-        "order": label.order,
-        "through": label.through or INPUT,
-        "path": (whole, *label.steps),
-    }
-    return cells[key]
+    match key:
+        case "head":
+            return label.writer or whole
+        case "layer":
+            return (label.writer or whole).layer
+        case "token":
+            return label.position or 0
+        case "source":
+            return source
+        case "order":
+            return label.order
+        case "through":
+            return label.through or INPUT
+    return Term((whole, *label.steps))
 
 
-def _labelled(run: FrozenRun, keys: tuple[str, ...], automaton: Automaton) -> Terms:
+class _ByKeys(Labelling):
+    def __init__(self, keys: tuple[str, ...], *, backward: bool) -> None:
+        self.keys, self.backward = keys, backward
+        self.by_unit = "path" in keys or "through" in keys or (backward and "head" in keys)
+
+    def begin(self, source: Unit) -> Label:
+        return Label(source if "path" in self.keys and source not in PARTS else None)
+
+    def carry(self, label: Label, unit: Unit) -> Label:
+        if self.backward and label.writer is None:
+            if "head" in self.keys:
+                return label._replace(writer=unit)
+            if "layer" in self.keys:
+                return label._replace(writer=Unit("layer", unit.layer))
+        return label
+
+    def step(self, label: Label, unit: Unit) -> Iterable[Label]:
+        label = self.carry(label, unit)
+        if "order" in self.keys and unit.kind == "head":
+            label = label._replace(order=label.order + 1)
+        if "path" in self.keys:
+            steps = (unit, *label.steps) if self.backward else (*label.steps, unit)
+            label = label._replace(steps=steps)
+        if "through" in self.keys and label.through is None:
+            return label._replace(through=unit), label
+        return (label,)
+
+
+def _labelled(paths: PathSet, keys: tuple[str, ...]) -> Shares:
     backward = "token" in keys or "source" in keys
-    labelling = Labelling(
-        lambda source: Label(source if "path" in keys and source not in PARTS else None),
-        partial(_advance, keys, backward),
-    )
-    planner = partial(make_plan, run, labelling=labelling, backward=backward)
-    plan = planner(automaton)
+    plan = Plan(paths.run, paths.automaton, _ByKeys(keys, backward=backward), backward=backward)
     if "path" in keys:
-        check_terms(plan, planner)
+        check_terms(paths, plan)
     plan.cost.check(f"A split by {','.join(keys)}", "Use one key at a time, or a shorter prompt.")
     return _sources(plan, by_position="token" in keys) if backward else _writers(plan)
 
 
-def _advance(
-    keys: tuple[str, ...], backward: bool, label: Label, unit: Unit, carried: bool
-) -> Iterator[Label]:
-    if backward and label.writer is None and ("head" in keys or "layer" in keys):
-        label = label._replace(writer=unit if "head" in keys else Unit("layer", unit.layer))
-    if not carried:
-        if "order" in keys and unit.kind == "head":
-            label = label._replace(order=label.order + 1)
-        if "path" in keys:
-            label = label._replace(steps=(unit, *label.steps) if backward else (*label.steps, unit))
-        if "through" in keys and label.through is None:
-            yield label._replace(through=unit)
-    yield label
-
-
-def _sources(plan: Plan, *, by_position: bool) -> Terms:
-    """Backwards: what each source is worth to the streams that reach it."""
+def _sources(plan: Plan, *, by_position: bool) -> Shares:
+    """Backwards: each source, times the covectors of the streams that reach it."""
     run = plan.run
-    worth: dict[Label, Tensor] = {}
+    sums: dict[Label, Tensor] = defaultdict(lambda: run.zeros(len(run.cases), run.length))
     for crossing in flow(plan):
-        leg = crossing.leg
-        for source, stream in leg.entries:
-            state, label = leg.before[stream]
-            vectors = entering(plan, source, state)
-            label = label._replace(source=source.unit)
-            values = (
-                run.zeros(1) if vectors is None else (crossing.before[stream] * vectors).sum(-1)
-            )
-            worth[label] = worth.get(label, run.zeros(run.length)) + values
-    seen = int(run.target.positions.max()) + 1
-    for label, values in worth.items():
+        for source, stream in crossing.leg.entries:
+            state, label = crossing.leg.before[stream]
+            vectors = entering(plan, source, state, run.everywhere)
+            values = 0 if vectors is None else (crossing.before[stream] * vectors).sum(-1)
+            sums[label._replace(source=source.unit)] += values
+    visible = run.positions[: int(run.target.rows.max()) + 1]
+    for label, by_row in sums.items():
         if by_position:
-            for position, value in enumerate(values[:seen].tolist()):
-                yield label._replace(position=position), value
+            for position, shares in zip(visible, _values(by_row.T), strict=False):
+                yield label._replace(position=position), shares
         else:
-            yield label, float(values.sum())
+            yield label, _values(by_row.sum(1))
 
 
-def _writers(plan: Plan) -> Terms:
+def _writers(plan: Plan) -> Shares:
     """Forwards: what each unit and source adds directly to the streams that match."""
     run, accepts = plan.run, plan.automaton.accepts
-    at = run.target.positions
     for crossing in flow(plan):
         leg = crossing.leg
-        for (branch, streams, mixed), moves in zip(
-            crossing.handed, filter(None, leg.moves), strict=True
-        ):
-            values = dict(zip(streams, _direct(run, branch, mixed[:, at]).tolist(), strict=True))
-            for stream, head in dict.fromkeys((move.after, move.head) for move in moves):
-                state, label = leg.after[stream]
-                if accepts[state]:
-                    yield label._replace(writer=branch.units[head]), values[stream][head]
+        for branch, (streams, mixed) in crossing.handed.items():
+            direct = _direct(run, branch, mixed[:, :, run.target.rows])
+            values = dict(zip(streams, direct, strict=True))
+            for numbers, pairs in leg.moves[branch].items():
+                for stream in dict.fromkeys(taker for _, taker in pairs):
+                    state, label = leg.after[stream]
+                    for number in numbers if accepts[state] else ():
+                        yield label._replace(writer=branch.units[number]), values[stream][number]
         for source, stream in leg.entries:
             state, label = leg.after[stream]
             if accepts[state]:
-                vectors = entering(plan, source, state)
-                value = _read(run, None if vectors is None else vectors[at])
-                yield label._replace(source=source.unit), value
+                vectors = entering(plan, source, state, run.read)
+                yield label._replace(source=source.unit), _read(run, vectors)
 
 
-def _real_writers(run: FrozenRun) -> Terms:
-    """With no pattern to keep to, the real run already holds what each unit wrote."""
-    at = run.target.positions
+def _measured_writers(run: LinearRun) -> Shares:
     for stage in run.stages:
         for branch in stage.branches:
-            values = _direct(run, branch, branch.real_mixed(at)).tolist()
-            for unit, value in zip(branch.units, values, strict=True):
-                yield Label(writer=unit), value
+            direct = _direct(run, branch, run.measured[branch].mixed(run.read))
+            for unit, values in zip(branch.units, direct, strict=True):
+                yield Label(writer=unit), values
         for source in stage.sources:
-            yield Label(source=source.unit), _read(run, source.vectors(at))
+            yield Label(source=source.unit), _read(run, source.vectors(run.read))
 
 
-def _through(run: FrozenRun, automaton: Automaton) -> Terms:
-    """What a step writes on the way forwards, times what that is worth on the way back."""
-    ahead, back = (make_plan(run, automaton, backward=backward) for backward in (False, True))
-    ahead.cost.check("A split by through", "Use a simpler pattern or a shorter prompt.")
-    written = {
-        branch: ([crossing.leg.after[stream] for stream in streams], mixed)
-        for crossing in flow(ahead)
-        for branch, streams, mixed in crossing.handed
-        if not branch.carried
-    }
-    for crossing in flow(back):
-        for branch in filter(written.__contains__, crossing.leg.stage.branches):
-            keys, mixed = written.pop(branch)
-            streams = crossing.before[[crossing.leg.before.index(key) for key in keys]]
-            values = (mixed * branch.write_transposed(streams)).sum((0, 1, 3)).tolist()
-            for unit, value in zip(branch.units, values, strict=True):
-                yield Label(through=unit), value
+def _through(paths: PathSet) -> Shares:
+    for branch, by_row in through_each_step(paths):
+        for unit, values in zip(branch.units, _values(by_row.sum(1).T), strict=True):
+            yield Label(through=unit), values
 
 
 def _direct(
-    run: FrozenRun, branch: Branch, mixed: Float[Tensor, "*batch read head r"]
-) -> Float[Tensor, "*batch head"]:
-    worth = branch.write_transposed(run.target.covectors, run.target.positions)
-    return torch.einsum("...phr,phr->...h", mixed, worth)
+    run: LinearRun, branch: Branch, mixed: Float[Tensor, "*batch prompt read unit r"]
+) -> Values:
+    """What each unit adds straight to the target, as [..., unit, prompt]."""
+    covectors = branch.write_transposed(run.target.covectors, run.read)
+    return _values(torch.einsum("...piur,piur->...up", mixed, covectors))
 
 
-def _read(run: FrozenRun, vectors: Float[Tensor, "#read d"] | None) -> float:
-    return 0.0 if vectors is None else float((vectors * run.target.covectors).sum())
+def _read(run: LinearRun, vectors: Float[Tensor, "prompt read d"] | None) -> Values:
+    if vectors is None:
+        return np.zeros(len(run.cases))
+    return _values((vectors * run.target.covectors).sum((1, 2)))
+
+
+def _values(tensor: Tensor) -> Values:
+    return exact(tensor).numpy()

@@ -1,6 +1,7 @@
 """The two ends of a path: tails, which lead to the target, and inputs, which have taken no step.
 
-A tail is worth one covector at one position, so following it back costs a single row.
+A tail's value is one covector at one position, so following it back costs a single row.
+All of this is for the first prompt of a run.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,93 +10,108 @@ from dataclasses import dataclass
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pathsum.frozen.branches import Branch
-from pathsum.frozen.run import FrozenRun, Stage
-from pathsum.frozen.units import INPUT, PARTS, Node, Unit
-from pathsum.model.linear import EVERYWHERE, At
+from pathsum.linearised.branches import Branch
+from pathsum.linearised.mixing import Pulled
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.stages import Source, Stage, Walk
+from pathsum.linearised.units import INPUT, Node, Path, Unit
+from pathsum.model.maps import At
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Tail:
-    """The last steps of a path, the first of which reads `position`.
+    """The last steps of a path. The first of them is a branch's unit, and it reads this `row`.
 
-    `worth` is a covector on that step's values. With no steps, it is the target's own.
+    `covector` acts on what that unit reads. With no steps, it is the target's own.
     """
 
     steps: tuple[Node, ...]
-    position: int
-    branch: Branch | None
-    worth: Tensor
+    row: int
+    covector: Tensor
+    branch: Branch | None = None
+    unit: int = 0
 
-    @property
-    def head(self) -> int:
-        """Which of the branch's units the first step is."""
-        return max(self.steps[0].unit.head, 0) if self.steps else 0
+    def longer(self, run: LinearRun, branch: Branch, unit: int, row: int, g: Tensor) -> "Tail":
+        return Tail((run.node(branch.units[unit], self.row), *self.steps), row, g, branch, unit)
 
-    def longer(self, branch: Branch, head: int, source: int, worth: Float[Tensor, "r"]) -> "Tail":
-        return Tail((Node(branch.units[head], self.position), *self.steps), source, branch, worth)
+    def from_source(self, run: LinearRun, source: Unit) -> Path:
+        return Path((run.node(source, self.row), *self.steps))
 
 
 @dataclass(frozen=True)
 class Level:
-    """The tails that can go on at a stage, and what the stream after that stage is worth to each."""
+    """The tails that can go on at a stage, and their covectors on the stream after that stage."""
 
     stage: Stage
     tails: list[int]
-    positions: Int[Tensor, "tail"]
+    at: At
     covectors: Float[Tensor, "tail d"]
 
+    def pull(self, branch: Branch) -> Pulled:
+        """The covectors on what each unit of a step reads, at each position."""
+        return branch.mixing.pull(branch.write_transposed(self.covectors, self.at), self.at)
 
-def roots(run: FrozenRun) -> list[Tail]:
-    ends = zip(run.target.positions.tolist(), run.target.covectors, strict=True)
-    return [Tail((), position, None, covector) for position, covector in ends]
+    def value_of(self, source: Source) -> Float[Tensor, "tail"] | None:
+        vectors = source.vectors(self.at)
+        return None if vectors is None else (self.covectors * vectors).sum(-1)
 
 
-def descend(run: FrozenRun, tails: Sequence[Tail]) -> Iterator[Level]:
+def roots(run: LinearRun) -> list[Tail]:
+    ends = zip(run.target.rows.tolist(), run.target.covectors[0], strict=True)
+    return [Tail((), row, covector) for row, covector in ends]
+
+
+def descend(run: LinearRun, tails: Sequence[Tail]) -> Iterator[Level]:
     """Carry the tails back along the wire to the first stage, all together."""
     waiting: dict[Branch | None, list[int]] = {}
     for index, tail in enumerate(tails):
         waiting.setdefault(tail.branch, []).append(index)
-    positions = run.index([tail.position for tail in tails])
-    covectors = run.zeros(len(tails), run.trace.weights.width)
+    rows = run.index([tail.row for tail in tails])
+    covectors = run.zeros(len(tails), run.width)
     active = waiting.get(None, [])
     for index in active:
-        covectors[index] = tails[index].worth
+        covectors[index] = tails[index].covector
     for stage in reversed(run.stages):
         if active:
-            g, at = covectors[active], positions[active]
+            g, at = covectors[active], run.at(rows[active])
             yield Level(stage, active, at, g)
-            for branch in stage.branches:
-                if branch.carried:
-                    worth = branch.write_transposed(g, at)
-                    covectors[active] += branch.values_transposed(worth, at)
-        for branch in stage.branches:
+            if wire := stage.wire:
+                covectors[active] += wire.read_transposed(wire.write_transposed(g, at), at)
+        for branch in stage.steps:
             if joining := waiting.get(branch):
                 inner = run.zeros(len(joining), len(branch.units), branch.width)
                 for row, index in enumerate(joining):
-                    inner[row, tails[index].head] = tails[index].worth
-                covectors[joining] = branch.values_transposed(inner, positions[joining])
+                    inner[row, tails[index].unit] = tails[index].covector
+                covectors[joining] = branch.read_transposed(inner, run.at(rows[joining]))
                 active = active + joining
 
 
-def inputs(
-    run: FrozenRun, parts: Sequence[Unit], at: At = EVERYWHERE
-) -> dict[Branch | None, Tensor]:
-    """The values that each branch reads from input that has taken no step: [part, pos, head, r].
+class Inputs(Walk[None]):
+    """What each step reads, at some rows, of the gathered sources that have taken no step yet.
 
-    Under None is what the target reads, as one head that is as wide as the stream.
+    Under None is what the target reads, as one unit that is as wide as the stream.
     """
-    x = run.zeros(len(parts), *run.trace.embeddings[at].shape)
-    found: dict[Branch | None, Tensor] = {}
-    for stage in run.stages:
-        entered = x
-        for branch in stage.branches:
-            if branch.carried:
-                x = x + branch.write(branch.values(entered, at), at)
-            else:
-                found[branch] = branch.values(entered, at)
-        for source in stage.sources:
-            if source.unit in PARTS and (vectors := source.vectors(at)) is not None:
-                x[parts.index(INPUT if INPUT in parts else source.unit)] += vectors
-    found[None] = x.unsqueeze(-2)
-    return found
+
+    def __init__(
+        self, run: LinearRun, sources: Sequence[Unit], rows: Int[Tensor, "some"] | None = None
+    ) -> None:
+        self.sources, self.at = sources, run.at() if rows is None else run.at(rows)
+        self.x = run.zeros(len(sources), run.length if rows is None else len(rows), run.width)
+        self.seen: dict[Branch | None, Float[Tensor, "source pos unit r"]] = {}
+        self.walk(run.stages)
+        self.seen[None] = self.x.unsqueeze(-2)
+
+    def read(self, branch: Branch) -> None:
+        self.seen[branch] = branch.read(self.x, self.at)
+
+    def carry(self, wire: Branch) -> None:
+        self.x += wire.write(wire.read(self.x, self.at), self.at)
+
+    def write(self, branch: Branch, read: None) -> None:
+        pass
+
+    def enter(self, source: Source) -> None:
+        unit = source.unit if source.unit in self.sources else INPUT
+        if source.gathered and unit in self.sources:
+            vectors = source.vectors(self.at)
+            self.x[self.sources.index(unit)] += 0 if vectors is None else vectors

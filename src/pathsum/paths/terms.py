@@ -4,60 +4,66 @@ Each term starts at the tokens (or, in view source, at an MLP). The paper has no
 biases, so what they add is gathered in three more terms.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 
 from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.frozen.run import FrozenRun
-from pathsum.frozen.units import BIAS, POSITION, Unit
-from pathsum.paths.automaton import Automaton, compile_pattern
+from pathsum.linearised.units import BIAS, POSITION, Term, Unit
+from pathsum.paths.automaton import compile_pattern
 from pathsum.paths.flow import final_streams
 from pathsum.paths.parser import parse
-from pathsum.paths.plan import MOST_STREAMS, Label, Labelling, Plan, make_plan
+from pathsum.paths.plan import MOST_STREAMS, Label, Labelling, Plan
+from pathsum.paths.sets import PathSet
 
-# Stands for one step or more, in the term that gathers what positions add through them.
-SOME_STEPS = Unit("steps")
+# Any number of steps. It ends the terms that gather what positions and biases add.
+ANY_STEPS = Unit("...")
 
 
-def terms(run: FrozenRun, automaton: Automaton) -> dict[tuple[Unit, ...], Float[Tensor, "read d"]]:
+class _ByTerm(Labelling):
+    by_unit = True
+
+    def __init__(self, any_step: Unit) -> None:
+        self.any_step = any_step
+
+    def begin(self, source: Unit) -> Label:
+        return Label(source, steps=(ANY_STEPS,) if source == BIAS else ())
+
+    def step(self, label: Label, unit: Unit) -> Iterable[Label]:
+        if label.source == BIAS:
+            return (label,)
+        steps = (self.any_step, ANY_STEPS) if label.source == POSITION else (*label.steps, unit)
+        return (label._replace(steps=steps),)
+
+
+def terms(paths: PathSet) -> dict[Term, Float[Tensor, "prompt read d"]]:
     """What each term adds to the stream where the target is read."""
-
-    def planner(automaton: Automaton) -> Plan:
-        return make_plan(run, automaton, Labelling(Label, _advance), backward=False)
-
-    plan = planner(automaton)
-    check_terms(plan, planner)
-    found: dict[tuple[Unit, ...], Tensor] = {}
-    streams = final_streams(plan)[:, run.target.positions]
+    plan = Plan(paths.run, paths.automaton, _ByTerm(Unit(_any_step(paths))))
+    check_terms(paths, plan)
+    found: dict[Term, Tensor] = {}
+    streams = final_streams(plan)[:, :, paths.run.target.rows]
     for (_, label), vectors in zip(plan.legs[-1].after, streams, strict=True):
-        term = (label.source or BIAS, *label.steps)
+        term = Term((label.source or BIAS, *label.steps))
         found[term] = found[term] + vectors if term in found else vectors
     return found
 
 
-def check_terms(plan: Plan, planner: Callable[[Automaton], Plan]) -> None:
+def check_terms(paths: PathSet, plan: Plan) -> None:
     """Refuse a listing of terms that cannot fit, and name the highest order that would."""
     if plan.cost.fits:
         return
-    run = plan.run
-    step = "(head|mlp)" if any(branch.units[0].kind == "mlp" for branch in run.steps) else "head"
     advice = "Use `explain` for the largest paths, or `sum` for a family of them."
     for order in (2, 1):
-        pattern = f"input > {step}{{0,{order}}}"
-        if planner(compile_pattern(parse(pattern), run)).cost.fits:
-            advice = f'Those that match "{pattern}" would fit: pass it as --matching. {advice}'
+        pattern = f"input > {_any_step(paths)}{{0,{order}}}"
+        automaton = compile_pattern(parse(pattern), plan.run)
+        if Plan(plan.run, automaton, plan.labelling, backward=plan.backward).cost.fits:
+            advice = f'Those that match "{pattern}" would fit: pass it as `matching=`. {advice}'
             break
-    if len(plan.legs) < len(run.stages):
+    if not plan.complete:
         raise PathsumError(f"There are over {MOST_STREAMS:,} terms, too many to list. {advice}")
     plan.cost.check("Listing every term", advice)
 
 
-def _advance(label: Label, unit: Unit, carried: bool) -> Iterator[Label]:
-    if carried or label.source == BIAS:
-        yield label
-    else:
-        yield label._replace(
-            steps=(SOME_STEPS,) if label.source == POSITION else (*label.steps, unit)
-        )
+def _any_step(paths: PathSet) -> str:
+    return "(head|mlp)" if any(branch.units.kind == "mlp" for branch in paths.run.steps) else "head"

@@ -6,13 +6,16 @@ largest is shown next, and what is left of each family stays together as its oth
 """
 
 import heapq
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
 import torch
+from torch import Tensor
 
-from pathsum.frozen.run import FrozenRun
-from pathsum.frozen.units import INPUT, PARTS, Node, Unit, spell
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.units import INPUT, PARTS, Node, Path, Unit
 from pathsum.paths.tails import Level, Tail, descend, roots
 
 MOST_FAMILIES = 200
@@ -24,6 +27,7 @@ class Family:
 
     value: float
     tail: Tail | None = None
+    position: int = 0  # that the tail reads
     source: Unit | None = None
     members: list["Family"] | None = None  # the largest, once it has been opened
     size: int = 0  # how many members it has in all
@@ -34,8 +38,8 @@ class Family:
         if self.tail is None:
             return "..."
         if self.source:
-            return spell((Node(self.source, self.tail.position), *self.tail.steps))
-        return f"...@{self.tail.position} > {spell(self.tail.steps)}"
+            return str(Path((Node(self.source, self.position), *self.tail.steps)))
+        return f"...@{self.position} > {Path(self.tail.steps)}"
 
     @property
     def has_others(self) -> bool:
@@ -51,7 +55,7 @@ class Family:
         return f"not ({shown})" if self.tail is None else f"{self.pattern} and not ({shown})"
 
 
-def grow(run: FrozenRun, all_paths: float, most: int) -> Family:
+def grow(run: LinearRun, all_paths: float, most: int) -> Family:
     """The family of all paths, divided into at most `most` families."""
     root = Family(all_paths)
     closed = [root]
@@ -62,7 +66,7 @@ def grow(run: FrozenRun, all_paths: float, most: int) -> Family:
     return root
 
 
-def show_more(run: FrozenRun, family: Family, more: int) -> None:
+def show_more(run: LinearRun, family: Family, more: int) -> None:
     """Show that many more of a family's members."""
     wanted = len(family.shown) + more
     if family.source is None and len(family.members or ()) < min(wanted, family.size or wanted):
@@ -75,7 +79,7 @@ def show_more(run: FrozenRun, family: Family, more: int) -> None:
 def _key(member: Family) -> object:
     """The same before and after a member is opened and found to be one path."""
     tail = member.tail
-    return tail and (tail.steps, tail.position, member.source if member.size == 0 else None)
+    return tail and (tail.steps, tail.row, member.source if member.size == 0 else None)
 
 
 def _choose(root: Family, most: int) -> list[Family]:
@@ -103,7 +107,7 @@ def _choose(root: Family, most: int) -> list[Family]:
     return shown
 
 
-def _open(run: FrozenRun, families: list[Family], most: int) -> None:
+def _open(run: LinearRun, families: list[Family], most: int) -> None:
     tails: list[Tail] = []
     owners: list[Family] = []
     for family in families:
@@ -111,54 +115,49 @@ def _open(run: FrozenRun, families: list[Family], most: int) -> None:
         tails += own
         owners += [family] * len(own)
     members: dict[Family, list[Family]] = {family: [] for family in families}
-    from_input = run.zeros(len(tails))
+    from_sources: dict[Unit, Tensor] = {}
     for level in descend(run, tails):
         for source in level.stage.sources:
-            vectors = source.vectors(level.positions)
-            if vectors is None:
-                continue
-            values = (level.covectors * vectors).sum(-1)
-            if source.unit in PARTS:
-                from_input[level.tails] += values
-                continue
-            for index, value in zip(level.tails, values.tolist(), strict=True):
-                members[owners[index]].append(Family(value, tails[index], source.unit, []))
-                owners[index].size += 1
-        _add_longer(level, tails, owners, members, most)
-    for tail, owner, value in zip(tails, owners, from_input.tolist(), strict=True):
-        members[owner].append(Family(value, tail, INPUT, []))
-        owner.size += 1
+            if (values := level.value_of(source)) is not None:
+                unit = INPUT if source.unit in PARTS else source.unit
+                # A tail that the source does not reach keeps a NaN.
+                sums = from_sources.setdefault(unit, run.zeros(len(tails)) + torch.nan)
+                sums[level.tails] = sums[level.tails].nan_to_num() + values
+        for index, size, found in _longer(run, level, tails, most):
+            owners[index].size += size
+            members[owners[index]] += found
+    for unit, sums in from_sources.items():
+        for tail, owner, value in zip(tails, owners, sums.tolist(), strict=True):
+            if not math.isnan(value):
+                members[owner].append(Family(value, tail, run.positions[tail.row], unit, []))
+                owner.size += 1
     for family, found in members.items():
         family.members = sorted(found, key=lambda member: -abs(member.value))[:most]
-        if family.size == 1 and family.tail:
-            family.source, family.members = INPUT, []
+        if family.size == 1 and family.tail and found[0].source:
+            family.source, family.members = found[0].source, []
 
 
-def _add_longer(
-    level: Level,
-    tails: list[Tail],
-    owners: list[Family],
-    members: dict[Family, list[Family]],
-    most: int,
-) -> None:
-    for branch in level.stage.branches:
-        if branch.carried:
-            continue
-        worth = branch.write_transposed(level.covectors, level.positions)
-        weights = branch.pattern(level.positions)
-        values = torch.einsum("nhr,jhr,hnj->njh", worth, branch.real_values(), weights)
-        heads = len(branch.units)
-        for row, index in enumerate(level.tails):
+def _longer(
+    run: LinearRun, level: Level, tails: list[Tail], most: int
+) -> Iterator[tuple[int, int, list[Family]]]:
+    """For each tail and step: how many families are one step longer, and the largest of them."""
+    for branch in level.stage.steps:
+        weights, covectors = level.pull(branch)
+        read = run.measured[branch].read(run.at())
+        values = torch.einsum("nur,jur->nju", covectors, read) * weights
+        reaches = run.index(branch.mixing.reaches).repeat_interleave(branch.units.count)
+        for n, index in enumerate(level.tails):
             tail = tails[index]
-            first = max(0, tail.position + 1 - branch.reach)
-            within = values[row, first : tail.position + 1].flatten()
-            owners[index].size += len(within)
-            chosen = within.abs().topk(min(most, len(within))).indices
-            sources, units = first + chosen // heads, chosen % heads
-            covectors = worth[row, units] * weights[units, row, sources, None]
+            back = torch.arange(tail.row, -1, -1, device=run.device)
+            rows, units = (back[:, None] < reaches).nonzero().T
+            chosen = values[n, rows, units].abs().topk(min(most, len(rows))).indices
+            size, rows, units = len(rows), rows[chosen], units[chosen]
+            pulled = covectors[n, units] * weights[n, rows, units, None]
             found = zip(
-                sources.tolist(), units.tolist(), covectors, within[chosen].tolist(), strict=True
+                values[n, rows, units].tolist(), units.tolist(), rows.tolist(), pulled, strict=True
             )
-            for source, head, covector, value in found:
-                longer = tail.longer(branch, head, source, covector)
-                members[owners[index]].append(Family(value, longer))
+            families = [
+                Family(value, tail.longer(run, branch, unit, row, g), run.positions[row])
+                for value, unit, row, g in found
+            ]
+            yield index, size, families

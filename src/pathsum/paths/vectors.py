@@ -5,41 +5,56 @@ from collections.abc import Sequence
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.frozen.run import FrozenRun
-from pathsum.frozen.units import INPUT, PARTS, Node
+from pathsum.linearised.branches import Branch
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.stages import Source, Walk
+from pathsum.linearised.units import INPUT, PARTS, Path
 
 
-def path_vectors(
-    run: FrozenRun, paths: Sequence[tuple[Node, ...]]
-) -> tuple[Float[Tensor, "path d"], Float[Tensor, "path"]]:
-    """Each path's vector, and its weight: the product of the attention on its way. One row each."""
-    x, weights = run.zeros(len(paths), run.trace.weights.width), run.zeros(len(paths)) + 1
-    at, taken = run.index([path[0].position for path in paths]), [1] * len(paths)
-    for stage in run.stages:
-        entered, were = x.clone(), at.clone()
-        for branch in sorted(stage.branches, key=lambda branch: not branch.carried):
-            if branch.carried:
-                x += branch.write(branch.values(entered, were), were)
-                continue
-            rows = [
-                n for n, p in enumerate(paths) if p[taken[n] :] and p[taken[n]].unit in branch.units
-            ]
-            if not rows:
-                continue
-            steps = [paths[n][taken[n]] for n in rows]
-            heads = run.index([branch.units.index(step.unit) for step in steps])
-            to, own = run.index([step.position for step in steps]), run.index(range(len(rows)))
-            attention = branch.pattern(to)[heads, own, were[rows]]
-            mixed = run.zeros(len(rows), len(branch.units), branch.width)
-            mixed[own, heads] = (
-                branch.values(entered[rows], were[rows])[own, heads] * attention[:, None]
-            )
-            x[rows], at[rows] = branch.write(mixed, to), to
-            weights[rows] *= attention
-            taken = [count + (n in rows) for n, count in enumerate(taken)]
-        for source in stage.sources:
-            names = (source.unit, INPUT) if source.unit in PARTS else (source.unit,)
-            rows = [n for n, path in enumerate(paths) if taken[n] == 1 and path[0].unit in names]
-            if rows and (vectors := source.vectors(at[rows])) is not None:
-                x[rows] += vectors
-    return x, weights
+class PathVectors(Walk[Tensor]):
+    """One row for each path: its vector, and its weight, the product of the attention on its way."""
+
+    def __init__(self, run: LinearRun, paths: Sequence[Path]) -> None:
+        self.run, self.paths = run, paths
+        self.vectors: Float[Tensor, "path d"] = run.zeros(len(paths), run.width)
+        self.weights: Float[Tensor, "path"] = run.zeros(len(paths)) + 1
+        self._rows = run.index([run.positions.index(path[0].position) for path in paths])
+        self._ahead = [list(path[1:]) for path in paths]
+        self.walk(run.stages)
+
+    def read(self, branch: Branch) -> Tensor:
+        taking = self._taking(branch)
+        if not taking:
+            return self.vectors[:0]
+        return branch.read(self.vectors[taking], self.run.at(self._rows[taking]))
+
+    def carry(self, wire: Branch) -> None:
+        at = self.run.at(self._rows)
+        self.vectors += wire.write(wire.read(self.vectors, at), at)
+
+    def write(self, branch: Branch, read: Tensor) -> None:
+        if not len(read):
+            return
+        run, taking = self.run, self._taking(branch)
+        steps = [self._ahead[n].pop(0) for n in taking]
+        units = run.index([branch.units.index(step.unit) for step in steps])
+        sources, own = self._rows[taking], run.index(range(len(taking)))
+        rows = run.index([run.positions.index(step.position) for step in steps])
+        alone = run.zeros(len(taking), run.length, *read.shape[1:])
+        alone[own, sources, units] = read[own, units]
+        mixed = branch.mixing.forward(alone, run.at().prompts)[own, rows]
+        self.weights[taking] *= branch.mixing.pull(read, run.at(rows)).weights[own, sources, units]
+        self.vectors[taking], self._rows[taking] = branch.write(mixed, run.at(rows)), rows
+
+    def enter(self, source: Source) -> None:
+        names = (source.unit, INPUT) if source.unit in PARTS else (source.unit,)
+        starting = [
+            n
+            for n, path in enumerate(self.paths)
+            if path[0].unit in names and len(self._ahead[n]) == len(path) - 1
+        ]
+        if starting and (vectors := source.vectors(self.run.at(self._rows[starting]))) is not None:
+            self.vectors[starting] += vectors
+
+    def _taking(self, branch: Branch) -> list[int]:
+        return [n for n, ahead in enumerate(self._ahead) if ahead and ahead[0].unit in branch.units]

@@ -1,1 +1,30 @@
-"""Answers as rows and facts, and as tables that a person can read."""
+"""Results drawn as text, HTML and figures. Nothing here computes: it reads a result's facts."""
+
+# Each of these says how some kinds of result become blocks.
+from pathsum.report import (
+    anatomy,
+    attention,
+    experiments,
+    families,
+    frozen,
+    largest,
+    models,
+    runs,
+    splits,
+    tables,
+)
+from pathsum.report.lines import blocks_of
+
+__all__ = [
+    "anatomy",
+    "attention",
+    "blocks_of",
+    "experiments",
+    "families",
+    "frozen",
+    "largest",
+    "models",
+    "runs",
+    "splits",
+    "tables",
+]

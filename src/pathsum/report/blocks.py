@@ -1,6 +1,6 @@
 """What an answer looks like, whatever it is shown on: lines of text and tables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,6 +41,14 @@ def heading(text: str) -> Line:
 
 def note(text: str) -> Line:
     return Line(text, "note")
+
+
+def reworded(blocks: Iterable[Block], reword: Callable[[str], str]) -> Iterator[Block]:
+    for block in blocks:
+        if isinstance(block, Line) and isinstance(block.text, str):
+            yield Line(reword(block.text), block.style)
+        else:
+            yield block
 
 
 def cell_text(cell: Cell) -> str:

@@ -1,4 +1,4 @@
-"""A result in other forms: HTML, a data frame, a figure or a file."""
+"""A result in other forms: text, HTML, a data frame, a figure or a file."""
 
 import json
 import os
@@ -6,11 +6,17 @@ import warnings
 from html import escape
 from typing import Any
 
+from pathsum.answers.result import Result
 from pathsum.errors import need_extra
 from pathsum.files import FIGURES, check_output, replacing
 from pathsum.report.figures import draw
 from pathsum.report.html import as_html
-from pathsum.report.result import Result, blocks_of
+from pathsum.report.lines import blocks_of
+from pathsum.report.terminal import as_text
+
+
+def text(result: Result) -> str:
+    return as_text(blocks_of(result))
 
 
 def notebook_html(result: Result) -> str:

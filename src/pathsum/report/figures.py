@@ -1,6 +1,5 @@
 """Results as figures for papers. matplotlib is an extra, and its global state is left alone."""
 
-import re
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from itertools import pairwise
@@ -8,10 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from pathsum.answers.experiments import FoundCircuit
+from pathsum.answers.heads import Composition, Heads
+from pathsum.answers.importance import Importance
+from pathsum.answers.largest import Top
+from pathsum.answers.means import Revisions
+from pathsum.answers.result import Result, Row
 from pathsum.errors import PathsumError, check_choice, need_extra
-from pathsum.frozen.units import unit_named
-from pathsum.report.flow import flow_layout
-from pathsum.report.result import Result, Row
+from pathsum.linearised.units import LOGITS, Unit
+from pathsum.report.ribbons import ribbon_layout
 from pathsum.text import quote, visible
 
 # Blue and vermilion stay apart under every common kind of colour blindness.
@@ -24,13 +28,13 @@ Axes = Any
 
 def draw(result: Result, kind: str | None) -> Any:
     """The first kind that suits the result, unless one is named."""
-    heads = sum(bool(_head(row.name)) for row in result)
-    suited: dict[str, tuple[bool, Callable[[Any, Result], None]]] = {
-        "flow": (hasattr(result, "proven"), _flow),
-        "circuit": (hasattr(result, "edges"), _circuit),
-        "revisions": (hasattr(result, "revisions"), _revisions),
-        "composition": (all("earlier" in row for row in result), _composition),
-        "loss": (all("gain" in row and "order" in row for row in result), _loss),
+    heads = sum(_head(row) is not None for row in result)
+    suited: dict[str, tuple[bool, Callable[[Any, Any], None]]] = {
+        "flow": (isinstance(result, Top), _ribbons),
+        "circuit": (isinstance(result, FoundCircuit), _circuit),
+        "revisions": (isinstance(result, Revisions), _revisions),
+        "composition": (isinstance(result, Composition), _composition),
+        "loss": (isinstance(result, Importance) and result._by_order, _loss),
         "heads": (heads > _BARS or (heads > 0 and kind == "heads"), _heads),
         "bars": (True, _bars),
     }
@@ -46,15 +50,14 @@ def draw(result: Result, kind: str | None) -> Any:
     return figure
 
 
-def _flow(figure: Any, result: Result) -> None:
-    rest = result.matched - sum(row.value for row in result)
-    flow = flow_layout(result.rows, list(map(quote, result.tokens)), rest)
+def _ribbons(figure: Any, result: Top) -> None:
+    layout = ribbon_layout(result, list(map(quote, result.tokens)))
     # A pixel of the layout is a point, so that a line's width is its ribbon's.
     figure.set_layout_engine("none")
-    figure.set_size_inches(flow["width"] / 72, flow["height"] / 72)
-    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, flow["width"]), ylim=(flow["height"], 0))
+    figure.set_size_inches(layout["width"] / 72, layout["height"] / 72)
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(0, layout["width"]), ylim=(layout["height"], 0))
     axes.set_axis_off()
-    left, sea, others = flow["left"], flow["sea"], flow["rest"]
+    left, sea, others = layout["left"], layout["sea"], layout["rest"]
 
     def box(x: float, y: float, width: float, height: float, colour: str, **more: Any) -> None:
         axes.fill_between([x, x + width], y, y + height, color=colour, linewidth=0, **more)
@@ -62,26 +65,26 @@ def _flow(figure: Any, result: Result) -> None:
     def text(x: float, y: float, words: str, side: str = "left", **more: Any) -> None:
         axes.text(x, y, words, ha=side, va="center", **{"size": 12} | more)
 
-    for index, band in enumerate(flow["bands"]):
+    for index, band in enumerate(layout["bands"]):
         box(0, band["y"], sea["x"], band["height"], "white" if index % 2 else "#f4f6f8")
         text(left - 8, band["y"] + band["height"] / 2, band["label"], "right")
         if band["position"] is not None:
             text(4, band["y"] + band["height"] / 2, str(band["position"]), color=QUIET, size=10)
-    for column in flow["columns"]:
+    for column in layout["columns"]:
         text(column["x"], 16, column["label"], "center", color=QUIET)
-    for ribbon in flow["ribbons"]:
+    for ribbon in layout["ribbons"]:
         colour = UP if ribbon["value"] > 0 else DOWN
         style = {"linewidth": ribbon["width"], "alpha": 0.55, "solid_capstyle": "butt"}
         axes.plot(*_curve(ribbon["points"]), color=colour, **style)
     halo = [import_module("matplotlib.patheffects").withStroke(linewidth=3, foreground="white")]
-    for stop in flow["stops"]:
+    for stop in layout["stops"]:
         box(stop["x"] - 2, stop["y"], 4, max(stop["height"], 1), "black", zorder=3)
         if stop["name"] != "token":
             middle = stop["y"] + stop["height"] / 2
             text(stop["x"] + 5, middle, stop["name"], size=11, path_effects=halo)
     top = others["y"] - others["width"] / 2
     box(left, top, sea["x"] - left, others["width"], QUIET, alpha=0.25)
-    text(left - 8, others["y"], f"all others {rest:+.3f}", "right")
+    text(left - 8, others["y"], f"all others {others['value']:+.3f}", "right")
     box(sea["x"], sea["y"], 6, sea["height"], "black", zorder=3)
     text(sea["x"] + 10, sea["y"] + sea["height"] / 2, f"sum\n{result.matched:+.3f}")
 
@@ -99,7 +102,7 @@ def _bars(figure: Any, result: Result) -> None:
 
 
 def _heads(figure: Any, result: Result) -> None:
-    cells = {place: row.value for row in result if (place := _head(row.name))}
+    cells = {place: row.value for row in result if (place := _head(row))}
     grid = np.full(np.max(list(cells), 0) + 1, np.nan)
     for place, value in cells.items():
         grid[place] = value
@@ -110,11 +113,11 @@ def _heads(figure: Any, result: Result) -> None:
     )
     image = axes.imshow(grid, cmap=colours, vmin=-largest, vmax=largest, aspect="auto")
     axes.set(xticks=range(grid.shape[1]), yticks=range(len(grid)))
-    figure.colorbar(image, label=getattr(result, "sort", "value"))
+    figure.colorbar(image, label=result.sort if isinstance(result, Heads) else "value")
 
 
-def _composition(figure: Any, result: Result) -> None:
-    names = sorted({r[end] for r in result for end in ("earlier", "later")}, key=unit_named)
+def _composition(figure: Any, result: Composition) -> None:
+    names = list(map(str, sorted({end.whole for row in result for end in row._item})))
     kinds = [kind for kind in "QKV" if any(row.kind == kind for row in result)]
     index = {name: place for place, name in enumerate(names)}
     figure.set_size_inches(1 + 4 * len(kinds), 4.2)
@@ -132,7 +135,7 @@ def _composition(figure: Any, result: Result) -> None:
     figure.colorbar(image, label="score less baseline")
 
 
-def _loss(figure: Any, result: Result) -> None:
+def _loss(figure: Any, result: Importance) -> None:
     axes = _plain(figure.add_subplot(xlabel="highest order kept", ylabel="loss (nats)"))
     losses = [result.baseline, *(row.value for row in result)]
     axes.plot(losses, "o-", color=UP)
@@ -141,7 +144,7 @@ def _loss(figure: Any, result: Result) -> None:
     axes.legend(frameon=False)
 
 
-def _revisions(figure: Any, result: Result) -> None:
+def _revisions(figure: Any, result: Revisions) -> None:
     axes = _plain(figure.add_subplot(xlabel="revision", ylabel="share of all paths"))
     tables = [{(row.question, row.name): row.value for row in one} for one in result.results]
     wholes = [one.total - one.constant or np.nan for one in result.results]
@@ -152,18 +155,16 @@ def _revisions(figure: Any, result: Result) -> None:
     axes.legend(frameon=False)
 
 
-def _circuit(figure: Any, result: Result) -> None:
+def _circuit(figure: Any, result: FoundCircuit) -> None:
     edges = result.edges[:_EDGES]
-    levels: dict[float, list[str]] = {}
-    for name in dict.fromkeys(end for edge in edges for end in (edge.sender, edge.receiver)):
-        layer = re.match(r"[LM](\d+)", name)
-        depth = int(layer[1]) + (name[0] == "M") / 2 if layer else -1 if name == "input" else np.inf
-        levels.setdefault(depth, []).append(name)
+    levels: dict[tuple[float, bool], list[Unit]] = {}
+    for unit in dict.fromkeys(end.whole for edge in edges for end in edge._item):
+        levels.setdefault((np.inf, True) if unit == LOGITS else unit.depth, []).append(unit)
     # Levels are staggered, so that an edge seldom passes behind a node that it has no part in.
     places = {
-        name: ((n + 0.5) / len(names) + (y * 0.37 % 1 - 0.5) * 0.7 / len(names), y)
+        str(unit): ((n + 0.5) / len(names) + (y * 0.37 % 1 - 0.5) * 0.7 / len(names), y)
         for y, (_, names) in enumerate(sorted(levels.items()))
-        for n, name in enumerate(names)
+        for n, unit in enumerate(names)
     }
     figure.set_size_inches(7, 1.2 + 0.5 * len(levels))
     axes = figure.add_subplot(xlim=(0, 1))
@@ -205,6 +206,6 @@ def _label(row: Row) -> str:
     return visible(row.name)[:60] + (f" {quote(token)}" if isinstance(token, str) else "")
 
 
-def _head(name: str) -> tuple[int, int] | None:
-    match = re.fullmatch(r"L(\d+)H(\d+)(@[^ ]*)?", name)
-    return (int(match[1]), int(match[2])) if match else None
+def _head(row: Row) -> tuple[int, int] | None:
+    unit = row._unit
+    return (unit.layer, unit.head) if unit and unit.kind == "head" else None

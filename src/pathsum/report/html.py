@@ -1,6 +1,6 @@
 """Blocks as HTML, for notebooks and the page. All text is escaped, and no script is needed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 
 from pathsum.report.blocks import Block, Cell, Line, Table, cell_text, is_numeric
@@ -11,7 +11,7 @@ _WRAPPER = '<div class="tex2jax_ignore mathjax_ignore" style="font-variant-numer
 _STYLES = {"plain": "", "heading": "font-weight:600;margin-top:1em", "note": "opacity:.7"}
 
 
-def as_html(blocks: Sequence[Block]) -> str:
+def as_html(blocks: Iterable[Block]) -> str:
     parts = (_table(block) if isinstance(block, Table) else _line(block) for block in blocks)
     return f"{_WRAPPER}{''.join(parts)}</div>"
 

@@ -1,92 +1,46 @@
-"""The largest paths, and the one-screen explanation that is built on them."""
+"""The largest paths, and the one-screen explanation."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from pathsum.frozen.units import Node, spell
-from pathsum.paths.bounds import Moments
-from pathsum.paths.search import Found, choose_bounds, largest
-from pathsum.paths.sums import path_sum
+from pathsum.answers.largest import Explanation, Top
+from pathsum.answers.pieces import Pieces
+from pathsum.linearised.units import Path
 from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
-from pathsum.report.result import Result, Row
-from pathsum.report.splits import first_position_groups, token_rows
-from pathsum.report.subject import Matching, Subject, totals
-from pathsum.text import big_number, plural
+from pathsum.report.lines import blocks_of, closing, opening, place, token_line, totals
+from pathsum.text import big_number, quote
 
 _TOKENS_SHOWN = 5
 
 
-def top(subject: Subject, k: int, prove: bool | None, matching: Matching | None) -> Result:
-    rows, facts = _search(subject, k, prove, matching)
-
-    def show(result: Result) -> Iterator[Block]:
-        yield from subject.opening(result)
-        yield from _paths(subject, result)
-        yield from subject.closing(result)
-
-    return Result(rows, facts, show)
+@blocks_of.register
+def _top(result: Top) -> Iterator[Block]:
+    yield from opening(result)
+    yield from _paths(result)
+    yield from closing(result)
 
 
-def explain(subject: Subject, k: int, prove: bool | None, matching: Matching | None) -> Result:
-    rows, facts = _search(subject, k, prove, matching)
-    sources = token_rows(subject, matching)
-    facts["by_token"] = {"rows": sources, "groups": first_position_groups(subject, sources)}
-
-    def show(result: Result) -> Iterator[Block]:
-        yield from subject.opening(result)
-        yield from _sources(subject, result)
-        yield from _paths(subject, result)
-        yield from subject.closing(result)
-
-    return Result(rows, facts, show)
+@blocks_of.register
+def _explanation(result: Explanation) -> Iterator[Block]:
+    yield from opening(result)
+    yield from _sources(result)
+    yield from _paths(result)
+    yield from closing(result)
 
 
-def path_row(subject: Subject, found: Found) -> Row:
-    return Row(
-        spell(found.path),
-        found.value,
-        nodes=[{"name": str(unit), "position": position} for unit, position in found.path],
-        words=path_words(subject, found.path),
-        parts={str(part): value for part, value in found.parts.items()},
+@blocks_of.register
+def _pieces(result: Pieces) -> Iterator[Block]:
+    yield token_line(result.tokens)
+    lines: list[list[Cell]] = [[row.value, f"{row.position}:{quote(row.name)}"] for row in result]
+    yield Table(["total", "token of the answer"], lines, [[result.total, "all of them"]])
+    for row, one in zip(result, result.results, strict=True):
+        yield heading(f"Token {row.position}, {quote(row.name)}")
+        yield from list(blocks_of(one))[1:]
+
+
+def _paths(result: Top) -> Iterator[Block]:
+    among = (
+        f" that match {result.matching} (in all {result.matched:+.3f})" if result.matching else ""
     )
-
-
-def path_words(subject: Subject, path: tuple[Node, ...]) -> str:
-    """The tokens that a path visits."""
-    return " > ".join(map(subject.word, dict.fromkeys(node.position for node in path)))
-
-
-def _search(
-    subject: Subject, k: int, prove: bool | None, matching: Matching | None
-) -> tuple[list[Row], dict[str, Any]]:
-    run, automaton = subject.run, matching.automaton if matching else subject.everything
-    text = matching.text if matching else None
-    proved = prove is None and (text, Moments) in subject.bounds
-    kind = Moments if proved else choose_bounds(run, automaton, prove=prove)
-    if (text, kind) not in subject.bounds:
-        subject.bounds.clear()
-        subject.bounds[text, kind] = kind(run, automaton)
-    found = largest(run, subject.bounds[text, kind], k)
-    rows = [path_row(subject, path) for path in found.paths]
-    notes = list(matching.notes if matching else ())
-    if not found.finished:
-        notes.append(
-            f"The search reached its limit after {plural(found.opened, 'tail')}, so it may well "
-            "have missed larger paths. Ask for fewer, or use another --mlp view."
-        )
-    return rows, {
-        **subject.facts(lambda: sum(row.value for row in rows), notes),
-        "matching": text,
-        "matched": lambda: path_sum(run, automaton) if matching else subject.all_paths,
-        "count": lambda: matching.count if matching else subject.path_count,
-        "proven": found.proven,
-    }
-
-
-def _paths(subject: Subject, result: Result) -> Iterator[Block]:
-    among = f" that match {result.matching}" if result.matching else ""
-    if result.matching:
-        among += f" (in all {result.matched:+.3f})"
     yield heading(f"The largest {len(result):,} of the {big_number(result.count)} paths{among}")
     # A model with no position embedding or biases would only get columns of zeros.
     parts = [part for part in ("position", "bias") if any(row.parts.get(part) for row in result)]
@@ -97,40 +51,39 @@ def _paths(subject: Subject, result: Result) -> Iterator[Block]:
     ]
     yield Table(["value", "path", "tokens", *parts], lines, totals(result, "all other paths"))
     if result.rows:
-        yield Line(f"The first: {_sentence(subject, result[0].nodes)}.")
+        yield Line(f"The first: {_sentence(result._words, result[0]._item)}.")
     if result.proven:
         yield note("Proven: no larger path was missed.")
     else:
-        yield note("That no larger path was missed is an estimate. --prove proves it.")
+        yield note("That no larger path was missed is an estimate. `prove=True` proves it.")
 
 
-def _sources(subject: Subject, result: Result) -> Iterator[Block]:
+def _sources(result: Explanation) -> Iterator[Block]:
     rows = sorted(result.by_token["rows"], key=lambda row: -abs(row.value))
     shown = rows if len(rows) <= _TOKENS_SHOWN + 1 else rows[:_TOKENS_SHOWN]
-    lines: list[list[Cell]] = [[r.value, f"{r.position}:{subject.word(r.position)}"] for r in shown]
+    lines: list[list[Cell]] = [[row.value, place(result, row.position)] for row in shown]
     if others := rows[len(shown) :]:
         lines.append([sum(row.value for row in others), f"the other {len(others)} tokens"])
     groups = result.by_token["groups"]
     footer: list[list[Cell]] = []
     if groups and rows[0].position == 0:
         footer = [[groups[1].value, "all but position 0, where idle heads rest"]]
-    yield heading(
-        "What each source token adds" + " along the matching paths" * bool(result.matching)
-    )
+    along = " along the matching paths" if result.matching else ""
+    yield heading(f"What each source token adds{along}")
     yield Table(["value", "token"], lines, footer)
 
 
-def _sentence(subject: Subject, nodes: list[dict[str, Any]]) -> str:
-    source, *steps = nodes
-    clauses = [subject.word(source["position"])]
-    if source["name"].startswith("M"):
-        clauses[0] = f"what the MLP of layer {source['name'][1:]} wrote at {clauses[0]}"
-    here = source["position"]
-    for step in steps:
-        layer, _, head = step["name"][1:].partition("H")
-        unit = f"head {head} of layer {layer}" if head else f"the MLP of layer {layer}"
-        moved = f"is moved to {subject.word(step['position'])} by {unit}"
-        clauses.append((f"passes through {unit}" if step["position"] == here else moved) + ",")
-        here = step["position"]
+def _sentence(words: list[str], path: Path) -> str:
+    (source, here), *steps = path
+    clauses = [words[here]]
+    if source.kind == "mlp":
+        clauses = [f"what the MLP of layer {source.layer} wrote at {words[here]}"]
+    for step, position in steps:
+        unit = f"head {step.head}" if step.kind == "head" else "the MLP"
+        if position == here:
+            clauses.append(f"passes through {unit} of layer {step.layer},")
+        else:
+            clauses.append(f"is moved to {words[position]} by {unit} of layer {step.layer},")
+        here = position
     ending = "and from there reaches the target" if steps else "reaches the target directly"
     return " ".join([*clauses, ending])

@@ -1,7 +1,7 @@
 """Blocks as text for a terminal. Nothing in them is ever read as markup or as an escape code."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich import box
 from rich.cells import cell_len
@@ -19,7 +19,7 @@ _STYLES = {"plain": "", "heading": "bold", "note": "dim"}
 _RULES = box.Box("    \n    \n -- \n    \n -- \n    \n    \n    \n", ascii=True)
 
 
-def show(blocks: Sequence[Block]) -> None:
+def show(blocks: Iterable[Block]) -> None:
     console = Console()
     if not console.is_terminal:
         print(as_text(blocks))
@@ -28,7 +28,7 @@ def show(blocks: Sequence[Block]) -> None:
         console.print(renderable)
 
 
-def as_text(blocks: Sequence[Block]) -> str:
+def as_text(blocks: Iterable[Block]) -> str:
     text = io.StringIO()
     console = Console(file=text, width=_UNFOLDED, color_system=None, force_jupyter=False)
     for renderable in _renderables(blocks, console):
@@ -36,7 +36,7 @@ def as_text(blocks: Sequence[Block]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def _renderables(blocks: Sequence[Block], console: Console) -> Iterator[RenderableType]:
+def _renderables(blocks: Iterable[Block], console: Console) -> Iterator[RenderableType]:
     width = min(console.width, _PROSE_WIDTH)
     after_table = False
     for index, block in enumerate(blocks):
@@ -57,7 +57,7 @@ def _fill(pieces: Sequence[str], width: int) -> Iterator[str]:
         if line and cell_len(line) + 2 + cell_len(piece) > width:
             yield line
             line = ""
-        line += "  " * bool(line) + piece
+        line = f"{line}  {piece}" if line else piece
     yield line
 
 

@@ -13,8 +13,6 @@ from pathsum.model.transformer import Transformer
 from pathsum.progress import track
 from pathsum.weights.factors import factors
 
-KINDS = ("Q", "K", "V")
-
 
 def baseline(weights: Transformer) -> float:
     """The root mean square of the score between random matrices, whatever their rank."""
@@ -23,7 +21,7 @@ def baseline(weights: Transformer) -> float:
 
 def composition(
     weights: Transformer, only_layer: int | None = None
-) -> dict[tuple[int, int], Float[Tensor, "earlier kind later"]]:
+) -> dict[tuple[int, int], Float[Tensor, "earlier port later"]]:
     """The scores between the heads of each pair of layers, or of the pairs with one layer in them."""
     writers: list[Tensor] = []
     scores = {}

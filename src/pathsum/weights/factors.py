@@ -7,8 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.model.attention import Attention, Shaping
-from pathsum.model.linear import FrozenNorm, Linear, Norm
+from pathsum.model.attention import Attention
+from pathsum.model.linear import FrozenNorm, Norm
 from pathsum.model.transformer import Transformer
 
 _TOKENS_AT_ONCE = 2048
@@ -26,24 +26,19 @@ class Factors(NamedTuple):
 def factors(weights: Transformer, layer: int) -> Factors:
     attention = weights.blocks[layer].attention
 
-    def reader(linear: Linear, after: Norm) -> Tensor:
+    def reader(port: str) -> Tensor:
+        linear, after = attention.ports[port]
         matrix = undivided(attention.norm, weights).transpose(linear.weight.to(weights.dtype).T).T
-        shaped = Shaping(undivided(after, weights), None).forward(matrix)
-        return attention.by_head(shaped).transpose(0, 1)
+        return attention.by_head(undivided(after, weights).forward(matrix)).transpose(0, 1)
 
     output = undivided(attention.out_norm, weights).forward(attention.output_by_head(weights.dtype))
     # If every reader centres the stream, a write's mean is never seen.
     output = weights.final_norm.centred(output)
-    return Factors(
-        reader(attention.query, attention.query_norm) * attention.scale,
-        reader(attention.key, attention.key_norm),
-        reader(attention.value, Norm()),
-        output,
-    )
+    return Factors(reader("Q") * attention.scale, reader("K"), reader("V"), output)
 
 
 def undivided(norm: Norm, weights: Transformer) -> FrozenNorm:
-    one = torch.ones(1, dtype=weights.dtype, device=weights.device)
+    one = torch.ones(1, 1, dtype=weights.dtype, device=weights.device)
     return FrozenNorm(norm, None if norm.eps is None else one)
 
 

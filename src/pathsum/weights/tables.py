@@ -14,10 +14,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.frozen.units import Unit
-from pathsum.model.attention import Attention, find_shaping
+from pathsum.linearised.units import Unit
+from pathsum.model.attention import Attention, finish_port
+from pathsum.model.forward import feed_forward
 from pathsum.model.linear import Norm
-from pathsum.model.transformer import Transformer, feed_forward
+from pathsum.model.transformer import Transformer
 from pathsum.progress import track
 from pathsum.weights.factors import attending_to_itself, factors, over_tokens, unembedded
 from pathsum.weights.low_rank import LowRank
@@ -69,12 +70,12 @@ class Tables:
         if head.head in dict(attention.given):
             raise PathsumError(f"{head} has a given pattern, so it has no QK table.")
         query, key, _, _ = factors(self.weights, head.layer)
-        queries = self._scorers(head, query, attention.query_norm, embedding, divisors)
+        queries = self._scorers(head, query, "Q", embedding, divisors)
         if earlier:
             values, output = self._moved(earlier, embedding, divisors)
             keys = values @ (output @ key[head.head])
         else:
-            keys = self._scorers(head, key, attention.key_norm, embedding, divisors)
+            keys = self._scorers(head, key, "K", embedding, divisors)
         if attention.rotary:
             turns = _turns(attention, queries, distance + 1)
             queries, keys = queries @ turns[distance], keys @ turns[0]
@@ -93,20 +94,20 @@ class Tables:
         return values, written
 
     def _scorers(
-        self, head: Unit, matrices: Tensor, norm: Norm, embedding: str | None, divisors: bool
+        self, head: Unit, matrices: Tensor, port: str, embedding: str | None, divisors: bool
     ) -> Float[Tensor, "token r"]:
         """Queries or keys. Under a QK norm the token's own divisor is that norm's."""
+        attention = self.weights.blocks[head.layer].attention
+        linear, norm = attention.ports[port]
         if not divisors or norm.eps is None:
             return self._seen(head, matrices[head.head], embedding, divisors)
-        attention = self.weights.blocks[head.layer].attention
-        linear = attention.query if norm is attention.query_norm else attention.key
 
         def normed(x: Tensor) -> Tensor:
             projected = linear.forward(attention.norm.freeze(x).forward(x))
-            shaping = find_shaping(attention, int(linear is attention.key), projected)
-            return attention.by_head(shaping.forward(projected))[:, head.head]
+            _, after = finish_port(attention, port, projected)
+            return attention.by_head(after.held.forward(projected))[:, head.head]
 
-        scale = attention.scale if linear is attention.query else 1.0
+        scale = attention.scale if port == "Q" else 1.0
         return self._each(embedding or default_embedding(self.weights, head.layer), normed) * scale
 
     def _seen(
@@ -140,4 +141,6 @@ class Tables:
 
 def _turns(attention: Attention, like: Tensor, length: int) -> Float[Tensor, "pos r r"]:
     identity = torch.diag(like.new_ones(attention.head_width))[:, None].expand(-1, length, -1)
-    return (attention.rotary.turn(identity) if attention.rotary else identity).transpose(0, 1)
+    return (attention.rotary.turn(identity, length) if attention.rotary else identity).transpose(
+        0, 1
+    )

@@ -1,0 +1,100 @@
+"""The facts that results share: about the model, about one prompt, and about its target."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from pathsum.answers.logits import TokenRow, logits_of, predictions
+from pathsum.answers.result import AnyRow, Result
+from pathsum.circuits.margins import SIDES
+from pathsum.linearised.run import LinearRun
+from pathsum.model.loading import Loaded
+from pathsum.paths.sets import PathSet
+
+
+class AboutModel(Result[AnyRow]):
+    def __init__(self, model: Loaded, rows: Iterable[AnyRow], notes: Sequence[str] = ()) -> None:
+        super().__init__(rows)
+        self.model = model.name
+        self.revision = model.revision
+        self.notes = [*model.notes, *notes]
+
+
+class AboutPrompt(AboutModel[AnyRow]):
+    def __init__(self, run: LinearRun, rows: Iterable[AnyRow], notes: Sequence[str] = ()) -> None:
+        super().__init__(run.model, rows, [*run.case.notes, *notes])
+        self.tokens = list(run.case.tokens)
+        self.mlp = run.case.view
+        self._words = run.case.words
+
+
+class AboutTarget(AboutPrompt[AnyRow]):
+    """total = constant + the rows + rest + error."""
+
+    def __init__(self, paths: PathSet, rows: Iterable[AnyRow], notes: Sequence[str] = ()) -> None:
+        run = paths.run
+        super().__init__(run, rows, [*paths.notes, *notes])
+        self.position = position_of(run)
+        self.target = target_words(run)
+        self.total = float(run.target.totals)
+        if (capped := _capped(run)) is not None:
+            self.capped = capped
+        self.constant = float(run.target.constants)
+        self._paths = paths
+        self._has_mlps = run.model.weights.has_mlps
+
+    @cached_property
+    def prediction(self) -> TokenRow:
+        run = self._paths.run
+        return predictions(run, logits_of(run, self.position), 1)[0]
+
+    @cached_property
+    def rest(self) -> float | None:
+        return float(self._paths.all.sums) - self._listed()
+
+    @cached_property
+    def error(self) -> float:
+        return self.total - self.constant - float(self._paths.all.sums)
+
+    def _listed(self) -> float:
+        """The sum of the paths that are in the rows."""
+        return sum(row.value for row in self.rows)
+
+
+def position_of(run: LinearRun) -> int:
+    return run.target.attending.to if run.target.attending else run.case.position
+
+
+def target_words(run: LinearRun) -> str:
+    case, words = run.case, run.case.words
+    if run.target.attending:
+        head, to, source, _ = run.target.attending
+        return (
+            f"the margin of {head.whole} at {to}:{words[to]} for {source}:{words[source]}, on the "
+            f"{SIDES[head.port]} side"
+        )
+    if case.direction is not None:
+        where = "after the final norm" if case.layer is None else f"as it enters layer {case.layer}"
+        return f"a direction in the stream {where}"
+    target = logit_words(run.model, run.readout.tokens[0])
+    if case.versus:
+        return f"{target} minus {logit_words(run.model, case.versus)}"
+    return target if case.raw else f"{target} minus the mean logit"
+
+
+def logit_words(model: Loaded, tokens: Sequence[int]) -> str:
+    logit = "mean logit" if len(tokens) > 1 else "logit"
+    return f"the {logit} of {model.vocabulary.labels(tokens, 8, ', ')}"
+
+
+def _capped(run: LinearRun) -> float | None:
+    """The target after a softcap. The paths add up to its value before."""
+    case = run.case
+    if run.target.attending:
+        return run.target.attending.capped
+    if not run.model.weights.softcap or case.direction is not None:
+        return None
+    logits = logits_of(run, case.position)
+    target = float(logits[list(run.readout.tokens[0])].mean())
+    if case.versus:
+        return target - float(logits[list(case.versus)].mean())
+    return target if case.raw else target - float(logits.mean())

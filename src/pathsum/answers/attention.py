@@ -1,0 +1,46 @@
+"""An attention margin by the query's writers, by the keys' writers, and by pairs of them."""
+
+from typing import TypedDict
+
+from pathsum.answers.about import AboutPrompt
+from pathsum.answers.result import Row
+from pathsum.circuits.margins import Margin
+from pathsum.linearised.units import Unit
+
+
+class PairRow(Row):
+    query: str
+    key: str
+
+
+class Side(TypedDict):
+    rows: list[Row]
+
+
+class AttentionMargin(AboutPrompt[PairRow]):
+    def __init__(self, margin: Margin, top: int) -> None:
+        queries, keys, pairs = margin.pairs()
+        rows = []
+        for index in pairs.abs().flatten().topk(min(top, pairs.numel())).indices.tolist():
+            query, key = str(queries[index // len(keys)]), str(keys[index % len(keys)])
+            value = float(pairs.flatten()[index])
+            rows.append(PairRow(f"{query} x {key}", value, query=query, key=key))
+
+        def side(writers: list[Unit], values: list[float]) -> Side:
+            terms = [*zip(writers, values, strict=True), *margin.fixed_terms.items()]
+            return Side(rows=[Row(*term) for term in sorted(terms, key=lambda t: -abs(t[1]))])
+
+        super().__init__(margin.run, rows)
+        self.head = str(margin.head)
+        self.to = margin.to
+        self.source = margin.source
+        self.weight = margin.weight
+        self.total = margin.total
+        if margin.capped is not None:
+            self.capped = margin.capped
+        self.constant = sum(margin.fixed_terms.values(), 0.0)
+        self.rest = float(pairs.sum()) - sum(row.value for row in rows)
+        self.error = self.total - self.constant - float(pairs.sum())
+        self.query = side(queries, pairs.sum(1).tolist())
+        self.key = side(keys, pairs.sum(0).tolist())
+        self._top = top

@@ -1,0 +1,99 @@
+"""Families of paths: those that patterns describe, and those of the tree."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.answers.about import AboutTarget
+from pathsum.answers.result import Row
+from pathsum.errors import PathsumError
+from pathsum.linearised.cases import Case
+from pathsum.linearised.units import INPUT
+from pathsum.paths.patterns import Or
+from pathsum.paths.sets import PathSet
+from pathsum.paths.tree import Family, grow
+
+
+class SumRow(Row):
+    share: float | None
+    count: int
+
+
+class Sums(AboutTarget[SumRow]):
+    def __init__(self, paths: PathSet, patterns: Sequence[str]) -> None:
+        families = list(map(paths.matching, patterns))
+        # The same as the sum of all paths, to within the error, and it costs no pass.
+        whole = float(paths.run.target.totals - paths.run.target.constants)
+        rows = []
+        for family in families:
+            value = float(family.sums)
+            share = value / whole if whole else None
+            rows.append(SumRow(family.text, value, share=share, count=family.count))
+        super().__init__(paths, rows, [note for family in families for note in family.notes])
+        self._paths_listed = families
+
+    @cached_property
+    def rest(self) -> float | None:
+        rest = rest_of(self._paths_listed)
+        return None if rest is None else float(rest)
+
+    @cached_property
+    def count(self) -> int:
+        return self._paths.count
+
+
+def rest_of(families: Sequence[PathSet]) -> Float[Tensor, "prompt"] | None:
+    """The paths in none of the families. Each one fits the limits, but their union need not."""
+    first, *others = families
+    union = first.subset(Or(tuple(family.pattern for family in families))) if others else first
+    try:
+        return first.all.sums - union.sums
+    except PathsumError:
+        return None
+
+
+class FamilyRow(Row):
+    """Its name is a pattern."""
+
+    words: str
+
+
+class NestedRow(FamilyRow):
+    rows: list["NestedRow"]
+    _others: bool
+
+
+class Tree(AboutTarget[FamilyRow]):
+    def __init__(self, paths: PathSet, most: int) -> None:
+        root = nested(paths.run.case, grow(paths.run, float(paths.sums), most), None)
+        super().__init__(paths, [FamilyRow(r.name, r.value, words=r.words) for r in _leaves(root)])
+        self.tree = root
+
+
+def nested(case: Case, family: Family, parent: Family | None) -> NestedRow:
+    rows = [nested(case, member, family) for member in family.shown]
+    if family.has_others:
+        pattern = family.others_pattern
+        rows.append(NestedRow(pattern, family.others, words="others", rows=[], _others=True))
+    words = _words(case, family, parent)
+    return NestedRow(family.pattern, family.value, words=words, rows=rows, _others=False)
+
+
+def _leaves(row: NestedRow) -> Iterator[NestedRow]:
+    if not row.rows:
+        yield row
+    for member in row.rows:
+        yield from _leaves(member)
+
+
+def _words(case: Case, family: Family, parent: Family | None) -> str:
+    if family.tail is None or parent is None:
+        return "all paths"
+    token, steps = f"{case.words[family.position]} ({family.position})", family.tail.steps
+    if len(steps) == (len(parent.tail.steps) if parent.tail else 0):
+        origin = "the token" if family.source == INPUT else str(family.source)
+        return f"straight from {origin}" + ("" if parent.tail else f" at {token}")
+    way = "by way of" if parent.tail else "through"
+    return f"{way} {steps[0].unit}" + (f" from {token}" if steps[0].unit.kind == "head" else "")

@@ -1,0 +1,47 @@
+"""Tokens as rows: those that a run predicts, and those that a vector pushes up."""
+
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.answers.result import Row
+from pathsum.linearised.run import LinearRun
+from pathsum.model.tokens import Vocabulary
+
+_VECTORS_AT_ONCE = 256
+
+
+class TokenRow(Row):
+    id: int
+
+
+def top_tokens(vocabulary: Vocabulary, values: Float[Tensor, "vocab"], most: int) -> list[TokenRow]:
+    top = values[: vocabulary.size].topk(min(most, vocabulary.size))
+    pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+    return [TokenRow(vocabulary.label(token), value, id=token) for token, value in pairs]
+
+
+def logits_of(run: LinearRun, position: int) -> Float[Tensor, "vocab"]:
+    return run.trace.logits(run.at(slice(position, position + 1)))[0]
+
+
+def predictions(run: LinearRun, logits: Float[Tensor, "vocab"], most: int) -> list[TokenRow]:
+    """The likeliest tokens, with their probabilities as values."""
+    return top_tokens(run.model.vocabulary, logits.softmax(-1), most)
+
+
+def centred_logits(run: LinearRun, vectors: Float[Tensor, "term d"]) -> Float[Tensor, "term vocab"]:
+    """What each vector in the final stream adds to every logit, less the mean."""
+    normed = run.rules.norm(run.trace.end.norm).forward(vectors, run.at(run.target.rows))
+    logits = run.model.weights.unembed.forward(normed)
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def pushes(run: LinearRun, vectors: Float[Tensor, "term d"], most: int) -> list[list[TokenRow]]:
+    """The tokens that each vector pushes up most: none, unless the target is read at the logits."""
+    if not run.reads_logits:
+        return [[] for _ in vectors]
+    return [
+        [row for row in top_tokens(run.model.vocabulary, logits, most) if row.value > 0]
+        for some in vectors.split(_VECTORS_AT_ONCE)
+        for logits in centred_logits(run, some)
+    ]

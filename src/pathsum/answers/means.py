@@ -1,0 +1,129 @@
+"""Many prompts' results as means."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TypedDict
+
+from pathsum.answers.about import AboutModel
+from pathsum.answers.result import Row
+from pathsum.datasets.means import Mean
+from pathsum.datasets.store import REST, SKIPPED, SPLIT, SUM, TOP, Outcome
+from pathsum.errors import PathsumError
+from pathsum.model.loading import Loaded
+from pathsum.paths.parser import parse_heads
+
+_MOST_RECURRING = 1000
+
+
+class First(TypedDict):
+    """How the first row was read."""
+
+    line: int
+    prompt: str
+    target: str
+    versus: str
+
+
+class Skip(TypedDict):
+    line: int
+    cause: str
+
+
+class Total(TypedDict):
+    line: int
+    total: float
+
+
+class MeanRow(Row):
+    question: str
+    interval: list[float] | None
+    prompts: int
+
+
+class Tally:
+    """One revision's outcomes, in whatever order they arrive. It keeps no prompt's rows."""
+
+    def __init__(self) -> None:
+        self.commit = ""
+        self.means: dict[tuple[str, str], Mean] = defaultdict(Mean)
+        self.total, self.constant, self.error = Mean(), Mean(), 0.0
+        self.totals: list[tuple[int, float]] = []
+        self.skipped: list[tuple[int, str]] = []
+        self.first: Outcome | None = None
+
+    def add(self, outcome: Outcome) -> None:
+        self.commit = outcome.commit
+        if outcome.total is None or outcome.constant is None:
+            causes = [cause for question, cause, _ in outcome.rows if question == SKIPPED]
+            self.skipped += [(outcome.line, cause) for cause in causes]
+            return
+        self.total.add(outcome.total)
+        self.constant.add(outcome.constant)
+        self.error = max(self.error, outcome.error or 0.0, key=abs)
+        self.totals.append((outcome.line, outcome.total))
+        if self.first is None or outcome.line < self.first.line:
+            self.first = outcome
+        for question, name, value in outcome.rows:
+            self.means[question, name].add(value)
+
+
+class Means(AboutModel[MeanRow]):
+    def __init__(
+        self, model: Loaded, tally: Tally, notes: Sequence[str], view: str, by: Sequence[str]
+    ) -> None:
+        first, count = tally.first, tally.total.count
+        if first is None:
+            raise no_prompts(tally.skipped)
+        rows: dict[str, list[MeanRow]] = defaultdict(list)
+        for (question, name), mean in tally.means.items():
+            value, interval = mean.over(mean.count if question == TOP else count)
+            item = _stored_head(name) if question == SPLIT and len(by) == 1 else name
+            details = {"question": question, "interval": interval, "prompts": mean.count}
+            rows[question].append(MeanRow(item, value, **details))
+        rows[SPLIT].sort(key=lambda row: (-abs(row.value), row.name))
+        rows[TOP].sort(key=lambda row: (-row.prompts, -abs(row.value), row.name))
+        super().__init__(model, [*rows[SPLIT], *rows[SUM], *rows[TOP][:_MOST_RECURRING]], notes)
+        self.revision = tally.commit or None
+        self.mlp = view
+        self.by = list(by)
+        self.prompts = count
+        self.first = First(
+            line=first.line, prompt=first.prompt, target=first.target, versus=first.versus
+        )
+        self.total, self.interval = tally.total.over(count)
+        self.constant = tally.constant.over(count)[0]
+        self.rest = rows[REST][0].value if rows[REST] else None
+        self.error = tally.error
+        self.totals = [Total(line=line, total=total) for line, total in sorted(tally.totals)]
+        self.skipped = skips_of(tally.skipped)
+
+
+class Revisions(Means):
+    """The last revision's means, with every one's under `results`."""
+
+    def __init__(self, names: Sequence[str], results: Sequence[Means]) -> None:
+        self.__dict__.update(results[-1].__dict__)
+        self.revisions = list(names)
+        self.results = list(results)
+
+
+def skips_of(skipped: Sequence[tuple[int, str]]) -> list[Skip]:
+    return [Skip(line=line, cause=cause) for line, cause in sorted(skipped)]
+
+
+def no_prompts(skipped: Sequence[tuple[int, str]]) -> PathsumError:
+    if not skipped:
+        return PathsumError("There are no prompts. Give at least one.")
+    line, cause = min(skipped)
+    if len(skipped) == 1:
+        return PathsumError(f"The only row cannot be used. {cause}")
+    return PathsumError(f"None of the {len(skipped):,} rows can be used. Line {line}: {cause}")
+
+
+def _stored_head(name: str) -> object:
+    """A stored run holds only names, and a figure of heads needs to know which are heads."""
+    with suppress(PathsumError, ValueError):
+        (head,) = parse_heads(name)
+        return head
+    return name

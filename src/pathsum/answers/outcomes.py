@@ -1,0 +1,92 @@
+"""The rows that a run stores for each prompt of a batch, with positions aligned across prompts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pathsum.answers.families import rest_of
+from pathsum.answers.splits import Group, any_source, through_any
+from pathsum.datasets.store import REST, SPLIT, SUM, TOP
+from pathsum.linearised.cases import Case
+from pathsum.linearised.targets import exact
+from pathsum.linearised.units import PositionName
+from pathsum.paths.sets import PathSet
+from pathsum.paths.splits import split
+from pathsum.paths.terms import terms
+
+# A question and a name, and the value.
+Rows = dict[tuple[str, str], float]
+
+
+class Answered(NamedTuple):
+    error: float | None
+    rows: list[tuple[str, str, float]]
+
+
+def answer_each(
+    paths: PathSet, by: tuple[str, ...], sums: Sequence[str], top: int | None
+) -> Iterator[Answered]:
+    """A split, some sums and the largest paths. `rest` is that of the first of these."""
+    run = paths.run
+    wholes = run.target.totals - run.target.constants
+    tables: list[Rows] = [defaultdict(float) for _ in run.cases]
+    # The error costs a pass, which would double a plain split's. There, one prompt a batch has it.
+    plain = by == ("head",) and not sums and not top
+    all_paths = wholes if plain else paths.sums
+    rests: list[Tensor | None] = []
+    if by:
+        rests.append(all_paths - _split(paths, by, tables))
+    if sums:
+        families = list(map(paths.matching, sums))
+        for text, family in zip(sums, families, strict=True):
+            for rows, value in zip(tables, family.sums.tolist(), strict=True):
+                rows[SUM, text] = value
+        rests.append(None if by else rest_of(families))
+    if top:
+        rests.append(all_paths - _largest(paths, top, tables))
+    errors: list[float | None] = (wholes - all_paths).tolist()
+    if plain:
+        errors = [float(wholes[0] - paths.only(0).sums), *[None] * len(errors[1:])]
+    for prompt, (rows, error) in enumerate(zip(tables, errors, strict=True)):
+        if rests[0] is not None:
+            rows[REST, REST] = float(rests[0][prompt])
+        yield Answered(error, [(*key, value) for key, value in rows.items()])
+
+
+def _split(paths: PathSet, by: tuple[str, ...], tables: list[Rows]) -> Tensor:
+    """Adds the rows, and gives the sum of the paths in them. So does `_largest`."""
+    run, source = paths.run, any_source(paths.run)
+    if by == ("path",):
+        found = terms(paths).items()
+        sums = {(term,): exact(x * run.target.covectors).sum((1, 2)).numpy() for term, x in found}
+        groups = {Group(by, parts, source): values for parts, values in sums.items()}
+    else:
+        groups = {Group(by, parts, source): values for parts, values in split(paths, by).items()}
+    aligners = [_aligner(case) if "token" in by else None for case in run.cases]
+    for group, values in groups.items():
+        name = str(group)
+        for rows, aligner, value in zip(tables, aligners, values.tolist(), strict=True):
+            rows[SPLIT, group.spelt(aligner) if aligner else name] += value
+    if "through" in by:
+        return through_any(paths, groups)
+    return run.target.totals.new_tensor(sum(groups.values()))
+
+
+def _largest(paths: PathSet, top: int, tables: list[Rows]) -> Tensor:
+    listed = []
+    for prompt, (case, rows) in enumerate(zip(paths.run.cases, tables, strict=True)):
+        aligner, found = _aligner(case), paths.only(prompt).largest(top, prove=None).paths
+        for path, value, _ in found:
+            rows[TOP, path.spelt(aligner)] += value
+        listed.append(sum(path.value for path in found))
+    return paths.run.target.totals.new_tensor(listed)
+
+
+def _aligner(case: Case) -> PositionName:
+    """Positions by name where they have one, and else from the end. Position 0 stays itself."""
+    names: dict[int, str] = {}
+    for name, positions in case.named.items():
+        names = dict.fromkeys(positions, name) | names
+    return lambda position: names.get(position, position and position - len(case.ids))

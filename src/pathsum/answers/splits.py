@@ -1,0 +1,130 @@
+"""A split as rows."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.answers.about import AboutTarget
+from pathsum.answers.result import Row, largest_rows
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.units import INPUT, PARTS, Node, PositionName, Unit
+from pathsum.paths.patterns import EVERYTHING, And, Chain, Choice, name_of
+from pathsum.paths.sets import PathSet
+from pathsum.paths.splits import Part, split
+
+_IN_OWN_ORDER = {"token", "source", "order", "layer"}
+
+
+class Group(NamedTuple):
+    """The paths that have one value of each key. `source` stands for any source at a position."""
+
+    keys: tuple[str, ...]
+    parts: tuple[Part, ...]
+    source: Unit
+
+    @property
+    def unit(self) -> Unit | None:
+        first, *others = self.parts
+        return first if isinstance(first, Unit) and not others else None
+
+    def names(self, position_name: PositionName = str) -> list[str]:
+        names = []
+        for key, part in zip(self.keys, self.parts, strict=True):
+            if not isinstance(part, int):
+                names.append(str(part))
+            elif key == "token":
+                names.append(Node(self.source, part).spelt(position_name))
+            elif key == "order":
+                names.append(f"order {part}")
+            else:
+                names.append(f"L{part}" if part >= 0 else str(INPUT))
+        return names
+
+    def spelt(self, position_name: PositionName) -> str:
+        return ", ".join(self.names(position_name))
+
+    def __str__(self) -> str:
+        return self.spelt(str)
+
+
+class SplitRow(Row):
+    """It has the details of its split's keys."""
+
+    head: str
+    token: str
+    position: int
+    source: str
+    order: int
+    layer: int | None
+    through: str
+    path: str
+    _item: Group
+
+
+class Split(AboutTarget[SplitRow]):
+    def __init__(self, paths: PathSet, keys: tuple[str, ...], top: int | None) -> None:
+        rows = split_rows(paths, keys)
+        super().__init__(paths, largest_rows(rows, top))
+        self.by = list(keys)
+        self.matching = paths.text
+        self.groups = first_position_groups(paths.run, rows) if keys == ("token",) else []
+        self._top = top
+        self._whole = len(self.rows) == len(rows) and not paths.text and "through" not in keys
+
+    def _listed(self) -> float:
+        if "through" not in self.by:
+            return super()._listed()
+        return float(through_any(self._paths, [row._item for row in self.rows]))
+
+
+def split_rows(paths: PathSet, keys: tuple[str, ...]) -> list[SplitRow]:
+    run, source = paths.run, any_source(paths.run)
+    table = {parts: float(values[0]) for parts, values in split(paths, keys).items()}
+    if set(keys) <= _IN_OWN_ORDER:
+        ordered = sorted(table, key=lambda parts: tuple(map(_rank, parts)))
+    else:
+        ordered = sorted(table, key=lambda parts: -abs(table[parts]))
+    return [
+        SplitRow(Group(keys, parts, source), table[parts], **_details(run, keys, parts))
+        for parts in ordered
+    ]
+
+
+def through_any(paths: PathSet, groups: Iterable[Group]) -> Float[Tensor, "prompt"]:
+    """The rows of a split by through overlap, so their paths are summed again, each once."""
+    steps = dict.fromkeys(group.parts[group.keys.index("through")] for group in groups)
+    names = tuple(name_of(step) for step in steps if isinstance(step, Unit))
+    return paths.subset(And((Chain((EVERYTHING, Choice(names), EVERYTHING)), paths.pattern))).sums
+
+
+def first_position_groups(run: LinearRun, rows: Sequence[Row]) -> list[Row]:
+    """Position 0 and all the others. Heads with nothing to do attend to it, so it can loom large."""
+    if len(rows) < 2:
+        return []
+    others = sum(row.value for row in rows[1:])
+    return [Row(rows[0].name, rows[0].value), Row(f"{any_source(run)}@1..-1", others)]
+
+
+def any_source(run: LinearRun) -> Unit:
+    kinds = dict.fromkeys(INPUT.kind if unit in PARTS else unit.kind for unit in run.sources)
+    return INPUT if len(kinds) == 1 else Unit(f"({'|'.join(kinds)})")
+
+
+def _details(run: LinearRun, keys: tuple[str, ...], parts: tuple[Part, ...]) -> dict[str, Any]:
+    details: dict[str, Any] = {}
+    for key, part in zip(keys, parts, strict=True):
+        if not isinstance(part, int):
+            details[key] = str(part)
+        elif key == "token":
+            details |= {"position": part, "token": run.case.tokens[part]}
+        else:
+            details[key] = part if part >= 0 else None
+    return details
+
+
+def _rank(part: Part) -> int:
+    if isinstance(part, Unit):
+        return PARTS.index(part) if part in PARTS else len(PARTS) + part.layer
+    return part if isinstance(part, int) else 0

@@ -1,0 +1,90 @@
+"""Another token in the prompt: what the frozen run expects, beside what the real model does.
+
+The frozen run is linear, so its change is the frozen run of the change in the embedding.
+"""
+
+from dataclasses import replace
+from typing import TypedDict
+
+from pathsum.answers.about import AboutTarget
+from pathsum.answers.logits import TokenRow, logits_of, predictions
+from pathsum.answers.result import Row
+from pathsum.linearised.run import LinearRun, freeze
+from pathsum.linearised.units import PARTS, Unit
+from pathsum.paths.patterns import pattern_of
+from pathsum.paths.sets import PathSet
+from pathsum.paths.splits import last_writers
+
+_PREDICTIONS = 3
+_HEADS_WATCHED = 3
+
+
+class SwapRow(Row):
+    """Its value is from before the swap."""
+
+    frozen: float
+    real: float
+
+
+class Swapped(TypedDict):
+    position: int
+    old: str
+    new: str
+
+
+class ByPath(TypedDict):
+    rows: list[SwapRow]
+
+
+class Watched(TypedDict):
+    """Where a head looks from the position that is read."""
+
+    name: str
+    before: list[float]
+    real: list[float]
+
+
+class Swap(AboutTarget[SwapRow]):
+    def __init__(self, paths: PathSet, position: int, token: int, top: int) -> None:
+        run, case = paths.run, paths.run.case
+        ids, tokens = list(case.ids), list(case.tokens)
+        ids[position], tokens[position] = token, run.model.vocabulary.label(token)
+        other = replace(case, ids=tuple(ids), tokens=tuple(tokens), target=run.readout.tokens[0])
+        real = PathSet(freeze(run.model, [other]))
+        change = PathSet(run.fed(real.run.trace.start.input - run.trace.start.input))
+
+        before, after = last_writers(paths), last_writers(real)
+        moved = dict.fromkeys(before, 0.0) | last_writers(change)
+        writers = sorted(before, key=lambda unit: -abs(moved[unit]))
+        rows = [SwapRow(u, before[u], frozen=before[u] + moved[u], real=after[u]) for u in writers]
+        notes = []
+        if run.sources != PARTS:
+            notes.append(
+                "In view source, MLP outputs are held too, so the frozen change skips them."
+            )
+        super().__init__(paths, rows, notes)
+        self.swapped = Swapped(position=position, old=case.tokens[position], new=tokens[position])
+        self.frozen = self.total + sum(moved.values())
+        self.real = float(real.run.target.totals)
+        here = run.at(slice(case.position, case.position + 1))
+        logits = {
+            "before": logits_of(run, case.position),
+            "frozen": run.trace.logits(here, run.trace.end.input + change.stream())[0],
+            "real": logits_of(real.run, case.position),
+        }
+        self.predictions: dict[str, list[TokenRow]]
+        self.predictions = {key: predictions(run, row, _PREDICTIONS) for key, row in logits.items()}
+        self.by_path = ByPath(rows=[])
+        for path, value, _ in change.largest(top, prove=None).paths:
+            old, new = (float(each.subset(pattern_of(path)).sums) for each in (paths, real))
+            self.by_path["rows"].append(SwapRow(path, old, frozen=old + value, real=new))
+        self.attention = [
+            Watched(name=str(head), before=_attention(run, head), real=_attention(real.run, head))
+            for head in [unit for unit in writers if unit.kind == "head"][:_HEADS_WATCHED]
+        ]
+        self._top = top
+
+
+def _attention(run: LinearRun, head: Unit) -> list[float]:
+    to = run.case.position
+    return run.trace.attention[head.layer].pattern[0, head.head, to, : to + 1].tolist()

@@ -1,0 +1,189 @@
+"""Why a head looked where it did.
+
+A score is bilinear. With the keys held it is a linear target on the query's stream, and with the
+query held, on the keys' streams. A softmax ignores a shift, so what is explained is the margin:
+the score of one source less the mean score of the others, each weighted by its share of the
+attention that remains. Under a softcap, these are the scores before the cap.
+"""
+
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pathsum.errors import PathsumError
+from pathsum.linearised.branches import Branch, ToHeads
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.targets import Attending, Target
+from pathsum.linearised.units import Unit
+from pathsum.model.attention import raw_scores, softmax_inputs
+from pathsum.model.maps import At, Chain
+
+SIDES = {"Q": "query", "K": "key"}
+
+
+class Margin:
+    """One head, at the position `to`, looking at `source`, in a run of one prompt."""
+
+    def __init__(self, run: LinearRun, head: Unit, to: int, source: int) -> None:
+        self.run, self.head, self.to, self.source = run, head, to, source
+        self.trace = run.trace.attention[head.layer]
+        self.weights = self.trace.weights
+        self.visible = range(max(0, to + 1 - (self.weights.window or to + 1)), to + 1)
+        if head.head in dict(self.weights.given):
+            raise PathsumError(f"{head} has a given pattern, so it has no scores to explain.")
+        if source not in self.visible:
+            raise PathsumError(
+                f"{head} at position {to} cannot see position {source}. It reads positions "
+                f"{self.visible[0]} to {to}."
+            )
+        if len(self.visible) == 1 and self.weights.sinks is None:
+            raise PathsumError(
+                f"At position {to}, {head} has only one source, so it has no choice to explain. "
+                "Pick a later position."
+            )
+        row = slice(to, to + 1)
+        raw = raw_scores(self.weights, self.trace.queries, self.trace.keys, row)
+        self.scores: Float[Tensor, "*runs pos"] = raw[..., 0, head.head, 0, :]
+        self.inputs = softmax_inputs(self.weights, raw.clone(), row)[..., 0, head.head, 0, :]
+
+    @property
+    def weight(self) -> float:
+        return float(self.inputs.softmax(-1)[self.source])
+
+    @property
+    def total(self) -> float:
+        return float(self.scores @ self._mixture("K")) + sum(self.fixed_terms.values())
+
+    @property
+    def capped(self) -> float | None:
+        capped = self.inputs.nan_to_num(neginf=0) @ self.coefficients
+        return float(capped) if self.weights.softcap else None
+
+    @cached_property
+    def coefficients(self) -> Float[Tensor, "pos_and_sink"]:
+        """One for the source, and for each other one its negative share. Any sink comes last."""
+        others = self.inputs.clone()
+        others[self.source] = -torch.inf
+        coefficients = -others.softmax(0)
+        coefficients[self.source] = 1
+        return coefficients
+
+    @cached_property
+    def fixed_terms(self) -> dict[Unit, float]:
+        """The parts of the margin that no query or key gives."""
+        terms, mixture = {}, self._mixture("K")
+        if self.weights.slopes:
+            ahead = torch.arange(len(mixture)).to(mixture) - self.to
+            terms[Unit("ALiBi")] = self.weights.slopes[self.head.head] * float(ahead @ mixture)
+        if self.weights.sinks is not None:
+            terms[Unit("sink")] = float(self.inputs[-1] * self.coefficients[-1])
+        return terms
+
+    def target(self, port: str) -> Target:
+        """The margin as a linear function of the stream that the query or the keys read."""
+        other = self._other(port)
+        biases = sum(float(vector @ other) for vector in self._biases(port).values())
+        constant = biases * self.weights.scale + sum(self.fixed_terms.values())
+        return self._target(port, other, self.total, constant)
+
+    def pairs(self) -> tuple[list[Unit], list[Unit], Float[Tensor, "query key"]]:
+        """The margin by the query's last writer and the key's, less the fixed terms."""
+        # Whatever the view, an MLP is one writer here, with its biases.
+        run = self.run.viewed("source")
+        queries, keys = (self._by_writer(run, port) for port in SIDES)
+        products = torch.stack(list(queries.values())) @ torch.stack(list(keys.values())).T
+        return list(queries), list(keys), products * self.weights.scale
+
+    def _target(self, port: str, other: Tensor, total: float, constant: float) -> Target:
+        run, rows = self.run, self._rows(port)
+        shares = self._mixture(port)[run.positions.start :][rows, None] * self.weights.scale
+        by_head = run.zeros(len(rows), self.weights.heads, self.weights.head_width)
+        by_head[:, self.head.head] = shares * other
+        reader = Chain(run.rules.norm(self.trace.norm), run.rules.port(self.trace, port))
+        covectors = reader.transpose(by_head.flatten(-2), run.at(rows))
+        totals, constants = run.target.totals.new_tensor([[total], [constant]])
+        attending = Attending(self.head._replace(port=port), self.to, self.source, self.capped)
+        return Target(self.head.layer, rows, covectors[None], totals, constants, attending)
+
+    def _by_writer(self, run: LinearRun, port: str) -> dict[Unit, Float[Tensor, "r"]]:
+        at = run.at(self._rows(port))
+        vectors: dict[Unit, Tensor] = {}
+        for stage in (stage for stage in run.stages if stage.layer < self.head.layer):
+            for branch in stage.branches:
+                read = self._read(port, _outputs(run, branch, at), at)
+                vectors |= zip(branch.units, read, strict=True)
+            for source in stage.sources:
+                if (written := source.vectors(at)) is not None:
+                    vector = self._read(port, written, at)
+                    vectors[source.unit] = vector + vectors.get(source.unit, 0)
+        return vectors | self._biases(port)
+
+    def _read(
+        self, port: str, written: Float[Tensor, "*batch read d"], at: At
+    ) -> Float[Tensor, "*batch r"]:
+        """The part of the query, or of the mixture of keys, that comes from these vectors."""
+        linear, columns = self.weights.ports[port][0], self._columns(port)
+        projected = written.new_zeros(*written.shape[:-1], linear.weight.shape[1])
+        projected[..., columns] = Chain(self.trace.norm, linear.columns(columns)).forward(
+            written, at
+        )
+        return self._mixed(port, self.trace.ports[port].held.forward(projected, at), at)
+
+    def _biases(self, port: str) -> dict[Unit, Float[Tensor, "r"]]:
+        """What a zero stream gives, and apart from that, what shortformer positions do."""
+        at, parts = self.run.at(self._rows(port)), {}
+        matrix = Chain(self.weights.ports[port][0], self.trace.ports[port].held)
+        if (bias := Chain(self.trace.norm, matrix).offset(at)) is not None:
+            parts["bias"] = bias.expand(len(self._rows(port)), -1)
+        if self.weights.positions is not None:
+            parts["position"] = matrix.forward(
+                self.weights.positions[at.positions].to(self.scores), at
+            )
+        return {
+            Unit(f"{SIDES[port]} {name}"): self._mixed(port, wide, at)
+            for name, wide in parts.items()
+        }
+
+    def _mixed(self, port: str, wide: Float[Tensor, "*batch read _"], at: At) -> Tensor:
+        own = wide[..., None, self._columns(port)]
+        turned = ToHeads(self.weights, port, self.run.positions).turned(own, at)
+        return self._mixture(port)[at.positions] @ turned.squeeze(-2)
+
+    def _columns(self, port: str) -> slice:
+        head, width = self.head.head, self.weights.head_width
+        first = (head if port == "Q" else head // self.weights.group) * width
+        return slice(first, first + width)
+
+    def _other(self, port: str) -> Float[Tensor, "*runs r"]:
+        """What one side is multiplied by: the mixture of keys, or the query."""
+        if port == "Q":
+            return self._mixture("K") @ self.trace.keys[..., 0, self.head.head, :, :]
+        return self.trace.queries[..., 0, self.head.head, self.to, :]
+
+    def _mixture(self, port: str) -> Float[Tensor, "pos"]:
+        keys = self.coefficients[: self.scores.shape[-1]]
+        if port == "K":
+            return keys
+        query = torch.zeros_like(keys)
+        query[self.to] = 1
+        return query
+
+    def _rows(self, port: str) -> Int[Tensor, "read"]:
+        read, positions = self.visible if port == "K" else [self.to], self.run.positions
+        return self.run.index([positions.index(j) for j in read if j in positions])
+
+
+def strongest_source(run: LinearRun, head: Unit, to: int) -> int:
+    """Other than BOS, if there is another."""
+    first = int(run.case.has_bos and to > 0)
+    pattern = run.trace.attention[head.layer].pattern_rows(run.at(slice(to, to + 1)))
+    return first + int(pattern[head.head, 0, first : to + 1].argmax())
+
+
+def _outputs(run: LinearRun, branch: Branch, at: At) -> Float[Tensor, "head read d"]:
+    """What each head of a layer added to the stream, less the bias."""
+    trace, mixed = run.trace.attention[branch.units.layer], run.measured[branch].mixed(at)
+    by_head = mixed.transpose(0, 1) @ trace.weights.output_by_head(mixed.dtype)
+    return trace.out_norm.forward(by_head, at)

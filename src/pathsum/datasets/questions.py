@@ -1,0 +1,45 @@
+"""A prompt and what is asked of it, as the user gave them. Its `Case` is the same in token ids."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pathsum.errors import check_choice
+from pathsum.linearised.cases import VIEWS
+
+
+@dataclass(frozen=True)
+class Question:
+    """The fields are the arguments of `Model.expand`, and what a row of a file can add to them.
+
+    `places` names positions, by number or by text. `first_token` cuts long targets short.
+    """
+
+    prompt: Any = None
+    target: Any = None
+    versus: Any = None
+    contrast: Any = None
+    at: int | str = -1
+    mlp: str = "carry"
+    raw: bool = False
+    bos: bool = True
+    chat: bool = False
+    layer: int | None = None
+    line: int = 0
+    places: dict[str, str] = field(default_factory=dict)
+    first_token: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("view of the MLPs", self.mlp, VIEWS)
+
+    def of(self, row: "Question") -> "Question":
+        """This question, asked of a row. The row's own target, versus and contrast come first."""
+        return replace(
+            self,
+            prompt=row.prompt,
+            target=row.target or self.target,
+            versus=row.versus or self.versus,
+            contrast=self.contrast if row.contrast is None else row.contrast,
+            line=row.line,
+            places=row.places,
+            first_token=row.first_token,
+        )

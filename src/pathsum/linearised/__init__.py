@@ -1,0 +1,1 @@
+"""A run made linear: its stages, sources and targets. Nothing here knows a model family."""

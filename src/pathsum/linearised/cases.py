@@ -1,0 +1,130 @@
+"""One prompt and what is asked of it, in token ids, and the ways to name its positions."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pathsum.errors import PathsumError
+from pathsum.text import quote
+
+VIEWS = ("carry", "source", "step")
+
+
+class Named(NamedTuple):
+    """A position such as @target."""
+
+    name: str
+
+
+Span = tuple[int, int]  # both ends included
+Where = Span | Named | str  # Text is one token, or several in a row.
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """With no target and no direction, the target is the model's top prediction."""
+
+    ids: tuple[int, ...]
+    tokens: tuple[str, ...]
+    position: int
+    target: tuple[int, ...] = ()
+    versus: tuple[int, ...] = ()
+    raw: bool = False
+    direction: Tensor | None = None
+    layer: int | None = None  # where the direction is read, if not after the final norm
+    view: str = "carry"
+    contrast: tuple[int, ...] | None = None
+    has_bos: bool = False
+    line: int = 0
+    places: Mapping[str, str] = field(default_factory=dict)  # a file's own names for positions
+    notes: tuple[str, ...] = ()
+
+    @cached_property
+    def words(self) -> list[str]:
+        """The tokens as they are shown."""
+        return ["BOS"] * self.has_bos + list(map(quote, self.tokens[self.has_bos :]))
+
+    @cached_property
+    def named(self) -> dict[str, frozenset[int]]:
+        """The file's own named positions, then where the target and versus stand in the prompt."""
+        named = {name: self._place(text) for name, text in self.places.items()}
+        for name, tokens in (("target", self.target), ("versus", self.versus)):
+            found = [position for position, token in enumerate(self.ids) if (token,) == tokens]
+            for count, position in enumerate(found, 1):
+                named.setdefault(name if count == 1 else f"{name}{count}", frozenset([position]))
+        return named
+
+    def positions(self, where: Where) -> frozenset[int]:
+        """The positions that follow an @."""
+        if isinstance(where, Named):
+            if where.name not in self.named:
+                raise PathsumError(
+                    f"The prompt has no position named {where.name}. In a file, add a column "
+                    f'at_{where.name}. A token goes in quotes, as in @" Mary".'
+                )
+            return self.named[where.name]
+        if isinstance(where, str):
+            return frozenset(position for span in self._spans(where) for position in span)
+        first, last = (position_index(end, len(self.ids)) for end in where)
+        if first > last:
+            raise PathsumError(
+                f"Positions {where[0]}..{where[1]} run backwards. Put the first first."
+            )
+        return frozenset(range(first, last + 1))
+
+    def _place(self, text: str) -> frozenset[int]:
+        """A file names a position by its number, or by the text that first stands there."""
+        if re.fullmatch(r"\s*-?[0-9]{1,9}\s*", text):
+            return frozenset([position_index(int(text), len(self.ids))])
+        # A spreadsheet may have stripped its space.
+        spans = self._occurrences(text) or self._spans(" " + text.strip())
+        return frozenset(spans[0])
+
+    def _spans(self, text: str) -> list[range]:
+        if spans := self._occurrences(text):
+            return spans
+        near = [token for token in self.tokens if token.strip().lower() == text.strip().lower()]
+        near += [" " + text] if self._occurrences(" " + text) else []
+        advice = f"Did you mean {quote(near[0])}?" if near else "Give a position instead."
+        raise PathsumError(
+            f"No token of the prompt is {quote(text[:80])}, and no run of tokens. {advice}"
+        )
+
+    def _occurrences(self, text: str) -> list[range]:
+        """Each token that is this text, or if there is none, each run of tokens that spells it."""
+        if text in self.tokens:
+            return [range(n, n + 1) for n, token in enumerate(self.tokens) if token == text]
+        offsets = list(accumulate(map(len, self.tokens), initial=0))
+        joined, position_at = "".join(self.tokens), {offset: n for n, offset in enumerate(offsets)}
+        return [
+            range(n, position_at[offset + len(text)])
+            for n, offset in enumerate(offsets)
+            if text and joined.startswith(text, offset) and offset + len(text) in position_at
+        ]
+
+
+def position_index(position: object, length: int) -> int:
+    """A position counted from 0. Negative ones count from the end."""
+    if type(position) is not int or not -length <= position < length:
+        raise PathsumError(
+            f"Position {str(position)[:80]} does not exist: the prompt has positions 0 to "
+            f"{length - 1}, and -1 is the last."
+        )
+    return position % length
+
+
+def batches(cases: Sequence[Case], rows: int) -> Iterator[Sequence[Case]]:
+    """Batches of about `rows` tokens. Each has one length and one position read: none is padded."""
+    groups = defaultdict(list)
+    for case in cases:
+        groups[len(case.ids), case.position].append(case)
+    for (length, _), alike in groups.items():
+        size = max(1, rows // length)
+        for start in range(0, len(alike), size):
+            yield alike[start : start + size]

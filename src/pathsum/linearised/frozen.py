@@ -1,0 +1,113 @@
+"""The frozen run: attention patterns, norm divisors and MLP gates are held at their values.
+
+Every layer is then an affine map of the stream. Its linear part is a branch, and what it adds to
+a zero stream is a bias.
+"""
+
+from collections.abc import Callable
+
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.linearised.branches import Branch, ToHeads, mlp_branch
+from pathsum.linearised.mixing import HeldPattern
+from pathsum.linearised.stages import Linearised, Measured, Rules, Source
+from pathsum.linearised.units import BIAS, PARTS, Units
+from pathsum.model.attention import AttentionTrace
+from pathsum.model.forward import Trace
+from pathsum.model.linear import FrozenNorm
+from pathsum.model.maps import At, Chain, Map
+
+
+class Frozen(Rules):
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.positions = range(trace.start.input.shape[1])
+
+    def explained(self, x: Float[Tensor, "prompt pos n"]) -> Float[Tensor, "prompt pos n"]:
+        return x
+
+    def norm(self, norm: FrozenNorm) -> Map:
+        return norm
+
+    def port(self, trace: AttentionTrace, port: str) -> Map:
+        linear, _ = trace.weights.ports[port]
+        return Chain(linear, trace.ports[port].held, ToHeads(trace.weights, port, self.positions))
+
+    def inputs(self) -> tuple[Source, ...]:
+        start, weights = self.trace.start, self.trace.weights
+        shared = weights.embed_positions(len(self.positions)), weights.embed_norm.bias
+        parts = [None if vectors is None else vectors.expand_as(start.input) for vectors in shared]
+        return tuple(map(Source.of, PARTS, [start.norm.forward(start.input), *parts]))
+
+    def heads(self, layer: int) -> Linearised:
+        trace = self.trace.attention[layer]
+        weights, mixing = trace.weights, HeldPattern(trace)
+        reader = Chain(trace.norm, self.port(trace, "V"))
+        writer = Chain(weights.output, trace.out_norm)
+        units = Units("head", layer, weights.heads)
+
+        def value_bias(at: At) -> Tensor:
+            assert weights.value_bias is not None
+            return weights.by_head(trace.ports["V"].held.forward(weights.value_bias, at))
+
+        def mixed_bias(at: At) -> Tensor:
+            if not weights.bias_varies:
+                return value_bias(at)
+            everywhere = value_bias(At(at.prompts)).expand_as(trace.values[at.prompts])
+            return mixing.forward(everywhere, at.prompts)[..., at.positions, :, :]
+
+        def bias(at: At) -> Tensor | None:
+            if weights.bias_varies:
+                return writer.affine(mixed_bias(at).flatten(-2), at)
+            if weights.output_bias is None:
+                return trace.out_norm.offset(at)
+            return trace.out_norm.affine(weights.output_bias, at)
+
+        if weights.value_bias is None:
+            measured = Measured(lambda at: trace.values[at], lambda at: trace.mixed[at])
+        else:
+            measured = Measured(
+                lambda at: trace.values[at] - value_bias(at),
+                lambda at: trace.mixed[at] - mixed_bias(at),
+            )
+        branch = Branch(units, weights.head_width, reader, mixing, writer)
+        return Linearised(branch, (self._bias(bias),), measured)
+
+    def mlp(self, layer: int) -> Linearised:
+        trace = self.trace.mlps[layer]
+        held = Chain(trace.norm, trace.neurons.held, trace.out_norm)
+        bias = self._bias(_remembered(held.offset))
+
+        def written(at: At) -> Tensor:
+            offset = bias.vectors(at)
+            return (trace.output[at] if offset is None else trace.output[at] - offset).unsqueeze(-2)
+
+        branch = mlp_branch(layer, held, len(self.positions), self.trace.weights.width)
+        return Linearised(branch, (bias,), Measured(written, written))
+
+    def _bias(self, offset: Callable[[At], Tensor | None]) -> Source:
+        stream = self.trace.start.input
+
+        def vectors(at: At) -> Tensor | None:
+            found = offset(at)
+            return None if found is None else found.expand_as(stream[at])
+
+        return Source(BIAS, vectors)
+
+
+def _remembered(offset: Callable[[At], Tensor | None]) -> Callable[[At], Tensor | None]:
+    """An MLP's bias costs half of the MLP, so only the rows that are asked for are worked out."""
+    whole: list[Tensor | None] = []
+    last: list[tuple[At, Tensor | None]] = []
+
+    def remembered(at: At) -> Tensor | None:
+        if not whole and at.every_position and at.prompts == slice(None):
+            whole.append(offset(at))
+        if whole:
+            return whole[0] if whole[0] is None or whole[0].dim() == 1 else whole[0][at]
+        if not last or last[0][0] is not at:
+            last[:] = [(at, offset(at))]
+        return last[0][1]
+
+    return remembered

@@ -1,0 +1,155 @@
+"""The one linear run, which every exact number comes from: a batch of prompts, as linear stages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.errors import PathsumError
+from pathsum.linearised.branches import Branch
+from pathsum.linearised.cases import Case
+from pathsum.linearised.frozen import Frozen
+from pathsum.linearised.stages import Measured, Rules, Source, Stage, build_stages
+from pathsum.linearised.targets import Readout, Target, readout_of
+from pathsum.linearised.units import PARTS, Node, Unit
+from pathsum.model.forward import Trace, record
+from pathsum.model.loading import Loaded
+from pathsum.model.maps import At
+
+
+@dataclass(frozen=True, eq=False)
+class LinearRun:
+    """The stages up to where the target is read. `prompts` says which of the trace's are `cases`.
+
+    The engine counts *rows* of the stream from 0, and `positions` gives each one's position.
+    """
+
+    model: Loaded
+    cases: Sequence[Case]
+    rules: Rules
+    stages: tuple[Stage, ...]
+    measured: Mapping[Branch, Measured]
+    readout: Readout
+    target: Target
+    prompts: slice
+
+    @property
+    def case(self) -> Case:
+        """The first, which is the only one for questions that take one prompt at a time."""
+        return self.cases[0]
+
+    @property
+    def trace(self) -> Trace:
+        return self.rules.trace
+
+    @property
+    def positions(self) -> range:
+        return self.rules.positions
+
+    @property
+    def length(self) -> int:
+        return len(self.positions)
+
+    @property
+    def width(self) -> int:
+        return self.model.weights.width
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.weights.device
+
+    @property
+    def everywhere(self) -> At:
+        return At(self.prompts)
+
+    @cached_property
+    def read(self) -> At:
+        """Where the target is read."""
+        return At(self.prompts, self.target.rows)
+
+    @property
+    def reads_logits(self) -> bool:
+        return self.readout.layer is None and self.target.attending is None
+
+    def at(self, rows: slice | Tensor = slice(None)) -> At:
+        """Some rows of the first prompt, with no prompt axis."""
+        return At(self.prompts.start or 0, rows)
+
+    @cached_property
+    def steps(self) -> tuple[Branch, ...]:
+        return tuple(branch for stage in self.stages for branch in stage.steps)
+
+    @cached_property
+    def sources(self) -> tuple[Unit, ...]:
+        return tuple(dict.fromkeys(s.unit for stage in self.stages for s in stage.sources))
+
+    @cached_property
+    def row_flops(self) -> float:
+        """The arithmetic of carrying one vector through every stage."""
+        return 2.0 * sum(branch.size for stage in self.stages for branch in stage.branches)
+
+    def node(self, unit: Unit, row: int) -> Node:
+        return Node(unit, self.positions[row])
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self.trace.start.input.new_zeros(shape)
+
+    def index(self, values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+    def only(self, prompt: int) -> "LinearRun":
+        """One prompt of a whole batch."""
+        if len(self.cases) == 1:
+            return self
+        one, target = slice(prompt, prompt + 1), self.target
+        each = target.covectors[one], target.totals[one], target.constants[one]
+        target = Target(target.layer, target.rows, *each)
+        return replace(self, cases=self.cases[one], target=target, prompts=one)
+
+    def aimed_at(self, target: Target) -> "LinearRun":
+        """The same run, up to a target that is read no later."""
+        stages = tuple(stage for stage in self.stages if stage.layer < target.layer)
+        return replace(self, stages=stages, target=target)
+
+    def asking(self, case: Case) -> "LinearRun":
+        """The same run of one prompt, with another position and target token."""
+        readout = readout_of(self.model, [case], self.trace.end.output)
+        target = readout.frozen_target(self.rules)
+        return replace(self, cases=[case], readout=readout, target=target)
+
+    def viewed(self, view: str) -> "LinearRun":
+        stages, measured = build_stages(self.rules, view)
+        cases = [replace(case, view=view) for case in self.cases]
+        return replace(self, cases=cases, stages=stages, measured=measured).aimed_at(self.target)
+
+    def fed(self, embeddings: Float[Tensor, "prompt pos d"]) -> "LinearRun":
+        """The same maps with these token embeddings as the only source. Nothing of it is measured."""
+        parts = [self.rules.norm(self.trace.start.norm).forward(embeddings), None, None]
+        first = Stage(-1, sources=tuple(map(Source.of, PARTS, parts)))
+        stages = [replace(stage, sources=()) for stage in self.stages[1:]]
+        return replace(self, stages=(first, *stages), measured={})
+
+
+def freeze(model: Loaded, cases: Sequence[Case]) -> LinearRun:
+    """Run a batch of cases, which have one length and one position read, and hold the run."""
+    trace = _recorded(model, model.weights.embed_tokens([case.ids for case in cases]))
+    rules, readout = Frozen(trace), readout_of(model, cases, trace.end.output)
+    return _linear_run(model, cases, rules, readout, readout.frozen_target(rules))
+
+
+def _recorded(model: Loaded, embeddings: Float[Tensor, "*batch pos d"]) -> Trace:
+    trace = record(model.weights, embeddings)
+    if not trace.end.input.isfinite().all():
+        raise PathsumError(f"{model.name} gives numbers that are not finite. Check its weights.")
+    return trace
+
+
+def _linear_run(
+    model: Loaded, cases: Sequence[Case], rules: Rules, readout: Readout, target: Target
+) -> LinearRun:
+    stages, measured = build_stages(rules, cases[0].view)
+    run = LinearRun(model, cases, rules, stages, measured, readout, target, slice(None))
+    return run.aimed_at(target)

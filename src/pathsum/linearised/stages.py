@@ -1,0 +1,151 @@
+"""A run as a list of linear stages. Each one maps the stream x to
+
+    x + wire(x) + sum of step(x) + sum of sources
+
+so a target is a sum over paths: start at a source, and at each stage take a step or none. The wire
+is an MLP that is no step: a path's value includes every way through it or past it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.linearised.branches import Branch
+from pathsum.linearised.units import Unit
+from pathsum.model.attention import AttentionTrace
+from pathsum.model.forward import Trace
+from pathsum.model.linear import FrozenNorm
+from pathsum.model.maps import At, Map
+
+Read = TypeVar("Read")
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Vectors that enter the stream from outside. None stands for zeros."""
+
+    unit: Unit
+    vectors: Callable[[At], Tensor | None]
+
+    @classmethod
+    def of(cls, unit: Unit, vectors: Float[Tensor, "prompt pos d"] | None) -> "Source":
+        return cls(unit, lambda at: None if vectors is None else vectors[at])
+
+    @property
+    def gathered(self) -> bool:
+        """A source with no layer is all that enters under its name before a path's first step."""
+        return self.unit.layer < 0
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    layer: int
+    steps: tuple[Branch, ...] = ()
+    wire: Branch | None = None
+    sources: tuple[Source, ...] = ()
+
+    @property
+    def branches(self) -> tuple[Branch, ...]:
+        return (*self.steps, self.wire) if self.wire else self.steps
+
+
+class Measured(NamedTuple):
+    """What all paths together bring to a branch's units, before and after the mixing.
+
+    The forward pass has left these behind, so they cost no pass of their own.
+    """
+
+    read: Callable[[At], Tensor]
+    mixed: Callable[[At], Tensor]
+
+
+class Linearised(NamedTuple):
+    """A sublayer, as a branch and what enters the stream beside it."""
+
+    branch: Branch
+    sources: tuple[Source, ...]
+    measured: Measured
+
+
+class Rules(ABC):
+    """One way to make a run linear. Its stream has a row for each of these `positions`."""
+
+    trace: Trace
+    positions: range
+
+    @abstractmethod
+    def explained(self, x: Float[Tensor, "*runs prompt pos n"]) -> Float[Tensor, "prompt _ n"]:
+        """What the paths add up to, for any vectors in the trace."""
+
+    @abstractmethod
+    def norm(self, norm: FrozenNorm) -> Map: ...
+
+    @abstractmethod
+    def port(self, trace: AttentionTrace, port: str) -> Map:
+        """From the normed stream to the queries, keys or values of every head."""
+
+    @abstractmethod
+    def inputs(self) -> tuple[Source, ...]: ...
+
+    @abstractmethod
+    def heads(self, layer: int) -> Linearised: ...
+
+    @abstractmethod
+    def mlp(self, layer: int) -> Linearised: ...
+
+
+def build_stages(rules: Rules, view: str) -> tuple[tuple[Stage, ...], dict[Branch, Measured]]:
+    """The first stage holds only the inputs."""
+    measured: dict[Branch, Measured] = {}
+
+    def stages_of(layer: int) -> Iterator[Stage]:
+        heads, sources, measured[heads] = rules.heads(layer)
+        block, attention = rules.trace.weights.blocks[layer], Stage(layer, (heads,), None, sources)
+        if block.mlp is None:
+            yield attention
+        elif view == "source":
+            output = rules.explained(rules.trace.mlps[layer].output)
+            yield attention
+            yield Stage(layer, sources=(Source.of(Unit("mlp", layer), output),))
+        else:
+            mlp, more, measured[mlp] = rules.mlp(layer)
+            steps, wire = ((mlp,), None) if view == "step" else ((), mlp)
+            if block.parallel:
+                yield Stage(layer, (heads, *steps), wire, sources + more)
+            else:
+                yield attention
+                yield Stage(layer, steps, wire, more)
+
+    layers = [stage for layer in range(len(rules.trace.attention)) for stage in stages_of(layer)]
+    return (Stage(-1, sources=rules.inputs()), *layers), measured
+
+
+class Walk(ABC, Generic[Read]):
+    """Carries something forwards through the stages: vectors, their moments, or counts of paths."""
+
+    def walk(self, stages: Iterable[Stage]) -> None:
+        for stage in stages:
+            # In a parallel block, neither branch sees what the other writes.
+            read = [self.read(branch) for branch in stage.steps]
+            if stage.wire:
+                self.carry(stage.wire)
+            for branch, found in zip(stage.steps, read, strict=True):
+                self.write(branch, found)
+            for source in stage.sources:
+                self.enter(source)
+
+    @abstractmethod
+    def read(self, branch: Branch) -> Read: ...
+
+    @abstractmethod
+    def carry(self, wire: Branch) -> None: ...
+
+    @abstractmethod
+    def write(self, branch: Branch, read: Read) -> None: ...
+
+    @abstractmethod
+    def enter(self, source: Source) -> None: ...

@@ -1,0 +1,123 @@
+"""The number that is explained: anything that is linear in the run's stream."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pathsum.linearised.cases import Case
+from pathsum.linearised.stages import Rules
+from pathsum.linearised.units import Unit
+from pathsum.model.forward import Trace
+from pathsum.model.loading import Loaded
+from pathsum.model.maps import At
+from pathsum.model.transformer import Transformer
+
+
+class Attending(NamedTuple):
+    """The attention that a target explains: a head's port, at `to`, looking at `source`."""
+
+    head: Unit
+    to: int
+    source: int
+    capped: float | None  # the margin after a softcap
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """constant + the sum of covector . stream over some rows, as the stream enters a layer.
+
+    `totals` are its values in the forward pass. They and the constants are in float64 on the CPU.
+    """
+
+    layer: int
+    rows: Int[Tensor, "read"]
+    covectors: Float[Tensor, "prompt read d"]
+    totals: Float[Tensor, "prompt"]
+    constants: Float[Tensor, "prompt"]
+    attending: Attending | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Readout:
+    """Each prompt's direction . stream + offset at one position, in float64 on the CPU.
+
+    It is read after the final norm, or else as the stream enters `layer`. `tokens` are each
+    prompt's target, with the model's prediction where none was given.
+    """
+
+    position: int
+    layer: int | None
+    tokens: list[tuple[int, ...]]
+    directions: Float[Tensor, "prompt d"]
+    offsets: Float[Tensor, "prompt"]
+
+    def stream(self, trace: Trace) -> Float[Tensor, "*runs prompt pos d"]:
+        return trace.end.output if self.layer is None else trace.stream(self.layer)
+
+    def measure(
+        self, stream: Float[Tensor, "*batch prompt pos d"]
+    ) -> Float[Tensor, "*batch prompt"]:
+        return (exact(stream[..., self.position, :]) * self.directions).sum(-1) + self.offsets
+
+    def covectors(self, rules: Rules) -> tuple[int, Int[Tensor, "1"], Float[Tensor, "prompt 1 d"]]:
+        """The layer and the row where the stream is read, and the directions as it sees them."""
+        weights = rules.trace.weights
+        rows = torch.tensor([rules.positions.index(self.position)], device=weights.device)
+        covectors = self.directions.to(weights.dtype).to(weights.device)[:, None]
+        if self.layer is not None:
+            return self.layer, rows, covectors
+        norm = rules.norm(rules.trace.end.norm)
+        return len(weights.blocks), rows, norm.transpose(covectors, At(positions=rows))
+
+    def frozen_target(self, rules: Rules) -> Target:
+        constants, bias = self.offsets, rules.trace.weights.final_norm.bias
+        if self.layer is None and bias is not None:
+            constants = constants + self.directions @ exact(bias)
+        return Target(*self.covectors(rules), self.measure(self.stream(rules.trace)), constants)
+
+
+def readout_of(
+    model: Loaded, cases: Sequence[Case], normed: Float[Tensor, "prompt pos d"]
+) -> Readout:
+    """The cases' targets. The final normed stream gives the predictions, where they are needed."""
+    weights, position, layer = model.weights, cases[0].position, cases[0].layer
+    tokens = [case.target for case in cases]
+    if any(not case.target and case.direction is None for case in cases):
+        logits = weights.logits(normed[:, position])
+        predictions = logits[:, : model.vocabulary.size].argmax(-1).tolist()
+        tokens = [given or (best,) for given, best in zip(tokens, predictions, strict=True)]
+    found = [_direction(weights, case, own) for case, own in zip(cases, tokens, strict=True)]
+    directions = torch.stack([direction for direction, _ in found])
+    offsets = directions.new_tensor([offset for _, offset in found])
+    return Readout(position, layer, tokens, directions, offsets)
+
+
+def _direction(
+    weights: Transformer, case: Case, tokens: Sequence[int]
+) -> tuple[Float[Tensor, "d"], float]:
+    """The mean logit of `tokens`, less that of the versus, or else of all rows unless raw."""
+    if case.direction is not None:
+        return exact(case.direction), 0.0
+    bias = weights.unembed.bias
+
+    def mean(rows: Sequence[int]) -> tuple[Tensor, float]:
+        direction = exact(weights.unembed.weight[:, list(rows)]).mean(1)
+        return direction, 0.0 if bias is None else float(exact(bias[list(rows)]).mean())
+
+    direction, offset = mean(tokens)
+    if case.versus:
+        other, other_offset = mean(case.versus)
+        return direction - other, offset - other_offset
+    if case.raw:
+        return direction, offset
+    mean_bias = 0.0 if bias is None else float(exact(bias).mean())
+    return direction - weights.mean_unembed, offset - mean_bias
+
+
+def exact(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    # A target is often a small difference of large logits. Not every device has float64.
+    return x.cpu().double()

@@ -1,0 +1,185 @@
+"""The one forward pass. Every measured number comes from it, and hooks make every experiment.
+
+Axes: any leading ones number the experiments or the runs, and then come prompt, pos and d.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.model.attention import AttentionTrace, attend
+from pathsum.model.experts import ExpertsTrace
+from pathsum.model.linear import FrozenNorm
+from pathsum.model.maps import At
+from pathsum.model.mlp import NeuronsTrace
+from pathsum.model.transformer import Mlp, Transformer
+from pathsum.progress import track
+
+HOLDS = ("patterns", "divisors", "gates")
+
+
+class Sublayer(NamedTuple):
+    """The input, a layer's heads, its MLP, or the logits."""
+
+    kind: str
+    layer: int = -1
+
+
+EMBEDDING, UNEMBEDDING = Sublayer("input"), Sublayer("logits")
+
+
+@dataclass(frozen=True, eq=False)
+class MlpTrace:
+    weights: Mlp
+    stream: Float[Tensor, "*rows d"]
+    norm: FrozenNorm
+    neurons: NeuronsTrace | ExpertsTrace
+    out_norm: FrozenNorm
+    output: Float[Tensor, "*rows d"]
+
+
+@dataclass(frozen=True, eq=False)
+class EndTrace:
+    """From the token embeddings to the first stream, or from the last stream to its normed form."""
+
+    input: Float[Tensor, "*rows d"]
+    norm: FrozenNorm
+    output: Float[Tensor, "*rows d"]
+
+
+SublayerTrace = AttentionTrace | MlpTrace | EndTrace
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """All that a run leaves behind."""
+
+    weights: Transformer
+    start: EndTrace
+    attention: tuple[AttentionTrace, ...]
+    mlps: dict[int, MlpTrace]
+    end: EndTrace
+
+    def stream(self, layer: int) -> Float[Tensor, "*batch pos d"]:
+        """The stream that enters a layer. Before layer 0 come the token embeddings."""
+        if layer < 0:
+            return self.start.input
+        return self.attention[layer].stream if layer < len(self.attention) else self.end.input
+
+    def logits(self, at: At, stream: Tensor | None = None) -> Float[Tensor, "*rows vocab"]:
+        """The logits of this run, or of another last stream under its divisors."""
+        if stream is None:
+            return self.weights.logits(self.end.output[..., *at, :])
+        return self.weights.logits(self.end.norm.affine(stream[at], at))
+
+
+class Hooks:
+    """What an experiment changes or watches. These change nothing."""
+
+    def read(self, sublayer: Sublayer, stream: Tensor) -> Float[Tensor, "receiver *batch pos d"]:
+        """The stream as the sublayer sees it: one for all, or one for each head of each port."""
+        return stream[None]
+
+    def write(self, sublayer: Sublayer, inner: Float[Tensor, "*batch pos unit r"]) -> Tensor:
+        """What each unit writes: a head's mixed values, or else a vector as wide as the stream."""
+        return inner
+
+    def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
+        pass
+
+
+def forward(
+    weights: Transformer,
+    x: Float[Tensor, "*batch pos d"],
+    hooks: Hooks,
+    held: Trace | None = None,
+    hold: Collection[str] = HOLDS,
+    first_layer: int = -1,
+) -> Tensor:
+    """The final normed stream, with what `hold` names taken from the run `held`.
+
+    x is token embeddings, or else the stream that enters `first_layer`.
+    """
+    patterns, divisors, gates = (held if kind in hold else None for kind in HOLDS)
+    if first_layer < 0:
+        stream, norm = weights.embed_norm.apply(x, divisors.start.norm if divisors else None)
+        if (positions := weights.embed_positions(x.shape[-2])) is not None:
+            stream = stream + positions
+        start = EndTrace(x, norm, hooks.write(EMBEDDING, stream.unsqueeze(-2)).squeeze(-2))
+        hooks.ran(EMBEDDING, start)
+        x = start.output
+    for layer in track(range(max(first_layer, 0), len(weights.blocks)), "Running the model"):
+        block, here = weights.blocks[layer], Sublayer("head", layer)
+        kept = (run.attention[layer] if run else None for run in (patterns, divisors, gates))
+        rewrite = partial(hooks.write, here)
+        written, heads = attend(block.attention, hooks.read(here, x), rewrite, *kept)
+        hooks.ran(here, heads)
+        after = x + written
+        if block.mlp:
+            here = Sublayer("mlp", layer)
+            read = hooks.read(here, x if block.parallel else after)[0]
+            kept_mlps = (run.mlps[layer] if run else None for run in (divisors, gates))
+            mlp = feed_forward(block.mlp, read, *kept_mlps)
+            mlp = replace(mlp, output=hooks.write(here, mlp.output.unsqueeze(-2)).squeeze(-2))
+            hooks.ran(here, mlp)
+            after = after + mlp.output
+        x = after
+    x = hooks.read(UNEMBEDDING, x)[0]
+    normed, norm = weights.final_norm.apply(x, divisors.end.norm if divisors else None)
+    hooks.ran(UNEMBEDDING, EndTrace(x, norm, normed))
+    return normed
+
+
+def feed_forward(
+    weights: Mlp,
+    x: Float[Tensor, "*rows d"],
+    divisors: MlpTrace | None = None,
+    gates: MlpTrace | None = None,
+) -> MlpTrace:
+    """Run an MLP on the stream x. Divisors and gates may be another run's."""
+    read, norm = weights.norm.apply(x, divisors.norm if divisors else None)
+    if gates:
+        output, neurons = gates.neurons.held.affine(read), gates.neurons
+    else:
+        output, neurons = weights.neurons.fire(read)
+    output, out_norm = weights.out_norm.apply(output, divisors.out_norm if divisors else None)
+    return MlpTrace(weights, x, norm, neurons, out_norm, output)
+
+
+def held_logits(
+    held: Trace, embeddings: Float[Tensor, "prompt pos d"], hold: Collection[str]
+) -> Float[Tensor, "prompt pos vocab"]:
+    """The logits for other token embeddings. A softcap on them is one more gate."""
+    weights = held.weights
+    logits = weights.unembed.affine(forward(weights, embeddings, Hooks(), held, hold))
+    if "gates" not in hold or not weights.softcap:
+        return weights.capped(logits)
+    before = weights.unembed.affine(held.end.output)
+    return logits * torch.where(before == 0, 1, weights.capped(before) / before)
+
+
+class _Recorder(Hooks):
+    def __init__(self) -> None:
+        self.attention: list[AttentionTrace] = []
+        self.mlps: dict[int, MlpTrace] = {}
+        self.ends: list[EndTrace] = []
+
+    def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
+        if isinstance(trace, AttentionTrace):
+            self.attention.append(trace)
+        elif isinstance(trace, MlpTrace):
+            self.mlps[sublayer.layer] = trace
+        else:
+            self.ends.append(trace)
+
+
+def record(weights: Transformer, embeddings: Float[Tensor, "*batch pos d"]) -> Trace:
+    """Run the model as it is, and keep everything."""
+    seen = _Recorder()
+    forward(weights, embeddings, seen)
+    return Trace(weights, seen.ends[0], tuple(seen.attention), seen.mlps, seen.ends[1])

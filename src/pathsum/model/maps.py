@@ -1,0 +1,133 @@
+"""Linear maps that may differ from one row of a run to the next, each with its transpose.
+
+Vectors are rows, so a matrix acts as x @ weight. Axes used throughout the package:
+
+    prompt  one of a batch of prompts, all of the same length
+    pos     position in the prompt (dst where it is written, src where it is read)
+    d       width of the residual stream
+    head    attention head
+    r       width of one head
+    vocab   rows of the embedding
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jaxtyping import Float
+from torch import Tensor
+
+
+class At(NamedTuple):
+    """Which rows of a run some vectors stand at: an index into its axes prompt and pos.
+
+    A single prompt's number drops the prompt axis, as it does in any index.
+    """
+
+    prompts: int | slice = slice(None)
+    positions: slice | Tensor = slice(None)
+
+    @property
+    def every_position(self) -> bool:
+        return isinstance(self.positions, slice) and self.positions == slice(None)
+
+
+EVERYWHERE = At()
+
+
+class Map(ABC):
+    """Acts on the last axis. The axes before it are the rows that `at` picks, and any batch."""
+
+    @property
+    def size(self) -> int:
+        """How many weights one row passes through."""
+        return 0
+
+    @abstractmethod
+    def forward(self, x: Float[Tensor, "*rows m"], at: At = EVERYWHERE) -> Tensor: ...
+
+    @abstractmethod
+    def transpose(self, g: Float[Tensor, "*rows n"], at: At = EVERYWHERE) -> Tensor: ...
+
+    def offset(self, at: At = EVERYWHERE) -> Tensor | None:
+        """What the map's biases add. None stands for zeros."""
+        return None
+
+    def affine(self, x: Float[Tensor, "*rows m"], at: At = EVERYWHERE) -> Tensor:
+        y, offset = self.forward(x, at), self.offset(at)
+        return y if offset is None else y + offset
+
+    def matrix(self, at: At, identity: Float[Tensor, "m m"]) -> Float[Tensor, "m n"]:
+        """The whole map at one row. A map that starts with weights need not multiply by them."""
+        return self.forward(identity, at)
+
+
+class Chain(Map):
+    """One map after another. With none, it is the identity."""
+
+    def __init__(self, *maps: Map | None) -> None:
+        self.maps = [each for each in maps if each is not None]
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in self.maps)
+
+    def forward(self, x: Tensor, at: At = EVERYWHERE) -> Tensor:
+        for each in self.maps:
+            x = each.forward(x, at)
+        return x
+
+    def transpose(self, g: Tensor, at: At = EVERYWHERE) -> Tensor:
+        for each in reversed(self.maps):
+            g = each.transpose(g, at)
+        return g
+
+    def offset(self, at: At = EVERYWHERE) -> Tensor | None:
+        offset = None
+        for each in self.maps:
+            offset = each.offset(at) if offset is None else each.affine(offset, at)
+        return offset
+
+    def affine(self, x: Tensor, at: At = EVERYWHERE) -> Tensor:
+        for each in self.maps:
+            x = each.affine(x, at)
+        return x
+
+    def matrix(self, at: At, identity: Tensor) -> Tensor:
+        if not self.size:
+            return self.forward(identity, at)
+        first, rest = self.maps[0], Chain(*self.maps[1:])
+        if first.size:
+            return rest.forward(first.matrix(at, identity), at)
+        # A norm before the weights is cheapest to apply last, to the columns.
+        return first.transpose(rest.matrix(at, identity).T, at).T
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Map):
+    factors: Float[Tensor, "*rows n"]
+
+    def forward(self, x: Tensor, at: At = EVERYWHERE) -> Tensor:
+        return x * self.factors[at]
+
+    def transpose(self, g: Tensor, at: At = EVERYWHERE) -> Tensor:
+        return g * self.factors[at]
+
+
+class Deferred:
+    """Tensors over the rows of a run, worked out when they are read: many questions need one row.
+
+    They are kept once every position has been asked for.
+    """
+
+    def __init__(self, compute: Callable[[At], tuple[Tensor, ...]]) -> None:
+        self._compute = compute
+        self._whole: tuple[Tensor, ...] | None = None
+
+    def __getitem__(self, at: At) -> tuple[Tensor, ...]:
+        if self._whole is None:
+            if not at.every_position:
+                return self._compute(at)
+            self._whole = self._compute(EVERYWHERE)
+        return tuple(tensor[at] for tensor in self._whole)

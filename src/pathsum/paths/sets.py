@@ -1,0 +1,99 @@
+"""All the paths of a run, or those that match a pattern."""
+
+from functools import cached_property
+
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.errors import PathsumError
+from pathsum.linearised.run import LinearRun
+from pathsum.linearised.targets import exact
+from pathsum.paths import meaning
+from pathsum.paths.automaton import Automaton, compile_pattern
+from pathsum.paths.bounds import Bounds, Moments
+from pathsum.paths.counts import path_count
+from pathsum.paths.flow import final_streams
+from pathsum.paths.parser import parse
+from pathsum.paths.patterns import EVERYTHING, Pattern
+from pathsum.paths.plan import Plan
+from pathsum.paths.search import Largest, choose_bounds, largest
+
+
+class PathSet:
+    """Sums are for every prompt of the run. Counts and searches take its first."""
+
+    def __init__(
+        self, run: LinearRun, pattern: Pattern = EVERYTHING, within: "PathSet | None" = None
+    ) -> None:
+        self.run, self.pattern, self._within = run, pattern, within
+        self.text: str | None = None  # the pattern as it was written
+        # Bounds depend on the pattern, and not on k or the target, so one proof serves later searches.
+        self._bounds: dict[tuple[Pattern, type[Bounds]], Bounds] = within._bounds if within else {}
+
+    @property
+    def all(self) -> "PathSet":
+        return self._within or self
+
+    @cached_property
+    def automaton(self) -> Automaton:
+        return compile_pattern(self.pattern, self.run)
+
+    @cached_property
+    def sums(self) -> Float[Tensor, "prompt"]:
+        """Taken through the linear stages, and so apart from the target's measured total."""
+        read = self.stream()[:, self.run.target.rows]
+        return exact(read * self.run.target.covectors).sum((1, 2))
+
+    @cached_property
+    def count(self) -> int:
+        return path_count(self.run, self.automaton)
+
+    @property
+    def notes(self) -> list[str]:
+        """Why some or all of a written pattern matches nothing."""
+        if self.text is None:
+            return []
+        if not self.count:
+            return [f"{self.pattern} matches no path here: no path meets all of its conditions."]
+        return list(meaning.faults(self.pattern, self.run))
+
+    def stream(self) -> Float[Tensor, "prompt pos d"]:
+        """What these paths add to the stream, at every position."""
+        plan = Plan(self.run, self.automaton)
+        plan.cost.check("This sum", "Use a simpler pattern or a shorter prompt.")
+        return final_streams(plan).sum(0)
+
+    def matching(self, text: str | None) -> "PathSet":
+        """The paths that match a written pattern. One that plainly can match none is refused."""
+        if text is None:
+            return self
+        found = self.subset(parse(text))
+        found.text = text
+        meaning.check(found.pattern, self.run)
+        for prompt in range(len(self.run.cases)):
+            one = found.only(prompt)
+            for fault in meaning.faults(found.pattern, one.run):
+                if not one.count:
+                    raise PathsumError(fault)
+        return found
+
+    def subset(self, pattern: Pattern) -> "PathSet":
+        return PathSet(self.run, pattern, self.all)
+
+    def only(self, prompt: int) -> "PathSet":
+        return self if len(self.run.cases) == 1 else PathSet(self.run.only(prompt), self.pattern)
+
+    def on(self, run: LinearRun) -> "PathSet":
+        """All the paths of a run with another target. On the same stages, the bounds still hold."""
+        found = PathSet(run)
+        if run.stages == self.run.stages:
+            found._bounds = self._bounds
+        return found
+
+    def largest(self, k: int, prove: bool | None) -> Largest:
+        proved = prove is None and (self.pattern, Moments) in self._bounds
+        kind = Moments if proved else choose_bounds(self.run, self.automaton, prove=prove)
+        if (self.pattern, kind) not in self._bounds:
+            self._bounds.clear()
+            self._bounds[self.pattern, kind] = kind(self.run, self.automaton)
+        return largest(self.run, self._bounds[self.pattern, kind], k)

@@ -1,0 +1,125 @@
+"""Where everything goes in the picture of ribbons, in pixels. The page and the figures both draw this.
+
+Tokens are down the left, layers run to the right, and the target is at the far end. Each step has
+a lane of its own within its token's band, so that a ribbon leaving one never crosses another.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from pathsum.answers.largest import Top
+from pathsum.linearised.units import TOKEN, Node, Path
+
+WIDTH, HEIGHT = 900, 600
+
+_LEFT, _RIGHT, _TOP = 150, 64, 30
+_LANE, _GAP, _LINE = 12, 3, 15
+_ALL_TOKENS_UP_TO = 20
+_LONGEST_LABEL = 16
+
+
+def ribbon_layout(paths: Top, words: Sequence[str]) -> dict[str, Any]:
+    """`words` are the tokens as they are shown. The unlisted rest is drawn to the same scale."""
+    routes = [_route(path._item) for path in paths]
+    rest = paths.matched - sum(path.value for path in paths)
+    loads: dict[Node, float] = defaultdict(float)
+    for path, route in zip(paths, routes, strict=True):
+        for stop in route:
+            loads[stop] += abs(path.value)
+    direct = {route[0].position for route in routes if len(route) == 1}
+    sea = sum(abs(path.value) for path in paths) + abs(rest)
+    scale = 0.6 * HEIGHT / (sea or 1)
+    while True:
+        tops, bands, bottom = _lanes(loads, words, scale, direct)
+        if bottom + max(abs(rest) * scale, _LINE) + 20 <= HEIGHT or scale * sea < 0.2 * HEIGHT:
+            break
+        scale *= 0.95
+
+    columns = sorted({unit.depth for unit, _ in loads if unit != TOKEN})
+    step = (WIDTH - _LEFT - _RIGHT) / (len(columns) + 1)
+    column_xs = {depth: _LEFT + step * n for n, depth in enumerate([TOKEN.depth, *columns])}
+    xs = {stop: column_xs[stop.unit.depth] for stop in loads}
+    widths = [abs(path.value) * scale for path in paths]
+    points: list[list[list[float]]] = [[[0.0, 0.0] for _ in route] for route in routes]
+    filled = dict(tops)
+    # Ribbons leave each stop in the order of where they go next, so that they do not twist.
+    onward = [[*(tops[stop] for stop in route), math.inf] for route in routes]
+    for index in sorted(range(len(paths)), key=onward.__getitem__):
+        for point, stop in zip(points[index], routes[index], strict=True):
+            point[:] = xs[stop], filled[stop] + widths[index] / 2
+            filled[stop] += widths[index]
+    rest_width = abs(rest) * scale
+    rest_y = bottom + 10 + max(rest_width, _LINE) / 2
+    y = sea_top = rest_y + rest_width / 2 - sea * scale
+    for index in sorted(range(len(paths)), key=lambda n: points[n][-1][1]):
+        points[index].append([WIDTH - _RIGHT, y + widths[index] / 2])
+        y += widths[index]
+    return {
+        "width": WIDTH,
+        "height": rest_y + max(rest_width, _LINE) / 2 + 10,
+        "left": _LEFT,
+        "bands": bands,
+        "columns": [
+            {"x": _LEFT + step * (n + 1), "label": f"{'M' if mlp else 'L'}{layer}"}
+            for n, (layer, mlp) in enumerate(columns)
+        ],
+        "stops": [
+            {
+                "name": str(stop.unit),
+                "position": stop.position,
+                "x": xs[stop],
+                "y": tops[stop],
+                "height": load * scale,
+            }
+            for stop, load in loads.items()
+        ],
+        "ribbons": [
+            {"points": route, "width": width, "value": path.value}
+            for route, width, path in zip(points, widths, paths, strict=True)
+        ],
+        "rest": {"y": rest_y, "width": rest_width, "value": rest},
+        "sea": {"x": WIDTH - _RIGHT, "y": sea_top, "height": sea * scale},
+    }
+
+
+def _route(path: Path) -> list[Node]:
+    source, *steps = path
+    # An MLP that is a source keeps its own place. Every other source is the token.
+    return [source if source.unit.kind == "mlp" else Node(TOKEN, source.position), *steps]
+
+
+def _lanes(
+    loads: dict[Node, float], words: Sequence[str], scale: float, direct: set[int]
+) -> tuple[dict[Node, float], list[dict[str, Any]], float]:
+    """The top of each stop, the band of each token, and where the bands end."""
+    at: dict[int, list[Node]] = defaultdict(list)
+    for stop in loads:
+        at[stop.position].append(stop)
+    tops: dict[Node, float] = {}
+    bands: list[dict[str, Any]] = []
+    y: float = _TOP
+    for position, word in enumerate(words):
+        if not at[position] and len(words) > _ALL_TOKENS_UP_TO:
+            if not bands or bands[-1]["position"] is not None:
+                bands.append({"position": None, "label": "⋮", "y": y, "height": _LINE - 4})
+                y += _LINE - 4
+            continue
+        # Later layers go on top, as their ribbons come in over the earlier ones.
+        steps = [stop for stop in at[position] if stop.unit != TOKEN]
+        steps = sorted(steps, key=lambda stop: stop.unit.depth)[::-1]
+        heights = [max(loads[stop] * scale + _GAP, _LANE) for stop in steps]
+        source = loads.get(Node(TOKEN, position), 0.0) * scale
+        # A direct path runs the whole width, so its token takes a lane below the steps.
+        below = source + _GAP if position in direct else 0
+        height = max(_LINE, source + _GAP, sum(heights) + below)
+        tops[Node(TOKEN, position)] = y + (height - below if below else (height - source) / 2)
+        lane = y + (height - below - sum(heights)) / 2
+        for stop, lane_height in zip(steps, heights, strict=True):
+            tops[stop] = lane + (lane_height - loads[stop] * scale) / 2
+            lane += lane_height
+        label = word if len(word) <= _LONGEST_LABEL else word[: _LONGEST_LABEL - 1] + "…"
+        bands.append({"position": position, "label": label, "y": y, "height": height})
+        y += height
+    return tops, bands, y
