@@ -15,7 +15,14 @@ class Pattern(NamedTuple):
 
 
 def _one(text, test):
-    return Pattern(text, lambda nodes: len(nodes) == 1 and test(nodes[0][0]))
+    """A node of a path may have a port, as in L0H1:K. A name with no port matches any."""
+    return Pattern(text, lambda nodes: len(nodes) == 1 and test(nodes[0][0].partition(":")[0]))
+
+
+def _ported(head, ports):
+    return Pattern(
+        f"{head.text}:{ports}", lambda nodes: head.matches(nodes) and nodes[0][0][-1] in ports
+    )
 
 
 def _named(name):
@@ -65,10 +72,16 @@ def _joined(word, a, b):
 ANYTHING = Pattern("...", lambda nodes: True)
 
 
-def patterns(view):
-    """For a model of at least two layers and two heads, on the four tokens 3, 17, 5, 11."""
+def patterns(view, *, contrast=False, experts=False):
+    """For a model of at least two layers and two heads, on the four tokens 3, 17, 5, 11.
+
+    Under a contrast, heads have ports, no path starts at a position or a bias, and the routing of
+    experts is a source.
+    """
     sources = [_one("input", lambda name: name in ("token", "position", "bias"))] * 2
-    sources += map(_named, ("token", "position", "bias"))
+    sources += map(_named, ("token",) if contrast else ("token", "position", "bias"))
+    if contrast and experts and view != "source":
+        sources.append(_named("routing"))
     steps = [
         *map(_named, ("L0H0", "L0H1", "L1H1")),
         _one("head", lambda name: name[0] == "L"),
@@ -76,6 +89,9 @@ def patterns(view):
         _one("L0-1H0", lambda name: name in ("L0H0", "L1H0")),
         _one("1.0", lambda name: name == "L1H0"),
     ]
+    if contrast:
+        ported = [_ported(head, ports) for head in steps for ports in ("Q", "K", "V", "QK")]
+        steps += ported[::3]
     mlps = [_named("M0"), _one("mlp1", lambda n: n == "M1"), _one("mlp", lambda n: n[0] == "M")]
     sources += mlps * (view == "source")
     steps += mlps * (view == "step")
@@ -102,6 +118,11 @@ def patterns(view):
         maybe_placed([*sources, *[ANYTHING] * 3]),
         st.lists(piece, min_size=1, max_size=3),
     )
+    if contrast:
+        # Few chains that are drawn freely match any path, so some are built around one port.
+        start = st.sampled_from([ANYTHING, *sources])
+        around = st.tuples(start, st.just(ANYTHING), maybe_placed(ported), st.just(ANYTHING))
+        whole = around.map(_chain) | whole
     return st.recursive(
         whole,
         lambda inner: (

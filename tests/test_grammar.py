@@ -42,7 +42,7 @@ def test_named_positions_work_wherever_a_position_does(tiny_model, shell, folder
     patched = model.patch([row], "L0H1@subject -> M0", "L0H1@2 -> M0", "M0@target", "M0@1")
     assert (patched[0].value, patched[2].value) == (patched[1].value, patched[3].value)
     assert patched[0].value
-    assert shell.json("split", folder_of("gpt2"), "3 17 5 11", "--at", '@"5"')["position"] == 2
+    assert shell.json("split", folder_of("gpt2"), "3 17 5 11", "--at", '@"5"')["position"] == 3
 
 
 def test_an_at_sign_or_an_arrow_within_a_token_is_text(gpt2):

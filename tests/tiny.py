@@ -6,6 +6,7 @@ import torch
 
 VOCAB = 23
 IDS = [3, 17, 5, 11]
+CONTRAST = [3, 9, 5, 20]
 
 _COMMON = {
     "vocab_size": VOCAB,
@@ -121,6 +122,7 @@ TOYS = {
     "shortformer": {"shortformer_pos": True, "normalization": None},
 }
 SMALL = [*FAMILIES, *(name for name in TOYS if not name.startswith("attn-only-"))]
+WITH_EXPERTS = ["mixtral", "qwen3_moe", "olmoe", "gpt_oss"]
 
 
 def randomise(tensors, seed=0):

@@ -7,7 +7,7 @@ from pathsum.answers.logits import TokenRow, logits_of, predictions
 from pathsum.answers.result import AnyRow, Result
 from pathsum.circuits.margins import SIDES
 from pathsum.linearised.run import LinearRun
-from pathsum.model.loading import Loaded
+from pathsum.model.loading import BLANK, Loaded
 from pathsum.paths.sets import PathSet
 
 
@@ -39,13 +39,29 @@ class AboutTarget(AboutPrompt[AnyRow]):
         if (capped := _capped(run)) is not None:
             self.capped = capped
         self.constant = float(run.target.constants)
+        self.metric = run.case.metric
+        self.ends: list[float] | None = None
+        self.contrast = contrast_tokens(run)
+        if run.target.ends is not None:
+            self.ends = run.target.ends[:, 0].tolist()
+        self._changed, self._attending = run.case.changed, run.target.attending
+        self._between = "" if run.model.vocabulary.reads_text else " "
         self._paths = paths
         self._has_mlps = run.model.weights.has_mlps
 
     @cached_property
     def prediction(self) -> TokenRow:
+        return self._predictions[0]
+
+    @cached_property
+    def contrast_prediction(self) -> TokenRow | None:
+        return self._predictions[1] if self.contrast else None
+
+    @cached_property
+    def _predictions(self) -> list[TokenRow]:
         run = self._paths.run
-        return predictions(run, logits_of(run, self.position), 1)[0]
+        logits = logits_of(run, self.position)
+        return [predictions(run, row, 1)[0] for row in logits.reshape(-1, logits.shape[-1])]
 
     @cached_property
     def rest(self) -> float | None:
@@ -64,10 +80,17 @@ def position_of(run: LinearRun) -> int:
     return run.target.attending.to if run.target.attending else run.case.position
 
 
+def contrast_tokens(run: LinearRun) -> list[str] | None:
+    if not run.contrasted or run.case.contrast is None:
+        return None
+    label = run.model.vocabulary.label
+    return ["<blank>" if token == BLANK else label(token) for token in run.case.contrast]
+
+
 def target_words(run: LinearRun) -> str:
     case, words = run.case, run.case.words
     if run.target.attending:
-        head, to, source, _ = run.target.attending
+        head, to, source, *_ = run.target.attending
         return (
             f"the margin of {head.whole} at {to}:{words[to]} for {source}:{words[source]}, on the "
             f"{SIDES[head.port]} side"
@@ -75,23 +98,26 @@ def target_words(run: LinearRun) -> str:
     if case.direction is not None:
         where = "after the final norm" if case.layer is None else f"as it enters layer {case.layer}"
         return f"a direction in the stream {where}"
-    target = logit_words(run.model, run.readout.tokens[0])
+    if case.metric == "kl":
+        return "the KL divergence of the contrast's prediction from the prompt's"
+    target = tokens_words(run.model, run.readout.tokens[0], case.metric)
     if case.versus:
-        return f"{target} minus {logit_words(run.model, case.versus)}"
-    return target if case.raw else f"{target} minus the mean logit"
+        return f"{target} minus {tokens_words(run.model, case.versus, case.metric)}"
+    return f"{target} minus the mean logit" if case.metric == "logit" and not case.raw else target
 
 
-def logit_words(model: Loaded, tokens: Sequence[int]) -> str:
-    logit = "mean logit" if len(tokens) > 1 else "logit"
-    return f"the {logit} of {model.vocabulary.labels(tokens, 8, ', ')}"
+def tokens_words(model: Loaded, tokens: Sequence[int], metric: str = "logit") -> str:
+    nouns = {"logit": "logit", "logprob": "log-probability", "prob": "probability"}
+    noun = "mean logit" if metric == "logit" and len(tokens) > 1 else nouns[metric]
+    return f"the {noun} of {model.vocabulary.labels(tokens, 8, ', ')}"
 
 
 def _capped(run: LinearRun) -> float | None:
-    """The target after a softcap. The paths add up to its value before."""
+    """The target after a softcap. In a frozen run, the paths add up to its value before."""
     case = run.case
     if run.target.attending:
         return run.target.attending.capped
-    if not run.model.weights.softcap or case.direction is not None:
+    if not run.model.weights.softcap or case.direction is not None or run.contrasted:
         return None
     logits = logits_of(run, case.position)
     target = float(logits[list(run.readout.tokens[0])].mean())

@@ -7,6 +7,7 @@ import torch
 from pathsum.answers.about import AboutTarget
 from pathsum.answers.logits import TokenRow, centred_logits, pushes
 from pathsum.answers.result import Row, largest_rows
+from pathsum.answers.story import story_of
 from pathsum.paths.anatomy import Route
 from pathsum.paths.sets import PathSet
 
@@ -17,7 +18,7 @@ _PUSHES = 8
 class SourceRow(Row):
     position: int
     token: str
-    weight: float
+    weight: float | None
     ov: float | None
 
 
@@ -34,24 +35,23 @@ class OvTable(TypedDict):
 
 class Anatomy(AboutTarget[SourceRow]):
     def __init__(self, paths: PathSet, route: Route) -> None:
-        run, attention = paths.run, route.attention()
-        weights = dict(zip(run.positions, attention[run.target.rows].sum(0).tolist(), strict=True))
-        rows = [
-            SourceRow(
-                f"{route.source}@{position}",
-                value,
-                position=position,
-                token=run.case.tokens[position],
-                weight=weights[position],
-                ov=value / weights[position] if weights[position] else None,
-            )
-            for position, value in route.contributions().items()
-            if route.steps or weights[position]
-        ]
+        run = paths.run
+        # In a contrast, a query or a key has no weight of its own to set apart.
+        attention = None if run.contrasted else route.attention()
+        weights = None if attention is None else attention[run.target.rows].sum(0).tolist()
+        rows = []
+        for position, value in route.contributions().items():
+            weight = None if weights is None else weights[position]
+            if route.steps or run.positions.index(position) in run.target.rows:
+                details = {"weight": weight, "ov": value / weight if weight else None}
+                name, token = f"{route.source}@{position}", run.case.tokens[position]
+                rows.append(SourceRow(name, value, position=position, token=token, **details))
         super().__init__(paths, rows)
         self.path = str(route.pattern)
         self.value: float = sum(row.value for row in rows)
-        self.pattern: list[list[float]] = attention.tolist()
+        self.pattern: list[list[float]] | None = None if attention is None else attention.tolist()
+        path = route.path if run.contrasted and self.value else None
+        self._story = story_of(run, path, self.value) if path else None
         self.up: list[TokenRow] = []
         self.down: list[TokenRow] = []
         self.ov = OvTable(tokens=[], rows=[])
@@ -70,7 +70,8 @@ def _ov_table(route: Route, rows: list[SourceRow], vector: torch.Tensor) -> OvTa
     tokens = list(dict.fromkeys(run.case.ids[row.position] for row in sources))
     table = []
     for row in sources:
-        column = (vector if len(rows) == 1 else route.vector(row.position))[None] / row.weight
+        added = vector if len(rows) == 1 else route.vector(row.position)
+        column = added[None] / (row.weight or 1)
         logits, (up,) = (
             centred_logits(run, column)[0, tokens].tolist(),
             pushes(run, column, _PUSHES),

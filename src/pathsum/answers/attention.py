@@ -34,7 +34,7 @@ class AttentionMargin(AboutPrompt[PairRow]):
         self.head = str(margin.head)
         self.to = margin.to
         self.source = margin.source
-        self.weight = margin.weight
+        self.weight = margin.attention[0]
         self.total = margin.total
         if margin.capped is not None:
             self.capped = margin.capped

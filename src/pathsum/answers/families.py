@@ -96,4 +96,7 @@ def _words(case: Case, family: Family, parent: Family | None) -> str:
         origin = "the token" if family.source == INPUT else str(family.source)
         return f"straight from {origin}" + ("" if parent.tail else f" at {token}")
     way = "by way of" if parent.tail else "through"
-    return f"{way} {steps[0].unit}" + (f" from {token}" if steps[0].unit.kind == "head" else "")
+    unit = steps[0].unit
+    if unit.kind != "head":
+        return f"{way} {unit}"
+    return f"{way} {unit} {'at' if unit.port == 'Q' else 'from'} {token}"

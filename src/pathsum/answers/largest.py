@@ -1,16 +1,22 @@
 """The largest paths, and the one-screen explanation that is built on them."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import TypedDict
 
 from pathsum.answers.about import AboutTarget
 from pathsum.answers.result import Row
 from pathsum.answers.splits import SplitRow, first_position_groups, split_rows
+from pathsum.answers.story import story_of
 from pathsum.linearised.cases import Case
-from pathsum.linearised.units import Path
+from pathsum.linearised.units import Node, Path
 from pathsum.paths.search import Found
 from pathsum.paths.sets import PathSet
+from pathsum.paths.splits import through_each_step
 from pathsum.text import plural
+
+_FEWEST_STEPS = 20
 
 
 class NodeFacts(TypedDict):
@@ -28,6 +34,21 @@ class PathRow(Row):
 class ByToken(TypedDict):
     rows: list[SplitRow]
     groups: list[Row]
+
+
+class StepRow(Row):
+    """All the paths through one step, at one position."""
+
+    port: str | None
+    position: int
+    _item: Node
+
+
+class Ending(TypedDict):
+    """The paths that end at some keys: their sum, and the largest."""
+
+    value: float
+    rows: list[PathRow]
 
 
 class Top(AboutTarget[PathRow]):
@@ -56,6 +77,39 @@ class Explanation(Top):
         super().__init__(paths, k, prove)
         rows = split_rows(paths, ("token",))
         self.by_token = ByToken(rows=rows, groups=first_position_groups(paths.run, rows))
+        self._story = None
+        if paths.run.contrasted:
+            self.steps = _largest_steps(paths, max(k, _FEWEST_STEPS))
+            long = [row for row in self.rows if len(row._item) > 2]
+            for row in (long or self.rows)[:1]:
+                self._story = story_of(paths.run, row._item, row.value)
+        attending = paths.run.target.attending
+        if attending and attending.head.port == "K":
+            self.attended, self.rivals = _by_key(paths, attending.source, k, prove)
+
+
+def _largest_steps(paths: PathSet, most: int) -> list[StepRow]:
+    rows = []
+    for branch, (values,) in through_each_step(paths):
+        for index in values.abs().flatten().topk(min(most, values.numel())).indices.tolist():
+            row, number = divmod(index, len(branch.units))
+            node = paths.run.node(branch.units[number], row)
+            details = {"port": node.unit.port or None, "position": node.position}
+            rows.append(StepRow(node, float(values[row, number]), **details))
+    return sorted((row for row in rows if row.value), key=lambda row: -abs(row.value))[:most]
+
+
+def _by_key(paths: PathSet, source: int, k: int, prove: bool | None) -> Iterator[Ending]:
+    """A margin's paths that end at the key attended to, and those that end at its rivals."""
+    run, target = paths.run, paths.run.target
+    sums = (paths.stream()[0, target.rows] * target.covectors[0]).sum(-1)
+    attended = target.rows + run.positions.start == source
+    for keys in (attended, ~attended):
+        narrowed = replace(target, rows=target.rows[keys], covectors=target.covectors[:, keys])
+        found = []
+        if keys.any():
+            found = paths.on(run.aimed_at(narrowed)).subset(paths.pattern).largest(k, prove).paths
+        yield Ending(value=float(sums[keys].sum()), rows=[path_row(run.case, p) for p in found])
 
 
 def path_row(case: Case, found: Found) -> PathRow:

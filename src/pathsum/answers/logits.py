@@ -20,8 +20,8 @@ def top_tokens(vocabulary: Vocabulary, values: Float[Tensor, "vocab"], most: int
     return [TokenRow(vocabulary.label(token), value, id=token) for token, value in pairs]
 
 
-def logits_of(run: LinearRun, position: int) -> Float[Tensor, "vocab"]:
-    return run.trace.logits(run.at(slice(position, position + 1)))[0]
+def logits_of(run: LinearRun, position: int) -> Float[Tensor, "*runs vocab"]:
+    return run.trace.logits(run.at(slice(position, position + 1)))[..., 0, :]
 
 
 def predictions(run: LinearRun, logits: Float[Tensor, "vocab"], most: int) -> list[TokenRow]:

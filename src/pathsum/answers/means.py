@@ -8,7 +8,8 @@ from typing import TypedDict
 from pathsum.answers.about import AboutModel
 from pathsum.answers.result import Row
 from pathsum.datasets.means import Mean
-from pathsum.datasets.store import REST, SKIPPED, SPLIT, SUM, TOP, Outcome
+from pathsum.datasets.questions import Question
+from pathsum.datasets.store import CONTRAST, END, REST, SKIPPED, SPLIT, SUM, TOP, Outcome
 from pathsum.errors import PathsumError
 from pathsum.model.loading import Loaded
 from pathsum.paths.parser import parse_heads
@@ -65,12 +66,13 @@ class Tally:
         if self.first is None or outcome.line < self.first.line:
             self.first = outcome
         for question, name, value in outcome.rows:
-            self.means[question, name].add(value)
+            if question != CONTRAST:
+                self.means[question, name].add(value)
 
 
 class Means(AboutModel[MeanRow]):
     def __init__(
-        self, model: Loaded, tally: Tally, notes: Sequence[str], view: str, by: Sequence[str]
+        self, model: Loaded, tally: Tally, notes: Sequence[str], asked: Question, by: Sequence[str]
     ) -> None:
         first, count = tally.first, tally.total.count
         if first is None:
@@ -85,7 +87,12 @@ class Means(AboutModel[MeanRow]):
         rows[TOP].sort(key=lambda row: (-row.prompts, -abs(row.value), row.name))
         super().__init__(model, [*rows[SPLIT], *rows[SUM], *rows[TOP][:_MOST_RECURRING]], notes)
         self.revision = tally.commit or None
-        self.mlp = view
+        self.mlp = asked.mlp
+        self.metric = asked.metric
+        self.contrast = next(
+            (name for question, name, _ in first.rows if question == CONTRAST), None
+        )
+        self.ends = [row.value for row in rows[END]] or None
         self.by = list(by)
         self.prompts = count
         self.first = First(

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from pathsum.answers.about import contrast_tokens
 from pathsum.answers.families import rest_of
 from pathsum.answers.splits import Group, any_source, through_any
-from pathsum.datasets.store import REST, SPLIT, SUM, TOP
+from pathsum.datasets.store import CONTRAST, END, REST, SPLIT, SUM, TOP
 from pathsum.linearised.cases import Case
 from pathsum.linearised.targets import exact
 from pathsum.linearised.units import PositionName
@@ -22,7 +23,7 @@ Rows = dict[tuple[str, str], float]
 
 class Answered(NamedTuple):
     error: float | None
-    rows: list[tuple[str, str, float]]
+    rows: list[tuple[str, str, float | None]]
 
 
 def answer_each(
@@ -52,7 +53,12 @@ def answer_each(
     for prompt, (rows, error) in enumerate(zip(tables, errors, strict=True)):
         if rests[0] is not None:
             rows[REST, REST] = float(rests[0][prompt])
-        yield Answered(error, [(*key, value) for key, value in rows.items()])
+        listed: list[tuple[str, str, float | None]] = [(*key, value) for key, value in rows.items()]
+        if run.target.ends is not None:
+            on_prompt, on_contrast = run.target.ends[:, prompt].tolist()
+            listed += [(END, "prompt", on_prompt), (END, "contrast", on_contrast)]
+            listed.append((CONTRAST, "".join(contrast_tokens(run.only(prompt)) or ()), None))
+        yield Answered(error, listed)
 
 
 def _split(paths: PathSet, by: tuple[str, ...], tables: list[Rows]) -> Tensor:
@@ -68,9 +74,11 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[Rows]) -> Tensor:
     for group, values in groups.items():
         name = str(group)
         for rows, aligner, value in zip(tables, aligners, values.tolist(), strict=True):
-            rows[SPLIT, group.spelt(aligner) if aligner else name] += value
+            # A position may be changed in one prompt of the batch and not in another.
+            if value or not (aligner and run.contrasted):
+                rows[SPLIT, group.spelt(aligner) if aligner else name] += value
     if "through" in by:
-        return through_any(paths, groups)
+        return through_any(paths, None)
     return run.target.totals.new_tensor(sum(groups.values()))
 
 

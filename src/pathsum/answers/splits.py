@@ -10,11 +10,12 @@ from pathsum.answers.about import AboutTarget
 from pathsum.answers.result import Row, largest_rows
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.units import INPUT, PARTS, Node, PositionName, Unit
-from pathsum.paths.patterns import EVERYTHING, And, Chain, Choice, name_of
+from pathsum.model.attention import PORTS
+from pathsum.paths.patterns import EVERYTHING, And, Chain, Choice, Name, name_of
 from pathsum.paths.sets import PathSet
-from pathsum.paths.splits import Part, split
+from pathsum.paths.splits import Part, port_owner, split
 
-_IN_OWN_ORDER = {"token", "source", "order", "layer"}
+_IN_OWN_ORDER = {"token", "source", "order", "layer", "port"}
 
 
 class Group(NamedTuple):
@@ -32,7 +33,9 @@ class Group(NamedTuple):
     def names(self, position_name: PositionName = str) -> list[str]:
         names = []
         for key, part in zip(self.keys, self.parts, strict=True):
-            if not isinstance(part, int):
+            if key == "port":
+                names += [] if port_owner(self.keys) else [str(part) or "none"]
+            elif not isinstance(part, int):
                 names.append(str(part))
             elif key == "token":
                 names.append(Node(self.source, part).spelt(position_name))
@@ -60,6 +63,7 @@ class SplitRow(Row):
     layer: int | None
     through: str
     path: str
+    port: str | None
     _item: Group
 
 
@@ -71,12 +75,14 @@ class Split(AboutTarget[SplitRow]):
         self.matching = paths.text
         self.groups = first_position_groups(paths.run, rows) if keys == ("token",) else []
         self._top = top
-        self._whole = len(self.rows) == len(rows) and not paths.text and "through" not in keys
+        self._cut = len(self.rows) < len(rows)
+        self._whole = not self._cut and not paths.text and "through" not in keys
 
     def _listed(self) -> float:
         if "through" not in self.by:
             return super()._listed()
-        return float(through_any(self._paths, [row._item for row in self.rows]))
+        groups = [row._item for row in self.rows] if self._cut else None
+        return float(through_any(self._paths, groups))
 
 
 def split_rows(paths: PathSet, keys: tuple[str, ...]) -> list[SplitRow]:
@@ -92,16 +98,22 @@ def split_rows(paths: PathSet, keys: tuple[str, ...]) -> list[SplitRow]:
     ]
 
 
-def through_any(paths: PathSet, groups: Iterable[Group]) -> Float[Tensor, "prompt"]:
-    """The rows of a split by through overlap, so their paths are summed again, each once."""
-    steps = dict.fromkeys(group.parts[group.keys.index("through")] for group in groups)
-    names = tuple(name_of(step) for step in steps if isinstance(step, Unit))
+def through_any(paths: PathSet, groups: Iterable[Group] | None) -> Float[Tensor, "prompt"]:
+    """The rows of a split by through overlap, so their paths are summed again, each once.
+
+    With no groups, these are the paths through any step at all.
+    """
+    if groups is None:
+        names = tuple(Name(kind) for kind in {branch.units.kind for branch in paths.run.steps})
+    else:
+        steps = dict.fromkeys(group.parts[group.keys.index("through")] for group in groups)
+        names = tuple(name_of(step) for step in steps if isinstance(step, Unit))
     return paths.subset(And((Chain((EVERYTHING, Choice(names), EVERYTHING)), paths.pattern))).sums
 
 
 def first_position_groups(run: LinearRun, rows: Sequence[Row]) -> list[Row]:
     """Position 0 and all the others. Heads with nothing to do attend to it, so it can loom large."""
-    if len(rows) < 2:
+    if len(rows) < 2 or run.contrasted:
         return []
     others = sum(row.value for row in rows[1:])
     return [Row(rows[0].name, rows[0].value), Row(f"{any_source(run)}@1..-1", others)]
@@ -115,16 +127,22 @@ def any_source(run: LinearRun) -> Unit:
 def _details(run: LinearRun, keys: tuple[str, ...], parts: tuple[Part, ...]) -> dict[str, Any]:
     details: dict[str, Any] = {}
     for key, part in zip(keys, parts, strict=True):
-        if not isinstance(part, int):
-            details[key] = str(part)
+        if key == "port":
+            details[key] = part or None
+        elif key == "layer":
+            details[key] = part if isinstance(part, int) and part >= 0 else None
+        elif not isinstance(part, int):
+            details[key] = str(part.whole if isinstance(part, Unit) else part)
         elif key == "token":
             details |= {"position": part, "token": run.case.tokens[part]}
         else:
-            details[key] = part if part >= 0 else None
+            details[key] = part
     return details
 
 
 def _rank(part: Part) -> int:
     if isinstance(part, Unit):
         return PARTS.index(part) if part in PARTS else len(PARTS) + part.layer
+    if isinstance(part, str):
+        return (*PORTS, "").index(part)
     return part if isinstance(part, int) else 0

@@ -4,13 +4,17 @@ The frozen run is linear, so its change is the frozen run of the change in the e
 """
 
 from dataclasses import replace
+from functools import cache, cached_property
+from itertools import permutations
 from typing import TypedDict
 
 from pathsum.answers.about import AboutTarget
 from pathsum.answers.logits import TokenRow, logits_of, predictions
 from pathsum.answers.result import Row
+from pathsum.circuits.margins import attention_from
 from pathsum.linearised.run import LinearRun, freeze
 from pathsum.linearised.units import PARTS, Unit
+from pathsum.model.forward import HOLDS, Hooks, forward
 from pathsum.paths.patterns import pattern_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
@@ -78,13 +82,35 @@ class Swap(AboutTarget[SwapRow]):
         for path, value, _ in change.largest(top, prove=None).paths:
             old, new = (float(each.subset(pattern_of(path)).sums) for each in (paths, real))
             self.by_path["rows"].append(SwapRow(path, old, frozen=old + value, real=new))
+
+        def attention(run: LinearRun, head: Unit) -> list[float]:
+            return attention_from(run, head, case.position).tolist()
+
         self.attention = [
-            Watched(name=str(head), before=_attention(run, head), real=_attention(real.run, head))
+            Watched(name=str(head), before=attention(run, head), real=attention(real.run, head))
             for head in [unit for unit in writers if unit.kind == "head"][:_HEADS_WATCHED]
         ]
-        self._top = top
+        self._top, self._swapped_ids = top, ids
 
+    @cached_property
+    def gap(self) -> dict[str, float]:
+        """Real less frozen, by what the real model works out again: each one's Shapley value.
 
-def _attention(run: LinearRun, head: Unit) -> list[float]:
-    to = run.case.position
-    return run.trace.attention[head.layer].pattern[0, head.head, to, : to + 1].tolist()
+        That is the change when it is let go, averaged over every order of letting the three go.
+        """
+        run = self._paths.run
+        embeddings = run.model.embed([self._swapped_ids])
+
+        @cache
+        def holding(held: frozenset[str]) -> float:
+            normed = forward(run.model.weights, embeddings, Hooks(), run.trace, held)
+            return float(run.readout.measure(normed))
+
+        gap, orders = dict.fromkeys(HOLDS, 0.0), list(permutations(HOLDS))
+        for order in orders:
+            for n, kind in enumerate(order):
+                change = holding(frozenset(order[n + 1 :])) - holding(frozenset(order[n:]))
+                gap[kind] += change / len(orders)
+        if run.sources != PARTS:
+            gap["mlp_outputs"] = holding(frozenset(HOLDS)) - self.frozen
+        return gap

@@ -61,7 +61,7 @@ def _group(term: Term) -> str:
     if source in (POSITION, BIAS):
         return NOT_TOKENS
     if source != TOKEN:
-        return "from MLPs"
+        return "from MLPs" if source.kind == "mlp" else f"from {source}"
     if any(step.kind == "mlp" for step in steps):
         return "through MLPs"
     if len(steps) > 1:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pathsum.errors import PathsumError, check_count
-from pathsum.linearised.cases import Case, position_index
+from pathsum.linearised.cases import Case, Where, position_index
 from pathsum.linearised.units import Unit
 from pathsum.model.chat import Messages
 from pathsum.model.loading import Loaded
@@ -18,6 +18,7 @@ from pathsum.paths.patterns import name_of
 from pathsum.text import quote
 
 Prompt = str | Sequence[int] | Messages | Tensor | np.ndarray
+Blank = int | str | Sequence[int | str]
 Tokens = str | int | Sequence[str | int]
 
 # No tokenizer packs more into a token, so a longer text is refused without being tokenized.
@@ -25,7 +26,7 @@ _MOST_CHARACTERS_A_TOKEN = 256
 
 
 def prompt_ids(
-    model: Loaded, prompt: object, *, bos: bool, chat: bool = False
+    model: Loaded, prompt: object, *, bos: bool, chat: bool = False, role: str = "prompt"
 ) -> tuple[list[int], list[str]]:
     """The token ids, and any notes. Text gets one BOS; ids are used as given."""
     vocabulary, context = model.vocabulary, model.weights.context
@@ -35,13 +36,13 @@ def prompt_ids(
         prompt, bos = _conversation(model, prompt), False
     if isinstance(prompt, str):
         if len(prompt) > context * _MOST_CHARACTERS_A_TOKEN:
-            raise _too_long(f"{len(prompt):,} characters", context)
+            raise _too_long(f"{len(prompt):,} characters", role, context)
         ids = vocabulary.encode(prompt)
         if ids and bos and vocabulary.bos is not None and ids[0] != vocabulary.bos:
             ids.insert(0, vocabulary.bos)
         if ids and prompt.endswith(" ") and vocabulary.label(ids[-1]).endswith(" "):
             notes.append(
-                "The prompt ends in a space, which changes the prediction: a word's token usually "
+                f"The {role} ends in a space, which changes the prediction: a word's token usually "
                 "brings its own space. Leave it out unless you mean it."
             )
     elif isinstance(prompt, Tensor | np.ndarray) and prompt.ndim:
@@ -50,11 +51,11 @@ def prompt_ids(
     elif isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
         ids = list(prompt)
     else:
-        raise PathsumError(f"A prompt is text or a list of token ids, not {type(prompt).__name__}.")
+        raise PathsumError(f"A {role} is text or a list of token ids, not {type(prompt).__name__}.")
     if not ids:
-        raise PathsumError("The prompt is empty. Give at least one token.")
+        raise PathsumError(f"The {role} is empty. Give at least one token.")
     if len(ids) > context:
-        raise _too_long(f"{len(ids):,} tokens", context)
+        raise _too_long(f"{len(ids):,} tokens", role, context)
     return [vocabulary.checked_id(token) for token in ids], notes
 
 
@@ -96,15 +97,18 @@ def head(model: Loaded, text: object) -> Unit:
     return first
 
 
-def position(case: Case, where: int | str) -> int:
-    """One position: its number, the text that stands there, or whatever may follow @ in a pattern."""
-    if not isinstance(where, str):
-        return position_index(where, len(case.ids))
-    written = where.startswith("@") and where not in case.tokens
-    first, *others = sorted(case.positions(parse_where(where) if written else where))
+def where(case: Case, text: str) -> Where:
+    """The text that stands at some positions, or whatever may follow @ in a pattern."""
+    return parse_where(text) if text.startswith("@") and text not in case.tokens else text
+
+
+def position(case: Case, given: int | str) -> int:
+    if not isinstance(given, str):
+        return position_index(given, len(case.ids))
+    first, *others = sorted(case.positions(where(case, given)))
     if others:
         places = ", ".join(map(str, (first, *others[:9])))
-        raise PathsumError(f"{quote(where)} is at positions {places}. Give one of those.")
+        raise PathsumError(f"{quote(given)} is at positions {places}. Give one of those.")
     return first
 
 
@@ -146,8 +150,8 @@ def _conversation(model: Loaded, prompt: Any) -> str:
     return model.vocabulary.template.render(messages)
 
 
-def _too_long(size: str, context: int) -> PathsumError:
+def _too_long(size: str, role: str, context: int) -> PathsumError:
     return PathsumError(
-        f"The prompt is {size}, but this model reads at most {context:,} tokens, BOS included. "
+        f"The {role} is {size}, but this model reads at most {context:,} tokens, BOS included. "
         "Shorten it."
     )

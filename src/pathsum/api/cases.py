@@ -6,13 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pathsum.answers.about import logit_words
+from pathsum.answers.about import tokens_words
 from pathsum.api import arguments
+from pathsum.api.contrasts import with_contrast
 from pathsum.datasets.prompts import Prompts, listed_prompts, read_prompts
 from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError
 from pathsum.linearised.cases import Case
-from pathsum.linearised.run import LinearRun, freeze
+from pathsum.linearised.run import LinearRun, contrast, freeze
 from pathsum.model.loading import Loaded
 
 Many = str | os.PathLike[str] | Iterable[str | Sequence[int] | Mapping[str, Any]]
@@ -62,25 +63,18 @@ def case_of(model: Loaded, question: Question) -> Case:
         direction=direction,
         layer=question.layer,
         view=question.mlp,
+        metric=question.metric,
         has_bos=ids[0] == vocabulary.bos,
         line=question.line,
         places=question.places,
         notes=tuple(notes),
     )
-    case = replace(case, position=arguments.position(case, question.at))
-    if question.contrast is None:
-        return case
-    other, _ = arguments.prompt_ids(model, question.contrast, bos=question.bos, chat=question.chat)
-    if len(other) != len(ids):
-        raise PathsumError(
-            f"The contrast has {len(other)} tokens and the prompt has {len(ids)}, but they must line "
-            "up. Change words for others of as many tokens."
-        )
-    return replace(case, contrast=tuple(other))
+    case = with_contrast(model, question, case)
+    return replace(case, position=arguments.position(case, question.at))
 
 
 def linear_run(model: Loaded, cases: Sequence[Case]) -> LinearRun:
-    run = freeze(model, cases)
+    run = freeze(model, cases) if cases[0].contrast is None else contrast(model, cases)
     # A target that was left to the model's prediction is known only now.
     for case, target in zip(cases, run.readout.tokens, strict=True):
         _check_sides(model, target, case.versus)
@@ -90,6 +84,6 @@ def linear_run(model: Loaded, cases: Sequence[Case]) -> LinearRun:
 def _check_sides(model: Loaded, target: Sequence[int], versus: Sequence[int]) -> None:
     if target and set(target) == set(versus):
         raise PathsumError(
-            f"The target and versus are both {logit_words(model, target)}, so every path would be "
+            f"The target and versus are both {tokens_words(model, target)}, so every path would be "
             "zero. Choose a different target or versus."
         )

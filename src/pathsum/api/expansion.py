@@ -1,4 +1,4 @@
-"""One frozen run, and the questions that can be asked of it."""
+"""One linear run, and the questions that can be asked of it."""
 
 from collections.abc import Collection
 
@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.answers.about import position_of, target_words
+from pathsum.answers.about import contrast_tokens, position_of, target_words
 from pathsum.answers.anatomy import Anatomy
 from pathsum.answers.attention import AttentionMargin
 from pathsum.answers.families import Sums, Tree
@@ -18,7 +18,7 @@ from pathsum.answers.terms import Terms
 from pathsum.answers.view import MOST_RIBBONS, View
 from pathsum.api import arguments
 from pathsum.api.arguments import Prompt
-from pathsum.circuits.margins import Margin, strongest_source
+from pathsum.circuits.margins import Margin, MarginChange, strongest_source
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.model.forward import HOLDS, held_logits
 from pathsum.paths.anatomy import route
@@ -42,8 +42,19 @@ class Expansion:
 
     @property
     def total(self) -> float:
-        """The target's value in the ordinary forward pass."""
+        """The target in the ordinary forward pass. With a contrast, the first end less the second."""
         return float(self._run.target.totals)
+
+    @property
+    def ends(self) -> list[float] | None:
+        """The target as measured on the prompt and on the contrast, if there is one."""
+        ends = self._run.target.ends
+        return None if ends is None else ends[:, 0].tolist()
+
+    @property
+    def contrast(self) -> list[str] | None:
+        """The contrast's tokens, if there is one."""
+        return contrast_tokens(self._run)
 
     @property
     def constant(self) -> float:
@@ -72,7 +83,7 @@ class Expansion:
         return Top(self._paths.matching(matching), k, prove)
 
     def split(self, *by: str, matching: str | None = None, top: int | None = None) -> Split | Terms:
-        """The target by one or two of: head, token, source, order, layer, through, path.
+        """The target by one or two of: head, token, source, order, layer, through, path, port.
 
         `top` keeps only that many of the largest rows.
         """
@@ -95,6 +106,7 @@ class Expansion:
     def view(self, top: int = 30) -> Explanation:
         """`explain` with the interactive page, which a notebook shows and `save` writes as .html."""
         check_count("top", top, MOST_RIBBONS)
+        self._need_frozen("The page")
         view = View(self._paths, top)
         view.explained._page = page(page_data(view))
         return view.explained
@@ -117,6 +129,9 @@ class Expansion:
         strongest source there other than BOS.
         """
         check_count("top", top, 100_000)
+        self._need_frozen(
+            "`attention`", "`query` and `key` explain the change in a head's attention."
+        )
         return AttentionMargin(self._margin(head, to, source), top)
 
     def query(
@@ -133,6 +148,7 @@ class Expansion:
 
     def swap(self, old: int | str, new: int | str, *, top: int = 5) -> Swap:
         """Put the token `new` in place of `old`, a position or a token, both frozen and for real."""
+        self._need_frozen("A swap")
         self._need_logits("A swap")
         check_count("top", top, 100)
         case = self._run.case
@@ -147,6 +163,7 @@ class Expansion:
 
     def importance(self, *patterns: str) -> Importance:
         """The loss on the prompt with only a pattern's paths kept, or else those up to each order."""
+        self._need_frozen("A loss")
         self._need_logits("A loss")
         return Importance(self._paths, patterns)
 
@@ -158,6 +175,7 @@ class Expansion:
         `hold` is any of "patterns", "divisors" and "gates". With all three, the logits are an affine
         function of the embeddings. With none, this is the real model.
         """
+        self._need_frozen("`frozen`")
         run, weights = self._run, self._run.model.weights
         hold = [hold] if isinstance(hold, str) else list(hold)
         for kind in hold:
@@ -188,10 +206,17 @@ class Expansion:
         to = position_of(run) if to is None else arguments.position(run.case, to)
         if source is None:
             source = strongest_source(run, head, to)
-        return Margin(run, head, to, arguments.position(run.case, source))
+        kind = MarginChange if run.contrasted else Margin
+        return kind(run, head, to, arguments.position(run.case, source))
 
     def _side(self, port: str, margin: Margin) -> "Expansion":
+        if self._run.case.metric != "logit":
+            raise PathsumError("A head's attention has no metric. Leave out `metric=`.")
         return Expansion(self._paths.on(self._run.aimed_at(margin.target(port))))
+
+    def _need_frozen(self, job: str, advice: str = "Expand the prompt alone for it.") -> None:
+        if self._run.contrasted:
+            raise PathsumError(f"{job} is about one frozen run, and this is a contrast. {advice}")
 
     def _need_logits(self, job: str) -> None:
         if not self._run.reads_logits:

@@ -8,7 +8,7 @@ from typing import Any
 from pathsum.answers.experiments import FoundCircuit, Patches
 from pathsum.answers.means import Means
 from pathsum.api import arguments, runs
-from pathsum.api.arguments import Prompt, Tokens
+from pathsum.api.arguments import Blank, Prompt, Tokens
 from pathsum.api.cases import Many, read_many
 from pathsum.api.experiments import circuit_experiment, patch_experiment, sites_of
 from pathsum.circuits.circuit_file import read_circuit, write_circuit
@@ -132,6 +132,10 @@ class ManyPrompts:
         raw: bool = False,
         bos: bool = True,
         chat: bool = False,
+        pairs: bool = False,
+        contrast: Prompt | None = None,
+        blank: Blank | None = None,
+        metric: str = "logit",
     ) -> Means:
         """Means over many prompts. Here a lone text is a file's name. The default is a split by head.
 
@@ -142,6 +146,10 @@ class ManyPrompts:
             output: A .parquet or .csv file for every prompt's rows. A stopped run resumes from it.
             revisions: Run each of these revisions of the model in turn.
             client: A Dask client, or a scheduler's address.
+            pairs: Expand the difference between each prompt and its own contrast.
+            contrast: The same, with this contrast for each prompt that has none.
+            blank: Or else expand each prompt against itself with this blanked, as in `expand`.
+            metric: With any of those three, "logit", "logprob", "prob" or "kl".
         """
         sums, revisions = (
             (x,) if isinstance(x, str) else tuple(dict.fromkeys(x)) for x in (sums, revisions)
@@ -154,9 +162,19 @@ class ManyPrompts:
         sides = [
             None if t is None else arguments.token_ids(self._loaded, t)[0] for t in (target, versus)
         ]
-        question = Question(None, sides[0], sides[1], None, at, mlp, raw, bos, chat)
+        pairs = pairs or contrast is not None
+        if pairs and blank is not None:
+            raise PathsumError(
+                "`blank=` makes its own contrasts. Leave out `pairs=True` and `contrast=`."
+            )
+        if contrast is not None and not isinstance(contrast, str | list):
+            contrast = arguments.prompt_ids(self._loaded, contrast, bos=bos, role="contrast")[0]
+        blank = list(blank) if isinstance(blank, range) else blank
+        question = Question(
+            None, sides[0], sides[1], contrast, at, mlp, raw, bos, chat, None, blank, metric
+        )
         read = read_many(Path(prompts) if isinstance(prompts, str) else prompts, chat=chat)
-        job = runs.Job(question, keys, sums, top)
+        job = runs.Job(question, keys, sums, top, pairs)
         return runs.run(self._loaded, read, job, revisions, _path(output), client)
 
 

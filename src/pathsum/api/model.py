@@ -11,8 +11,9 @@ from torch import Tensor
 
 from pathsum.answers.info import Info
 from pathsum.api import arguments
-from pathsum.api.arguments import Prompt, Tokens
+from pathsum.api.arguments import Blank, Prompt, Tokens
 from pathsum.api.cases import case_of, linear_run
+from pathsum.api.contrasts import check_contrast
 from pathsum.api.expansion import Expansion
 from pathsum.api.many import ManyPrompts
 from pathsum.api.weights import FromWeights
@@ -39,8 +40,11 @@ class Model(FromWeights, ManyPrompts):
         bos: bool = True,
         chat: bool = False,
         layer: int | None = None,
+        contrast: Prompt | None = None,
+        blank: Blank | None = None,
+        metric: str = "logit",
     ) -> Expansion:
-        """Run the model once, and freeze the run so that the target is a sum of paths.
+        """The target as a sum of paths: on one frozen run, or its difference between two prompts.
 
         Args:
             prompt: Text, or token ids that are used as given.
@@ -53,9 +57,18 @@ class Model(FromWeights, ManyPrompts):
             bos: Put BOS before a text, if the model has one and the text does not.
             chat: Wrap the text, or a list of messages, in the model's chat template.
             layer: Read a direction as the stream enters this layer, not after the final norm.
+            contrast: A prompt of as many tokens. What is expanded is then the target on the prompt
+                less the target on this, and paths enter heads by their queries and keys too.
+            blank: Or else the contrast is the prompt with the mean token embedding here: a position,
+                a range such as "2..5", some text of the prompt, a list of those, or "all".
+            metric: With a contrast, "logit", "logprob" or "prob" of the target, or "kl".
         """
-        question = Question(prompt, target, versus, None, at, mlp, raw, bos, chat, layer)
-        return Expansion(self._paths(case_of(self._loaded, question)))
+        question = Question(
+            prompt, target, versus, contrast, at, mlp, raw, bos, chat, layer, blank, metric
+        )
+        case = case_of(self._loaded, question)
+        check_contrast(case)
+        return Expansion(self._paths(case))
 
     def expand_answer(
         self,
@@ -66,10 +79,20 @@ class Model(FromWeights, ManyPrompts):
         raw: bool = False,
         bos: bool = True,
         chat: bool = False,
+        contrast: Prompt | None = None,
+        blank: Blank | None = None,
+        metric: str = "logit",
     ) -> list[Expansion]:
-        """An expansion for each token of an answer, given the true ones before it, from one run."""
+        """An expansion for each token of an answer, given the true ones before it, from one run.
+
+        A contrast is one for the prompt alone: the same answer follows both.
+        """
         model = self._loaded
-        case = case_of(model, Question(prompt, mlp=mlp, raw=raw, bos=bos, chat=chat))
+        question = Question(
+            prompt, None, None, contrast, -1, mlp, raw, bos, chat, None, blank, metric
+        )
+        case = case_of(model, question)
+        check_contrast(case)
         pieces = model.vocabulary.pieces(answer) if isinstance(answer, str) else list(answer)
         if not pieces:
             raise PathsumError("The answer is empty. Give at least one token.")
@@ -80,6 +103,8 @@ class Model(FromWeights, ManyPrompts):
         whole = replace(
             case, ids=ids, tokens=tuple(map(model.vocabulary.label, ids)), notes=tuple(notes)
         )
+        if case.contrast is not None:
+            whole = replace(whole, contrast=case.contrast + ids[len(case.ids) :])
         each = [
             replace(whole, position=at, target=(ids[at + 1],))
             for at in range(case.position, len(ids) - 1)
@@ -101,7 +126,8 @@ class Model(FromWeights, ManyPrompts):
 
     def _paths(self, case: Case) -> PathSet:
         weights, length = self._loaded.weights, len(case.ids)
-        cost = Cost(0, weights.run_bytes(length), weights.device)
+        runs = 1 if case.contrast is None else 2
+        cost = Cost(0, runs * weights.run_bytes(length), weights.device)
         cost.check(f"A run of {length:,} tokens", "Shorten the prompt.")
         return PathSet(linear_run(self._loaded, [case]))
 

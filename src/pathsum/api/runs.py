@@ -10,6 +10,7 @@ from typing import Any
 from pathsum.answers.means import Means, Revisions, Tally, no_prompts
 from pathsum.answers.outcomes import answer_each
 from pathsum.api.cases import case_of, linear_run
+from pathsum.api.contrasts import check_contrast
 from pathsum.datasets import cluster
 from pathsum.datasets.prompts import Prompts
 from pathsum.datasets.questions import Question
@@ -35,13 +36,40 @@ class Job:
     by: tuple[str, ...]
     sums: tuple[str, ...]
     top: int | None
+    pairs: bool
     rows: Sequence[Question] = ()
     model: tuple[str, str | None, str, str] = ("", None, "", "")  # name, revision, device, dtype
 
     @property
     def options(self) -> dict[str, Any]:
         asked = {key: getattr(self.question, key) for key in _STORED_OPTIONS}
+        # A run of single prompts is stored without these, so that those already stored still match.
+        if self.contrasted:
+            asked |= {
+                "pairs": self.pairs,
+                "blank": self.question.blank,
+                "metric": self.question.metric,
+            }
         return asked | {"by": self.by, "sums": self.sums, "top": self.top}
+
+    @property
+    def contrasted(self) -> bool:
+        return self.pairs or self.question.blank is not None
+
+    def case(self, model: Loaded, row: Question) -> Case:
+        question = self.question.of(row)
+        if not self.pairs:
+            question = replace(question, contrast=None)
+        elif question.contrast is None:
+            raise PathsumError(
+                "It has no contrast. Add one to its row, or give `contrast=` for all."
+            )
+        if question.metric == "kl":  # A file's targets serve its other metrics.
+            question = replace(question, target=self.question.target, versus=self.question.versus)
+            question = replace(question, first_token=False)
+        case = case_of(model, question)
+        check_contrast(case)
+        return case
 
 
 def run(
@@ -56,6 +84,15 @@ def run(
         raise no_prompts(prompts.skipped)
     if (client is not None or revisions) and model.origin is None:
         raise PathsumError("A cluster or revisions need a model that was loaded by name or folder.")
+    if not job.contrasted and job.question.metric != "logit":
+        raise PathsumError(
+            f"The metric {job.question.metric} is not linear in the logits, so on single prompts it is "
+            "no sum of paths. Its change within a pair is: give `pairs=True` or `blank=`."
+        )
+    if not job.pairs and any(row.contrast is not None for row in prompts.questions):
+        prompts.notes.append(
+            "The rows' contrasts were not used. `pairs=True` expands the differences."
+        )
     in_memory = (model.name, None, "", str(model.weights.dtype))
     name, own_revision, device, dtype = model.origin or in_memory
     names = list(revisions) or [own_revision or ""]
@@ -76,7 +113,7 @@ def run(
             store.finish(len(jobs))
         else:
             store.discard()
-    results = [Means(model, t, prompts.notes, job.question.mlp, job.by) for t in tallies.values()]
+    results = [Means(model, t, prompts.notes, job.question, job.by) for t in tallies.values()]
     return Revisions(names, results) if len(names) > 1 else results[0]
 
 
@@ -122,10 +159,10 @@ def _work(job: Job, model: Loaded | None = None) -> list[Outcome]:
     outcomes, cases = [], []
     for row in job.rows:
         try:
-            cases.append(case_of(model, replace(job.question.of(row), contrast=None)))
+            cases.append(job.case(model, row))
         except PathsumError as error:
             outcomes.append(_skipped(blank, row.line, str(error)))
-    for batch in batches(cases, _ROWS):
+    for batch in batches(cases, _ROWS // 2 if job.contrasted else _ROWS):
         outcomes += _answer(model, job, batch, blank)
     return outcomes
 
@@ -146,7 +183,7 @@ def _answer(model: Loaded, job: Job, cases: Sequence[Case], blank: Outcome) -> l
     outcomes = []
     for n, (case, answer) in enumerate(zip(cases, answers, strict=True)):
         text = prompts[case.line] if isinstance(prompts[case.line], str) else "".join(case.tokens)
-        sides = labels(run.readout.tokens[n]), labels(case.versus)
+        sides = "" if case.metric == "kl" else labels(run.readout.tokens[n]), labels(case.versus)
         values = float(run.target.totals[n]), float(run.target.constants[n])
         outcomes.append(Outcome(*blank[:2], case.line, text, *sides, *values, *answer))
     return outcomes

@@ -4,6 +4,9 @@ A score is bilinear. With the keys held it is a linear target on the query's str
 query held, on the keys' streams. A softmax ignores a shift, so what is explained is the margin:
 the score of one source less the mean score of the others, each weighted by its share of the
 attention that remains. Under a softcap, these are the scores before the cap.
+
+In a contrast, what is explained is the change in the log-odds of that attention. It is the sum of
+two sides: the query's change against the mean keys, and the keys' change against the mean query.
 """
 
 from functools import cached_property
@@ -15,9 +18,10 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.linearised.branches import Branch, ToHeads
 from pathsum.linearised.run import LinearRun
-from pathsum.linearised.targets import Attending, Target
+from pathsum.linearised.secants import logsumexp_slopes, mean, secant
+from pathsum.linearised.targets import Attending, Target, exact
 from pathsum.linearised.units import Unit
-from pathsum.model.attention import raw_scores, softmax_inputs
+from pathsum.model.attention import find_pattern, raw_scores, softmax_inputs
 from pathsum.model.maps import At, Chain
 
 SIDES = {"Q": "query", "K": "key"}
@@ -49,8 +53,9 @@ class Margin:
         self.inputs = softmax_inputs(self.weights, raw.clone(), row)[..., 0, head.head, 0, :]
 
     @property
-    def weight(self) -> float:
-        return float(self.inputs.softmax(-1)[self.source])
+    def attention(self) -> list[float]:
+        """The weight that the head gives the source, in each run."""
+        return self.inputs.softmax(-1)[..., self.source].flatten().tolist()
 
     @property
     def total(self) -> float:
@@ -86,7 +91,7 @@ class Margin:
         other = self._other(port)
         biases = sum(float(vector @ other) for vector in self._biases(port).values())
         constant = biases * self.weights.scale + sum(self.fixed_terms.values())
-        return self._target(port, other, self.total, constant)
+        return self._target(port, other, [self.total, 0.0], constant)
 
     def pairs(self) -> tuple[list[Unit], list[Unit], Float[Tensor, "query key"]]:
         """The margin by the query's last writer and the key's, less the fixed terms."""
@@ -96,16 +101,18 @@ class Margin:
         products = torch.stack(list(queries.values())) @ torch.stack(list(keys.values())).T
         return list(queries), list(keys), products * self.weights.scale
 
-    def _target(self, port: str, other: Tensor, total: float, constant: float) -> Target:
+    def _target(self, port: str, other: Tensor, ends: list[float], constant: float) -> Target:
         run, rows = self.run, self._rows(port)
         shares = self._mixture(port)[run.positions.start :][rows, None] * self.weights.scale
         by_head = run.zeros(len(rows), self.weights.heads, self.weights.head_width)
         by_head[:, self.head.head] = shares * other
         reader = Chain(run.rules.norm(self.trace.norm), run.rules.port(self.trace, port))
         covectors = reader.transpose(by_head.flatten(-2), run.at(rows))
-        totals, constants = run.target.totals.new_tensor([[total], [constant]])
-        attending = Attending(self.head._replace(port=port), self.to, self.source, self.capped)
-        return Target(self.head.layer, rows, covectors[None], totals, constants, attending)
+        both = run.target.totals.new_tensor(ends)[:, None]
+        values = both[0] - both[1], both.new_tensor([constant]), both if run.contrasted else None
+        head = self.head._replace(port=port)
+        attending = Attending(head, self.to, self.source, self.capped, self.attention)
+        return Target(self.head.layer, rows, covectors[None], *values, attending)
 
     def _by_writer(self, run: LinearRun, port: str) -> dict[Unit, Float[Tensor, "r"]]:
         at = run.at(self._rows(port))
@@ -175,11 +182,46 @@ class Margin:
         return self.run.index([positions.index(j) for j in read if j in positions])
 
 
+class MarginChange(Margin):
+    def __init__(self, run: LinearRun, head: Unit, to: int, source: int) -> None:
+        super().__init__(run, head, to, source)
+        if to not in run.positions:
+            raise PathsumError(
+                f"Position {to} is before the first changed token, so {head} does the same there in "
+                f"both runs. Pick position {run.positions.start} or later."
+            )
+
+    @property
+    def capped(self) -> None:
+        return None
+
+    @cached_property
+    def coefficients(self) -> Float[Tensor, "pos_and_sink"]:
+        others = self.inputs.clone()
+        others[:, self.source] = -torch.inf
+        coefficients = -logsumexp_slopes(others)
+        coefficients[self.source] = 1
+        if self.weights.softcap:
+            coefficients[: self.scores.shape[-1]] *= secant(self.weights.capped, self.scores)
+        return coefficients
+
+    def target(self, port: str) -> Target:
+        other, own = mean(self._other(port)), self._other("K" if port == "Q" else "Q")
+        ends = exact(own) @ exact(other) * self.weights.scale
+        return self._target(port, other, ends.tolist(), 0.0)
+
+
+def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "*runs src"]:
+    """A head's weights on the positions up to its own, in the first prompt."""
+    trace = run.trace.attention[head.layer]
+    pattern = find_pattern(trace.weights, trace.queries, trace.keys, slice(to, to + 1))
+    return pattern[..., 0, head.head, 0, : to + 1]
+
+
 def strongest_source(run: LinearRun, head: Unit, to: int) -> int:
-    """Other than BOS, if there is another."""
+    """On the prompt, and other than BOS if there is another."""
     first = int(run.case.has_bos and to > 0)
-    pattern = run.trace.attention[head.layer].pattern_rows(run.at(slice(to, to + 1)))
-    return first + int(pattern[head.head, 0, first : to + 1].argmax())
+    return first + int(attention_from(run, head, to).reshape(-1, to + 1)[0, first:].argmax())
 
 
 def _outputs(run: LinearRun, branch: Branch, at: At) -> Float[Tensor, "head read d"]:

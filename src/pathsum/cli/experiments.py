@@ -9,8 +9,10 @@ from cyclopts import Parameter
 
 from pathsum.cli.options import (
     COMMON,
+    CONTRAST_FLAGS,
     TARGET_FLAGS,
     Common,
+    ContrastFlags,
     Flag,
     ModelName,
     Output,
@@ -113,7 +115,8 @@ def run(
     top: int | None = None,
     output: Output = None,
     scheduler: str | None = None,
-    flags: TargetFlags = TARGET_FLAGS,
+    pairs: Flag = False,
+    flags: ContrastFlags = CONTRAST_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """Splits, sums and top paths over a file of prompts. Repeat --revision to follow training.
@@ -132,11 +135,13 @@ def run(
         A .parquet or .csv file for every prompt's rows. The same command resumes a stopped run.
     scheduler
         The address of a Dask scheduler.
+    pairs
+        Expand the difference between each prompt and the contrast in its row.
     """
     file = _file(file, flags)
     revisions = common.revision if len(common.revision) > 1 else ()
     first = replace(common, revision=common.revision[:1]).load(model)
-    options: dict[str, Any] = {"by": by, "sums": sums, "top": top, "mlp": flags.mlp}
+    options: dict[str, Any] = {"by": by, "sums": sums, "top": top, "pairs": pairs, "mlp": flags.mlp}
     options |= flags.options
     result = first.run(file, output=output, revisions=revisions, client=scheduler, **options)
     common.show(result)

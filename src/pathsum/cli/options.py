@@ -144,7 +144,32 @@ class TargetFlags(PromptFlags):
 
 @Parameter(name="*", group=Group("What is explained", sort_key=2))
 @dataclass(frozen=True, kw_only=True)
-class ExpandFlags(TargetFlags):
+class ContrastFlags(TargetFlags):
+    """
+    Parameters
+    ----------
+    contrast
+        A prompt of as many tokens. The paths then explain the target's difference between the two.
+    blank
+        Or else blank these tokens for the contrast: 10, 2..5, " Eiffel Tower" or all. Repeat for more.
+    metric
+        With a contrast: the target's logit, logprob or prob, or the kl between the predictions.
+    """
+
+    contrast: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    blank: Words = ()
+    metric: Literal["logit", "logprob", "prob", "kl"] = "logit"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        contrast = None if self.contrast is None else self.prompt(self.contrast)
+        chosen = {"contrast": contrast, "blank": list(self.blank) or None, "metric": self.metric}
+        return super().options | chosen
+
+
+@Parameter(name="*", group=Group("What is explained", sort_key=2))
+@dataclass(frozen=True, kw_only=True)
+class ExpandFlags(ContrastFlags):
     """
     Parameters
     ----------
@@ -180,7 +205,7 @@ class ExpandFlags(TargetFlags):
                 "with the last two, and --at does not go with --answer."
             )
         if self.answer is not None:
-            options = {key: self.options[key] for key in ("raw", "bos", "chat")}
+            options = {k: v for k, v in self.options.items() if k not in ("target", "versus", "at")}
             each = model.expand_answer(self.prompt(prompt), self.answer, mlp=self.mlp, **options)
             return Pieces(list(map(ask, each)))
         paths = self.expand(model, prompt)
@@ -195,6 +220,7 @@ COMMON, PROMPT_FLAGS, TARGET_FLAGS, EXPAND_FLAGS = (
     TargetFlags(),
     ExpandFlags(),
 )
+CONTRAST_FLAGS = ContrastFlags()
 
 
 def place(text: str | None) -> Any:

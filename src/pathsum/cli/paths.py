@@ -33,7 +33,7 @@ def explain(
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """What was predicted, from which tokens, along which paths?
+    """What was predicted, and along which paths? With --contrast, why?
 
     Parameters
     ----------
@@ -58,7 +58,7 @@ def split(
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """The logit by head, token, source, order, layer, through or path.
+    """The logit by head, token, source, order, layer, through, path or port.
 
     Parameters
     ----------

@@ -2,9 +2,9 @@
 
 import re
 
-_OPTIONS = "blank|chat|contrast|each|key|matching|metric|mlp|pairs|prove|query|top"
+_OPTIONS = "blank|chat|contrast|each|key|matching|metric|mlp|pairs|prove|query|raw|top"
 # `prove=True`, `mlp="step"`, `matching=` and `key("L9H9")`
-_OPTION = re.compile(rf'`({_OPTIONS})(?:=True|=|="(\w+)"|\("(\w+)"\))`')
+_OPTION = re.compile(rf'`({_OPTIONS})(?:=True|=|="([\w.]+)"|\("(\w+)"\))`')
 
 
 def with_flags(text: str) -> str:

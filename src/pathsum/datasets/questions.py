@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pathsum.errors import check_choice
-from pathsum.linearised.cases import VIEWS
+from pathsum.linearised.cases import METRICS, VIEWS
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,15 @@ class Question:
     bos: bool = True
     chat: bool = False
     layer: int | None = None
+    blank: Any = None
+    metric: str = "logit"
     line: int = 0
     places: dict[str, str] = field(default_factory=dict)
     first_token: bool = False
 
     def __post_init__(self) -> None:
         check_choice("view of the MLPs", self.mlp, VIEWS)
+        check_choice("metric", self.metric, METRICS)
 
     def of(self, row: "Question") -> "Question":
         """This question, asked of a row. The row's own target, versus and contrast come first."""

@@ -20,6 +20,7 @@ from pathsum.files import check_output, replacing
 FORMAT = 1
 # What a row answers.
 SPLIT, SUM, TOP, REST, SKIPPED = "split", "sum", "top", "rest", "skipped"
+END, CONTRAST = "end", "contrast"
 
 _COLUMNS = {
     "format": int,
@@ -115,7 +116,7 @@ class Store:
         reason = "is not a run that this pathsum can read"
         if found[0] == FORMAT:
             old, new = ({"model": s[1], **json.loads(s[2])} for s in (found, self.setting))
-            changed = [key for key in new if old.get(key) != new[key]]
+            changed = [key for key in new | old if old.get(key) != new[key]]
             reason = f"holds a run with other options ({', '.join(changed)})"
         raise PathsumError(f"{place} {reason}. Give another output, or delete it first.")
 

@@ -14,6 +14,7 @@ from pathsum.errors import PathsumError
 from pathsum.text import quote
 
 VIEWS = ("carry", "source", "step")
+METRICS = ("logit", "logprob", "prob", "kl")
 
 
 class Named(NamedTuple):
@@ -40,6 +41,7 @@ class Case:
     layer: int | None = None  # where the direction is read, if not after the final norm
     view: str = "carry"
     contrast: tuple[int, ...] | None = None
+    metric: str = "logit"
     has_bos: bool = False
     line: int = 0
     places: Mapping[str, str] = field(default_factory=dict)  # a file's own names for positions
@@ -51,12 +53,22 @@ class Case:
         return ["BOS"] * self.has_bos + list(map(quote, self.tokens[self.has_bos :]))
 
     @cached_property
+    def changed(self) -> list[int]:
+        """The positions at which the contrast has another token."""
+        pairs = zip(self.ids, self.contrast or self.ids, strict=True)
+        return [position for position, (own, other) in enumerate(pairs) if own != other]
+
+    @cached_property
     def named(self) -> dict[str, frozenset[int]]:
-        """The file's own named positions, then where the target and versus stand in the prompt."""
+        """The file's own named positions, then the changed tokens, the target and the versus."""
         named = {name: self._place(text) for name, text in self.places.items()}
+        found = {"changed": self.changed}
         for name, tokens in (("target", self.target), ("versus", self.versus)):
-            found = [position for position, token in enumerate(self.ids) if (token,) == tokens]
-            for count, position in enumerate(found, 1):
+            found[name] = [
+                position for position, token in enumerate(self.ids) if (token,) == tokens
+            ]
+        for name, positions in found.items():
+            for count, position in enumerate(positions, 1):
                 named.setdefault(name if count == 1 else f"{name}{count}", frozenset([position]))
         return named
 

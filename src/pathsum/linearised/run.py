@@ -1,6 +1,6 @@
 """The one linear run, which every exact number comes from: a batch of prompts, as linear stages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,10 +11,12 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.linearised.branches import Branch
 from pathsum.linearised.cases import Case
+from pathsum.linearised.contrast import Contrast
 from pathsum.linearised.frozen import Frozen
+from pathsum.linearised.metrics import contrast_target
 from pathsum.linearised.stages import Measured, Rules, Source, Stage, build_stages
 from pathsum.linearised.targets import Readout, Target, readout_of
-from pathsum.linearised.units import PARTS, Node, Unit
+from pathsum.linearised.units import INPUT, PARTS, TOKEN, Node, Unit
 from pathsum.model.forward import Trace, record
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
@@ -71,6 +73,14 @@ class LinearRun:
         return At(self.prompts, self.target.rows)
 
     @property
+    def contrasted(self) -> bool:
+        return isinstance(self.rules, Contrast)
+
+    def starts(self, source: Unit, case: Case) -> Collection[int]:
+        """The positions at which paths may start from a source."""
+        return case.changed if self.contrasted and source in (INPUT, TOKEN) else self.positions
+
+    @property
     def reads_logits(self) -> bool:
         return self.readout.layer is None and self.target.attending is None
 
@@ -104,10 +114,8 @@ class LinearRun:
         """One prompt of a whole batch."""
         if len(self.cases) == 1:
             return self
-        one, target = slice(prompt, prompt + 1), self.target
-        each = target.covectors[one], target.totals[one], target.constants[one]
-        target = Target(target.layer, target.rows, *each)
-        return replace(self, cases=self.cases[one], target=target, prompts=one)
+        one = slice(prompt, prompt + 1)
+        return replace(self, cases=self.cases[one], target=self.target.of(one), prompts=one)
 
     def aimed_at(self, target: Target) -> "LinearRun":
         """The same run, up to a target that is read no later."""
@@ -116,8 +124,7 @@ class LinearRun:
 
     def asking(self, case: Case) -> "LinearRun":
         """The same run of one prompt, with another position and target token."""
-        readout = readout_of(self.model, [case], self.trace.end.output)
-        target = readout.frozen_target(self.rules)
+        readout, target = _aim(self.model, [case], self.rules)
         return replace(self, cases=[case], readout=readout, target=target)
 
     def viewed(self, view: str) -> "LinearRun":
@@ -135,9 +142,15 @@ class LinearRun:
 
 def freeze(model: Loaded, cases: Sequence[Case]) -> LinearRun:
     """Run a batch of cases, which have one length and one position read, and hold the run."""
-    trace = _recorded(model, model.weights.embed_tokens([case.ids for case in cases]))
-    rules, readout = Frozen(trace), readout_of(model, cases, trace.end.output)
-    return _linear_run(model, cases, rules, readout, readout.frozen_target(rules))
+    trace = _recorded(model, model.embed([case.ids for case in cases]))
+    return _linear_run(model, cases, Frozen(trace))
+
+
+def contrast(model: Loaded, cases: Sequence[Case]) -> LinearRun:
+    """Run such a batch beside its contrasts, in one pass, and take the secants between them."""
+    both = [[case.ids for case in cases], [case.contrast or case.ids for case in cases]]
+    trace = _recorded(model, torch.stack(list(map(model.embed, both))))
+    return _linear_run(model, cases, Contrast(trace, min(case.changed[0] for case in cases)))
 
 
 def _recorded(model: Loaded, embeddings: Float[Tensor, "*batch pos d"]) -> Trace:
@@ -147,9 +160,17 @@ def _recorded(model: Loaded, embeddings: Float[Tensor, "*batch pos d"]) -> Trace
     return trace
 
 
-def _linear_run(
-    model: Loaded, cases: Sequence[Case], rules: Rules, readout: Readout, target: Target
-) -> LinearRun:
+def _aim(model: Loaded, cases: Sequence[Case], rules: Rules) -> tuple[Readout, Target]:
+    normed = rules.trace.end.output
+    if isinstance(rules, Contrast):
+        readout = readout_of(model, cases, normed[0])
+        return readout, contrast_target(rules, cases, readout)
+    readout = readout_of(model, cases, normed)
+    return readout, readout.frozen_target(rules)
+
+
+def _linear_run(model: Loaded, cases: Sequence[Case], rules: Rules) -> LinearRun:
+    readout, target = _aim(model, cases, rules)
     stages, measured = build_stages(rules, cases[0].view)
     run = LinearRun(model, cases, rules, stages, measured, readout, target, slice(None))
     return run.aimed_at(target)

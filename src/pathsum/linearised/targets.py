@@ -24,6 +24,7 @@ class Attending(NamedTuple):
     to: int
     source: int
     capped: float | None  # the margin after a softcap
+    weights: list[float]  # that attention, in each run
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,13 @@ class Target:
     covectors: Float[Tensor, "prompt read d"]
     totals: Float[Tensor, "prompt"]
     constants: Float[Tensor, "prompt"]
+    ends: Float[Tensor, "2 prompt"] | None = None  # In a contrast, the total is their difference.
     attending: Attending | None = None
+
+    def of(self, prompts: slice) -> "Target":
+        ends = None if self.ends is None else self.ends[:, prompts]
+        each = self.covectors[prompts], self.totals[prompts], self.constants[prompts], ends
+        return Target(self.layer, self.rows, *each)
 
 
 @dataclass(frozen=True, eq=False)

@@ -41,6 +41,7 @@ class Unit(NamedTuple):
 
 
 INPUT, LOGITS = Unit("input"), Unit("logits")
+ROUTING = Unit("routing")  # in a contrast: the change in which experts are used
 TOKEN, POSITION, BIAS = PARTS = (Unit("token"), Unit("position"), Unit("bias"))
 
 

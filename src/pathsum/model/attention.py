@@ -87,6 +87,12 @@ class Attention:
         """A sink or a clamp lets a different share of the value bias through at each position."""
         return self.value_bias is not None and (self.sinks is not None or bool(self.clamp))
 
+    def capped(self, scores: Tensor) -> Tensor:
+        return torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
+
+    def clamped(self, x: Tensor) -> Tensor:
+        return x if self.clamp is None else x.clamp(-self.clamp, self.clamp)
+
     def output_by_head(self, dtype: torch.dtype) -> Float[Tensor, "head r d"]:
         return self.output.weight.to(dtype).unflatten(0, (self.heads, -1))
 
@@ -250,12 +256,11 @@ def raw_scores(
 def softmax_inputs(
     weights: Attention, scores: Float[Tensor, "*batch head dst pos"], rows: slice | Tensor
 ) -> Float[Tensor, "*batch head dst _"]:
-    """Raw scores, which are overwritten, after the softcap, ALiBi and the mask. A sink comes last."""
+    """Raw scores, which may be overwritten, after the softcap, ALiBi and the mask. A sink comes last."""
     # In place where it can be: at long prompts, touching fresh memory costs more than the softmax.
     positions = torch.arange(scores.shape[-1], device=scores.device)
     back = positions[rows, None] - positions
-    if weights.softcap:
-        scores = scores.div_(weights.softcap).tanh_().mul(weights.softcap)
+    scores = weights.capped(scores)
     if weights.slopes:
         scores -= scores.new_tensor(weights.slopes)[:, None, None] * back
     hidden = (back < 0) | (back >= (weights.window or len(positions)))

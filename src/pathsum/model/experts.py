@@ -47,7 +47,7 @@ class Experts:
             share = shares[..., expert, None][served][None]
             output = output.index_put((served,), (written * share)[0], accumulate=True)
             routes.append(Route.of(Chain(trace.held, Scale(share)), served))
-        return output, ExpertsTrace(Routed(self, routes))
+        return output, ExpertsTrace(Routed(self, routes), sent, shares)
 
 
 def busy_experts(sent: Bool[Tensor, "*rows expert"]) -> Iterator[tuple[int, Bool[Tensor, "*rows"]]]:
@@ -113,3 +113,5 @@ class Routed(Map):
 
 class ExpertsTrace(NamedTuple):
     held: Routed
+    sent: Bool[Tensor, "*rows expert"]
+    shares: Float[Tensor, "*rows expert"]

@@ -3,11 +3,15 @@
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from pathsum.errors import PathsumError, check_choice, did_you_mean
 from pathsum.model import live
@@ -28,6 +32,9 @@ from pathsum.model.transformer import Transformer
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 
+# In a contrast, this stands in place of a token's id for the mean of all tokens.
+BLANK = -1
+
 
 @dataclass(frozen=True, eq=False)
 class Loaded:
@@ -44,6 +51,19 @@ class Loaded:
     notes: tuple[str, ...] = ()
     # What another process would pass to `load`: name, revision, device and dtype.
     origin: tuple[str, str | None, str, str] | None = None
+
+    def embed(self, ids: Sequence[Sequence[int]]) -> Float[Tensor, "prompt pos d"]:
+        """Token embeddings, with the mean one wherever an id is BLANK."""
+        embeddings = self.weights.embed_tokens(ids)
+        if any(BLANK in prompt for prompt in ids):
+            embeddings[torch.tensor(ids, device=embeddings.device) == BLANK] = self._mean_embedding
+        return embeddings
+
+    @cached_property
+    def _mean_embedding(self) -> Float[Tensor, "d"]:
+        weights, real = self.weights, self.weights.embed[: self.vocabulary.size]
+        sums = [piece.to(weights.dtype).sum(0) for piece in real.split(1024)]
+        return torch.stack(sums).sum(0) * (weights.embed_scale / len(real))
 
     @property
     def fingerprint(self) -> str:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -102,6 +103,28 @@ class Chain(Map):
             return rest.forward(first.matrix(at, identity), at)
         # A norm before the weights is cheapest to apply last, to the columns.
         return first.transpose(rest.matrix(at, identity).T, at).T
+
+
+@dataclass(frozen=True, eq=False)
+class Beside(Map):
+    """Maps of one input, whose outputs are equally wide and are laid end to end."""
+
+    maps: list[Map]
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in self.maps)
+
+    def forward(self, x: Tensor, at: At = EVERYWHERE) -> Tensor:
+        return torch.cat([each.forward(x, at) for each in self.maps], -1)
+
+    def transpose(self, g: Tensor, at: At = EVERYWHERE) -> Tensor:
+        parts = zip(self.maps, g.chunk(len(self.maps), -1), strict=True)
+        first, *others = (each.transpose(part, at) for each, part in parts)
+        return sum(others, first)
+
+    def matrix(self, at: At, identity: Tensor) -> Tensor:
+        return torch.cat([each.matrix(at, identity) for each in self.maps], -1)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError
 from pathsum.linearised.run import LinearRun
-from pathsum.linearised.units import INPUT, Unit
+from pathsum.linearised.units import INPUT, Node, Path, Unit
 from pathsum.paths import meaning
 from pathsum.paths.patterns import Chain, Name, Pattern, Placed
 from pathsum.paths.sets import PathSet
@@ -39,8 +39,20 @@ class Route:
     def steps(self) -> list[Unit]:
         return [_only_step(item, self.run) for item in self.items[1:]]
 
+    @property
+    def path(self) -> Path | None:
+        """The one path that it spells, if it gives every position and every port."""
+        nodes = []
+        for item in self.items:
+            name, positions = _name(item), list(self._at(item))
+            units = _covered(item, self.run) or [Unit(name.kind, (name.layers or (-1,))[0])]
+            if len(units) != 1 or len(positions) != 1:
+                return None
+            nodes.append(Node(units[0], positions[0]))
+        return Path(nodes)
+
     def attention(self) -> Float[Tensor, "pos pos"]:
-        """The product of the steps' patterns, from each source position to each destination."""
+        """In a frozen run, the product of the steps' patterns: from each source to each destination."""
         run, product = self.run, torch.diag(self._mask(self.items[0]))
         for item, unit in zip(self.items[1:], self.steps, strict=True):
             branch = next(branch for branch in run.steps if unit in branch.units)
@@ -88,11 +100,16 @@ def route(pattern: Pattern, run: LinearRun) -> Route:
     return found
 
 
+def _covered(item: Pattern, run: LinearRun) -> list[Unit]:
+    return [unit for branch in run.steps for unit in branch.units if _name(item).covers(unit)]
+
+
 def _only_step(item: Pattern, run: LinearRun) -> Unit:
-    units = [unit for branch in run.steps for unit in branch.units if _name(item).covers(unit)]
+    """A head with no port stands for all three."""
+    units = {unit.whole for unit in _covered(item, run)}
     if len(units) != 1:
         raise _not_one(item)
-    return units[0]
+    return units.pop()
 
 
 def _name(item: Pattern) -> Name:

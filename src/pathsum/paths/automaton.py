@@ -128,16 +128,23 @@ class _Compiler:
         dead = merged[NOTHING]
         if dead > MOST_STATES:
             raise TooLarge
+
+        def starts_of(unit: Unit) -> list[list[int]]:
+            prompts = []
+            for case, tests in zip(run.cases, rows, strict=True):
+                present = run.starts(unit, case)
+                states = [merged[starts[sources[unit] & here]] for here in tests]
+                pairs = zip(run.positions, states, strict=True)
+                prompts.append([state if j in present else dead for j, state in pairs])
+            return prompts
+
         member_of = {number: state for state, number in merged.items()}
         live = [member_of[number] for number in range(dead)]
         return Automaton(
             run,
             states=dead,
             accepts=tuple(map(self.expressions.nullable, live)),
-            starts={
-                unit: [[merged[starts[tests & here]] for here in prompt] for prompt in rows]
-                for unit, tests in sources.items()
-            },
+            starts={unit: starts_of(unit) for unit in sources},
             moves=tuple(
                 {symbol: merged[to] for symbol, to in zip(symbols, moves[state], strict=True)}
                 for state in live

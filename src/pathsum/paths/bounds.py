@@ -39,8 +39,8 @@ class Bounds(Walk[None]):
 
     def __init__(self, run: LinearRun, automaton: Automaton) -> None:
         self.run, self.automaton, self.at = run, automaton, run.at()
-        self.inputs = Inputs(run, automaton.gathered).seen
         self.starts = torch.stack([automaton.start(unit)[0] for unit in automaton.gathered])
+        self.inputs = self._inputs()
         # What each step reads. It is missing where no beginning has arrived yet.
         self.seen: dict[Branch, Tensor] = {}
         self.stream: Tensor | None = None
@@ -90,6 +90,17 @@ class Bounds(Walk[None]):
     def _enter(
         self, vectors: Float[Tensor, "pos d"], states: Int[Tensor, "pos"], stream: Tensor
     ) -> None: ...
+
+    def _inputs(self) -> dict[Branch | None, Tensor]:
+        """They cost a pass, so they are carried only at the rows where a matching path can start."""
+        run, sources = self.run, self.automaton.gathered
+        rows = (self.starts < self.automaton.states).any(0).nonzero()[:, 0]
+        if len(rows) == run.length:
+            return Inputs(run, sources).seen
+        return {
+            branch: run.zeros(len(sources), run.length, *some.shape[2:]).index_copy_(1, rows, some)
+            for branch, some in Inputs(run, sources, rows).seen.items()
+        }
 
     def _begun(self) -> Tensor:
         if self.stream is None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pathsum.errors import PathsumError
 from pathsum.linearised.run import LinearRun
-from pathsum.linearised.units import Unit
+from pathsum.linearised.units import BIAS, POSITION, ROUTING, Unit
 from pathsum.model.transformer import Transformer
 from pathsum.paths.patterns import (
     And,
@@ -46,10 +46,20 @@ def check(pattern: Pattern, run: LinearRun) -> None:
             )
         if name.ports and name.kind != "head":
             raise PathsumError(f"{name} does not exist: only a head has ports.")
-        if name.ports and "V" not in name.ports:
+        if name.ports and "V" not in name.ports and not run.contrasted:
             raise PathsumError(
                 f"{name} can match nothing in a frozen run, where attention is held and a path "
-                "enters a head only by its value."
+                "enters a head only by its value. Give `contrast=` to follow queries and keys too."
+            )
+        if name.kind in (POSITION.kind, BIAS.kind) and run.contrasted:
+            raise PathsumError(
+                f"{name} can match nothing in a contrast, as it is the same in both runs. Paths start "
+                "at the tokens that differ: write input."
+            )
+        if name.kind == ROUTING.kind and ROUTING not in run.sources:
+            raise PathsumError(
+                f"{name} can match nothing here. It is a source only in a contrast, after an MLP with "
+                "experts, in the views carry and step."
             )
 
 

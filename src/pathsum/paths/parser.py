@@ -9,7 +9,7 @@ from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken, v_a
 
 from pathsum.errors import PathsumError, did_you_mean
 from pathsum.linearised.cases import Named, Span, Where
-from pathsum.linearised.units import INPUT, LOGITS, PARTS, Unit
+from pathsum.linearised.units import INPUT, LOGITS, PARTS, ROUTING, Unit
 from pathsum.model.attention import PORTS
 from pathsum.paths.patterns import (
     EVERYTHING,
@@ -61,7 +61,7 @@ _GRAMMAR = r"""
     WHERE: /@(-?[0-9]{1,9}(\.\.-?[0-9]{1,9})?|[A-Za-z_]\w*|"(\\.|[^"\\])*"|'(\\.|[^'\\])*')/
     %ignore /\s+/
 """
-_KINDS = [unit.kind for unit in (INPUT, *PARTS)] + ["head", "mlp"]
+_KINDS = [unit.kind for unit in (INPUT, *PARTS, ROUTING)] + ["head", "mlp"]
 _SPAN = r"(\*|[0-9]{1,9}(?:-[0-9]{1,9})?)"
 _HEADS = [f"l{_SPAN}h{_SPAN}", rf"a{_SPAN}\.h{_SPAN}", rf"{_SPAN}\.{_SPAN}"]
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)")

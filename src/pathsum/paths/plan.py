@@ -26,6 +26,7 @@ class Label(NamedTuple):
     steps: tuple[Unit, ...] = ()
     through: Unit | None = None
     writer: Unit | None = None
+    port: str = ""  # of the last head
 
 
 class Key(NamedTuple):

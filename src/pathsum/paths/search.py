@@ -140,7 +140,7 @@ class _Search:
             if source == INPUT and mixed:
                 values = read[tail.branch][:, starts.index(tail.row), tail.unit] @ tail.covector
                 parts = dict(zip(PARTS, values.tolist(), strict=True))
-            elif source in (INPUT, *PARTS):
+            elif source in (INPUT, *PARTS) and not self.run.contrasted:
                 parts = dict.fromkeys(PARTS, 0.0) | {TOKEN if source == INPUT else source: value}
             found.append(Found(tail.from_source(self.run, source), value, parts))
         return found

@@ -54,7 +54,12 @@ class PathSet:
         if self.text is None:
             return []
         if not self.count:
-            return [f"{self.pattern} matches no path here: no path meets all of its conditions."]
+            note = f"{self.pattern} matches no path here: no path meets all of its conditions."
+            if self.run.contrasted:
+                note += (
+                    " Only a changed token starts a path, and a query reads only its own position."
+                )
+            return [note]
         return list(meaning.faults(self.pattern, self.run))
 
     def stream(self) -> Float[Tensor, "prompt pos d"]:

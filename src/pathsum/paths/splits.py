@@ -17,17 +17,18 @@ from pathsum.errors import PathsumError, check_choice
 from pathsum.linearised.branches import Branch
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.targets import exact
-from pathsum.linearised.units import INPUT, PARTS, Term, Unit
+from pathsum.linearised.units import INPUT, PARTS, ROUTING, Term, Unit
 from pathsum.paths.flow import entering, flow
 from pathsum.paths.patterns import EVERYTHING
 from pathsum.paths.plan import Label, Labelling, Plan
 from pathsum.paths.sets import PathSet
 from pathsum.paths.terms import check_terms
 
-KEYS = ("head", "token", "source", "order", "layer", "through", "path")
+KEYS = ("head", "token", "source", "order", "layer", "through", "path", "port")
+_OF_THE_WRITER = ({"head"}, {"layer"}, {"head", "layer"}, {"head", "port"})
 
-# The value of one key. A position, an order and a layer are numbers.
-Part = Unit | Term | int
+# The value of one key. A position, an order and a layer are numbers, and a port is its letter.
+Part = Unit | Term | int | str
 Values = NDArray[np.float64]  # one for each prompt
 Shares = Iterator[tuple[Label, Values]]
 
@@ -46,17 +47,22 @@ def parse_keys(by: Sequence[object]) -> tuple[str, ...]:
 
 def split(paths: PathSet, keys: tuple[str, ...]) -> dict[tuple[Part, ...], Values]:
     """The sum of the paths for each value of the keys."""
-    if _is_measured(paths) and set(keys) <= {"head", "layer"}:
+    if _is_measured(paths) and set(keys) in _OF_THE_WRITER:
         shares = _measured_writers(paths.run)
-    elif keys == ("through",):
+    elif set(keys) in ({"through"}, {"through", "port"}):
         shares = _through(paths)
     else:
         shares = _labelled(paths, keys)
     table: dict[tuple[Part, ...], Values] = defaultdict(lambda: np.zeros(len(paths.run.cases)))
     for label, values in shares:
         if label.through or "through" not in keys:
-            table[tuple(_part(key, label) for key in keys)] += values
+            table[tuple(_part(key, keys, label) for key in keys)] += values
     return table
+
+
+def port_owner(keys: Sequence[str]) -> str | None:
+    """Beside through or head, the key port is that unit's own. Otherwise it is the last head's."""
+    return next((key for key in ("through", "head") if key in keys and "port" in keys), None)
 
 
 def last_writers(paths: PathSet) -> dict[Unit, float]:
@@ -99,14 +105,15 @@ def _is_measured(paths: PathSet) -> bool:
     return paths.pattern is EVERYTHING and bool(paths.run.measured)
 
 
-def _part(key: str, label: Label) -> Part:
+def _part(key: str, keys: tuple[str, ...], label: Label) -> Part:
     source = label.source or INPUT
     whole = INPUT if source in PARTS else source
     match key:
         case "head":
-            return label.writer or whole
+            return _told(label.writer or whole, keys, "head")
         case "layer":
-            return (label.writer or whole).layer
+            writer = label.writer or whole
+            return writer if writer == ROUTING else writer.layer
         case "token":
             return label.position or 0
         case "source":
@@ -114,8 +121,20 @@ def _part(key: str, label: Label) -> Part:
         case "order":
             return label.order
         case "through":
-            return label.through or INPUT
+            return _told(label.through or INPUT, keys, "through")
+        case "port":
+            own = label.through if "through" in keys else label.writer
+            return _port(own or whole) if port_owner(keys) else label.port
     return Term((whole, *label.steps))
+
+
+def _port(unit: Unit) -> str:
+    return unit.port or ("V" if unit.kind == "head" else "")
+
+
+def _told(unit: Unit, keys: tuple[str, ...], key: str) -> Unit:
+    """A unit with its port if the split tells its ports apart, and else without."""
+    return unit._replace(port=_port(unit) if port_owner(keys) == key else "")
 
 
 class _ByKeys(Labelling):
@@ -129,7 +148,7 @@ class _ByKeys(Labelling):
     def carry(self, label: Label, unit: Unit) -> Label:
         if self.backward and label.writer is None:
             if "head" in self.keys:
-                return label._replace(writer=unit)
+                return label._replace(writer=_told(unit, self.keys, "head"))
             if "layer" in self.keys:
                 return label._replace(writer=Unit("layer", unit.layer))
         return label
@@ -138,11 +157,14 @@ class _ByKeys(Labelling):
         label = self.carry(label, unit)
         if "order" in self.keys and unit.kind == "head":
             label = label._replace(order=label.order + 1)
+        last_head = unit.kind == "head" and not (self.backward and label.port)
+        if "port" in self.keys and last_head and not port_owner(self.keys):
+            label = label._replace(port=_port(unit))
         if "path" in self.keys:
             steps = (unit, *label.steps) if self.backward else (*label.steps, unit)
             label = label._replace(steps=steps)
         if "through" in self.keys and label.through is None:
-            return label._replace(through=unit), label
+            return label._replace(through=_told(unit, self.keys, "through")), label
         return (label,)
 
 
@@ -168,8 +190,10 @@ def _sources(plan: Plan, *, by_position: bool) -> Shares:
     visible = run.positions[: int(run.target.rows.max()) + 1]
     for label, by_row in sums.items():
         if by_position:
+            starts = {j for case in run.cases for j in run.starts(label.source or INPUT, case)}
             for position, shares in zip(visible, _values(by_row.T), strict=False):
-                yield label._replace(position=position), shares
+                if position in starts:
+                    yield label._replace(position=position), shares
         else:
             yield label, _values(by_row.sum(1))
 

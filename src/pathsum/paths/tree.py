@@ -128,8 +128,9 @@ def _open(run: LinearRun, families: list[Family], most: int) -> None:
             members[owners[index]] += found
     for unit, sums in from_sources.items():
         for tail, owner, value in zip(tails, owners, sums.tolist(), strict=True):
-            if not math.isnan(value):
-                members[owner].append(Family(value, tail, run.positions[tail.row], unit, []))
+            position = run.positions[tail.row]
+            if not math.isnan(value) and position in run.starts(unit, run.case):
+                members[owner].append(Family(value, tail, position, unit, []))
                 owner.size += 1
     for family, found in members.items():
         family.members = sorted(found, key=lambda member: -abs(member.value))[:most]

@@ -6,6 +6,7 @@ from pathsum.answers.anatomy import Anatomy
 from pathsum.answers.result import largest_rows
 from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
 from pathsum.report.lines import blocks_of, closing, left_out, opening, place, tokens_of, totals
+from pathsum.report.story import story_blocks
 from pathsum.text import quote
 
 _SOURCES_SHOWN = 24
@@ -15,18 +16,23 @@ _LONGEST_PATTERN_SHOWN = 16
 @blocks_of.register
 def _anatomy(result: Anatomy) -> Iterator[Block]:
     yield from opening(result)
-    yield heading(f"{result.path} adds {result.value:+.3f}. By source token, weight x OV = value")
     shown = largest_rows(result.rows, _SOURCES_SHOWN)
-    lines: list[list[Cell]] = [
-        [row.value, place(result, row.position), Figure(row.weight, ".3f"), row.ov] for row in shown
-    ]
+    title, headers = f"{result.path} adds {result.value:+.3f}. By source token", ["value", "source"]
+    lines: list[list[Cell]] = [[row.value, place(result, row.position)] for row in shown]
+    if not result.contrast:
+        title, headers = f"{title}, weight x OV = value", [*headers, "weight", "OV"]
+        for line, row in zip(lines, shown, strict=True):
+            line += [Figure(row.weight, ".3f"), row.ov]
     lines += left_out(result.rows, shown, "smaller sources")
-    yield Table(["value", "source", "weight", "OV"], lines, totals(result, "all other paths"))
+    yield heading(title)
+    yield Table(headers, lines, totals(result, "all other paths"))
     if result.up:
         yield Line(f"It pushes up most: {tokens_of(result.up)}")
         yield Line(f"It pushes down most: {tokens_of(result.down)}")
-    if result._heads > 1 and len(result) > 1:
-        yield from _pattern(result)
+    if result._story:
+        yield from story_blocks(result, result._story, "The path")
+    if result.pattern and result._heads > 1 and len(result) > 1:
+        yield from _pattern(result, result.pattern)
     if result.ov["rows"]:
         yield heading("Its OV table: what a source adds to a token's logit, at a weight of one")
         lines = [
@@ -37,14 +43,14 @@ def _anatomy(result: Anatomy) -> Iterator[Block]:
     yield from closing(result)
 
 
-def _pattern(result: Anatomy) -> Iterator[Block]:
-    length = len(result.pattern)
+def _pattern(result: Anatomy, pattern: list[list[float]]) -> Iterator[Block]:
+    length = len(pattern)
     if length > _LONGEST_PATTERN_SHOWN:
         yield note("The weights are one row of the virtual head's pattern. The JSON has all of it.")
         return
     yield heading("The virtual head's pattern, in per cent: the product of its heads' patterns")
     lines: list[list[Cell]] = [
         [place(result, to), *(Figure(100 * weight, ".0f") for weight in row[: to + 1])]
-        for to, row in enumerate(result.pattern)
+        for to, row in enumerate(pattern)
     ]
     yield Table(["to \\ from", *map(str, range(length))], lines)

@@ -102,7 +102,10 @@ def _bars(figure: Any, result: Result) -> None:
 
 
 def _heads(figure: Any, result: Result) -> None:
-    cells = {place: row.value for row in result if (place := _head(row))}
+    cells: dict[tuple[int, int], float] = {}
+    for row in result:
+        if place := _head(row):
+            cells[place] = row.value
     grid = np.full(np.max(list(cells), 0) + 1, np.nan)
     for place, value in cells.items():
         grid[place] = value

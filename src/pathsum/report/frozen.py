@@ -9,6 +9,12 @@ from pathsum.report.lines import blocks_of, notes_of, opening, place, token_line
 from pathsum.text import quote
 
 _COLUMNS_SHOWN = 8
+_GAPS = {
+    "patterns": "attention patterns",
+    "divisors": "norm divisors",
+    "gates": "MLP gates",
+    "mlp_outputs": "MLP outputs, which this view holds",
+}
 
 
 @blocks_of.register
@@ -27,6 +33,9 @@ def _swap(result: Swap) -> Iterator[Block]:
         ["real (measured)", result.real, likeliest("real")],
     ]
     yield Table(["run", "target", "likeliest tokens"], lines)
+    yield heading("Why they differ: what the real model works out again (measured)")
+    lines = [[value, _GAPS[kind]] for kind, value in result.gap.items()]
+    yield Table(["value", "from"], lines, [[result.real - result.frozen, "real less frozen"]])
     yield heading("The paths that the frozen run changes most (found by the fast search)")
     yield _comparison("path", result.by_path["rows"])
     yield heading("The last writers that it changes most")
@@ -36,7 +45,7 @@ def _swap(result: Swap) -> Iterator[Block]:
         yield _attention(result)
     yield note(
         "The frozen run keeps the old prompt's attention patterns, norm divisors and MLP gates. "
-        "The real model works them out again."
+        "Each one's part of the gap is its mean effect over every order of letting the three go."
     )
     yield from notes_of(result)
 

@@ -1,30 +1,51 @@
 """The largest paths, and the one-screen explanation."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from pathsum.answers.largest import Explanation, Top
+from pathsum.answers.largest import Explanation, PathRow, Top
 from pathsum.answers.pieces import Pieces
-from pathsum.linearised.units import Path
 from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
 from pathsum.report.lines import blocks_of, closing, opening, place, token_line, totals
+from pathsum.report.story import frozen_sentence, story_blocks
 from pathsum.text import big_number, quote
 
-_TOKENS_SHOWN = 5
+_TOKENS_SHOWN, _STEPS_SHOWN, _RIVALS_SHOWN = 5, 8, 4
+_DIFFERENCES = {
+    "Q": "its query: what the head looks for, from {}",
+    "K": "its keys: how other tokens appear to the head at {}",
+    "V": "its values: what the head brings to {}",
+    None: "what the MLP reads at {}",
+}
 
 
 @blocks_of.register
 def _top(result: Top) -> Iterator[Block]:
     yield from opening(result)
     yield from _paths(result)
+    yield _claim(result)
     yield from closing(result)
 
 
 @blocks_of.register
 def _explanation(result: Explanation) -> Iterator[Block]:
     yield from opening(result)
-    yield from _sources(result)
-    yield from _paths(result)
+    if not result.contrast or len(result.by_token["rows"]) > 1:
+        yield from _sources(result)
+    if result.contrast and result.steps:
+        yield from _steps(result)
+    if result._attending and result._attending.head.port == "K":
+        yield from _keys(result, result._attending.source)
+    else:
+        yield from _paths(result)
+    if result._story:
+        which = "with several steps" if len(result._story.steps) > 1 else "of all"
+        yield from story_blocks(result, result._story, f"The largest path {which}")
+    yield _claim(result)
     yield from closing(result)
+    if not result.contrast:
+        yield note(
+            "To ask why, give `contrast=` a prompt that differs in a word, or `blank=` a word."
+        )
 
 
 @blocks_of.register
@@ -42,20 +63,54 @@ def _paths(result: Top) -> Iterator[Block]:
         f" that match {result.matching} (in all {result.matched:+.3f})" if result.matching else ""
     )
     yield heading(f"The largest {len(result):,} of the {big_number(result.count)} paths{among}")
+    yield _path_table(result.rows, totals(result, "all other paths"))
+    if result.rows and not result.contrast:
+        yield Line(f"The first: {frozen_sentence(result, result[0]._item)}.")
+
+
+def _keys(result: Explanation, source: int) -> Iterator[Block]:
+    """The rivals' keys can be far larger than the margin, and would bury the attended one."""
+    attended, rivals = result.attended["rows"], result.rivals["rows"][:_RIVALS_SHOWN]
+    others = result.attended["value"] - sum(row.value for row in attended)
+    yield heading(f"The largest paths into the attended key, at {place(result, source)}")
+    yield _path_table(
+        attended, [[others, "its other paths"], [result.attended["value"], "this key"]]
+    )
+    others = result.rivals["value"] - sum(row.value for row in rivals)
+    footer: list[list[Cell]] = [
+        [others, "their other paths"],
+        [result.rivals["value"], "the rivals"],
+    ]
+    if result.matching:
+        footer.append([result.total - result.constant - result.matched, "paths that do not match"])
+    yield heading("The largest paths into its rivals' keys, which count against it")
+    yield _path_table(rivals, footer + totals(result))
+
+
+def _path_table(rows: Sequence[PathRow], footer: list[list[Cell]]) -> Table:
     # A model with no position embedding or biases would only get columns of zeros.
-    parts = [part for part in ("position", "bias") if any(row.parts.get(part) for row in result)]
+    parts = [part for part in ("position", "bias") if any(row.parts.get(part) for row in rows)]
     parts = ["token", *parts] if parts else []
     lines: list[list[Cell]] = [
         [row.value, row.name, row.words, *(Figure(row.parts.get(p), "+z.2f") for p in parts)]
-        for row in result
+        for row in rows
     ]
-    yield Table(["value", "path", "tokens", *parts], lines, totals(result, "all other paths"))
-    if result.rows:
-        yield Line(f"The first: {_sentence(result._words, result[0]._item)}.")
+    return Table(["value", "path", "tokens", *parts], lines, footer)
+
+
+def _claim(result: Top) -> Line:
     if result.proven:
-        yield note("Proven: no larger path was missed.")
-    else:
-        yield note("That no larger path was missed is an estimate. `prove=True` proves it.")
+        return note("Proven: no larger path was missed.")
+    return note("That no larger path was missed is an estimate. `prove=True` proves it.")
+
+
+def _steps(result: Explanation) -> Iterator[Block]:
+    yield heading("What carries it: all paths through each step, so the rows overlap")
+    lines: list[list[Cell]] = []
+    for row in result.steps[:_STEPS_SHOWN]:
+        at = place(result, row.position)
+        lines.append([row.value, row.name, _DIFFERENCES[row.port].format(at)])
+    yield Table(["value", "step", "what differs between the runs"], lines)
 
 
 def _sources(result: Explanation) -> Iterator[Block]:
@@ -71,19 +126,3 @@ def _sources(result: Explanation) -> Iterator[Block]:
     along = " along the matching paths" if result.matching else ""
     yield heading(f"What each source token adds{along}")
     yield Table(["value", "token"], lines, footer)
-
-
-def _sentence(words: list[str], path: Path) -> str:
-    (source, here), *steps = path
-    clauses = [words[here]]
-    if source.kind == "mlp":
-        clauses = [f"what the MLP of layer {source.layer} wrote at {words[here]}"]
-    for step, position in steps:
-        unit = f"head {step.head}" if step.kind == "head" else "the MLP"
-        if position == here:
-            clauses.append(f"passes through {unit} of layer {step.layer},")
-        else:
-            clauses.append(f"is moved to {words[position]} by {unit} of layer {step.layer},")
-        here = position
-    ending = "and from there reaches the target" if steps else "reaches the target directly"
-    return " ".join([*clauses, ending])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import singledispatch
+from itertools import groupby
 
 from pathsum.answers.about import AboutModel, AboutPrompt, AboutTarget
 from pathsum.answers.attention import AttentionMargin
@@ -14,6 +15,12 @@ _VIEWS = {
     "source": "each MLP's output is a source (view source)",
     "step": "MLPs are steps, like heads (view step)",
 }
+_CONTRAST_VIEWS = {
+    "carry": 'What the MLPs do between two heads is in each value, and `mlp="step"` lists them too.',
+    "source": "The change in each MLP's output starts paths of its own, and no path enters an MLP.",
+    "step": "MLPs are listed as steps, like heads.",
+}
+_CONTEXT = 30
 
 
 @singledispatch
@@ -31,18 +38,63 @@ def place(result: AboutPrompt, position: int) -> str:
 
 def opening(result: AboutTarget) -> Iterator[Block]:
     yield token_line(result.tokens)
+    after = f"After {result._words[result.position]} at {result.position}, {result.model} predicts"
+    first, second = result.prediction, result.contrast_prediction
+    if not (result.contrast and result.ends and second):
+        yield Line(f"{after} {quote(first.name)} with probability {first.value:.3f} (measured).")
+        yield Line(f"Target: {result.target}.")
+        return
+    yield Line(f"Prompt:   {_marked(result, result.tokens)}")
+    yield Line(f"Contrast: {_marked(result, result.contrast)}")
     yield Line(
-        f"After {result._words[result.position]} at {result.position}, {result.model} predicts "
-        f"{quote(result.prediction.name)} with probability {result.prediction.value:.3f} (measured)."
+        f"{after} {quote(first.name)} with probability {first.value:.3f} on the prompt, and "
+        f"{quote(second.name)} with {second.value:.3f} on the contrast (measured)."
     )
-    yield Line(f"Target: {result.target}.")
+    if result.metric == "kl":
+        yield Line(f"Target: {result.target}. It is {result.total:.3f} nats.")
+    elif result._attending:
+        on_prompt, on_contrast = result._attending.weights
+        yield Line(
+            f"Target: {result.target}. That attention is {on_prompt:.3f} on the prompt and "
+            f"{on_contrast:.3f} on the contrast. The query side and the key side add up to the change "
+            f"in its log-odds, and this one gives {result.total:+.3f}."
+        )
+    else:
+        yield Line(
+            f"Target: {result.target}. It is {result.ends[0]:+.3f} on the prompt and "
+            f"{result.ends[1]:+.3f} on the contrast, and the paths explain the difference of "
+            f"{result.total:+.3f}."
+        )
+
+
+def _marked(result: AboutTarget, tokens: Sequence[str]) -> str:
+    """A prompt's text, with the changed tokens in brackets and long stretches of the rest cut."""
+    pieces = []
+    for changed, positions in groupby(range(len(tokens)), result._changed.__contains__):
+        text = result._between.join(
+            tokens[j] for j in positions if result._words[j] != "BOS" or changed
+        )
+        if changed:
+            pieces.append(f"[{text}]")
+        elif len(text) > 3 * _CONTEXT:
+            pieces.append(f"{text[:_CONTEXT]} … {text[-_CONTEXT:]}")
+        elif text:
+            pieces.append(text)
+    return result._between.join(pieces)
 
 
 def closing(result: AboutTarget) -> Iterator[Block]:
-    held = "attention patterns and norm divisors"
-    if result._has_mlps:
-        held = f"attention patterns, norm divisors and MLP gates; {_VIEWS[result.mlp]}"
-    yield note(f"Path values are exact for this run. Held fixed: {held}.")
+    if result.contrast:
+        view = f" {_CONTRAST_VIEWS[result.mlp]}" if result._has_mlps else ""
+        yield note(
+            "Each value is an exact share of the measured difference, with nothing held fixed. It is "
+            f"not what patching those paths alone would give.{view}"
+        )
+    else:
+        held = "attention patterns and norm divisors"
+        if result._has_mlps:
+            held = f"attention patterns, norm divisors and MLP gates; {_VIEWS[result.mlp]}"
+        yield note(f"Path values are exact for this run. Held fixed: {held}.")
     yield from notes_of(result)
 
 
@@ -57,7 +109,9 @@ def totals(result: AboutTarget | AttentionMargin, rest: str | None = None) -> li
         [result.total, "total (measured)"],
         [Figure(result.error, ".0e"), "error"],
     ]
-    if (capped := getattr(result, "capped", None)) is not None:
+    if isinstance(result, AboutTarget) and result.contrast:
+        lines[:2] = [[result.total, "total: the difference (measured)"]]
+    elif (capped := getattr(result, "capped", None)) is not None:
         lines[1][1] = "total, before the softcap (measured)"
         lines.append([capped, "after the softcap (measured)"])
     return lines if rest is None else [[result.rest, f"rest: {rest}"], *lines]

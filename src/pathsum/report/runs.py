@@ -20,6 +20,16 @@ def _means(result: Means) -> Iterator[Block]:
         [result.total, "total (measured)", _interval(result.interval)],
         [Figure(result.error, ".0e"), "error, the largest among the prompts checked"],
     ]
+    if result.ends and result.contrast is not None:
+        yield Line(f"against the contrast {quote(result.contrast[:300])}")
+        footer[:2] = [
+            [result.total, "total: the difference (measured)", _interval(result.interval)]
+        ]
+        if result.metric != "kl":
+            yield Line(
+                f"The target's mean {result.metric} is {result.ends[0]:+.3f} on the prompts and "
+                f"{result.ends[1]:+.3f} on the contrasts (measured)."
+            )
     titles = {
         SPLIT: f"Mean split by {','.join(result.by)}",
         SUM: "Mean sums",
@@ -38,7 +48,8 @@ def _means(result: Means) -> Iterator[Block]:
         yield heading(titles[question])
         yield Table(headers, lines, footer)
         footer = []
-    yield note("Each prompt's values are exact for its frozen run. The intervals are estimates.")
+    exact = "shares of its measured difference" if result.ends else "for its frozen run"
+    yield note(f"Each prompt's values are exact {exact}. The intervals are estimates.")
     yield from skipped_lines(result.skipped)
     yield from notes_of(result)
 
@@ -62,12 +73,14 @@ def first_row(model: str, prompts: int, first: First) -> Iterator[Block]:
 
 
 def target_of(first: First) -> str:
+    if not first["target"]:
+        return "KL divergence"
     return f"{first['target']} versus {first['versus']}" if first["versus"] else first["target"]
 
 
 def skipped_lines(skipped: Sequence[Skip]) -> Iterator[Block]:
     for skip in skipped[:_SKIPS_SHOWN]:
-        yield Line(f"Skipped line {skip['line']}: {skip['cause']}")
+        yield Line(f"Skipped line {skip['line']}: {skip['cause'].splitlines()[0]}")
     if len(skipped) > _SKIPS_SHOWN:
         yield Line(f"Skipped {len(skipped) - _SKIPS_SHOWN:,} more. The JSON lists them.")
 

@@ -19,6 +19,7 @@ _TITLES = {
     "layer": "the last writer's layer",
     "through": "each step that a path passes through",
     "path": "term",
+    "port": "the port into a path's last head",
 }
 
 
@@ -26,16 +27,19 @@ _TITLES = {
 def _split(result: Split) -> Iterator[Block]:
     yield from opening(result)
     among = f", of the paths that match {result.matching}" if result.matching else ""
-    yield heading("By " + " and by ".join(_TITLES[key] for key in result.by) + among)
+    owned = "port" in result.by and ("through" in result.by or "head" in result.by)
+    keys = [key for key in result.by if key != "port" or not owned]
+    title = " and by ".join(_TITLES[key] for key in keys) + (", with its port" if owned else "")
+    yield heading(f"By {title}{among}")
     cut = result._top is None and len(result) > _WHOLE_TABLE
     shown = largest_rows(result.rows, _ROWS_SHOWN if cut else None)
     lines: list[list[Cell]] = []
     for row in shown:
-        names = zip(result.by, row._item.names(), strict=True)
+        names = zip(keys, row._item.names(), strict=True)
         cells = [place(result, row.position) if key == "token" else name for key, name in names]
         lines.append([row.value, *cells])
     lines += left_out(result.rows, shown, "smaller rows")
-    yield Table(["value", *result.by], lines, _totals(result))
+    yield Table(["value", *keys], lines, _totals(result))
     if cut:
         yield note(_MORE)
     if "through" in result.by:

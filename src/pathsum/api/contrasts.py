@@ -1,0 +1,100 @@
+"""The other prompt of a contrast: one that is given, or the prompt with some tokens blanked."""
+
+import re
+from dataclasses import replace
+from itertools import zip_longest
+
+from pathsum.api import arguments
+from pathsum.datasets.questions import Question
+from pathsum.errors import PathsumError
+from pathsum.linearised.cases import Case, Where, position_index
+from pathsum.model.loading import BLANK, Loaded
+from pathsum.paths.parser import parse_where
+from pathsum.text import plural, quote
+
+_TOKENS_BEFORE, _TOKENS_SHOWN = 2, 12
+
+
+def with_contrast(model: Loaded, question: Question, case: Case) -> Case:
+    if question.blank is not None:
+        if question.contrast is not None:
+            raise PathsumError("Give `contrast=` or `blank=`, not both: a blank is a contrast.")
+        blanked = _blanked(case, question.blank)
+        ids = [BLANK if position in blanked else token for position, token in enumerate(case.ids)]
+    elif question.contrast is not None:
+        ids, notes = arguments.prompt_ids(
+            model, question.contrast, bos=question.bos, chat=question.chat, role="contrast"
+        )
+        case = replace(case, notes=(*case.notes, *notes))
+    else:
+        return case
+    if len(ids) != len(case.ids):
+        raise _unequal(case, list(map(model.vocabulary.label, ids)))
+    return replace(case, contrast=tuple(ids))
+
+
+def check_contrast(case: Case) -> None:
+    """Refuse a question that has no difference to explain, or that needs one."""
+    if case.contrast is None:
+        if case.metric != "logit":
+            raise PathsumError(
+                f"The metric {case.metric} is not linear in the logits, so on one prompt it is no sum "
+                "of paths. Its change between two prompts is: give `contrast=` or `blank=`."
+            )
+    elif not case.changed:
+        raise PathsumError(
+            "The prompt and the contrast are the same tokens, so there is no difference to explain. "
+            "Change a word in the contrast."
+        )
+    elif case.changed[0] > case.position:
+        raise PathsumError(
+            f"The first change is at position {case.changed[0]}, after position {case.position} where "
+            "the target is read, so it makes no difference there. Change an earlier token."
+        )
+    if case.metric == "kl" and (case.target or case.versus or case.direction is not None):
+        raise PathsumError(
+            "The metric kl compares whole predictions, so it takes no target or versus."
+        )
+    if case.metric != "logit" and (case.raw or case.direction is not None):
+        raise PathsumError(
+            f"The metric {case.metric} is of the predicted probabilities, so it goes with neither a "
+            "direction nor `raw=True`."
+        )
+
+
+def _blanked(case: Case, blank: object) -> frozenset[int]:
+    where: Where
+    if isinstance(blank, list | tuple | range) and blank:
+        return frozenset().union(*(_blanked(case, one) for one in blank))
+    if not isinstance(blank, str):
+        return frozenset([position_index(blank, len(case.ids))])
+    if blank == "all":
+        return frozenset(range(case.has_bos, len(case.ids)))
+    if re.fullmatch(r"-?[0-9]+(\.\.-?[0-9]+)?", blank):
+        where = parse_where("@" + blank)
+    else:
+        where = arguments.where(case, blank)
+    return case.positions(where)
+
+
+def _unequal(case: Case, other: list[str]) -> PathsumError:
+    pairs = list(zip_longest(case.tokens, other))
+    parting = next(position for position, (a, b) in enumerate(pairs) if a != b)
+    first = max(0, parting - _TOKENS_BEFORE)
+    rows = [("", "prompt", "contrast")]
+    for position, pair in list(enumerate(pairs))[first : first + _TOKENS_SHOWN]:
+        a, b = ("" if token is None else quote(token[:30]) for token in pair)
+        rows.append((str(position), a, f"{b}  <- they part here" if position == parting else b))
+    width = max(len(a) for _, a, _ in rows)
+    table = "\n".join(f"{position:>5}  {a:<{width}}  {b}".rstrip() for position, a, b in rows)
+    # The prompt's own words are those between where the two part and where they meet again.
+    ends = zip(case.tokens[parting:][::-1], other[parting:][::-1], strict=False)
+    shared = next((n for n, (a, b) in enumerate(ends) if a != b), len(case.tokens) - parting - 1)
+    last = max(parting, len(case.tokens) - 1 - shared)
+    span = str(parting) if last == parting else f"{parting}..{last}"
+    blank = f'`blank="{span}"`' if parting < len(case.tokens) else "`blank=`"
+    return PathsumError(
+        f"The contrast has {plural(len(other), 'token')} and the prompt has {len(case.tokens)}, but "
+        f"they must line up: they part at position {parting}.\n{table}\nChange words for others of as "
+        f"many tokens. Or, to expand the prompt against itself with those words blanked, give {blank}."
+    )

@@ -1,0 +1,98 @@
+"""The contrast run: each nonlinearity is replaced by its secant between two prompts.
+
+The difference of the two streams is then an exact linear function of the difference of the inputs,
+with nothing held fixed. Biases and positions cancel. So do all rows before the first changed token,
+and the stream starts there.
+"""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.linearised.branches import Branch, ToHeads, mlp_branch
+from pathsum.linearised.secant_attention import SecantAttention
+from pathsum.linearised.secants import change, mean, neurons_secant, norm_secant, secant
+from pathsum.linearised.stages import Linearised, Measured, Rules, Source
+from pathsum.linearised.units import ROUTING, TOKEN, Units
+from pathsum.model.attention import PORTS, AttentionTrace
+from pathsum.model.experts import ExpertsTrace, Route, Routed, busy_experts
+from pathsum.model.forward import MlpTrace, Trace
+from pathsum.model.linear import FrozenNorm
+from pathsum.model.maps import At, Beside, Chain, Map, Scale
+
+
+class Contrast(Rules):
+    """The trace has both runs along its first axis."""
+
+    def __init__(self, trace: Trace, first_changed: int) -> None:
+        self.trace = trace
+        self.positions = range(first_changed, trace.start.input.shape[-2])
+        self._rows = slice(first_changed, None)
+
+    def explained(self, x: Float[Tensor, "2 prompt pos n"]) -> Float[Tensor, "prompt _ n"]:
+        return change(x[:, :, self._rows])
+
+    def norm(self, norm: FrozenNorm) -> Map:
+        return norm_secant(norm, self._rows)
+
+    def port(self, trace: AttentionTrace, port: str) -> Map:
+        weights, after, clamp = trace.weights, trace.ports[port], None
+        if after.unclamped is not None:
+            clamp = Scale(secant(weights.clamped, after.unclamped[:, :, self._rows]))
+        to_heads = ToHeads(weights, port, self.positions)
+        return Chain(weights.ports[port][0], self.norm(after.norm), clamp, to_heads)
+
+    def inputs(self) -> tuple[Source, ...]:
+        return (Source.of(TOKEN, self.explained(self.trace.start.output)),)
+
+    def heads(self, layer: int) -> Linearised:
+        trace = self.trace.attention[layer]
+        weights, mixing = trace.weights, SecantAttention(trace, self._rows)
+        reader = Chain(self.norm(trace.norm), Beside([self.port(trace, port) for port in PORTS]))
+        writer = Chain(weights.output, self.norm(trace.out_norm))
+
+        def read(at: At) -> Tensor:
+            ports = trace.queries.transpose(-3, -2), trace.keys.transpose(-3, -2), trace.values
+            return torch.cat([change(x[:, :, self._rows][:, *at]) for x in ports], -2)
+
+        def mixed(at: At) -> Tensor:
+            return mixing.forward(read(At(at.prompts)), at.prompts)[..., at.positions, :, :]
+
+        units = Units("head", layer, weights.heads, PORTS)
+        branch = Branch(units, weights.head_width, reader, mixing, writer)
+        return Linearised(branch, (), Measured(read, mixed))
+
+    def mlp(self, layer: int) -> Linearised:
+        trace = self.trace.mlps[layer]
+        out_norm, output = self.norm(trace.out_norm), self.explained(trace.output)
+        sources: tuple[Source, ...] = ()
+        if isinstance(trace.neurons, ExpertsTrace):
+            neurons, routing = self._experts(trace, trace.neurons)
+            routing = out_norm.forward(routing)
+            sources, output = (Source.of(ROUTING, routing),), output - routing
+        else:
+            neurons = neurons_secant(trace.neurons, self._rows)
+
+        def written(at: At) -> Tensor:
+            return output[at].unsqueeze(-2)
+
+        whole = Chain(self.norm(trace.norm), neurons, out_norm)
+        branch = mlp_branch(layer, whole, len(self.positions), self.trace.weights.width)
+        return Linearised(branch, sources, Measured(written, written))
+
+    def _experts(
+        self, trace: MlpTrace, routed: ExpertsTrace
+    ) -> tuple[Map, Float[Tensor, "prompt pos d"]]:
+        """Each expert that either run chose is run on both, and its share joins it by the product rule.
+
+        A choice of experts jumps, so no path leads to the change in the shares. That is a source.
+        """
+        experts, read = routed.held.weights, trace.norm.affine(trace.stream)[:, :, self._rows]
+        routes, routing = [], torch.zeros_like(read[0])
+        for expert, served in busy_experts(routed.sent[:, :, self._rows].any(0)):
+            outputs, neurons = experts.experts[expert].fire(read[:, served][:, None])
+            shares = routed.shares[:, :, self._rows, expert, None][:, served][:, None]
+            routing[served] += (change(shares) * mean(outputs))[0]
+            own = Chain(neurons_secant(neurons, slice(None)), Scale(mean(shares)))
+            routes.append(Route.of(own, served))
+        return Routed(experts, routes), routing

@@ -1,0 +1,71 @@
+"""A path in words."""
+
+from collections.abc import Iterator
+
+from pathsum.answers.about import AboutTarget
+from pathsum.answers.story import Step, Story, Weights
+from pathsum.linearised.units import INPUT, TOKEN, Node, Path
+from pathsum.report.blocks import Block, Line, heading
+from pathsum.report.lines import place
+from pathsum.text import quote
+
+
+def frozen_sentence(result: AboutTarget, path: Path) -> str:
+    words, (source, here), *steps = result._words, *path
+    clauses = [words[here]]
+    if source.kind == "mlp":
+        clauses = [f"what the MLP of layer {source.layer} wrote at {words[here]}"]
+    for step, position in steps:
+        unit = f"head {step.head}" if step.kind == "head" else "the MLP"
+        if position == here:
+            clauses.append(f"passes through {unit} of layer {step.layer},")
+        else:
+            clauses.append(f"is moved to {words[position]} by {unit} of layer {step.layer},")
+        here = position
+    ending = "and from there reaches the target" if steps else "reaches the target directly"
+    return " ".join([*clauses, ending])
+
+
+def story_blocks(result: AboutTarget, story: Story, title: str) -> Iterator[Block]:
+    yield heading(f"{title}, in words. Attention is measured, on the prompt and then the contrast")
+    sentences = [_start(result, story.path[0]), *(_step(result, step) for step in story.steps)]
+    effect = "raises" if story.value > 0 else "lowers"
+    sentences.append(f"That {effect} the target by {abs(story.value):.3f}.")
+    for number, sentence in enumerate(sentences, 1):
+        yield Line(f"{number}. {sentence}")
+
+
+def _start(result: AboutTarget, source: Node) -> str:
+    unit, position = source
+    if unit in (INPUT, TOKEN) and result.contrast:
+        tokens = quote(result.tokens[position]), quote(result.contrast[position])
+        return (
+            f"At position {position} the prompt has {tokens[0]} where the contrast has {tokens[1]}."
+        )
+    if unit.kind == "mlp":
+        return f"At {place(result, position)} the MLP of layer {unit.layer} writes something else."
+    return (
+        f"At {place(result, position)} the two runs share the work differently among the experts."
+    )
+
+
+def _step(result: AboutTarget, step: Step) -> str:
+    def weights(each: Weights) -> str:
+        return f"{place(result, each.position)} ({each.prompt:.2f}, {each.contrast:.2f})"
+
+    (unit, position), at = step.node, place(result, step.node.position)
+    if unit.kind == "mlp":
+        return f"That changes what the MLP of layer {unit.layer} writes at {at}."
+    head = f"head {unit.head} of layer {unit.layer}"
+    if unit.port == "Q":
+        shifts = [
+            f"{'more' if each.prompt > each.contrast else 'less'} at {weights(each)}"
+            for each in step.weights
+        ]
+        return f"That changes where {head} looks from {at}: {' and '.join(shifts)}."
+    read = step.weights[0]
+    if unit.port == "K":
+        return f"That changes how much {head} looks from {at} at {weights(read)}."
+    if read.position == position:
+        return f"{head.capitalize()} reads that at {weights(read)} and writes it back there."
+    return f"{head.capitalize()} moves that from {weights(read)} to {at}."

@@ -1,0 +1,252 @@
+"""The slow reference for a contrast: every path listed one by one, from dense secant matrices.
+
+Two runs of the plain model give each operation its two inputs, a and b. Each rule below maps a
+change in an operation's input to the change in its output. It is linear in the change, and exact
+when the change is a - b.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+import plain_model as plain
+from enumeration import matrices_of, read_by, sources, through_heads, through_mlp
+
+_NARROWEST_SECANT = 1e-6
+
+
+class Listing(NamedTuple):
+    """`ends` are measured in the two runs. A head's step is named with its port, like L0H1:K."""
+
+    paths: list
+    ends: list
+
+    @property
+    def total(self):
+        return self.ends[0] - self.ends[1]
+
+
+def list_contrast(
+    model,
+    ids,
+    target=None,
+    versus=None,
+    *,
+    contrast=None,
+    blank=(),
+    at=-1,
+    metric="logit",
+    view="carry",
+    raw=False,
+    layer=None,
+):
+    """`blank` lists positions. In view carry there is one path for each set of MLP detours."""
+    weights, at = model._loaded.weights, at % len(ids)
+    a, b = both_runs(weights, ids, contrast, blank)
+    if isinstance(target, torch.Tensor):
+        ends, covector = _direction(weights, a, b, at, target.double(), layer)
+    else:
+        ends, covector = _metric(weights, a, b, at, metric, _listed(target), _listed(versus), raw)
+    changed = blank or [j for j in range(len(ids)) if ids[j] != contrast[j]]
+    paths = _beginnings(weights, a, b, changed, view, layer)
+    return Listing(read_by(paths, {at: covector}), ends)
+
+
+def both_runs(weights, ids, contrast=None, blank=()):
+    other = plain.embedded(weights, ids if contrast is None else contrast)
+    other[list(blank)] = plain.embedded(weights, range(len(weights.embed))).mean(0)
+    return plain.run_on(weights, tuple(ids)), plain.forward(weights, other)
+
+
+def measured(logits, own_logits, metric, target, versus, raw=False):
+    """The metric of one row of logits. `own_logits` are the prompt's, which KL is measured from."""
+    log_p, target, versus = logits.double().log_softmax(-1), _listed(target), _listed(versus)
+    if metric == "kl":
+        own = own_logits.double().log_softmax(-1)
+        return -float(own.exp() @ (own - log_p))
+    if metric == "prob":
+        return float(log_p[target].exp().sum() - log_p[versus].exp().sum())
+    if metric == "logprob":
+        return float(log_p[target].logsumexp(0) - (log_p[versus].logsumexp(0) if versus else 0))
+    if versus:
+        return float(logits[target].mean() - logits[versus].mean())
+    return float(logits[target].mean() - (0 if raw else logits.mean()))
+
+
+def _listed(tokens):
+    if tokens is None:
+        return []
+    return [tokens] if isinstance(tokens, int) else list(tokens)
+
+
+def _mean(a, b):
+    return (a + b) / 2
+
+
+def _secant(function, a, b):
+    """Where a and b nearly meet, they are moved apart, which gives the slope at their midpoint."""
+    middle, half = _mean(a, b), (a - b).abs().clamp(min=_NARROWEST_SECANT) / 2
+    low, high = middle - half, middle + half
+    return (function(high) - function(low)) / (high - low)
+
+
+def _clamp_secant(limit, a, b):
+    return _secant(functools.partial(plain.clamped, limit), a, b)
+
+
+def _softcap_secant(cap, a, b):
+    return _secant(functools.partial(plain.softcapped, cap), a, b)
+
+
+def _logarithmic_mean(log_a, log_b):
+    """Of two probabilities. It is zero for a source that both runs mask."""
+    gap = (log_a - log_b).abs()
+    return torch.maximum(log_a, log_b).exp() * torch.where(gap > 0, -torch.expm1(-gap) / gap, 1)
+
+
+def _softmax_change(a, b, change):
+    means = _logarithmic_mean(a.log_softmax(-1), b.log_softmax(-1))
+    return means * (change - (means * change).sum(-1, keepdim=True) / means.sum(-1, keepdim=True))
+
+
+def _logsumexp_change(a, b, change):
+    means = _logarithmic_mean(a.log_softmax(-1), b.log_softmax(-1))
+    return change @ means / means.sum()
+
+
+def _norm_change(norm, a, b, change):
+    if norm is None or norm.eps is None:
+        return change
+    middle, change = plain.centred_pieces(norm, _mean(a, b)), plain.centred_pieces(norm, change)
+    s, t, width = plain.divisors(norm, a), plain.divisors(norm, b), middle.shape[-1]
+    along = (middle * change).sum(-1, keepdim=True)
+    change = _mean(1 / s, 1 / t) * change - middle * 2 * along / (width * s * t * (s + t))
+    return (change if norm.gain is None else change * norm.gain.double()).flatten(-2)
+
+
+def _direction(weights, a, b, at, direction, layer):
+    if layer is not None:
+        return [float(run.streams[layer][at] @ direction) for run in (a, b)], direction
+    ends = [float(run.final[at] @ direction) for run in (a, b)]
+    return ends, _final_norm_matrix(weights, a, b, at) @ direction
+
+
+def _final_norm_matrix(weights, a, b, at):
+    basis = torch.eye(a.final.shape[1], dtype=torch.float64)
+    return _norm_change(weights.final_norm, a.streams[-1][at], b.streams[-1][at], basis)
+
+
+def _metric(weights, a, b, at, metric, target, versus, raw):
+    """The two ends, and a covector on the last stream. Each row of `change` is a basis vector's."""
+    change = _final_norm_matrix(weights, a, b, at) @ weights.unembed.weight.double()
+    change = change * _softcap_secant(weights.softcap, a.uncapped[at], b.uncapped[at])
+    own, other = a.logits[at], b.logits[at]
+    ends = [measured(logits, own, metric, target, versus, raw) for logits in (own, other)]
+    everything = list(range(len(own)))
+
+    def logsumexp(rows):
+        return _logsumexp_change(own[rows], other[rows], change[:, rows])
+
+    if metric == "kl":
+        return ends, change @ own.softmax(0) - logsumexp(everything)
+    if metric == "logprob":
+        return ends, logsumexp(target) - logsumexp(versus or everything)
+    if metric == "prob":
+        change = _softmax_change(own, other, change)
+        return ends, change[:, target].sum(1) - change[:, versus].sum(1)
+    if raw and not versus:
+        return ends, change[:, target].mean(1)
+    return ends, change[:, target].mean(1) - change[:, versus or everything].mean(1)
+
+
+def _beginnings(weights, a, b, changed, view, depth):
+    later = range(min(changed), len(a.embeddings))
+    change = _norm_change(
+        weights.embed_norm, a.embeddings, b.embeddings, a.embeddings - b.embeddings
+    )
+    paths = sources("token", change, changed)
+    for layer, block in enumerate(weights.blocks[:depth]):
+        edges = _edges(block.attention, a.attention[layer], b.attention[layer], layer)
+        written = through_heads(paths, edges)
+        runs = a.mlps[layer], b.mlps[layer]
+        if block.mlp and view == "source":
+            written += sources(f"M{layer}", runs[0].output - runs[1].output, later)
+        elif block.mlp:
+            matrices = matrices_of(functools.partial(_mlp_change, block.mlp, *runs), change)
+            read = paths if block.parallel else paths + written
+            written += through_mlp(read, matrices, f"M{layer}", view)
+            if plain.has_experts(block.mlp):
+                written += sources("routing", _routing(block.mlp, *runs), later)
+        paths += written
+    return paths
+
+
+def _side_change(weights, a, b, side, change):
+    linear, norm = plain.projection(weights, side)
+    change = _norm_change(weights.norm, a.x, b.x, change) @ linear.weight.double()
+    change = _norm_change(norm, a.projected[side], b.projected[side], change)
+    change = change * _clamp_secant(weights.clamp, a.unclamped[side], b.unclamped[side])
+    return plain.by_head(weights, side, change)
+
+
+def _edges(weights, a, b, layer):
+    """For each position, the steps that read it: the name, where it writes, and the matrix."""
+    length = len(a.x)
+    to_query, to_key, to_value = (
+        matrices_of(functools.partial(_side_change, weights, a, b, side), a.x) for side in range(3)
+    )
+    queries, keys, values = map(_mean, a.sides, b.sides)
+    pattern, pulls = _mean(a.pattern, b.pattern), _pulls(weights, a, b, values)
+    out_norm = functools.partial(_norm_change, weights.out_norm, a.unnormed, b.unnormed)
+    writes = plain.output_matrices(weights)[:, None] @ matrices_of(out_norm, a.x)
+    edges = [[] for _ in range(length)]
+    for h in range(weights.heads):
+        for j in range(length):
+            ports = [("Q", j, to_query[h, j] @ keys[h].T @ pulls[h, j])]
+            for i in plain.readers(weights, j, length):
+                ports.append(("K", i, torch.outer(to_key[h, j] @ queries[h, i], pulls[h, i, j])))
+                ports.append(("V", i, pattern[h, i, j] * to_value[h, j]))
+            edges[j] += [(f"L{layer}H{h}:{port}", i, m @ writes[h, i]) for port, i, m in ports]
+    return edges
+
+
+def _pulls(weights, a, b, values):
+    """[head, i, j, r]: what the head's mixed value at i gains for each unit of query . key."""
+    means = _logarithmic_mean(a.log_pattern, b.log_pattern)
+    # The sink is in the divisor, and its value is zero.
+    centre = means[..., :-1] @ values / means.sum(-1, keepdim=True)
+    slopes = means[..., :-1] * weights.scale * _softcap_secant(weights.softcap, a.scores, b.scores)
+    pulls = slopes[..., None] * (values[:, None] - centre[:, :, None])
+    for head, _ in weights.given:
+        pulls[head] = 0
+    return pulls
+
+
+def _mlp_change(weights, a, b, change):
+    read = _norm_change(weights.norm, a.x, b.x, change)
+    experts = zip(plain.experts_of(weights), a.experts, b.experts, strict=True)
+    outputs = [_neurons_change(*expert, read) for expert in experts]
+    shares = _mean(a.shares, b.shares)
+    output = sum(share * output for share, output in zip(shares, outputs, strict=True))
+    return _norm_change(weights.out_norm, a.unnormed, b.unnormed, output)
+
+
+def _routing(weights, a, b):
+    outputs = [_mean(x.output, y.output) for x, y in zip(a.experts, b.experts, strict=True)]
+    change = ((a.shares - b.shares) * torch.stack(outputs)).sum(0)
+    return _norm_change(weights.out_norm, a.unnormed, b.unnormed, change)
+
+
+def _neurons_change(weights, a, b, read):
+    z = read @ weights.inputs[0].weight.double()
+    if weights.activation.name == "SoLU":
+        hidden = _mean(a.z.softmax(-1), b.z.softmax(-1)) * z
+        hidden = hidden + _mean(a.z, b.z) * _softmax_change(a.z, b.z, z)
+    else:
+        hidden = _secant(weights.activation.function, a.z, b.z) * z
+    if a.u is not None:
+        factor = read @ weights.inputs[1].weight.double() * _clamp_secant(weights.limit, a.u, b.u)
+        hidden = hidden * _mean(a.factor, b.factor) + _mean(a.activated, b.activated) * factor
+    hidden = _norm_change(weights.inner_norm, a.hidden, b.hidden, hidden)
+    return hidden @ weights.output.weight.double()

@@ -1,0 +1,109 @@
+"""Many pairs of prompts at once."""
+
+import random
+import statistics
+from collections import defaultdict
+
+import pytest
+
+import tiny
+from enumeration import assert_same, values_of
+
+# Lengths are mixed, and so are the first changed positions among prompts of one length.
+SHAPES = [(3, [1]), (7, [5]), (7, [0, 6]), (3, [2]), (7, [2, 5])]
+
+
+def pairs():
+    choose, rows = random.Random(0), []
+    for length, changed in SHAPES:
+        prompt = choose.choices(range(8, tiny.VOCAB), k=length)
+        contrast = [token - 5 * (j in changed) for j, token in enumerate(prompt)]
+        rows.append({"prompt": prompt, "contrast": contrast, "target": 7, "versus": 2})
+    return rows
+
+
+def mean_of(tables):
+    mean = defaultdict(float)
+    for table in tables:
+        for name, value in table.items():
+            mean[name] += value / len(tables)
+    return mean
+
+
+def assert_is_mean(result, alone, by):
+    assert_same(values_of(result), mean_of([values_of(paths.split(by)) for paths in alone]))
+    assert result.prompts == len(alone)
+    assert result.total == pytest.approx(statistics.mean(paths.total for paths in alone), abs=1e-9)
+    assert result.constant == 0
+    assert abs(result.error) < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("name", "view"),
+    [
+        *((name, "carry") for name in tiny.SMALL),
+        *((name, view) for name in ("gpt2", "gpt_oss") for view in ("source", "step")),
+    ],
+)
+def test_batched_pairs_equal_the_mean_of_single_ones_in_any_order(tiny_model, name, view):
+    model, rows = tiny_model(name), pairs()
+    alone = [model.expand(**row, mlp=view) for row in rows]
+    for by, order in (("head", rows), ("through,port", rows[::-1])):
+        assert_is_mean(model.run(order, pairs=True, by=by, mlp=view), alone, by)
+
+
+@pytest.mark.parametrize("metric", ["logprob", "prob", "kl"])
+def test_batched_pairs_take_any_metric(tiny_model, metric):
+    model, rows = tiny_model("gemma2"), pairs()
+    if metric == "kl":
+        rows = [{key: row[key] for key in ("prompt", "contrast")} for row in rows]
+    alone = [model.expand(**row, metric=metric) for row in rows]
+    assert_is_mean(model.run(rows, pairs=True, by="port", metric=metric), alone, "port")
+
+
+@pytest.mark.parametrize("where", [1, "1..2", "all"])
+def test_a_blank_applies_to_every_prompt(tiny_model, where):
+    model = tiny_model("gpt2")
+    rows = [{key: row[key] for key in ("prompt", "target", "versus")} for row in pairs()]
+    alone = [model.expand(**row, blank=where) for row in rows]
+    assert_is_mean(model.run(rows, blank=where, by="head,port"), alone, "head,port")
+
+
+def test_a_contrast_column_is_ignored_unless_pairs_are_asked_for(tiny_model):
+    model, rows = tiny_model("gpt2"), pairs()
+    frozen = [model.expand(row["prompt"], 7, 2).split("head") for row in rows]
+    assert_same(values_of(model.run(rows)), mean_of(list(map(values_of, frozen))))
+
+
+def test_the_first_changed_token_is_a_named_position(tiny_model):
+    model, rows = tiny_model("gpt2"), pairs()
+    family = "input@{} > ... > head:QK"
+    result = model.run(rows, pairs=True, sums=[family.format("changed")])
+    alone = [
+        float(model.expand(**row).sum(family.format(changed[0])))
+        for row, (_, changed) in zip(rows, SHAPES, strict=True)
+    ]
+    assert all(alone)
+    assert result[family.format("changed")].value == pytest.approx(statistics.mean(alone), abs=1e-9)
+
+
+def test_paths_are_aligned_on_the_changed_token(tiny_model):
+    model, rows = tiny_model("gpt2"), pairs()[:2]
+    path = "input@{} > L1H0:K@-1"
+    found = model.run(rows, pairs=True, top=500)[path.format("changed")]
+    alone = [
+        float(model.expand(**row).sum(path.format(position)))
+        for row, position in zip(rows, (1, 5), strict=True)
+    ]
+    assert all(alone)
+    assert (found.value, found.prompts) == (pytest.approx(statistics.mean(alone), abs=1e-9), 2)
+
+
+def test_a_row_that_is_not_a_pair_is_skipped_with_its_line(tiny_model):
+    model, (first, last, *_) = tiny_model("gpt2"), pairs()
+    lone = {"prompt": [1, 2, 3], "target": 7}
+    rows = [first, lone, lone | {"contrast": [1, 4]}, lone | {"contrast": [1, 2, 3]}, last]
+    result = model.run(rows, pairs=True, by="port")
+    assert [skip["line"] for skip in result.skipped] == [2, 3, 4]
+    assert len({skip["cause"] for skip in result.skipped}) == 3
+    assert_is_mean(result, [model.expand(**row) for row in (first, last)], "port")
