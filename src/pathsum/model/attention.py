@@ -65,11 +65,31 @@ class Attention:
     @cached_property
     def ports(self) -> dict[str, tuple[Linear, Norm]]:
         """Each port's matrix, and the norm that follows it."""
-        pairs = (self.query, self.query_norm), (self.key, self.key_norm), (self.value, NO_NORM)
+        pairs = (
+            (self.query, self.query_norm),
+            (self._quiet_key, self.key_norm),
+            (self.value, NO_NORM),
+        )
         return {
             port: (linear, norm.repeated_to(linear.weight.shape[1]))
             for port, (linear, norm) in zip(PORTS, pairs, strict=True)
         }
+
+    @property
+    def _quiet_key(self) -> Linear:
+        """The key matrix without the entries of its bias that add the same to every score in a row.
+
+        A softmax ignores them, but their rounding stays. Pythia's are ten times the size of the rest
+        of a key, and in float32 they would cost its logits two digits.
+        """
+        shift_matters = (
+            self.softcap or self.clamp or self.sinks is not None or self.key_norm.eps is not None
+        )
+        if self.key.bias is None or shift_matters:
+            return self.key
+        bias = self.key.bias.unflatten(0, (-1, self.head_width)).clone()
+        bias[:, self.rotary.width if self.rotary else 0 :] = 0
+        return Linear(self.key.weight, bias.flatten())
 
     @cached_property
     def value_bias(self) -> Float[Tensor, "wide"] | None:

@@ -18,6 +18,11 @@ class Rotary:
     table: Callable[[int], Table]  # for a prompt of a given length
     adjacent: bool = False
 
+    @property
+    def width(self) -> int:
+        """How many entries turn."""
+        return 2 * self.table(1)[0].shape[1]
+
     def turn(
         self,
         x: Float[Tensor, "*batch pos r"],
