@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN = .venv/bin
 PEERS = .venv-peers4/installed .venv-peers3/installed
 PROMPT = "When Mary and John went to the store, John gave a drink to"
+CONTRAST = "When Mary and John went to the store, Mary gave a drink to"
 
 .PHONY: demo test lint lint-page wheel picture test-peers bench
 
 demo: .venv/installed
-	$(BIN)/pathsum explain gpt2 $(PROMPT) --target " Mary" --versus " John"
+	$(BIN)/pathsum explain gpt2 $(PROMPT) --contrast $(CONTRAST) --target " Mary" --versus " John"
 
 # Most tests are too small to use a second thread, so two run at a time.
 test: .venv/installed

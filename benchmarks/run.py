@@ -3,7 +3,18 @@
 import importlib
 import sys
 
-NAMES = ("startup", "speed", "recall", "weights", "circuits", "files", "page", "memory", "large")
+NAMES = (
+    "startup",
+    "speed",
+    "contrast",
+    "recall",
+    "weights",
+    "circuits",
+    "files",
+    "page",
+    "memory",
+    "large",
+)
 
 for name in sys.argv[1:] or NAMES:
     if name not in NAMES:

@@ -57,7 +57,8 @@ def answer_each(
         if run.target.ends is not None:
             on_prompt, on_contrast = run.target.ends[:, prompt].tolist()
             listed += [(END, "prompt", on_prompt), (END, "contrast", on_contrast)]
-            listed.append((CONTRAST, "".join(contrast_tokens(run.only(prompt)) or ()), None))
+            tokens = contrast_tokens(run.only(prompt)) or []
+            listed.append((CONTRAST, "".join(tokens[run.cases[prompt].has_bos :]), None))
         yield Answered(error, listed)
 
 

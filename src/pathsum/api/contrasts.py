@@ -95,6 +95,7 @@ def _unequal(case: Case, other: list[str]) -> PathsumError:
     blank = f'`blank="{span}"`' if parting < len(case.tokens) else "`blank=`"
     return PathsumError(
         f"The contrast has {plural(len(other), 'token')} and the prompt has {len(case.tokens)}, but "
-        f"they must line up: they part at position {parting}.\n{table}\nChange words for others of as "
-        f"many tokens. Or, to expand the prompt against itself with those words blanked, give {blank}."
+        f"they must line up: they part at position {parting}.\n{table}\n"
+        "Change words for others of as many tokens.\n"
+        f"Or give {blank}, which expands the prompt against itself with those words blanked."
     )

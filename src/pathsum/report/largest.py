@@ -11,7 +11,7 @@ from pathsum.text import big_number, quote
 
 _TOKENS_SHOWN, _STEPS_SHOWN, _RIVALS_SHOWN = 5, 8, 4
 _DIFFERENCES = {
-    "Q": "its query: what the head looks for, from {}",
+    "Q": "its query: what the head at {} looks for",
     "K": "its keys: how other tokens appear to the head at {}",
     "V": "its values: what the head brings to {}",
     None: "what the MLP reads at {}",
@@ -38,8 +38,8 @@ def _explanation(result: Explanation) -> Iterator[Block]:
     else:
         yield from _paths(result)
     if result._story:
-        which = "with several steps" if len(result._story.steps) > 1 else "of all"
-        yield from story_blocks(result, result._story, f"The largest path {which}")
+        title = "The largest long path" if len(result._story.steps) > 1 else "The largest path"
+        yield from story_blocks(result, result._story, title)
     yield _claim(result)
     yield from closing(result)
     if not result.contrast:

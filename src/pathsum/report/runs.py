@@ -27,7 +27,7 @@ def _means(result: Means) -> Iterator[Block]:
         ]
         if result.metric != "kl":
             yield Line(
-                f"The target's mean {result.metric} is {result.ends[0]:+.3f} on the prompts and "
+                f"On average the target ({result.metric}) is {result.ends[0]:+.3f} on the prompts and "
                 f"{result.ends[1]:+.3f} on the contrasts (measured)."
             )
     titles = {

@@ -27,12 +27,13 @@ def frozen_sentence(result: AboutTarget, path: Path) -> str:
 
 
 def story_blocks(result: AboutTarget, story: Story, title: str) -> Iterator[Block]:
-    yield heading(f"{title}, in words. Attention is measured, on the prompt and then the contrast")
+    yield heading(f"{title}, in words (with measured attention: prompt | contrast)")
     sentences = [_start(result, story.path[0]), *(_step(result, step) for step in story.steps)]
     effect = "raises" if story.value > 0 else "lowers"
     sentences.append(f"That {effect} the target by {abs(story.value):.3f}.")
     for number, sentence in enumerate(sentences, 1):
         yield Line(f"{number}. {sentence}")
+    yield Line("")
 
 
 def _start(result: AboutTarget, source: Node) -> str:
@@ -51,7 +52,7 @@ def _start(result: AboutTarget, source: Node) -> str:
 
 def _step(result: AboutTarget, step: Step) -> str:
     def weights(each: Weights) -> str:
-        return f"{place(result, each.position)} ({each.prompt:.2f}, {each.contrast:.2f})"
+        return f"{place(result, each.position)} ({each.prompt:.2f} | {each.contrast:.2f})"
 
     (unit, position), at = step.node, place(result, step.node.position)
     if unit.kind == "mlp":
@@ -65,7 +66,7 @@ def _step(result: AboutTarget, step: Step) -> str:
         return f"That changes where {head} looks from {at}: {' and '.join(shifts)}."
     read = step.weights[0]
     if unit.port == "K":
-        return f"That changes how much {head} looks from {at} at {weights(read)}."
+        return f"That changes how strongly {head}, at {at}, looks at {weights(read)}."
     if read.position == position:
-        return f"{head.capitalize()} reads that at {weights(read)} and writes it back there."
+        return f"{head.capitalize()} reads that at {weights(read)} and keeps it at that position."
     return f"{head.capitalize()} moves that from {weights(read)} to {at}."
