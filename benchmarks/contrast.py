@@ -2,7 +2,7 @@
 
 import pathsum
 
-from harness import forward_pass, pathsum_process, prompt_ids, ratio, reference, report
+from harness import MARY, forward_pass, pathsum_process, prompt_ids, ratio, reference, report
 
 NAMES = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M")
 ROUNDS = {15: 9, 128: 5, 512: 3}
@@ -26,6 +26,10 @@ def times(name: str, length: int) -> None:
         "split by through,port": lambda: expand().split("through,port"),
         "top 20, fast": lambda: expand().top(20, prove=False),
     }
+    if length == 15:
+        # The middle token is "the", whose change matters little and is spread over many paths.
+        named = model.expand(MARY.replace("John gave", "Mary gave"))._run.case.ids
+        jobs["top 20, the README's contrast"] = lambda: model.expand(ids, contrast=named).top(20)
     for job, function in jobs.items():
         passes, seconds = ratio(function, unit, ROUNDS[length])
         label = f"{name.partition('/')[2]}, {length} tokens: expand, {job}"

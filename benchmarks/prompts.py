@@ -1,4 +1,4 @@
-"""Twenty prompts of different kinds, written for the benchmarks."""
+"""Twenty prompts and twenty pairs of different kinds, written for the benchmarks."""
 
 VARIED = (
     "When Anna and Tom left the office, Tom handed the keys to",
@@ -21,4 +21,28 @@ VARIED = (
     "https://www.example.",
     "The Chief Executive Officer (CE",
     "Hello",
+)
+
+# A prompt, a word of it, and what stands there in its contrast.
+PAIRS = (
+    ("When Anna and Tom left the office, Tom handed the keys to", ", Tom", ", Anna"),
+    ("The capital of Japan is", "Japan", "Spain"),
+    ("one, two, three,", "three", "seven"),
+    ("def add(a, b): return a", "add", "max"),
+    ("The war lasted from March to", "March", "August"),
+    ("The keys to the cabinet", "keys", "key"),
+    ("Der Mann und die", "und", "in"),
+    ("cat dog fish bird cat dog", " fish", " horse"),
+    ("She opened the door with", "She", "He"),
+    ("The opposite of hot is", "hot", "big"),
+    ("Today is Monday, so tomorrow is", "Monday", "Friday"),
+    ("To be, or not to", "be,", "go,"),
+    ("import os as", "os", "time"),
+    ("Q: What is 7 + 5? A:", "+", "-"),
+    ("The nurse said that", "nurse", "pilot"),
+    ("I am tired, and I want to", "tired", "hungry"),
+    ("Water freezes at", "freezes", "boils"),
+    ("The movie was not very", " not", " also"),
+    ("The Chief Executive Officer (", "Executive", "Financial"),
+    ("If it rains, we will", "If", "When"),
 )
