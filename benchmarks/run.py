@@ -10,6 +10,7 @@ NAMES = (
     "recall",
     "weights",
     "circuits",
+    "faithfulness",
     "files",
     "page",
     "memory",

@@ -8,7 +8,7 @@ import torch
 from test_real_models import DIFFERENCES
 
 from pathsum import PathsumError
-from pathsum.circuits import discovery, patching, replacements
+from pathsum.circuits import gradients, patching, replacements
 from pathsum.circuits.graph import Graph
 from pathsum.linearised.cases import Case
 from pathsum.linearised.run import freeze
@@ -151,17 +151,23 @@ def test_all_edges_patched_is_the_contrast_and_scores_add_up_to_the_difference(t
     loaded, graph = model._loaded, Graph(model._loaded.weights)
     batch = freeze(loaded, [Case(tuple(tiny.IDS), (), 3, (7,), (2,), contrast=tuple(OTHER))])
     other = replacements.contrasts(loaded, batch.cases)
+
+    def kept(edges):
+        return float(batch.readout.measure(patching.kept(batch, graph, edges, other)))
+
     total, contrasted = (model.expand(ids, **AIM).total for ids in (tiny.IDS, OTHER))
-    assert float(patching.kept(batch, graph, graph.edges, other)) == pytest.approx(total)
+    assert kept(graph.edges) == pytest.approx(total)
     only_input = graph.edges.clone()
     only_input[:, 0] = False
-    assert float(patching.kept(batch, graph, only_input, other)) == pytest.approx(contrasted)
+    assert kept(only_input) == pytest.approx(contrasted)
     assert model.patch(tiny.IDS, "input", **AIM, contrast=OTHER)[0].after == pytest.approx(
         contrasted
     )
     # The input's edges, integrated finely enough, carry the whole difference. Routing is not smooth.
     if name in ("gpt2", "gpt_neox", "qwen3", "bloom", "shortformer"):
-        scores = discovery.edge_scores(batch, graph, other, [(n + 0.5) / 24 for n in range(24)])
+        scores = gradients.estimated_scores(
+            batch, graph, other, [(n + 0.5) / 24 for n in range(24)]
+        )
         assert float(scores[..., 0].sum()) == pytest.approx(total - contrasted, abs=0.01)
     assert len(model.circuit(tiny.IDS, **AIM, edges=5).edges) == 5
 
@@ -196,8 +202,8 @@ def test_a_circuit_is_written_read_and_scored(tiny_model, tmp_path):
 
 def test_a_circuit_grows_until_it_is_faithful(tiny_model):
     found = tiny_model("attn-only-2l").circuit(tiny.IDS, **AIM, contrast=OTHER, faithfulness=0.999)
-    assert found.faithfulness >= 0.999
-    assert all(step["faithfulness"] < 0.999 for step in found.curve[:-1])
+    assert abs(1 - found.faithfulness) <= 0.001
+    assert all(abs(1 - step["faithfulness"]) > 0.001 for step in found.curve[:-1])
     assert [row.value for row in found] == sorted((row.value for row in found), reverse=True)
 
 

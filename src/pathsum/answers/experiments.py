@@ -1,24 +1,29 @@
-"""Patches and circuits: means over prompts on the real model."""
+"""Experiments on the real model: means over prompts, and the patches that are made on each."""
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
+
+from jaxtyping import Float
+from torch import Tensor
 
 from pathsum.answers.about import AboutModel
-from pathsum.answers.means import First, skips_of
+from pathsum.answers.means import First, Total, skips_of
 from pathsum.answers.result import AnyRow, Row
-from pathsum.circuits.experiment import Circuit, Experiment
+from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.sites import Site
-from pathsum.datasets.means import Mean
+from pathsum.datasets.means import Mean, dominance
 from pathsum.datasets.prompts import Prompts
-from pathsum.linearised.units import Edge, Unit
+from pathsum.linearised.units import Unit
+
+_ROWS_CHECKED = 5
 
 
 class AboutExperiment(AboutModel[AnyRow]):
     """`read` has the notes on the prompts, and the rows that were skipped."""
 
     def __init__(
-        self, experiment: Experiment, read: Prompts, total: float, rows: Iterable[AnyRow]
+        self, experiment: Experiment, read: Prompts, totals: Tensor, rows: Iterable[AnyRow]
     ) -> None:
         super().__init__(experiment.model, rows, read.notes)
         case, labels = experiment.cases[0], experiment.model.vocabulary.labels
@@ -30,7 +35,8 @@ class AboutExperiment(AboutModel[AnyRow]):
         )
         self.skipped = skips_of(read.skipped)
         self.ablation = experiment.ablation
-        self.total = total
+        self.total = float(totals.mean())
+        self.notes += dominance(list(zip(experiment.lines, totals.tolist(), strict=True)), "target")
 
 
 class SiteName(NamedTuple):
@@ -50,87 +56,38 @@ class PatchRow(Row):
     frozen: float
     direct: float | None
     interval: list[float] | None
+    changes: list[float]  # one for each prompt
 
 
 class Patches(AboutExperiment[PatchRow]):
     def __init__(
         self, experiment: Experiment, read: Prompts, sites: Sequence[Site], *, ranked: bool
     ) -> None:
-        total, changes = experiment.patch(sites)
+        totals, changes = experiment.patch(sites)
+        # Prompts are run by length, and listed by line.
+        order = sorted(range(len(totals)), key=experiment.lines.__getitem__)
         rows = []
         for site, (direct, frozen, measured) in zip(sites, changes, strict=True):
-            mean = Mean(len(measured), float(measured.sum()), float(measured.square().sum()))
-            value, interval = mean.over(mean.count)
-            straight = None if math.isnan(direct[0]) else float(direct.mean())
-            others = {"frozen": float(frozen.mean()), "direct": straight, "interval": interval}
-            name = SiteName(site.name, site.only_unit)
-            rows.append(PatchRow(name, value, after=total + value, **others))
+            row = PatchRow(
+                SiteName(site.name, site.only_unit),
+                float(measured.mean()),
+                after=float((totals + measured).mean()),
+                frozen=float(frozen.mean()),
+                direct=None if math.isnan(direct[0]) else float(direct.mean()),
+                interval=interval_of(measured),
+                changes=measured[order].tolist(),
+            )
+            rows.append(row)
         if ranked:
             rows.sort(key=lambda row: -abs(row.value))
-        super().__init__(experiment, read, total, rows)
+        super().__init__(experiment, read, totals, rows)
+        self.interval = interval_of(totals)
+        self.totals = [Total(line=experiment.lines[n], total=float(totals[n])) for n in order]
+        for row in rows[:_ROWS_CHECKED] if ranked else rows:
+            by_line = list(zip(sorted(experiment.lines), row.changes, strict=True))
+            self.notes += dominance(by_line, f"change from {row.name}")
         self._ranked = ranked
 
 
-class LocatedRow(Row):
-    """In one prompt a position is its own number, and in many it counts from the end."""
-
-    position: int
-    token: str | None
-
-
-class EdgeRow(LocatedRow):
-    sender: str
-    receiver: str
-    kind: str | None
-    _item: Edge
-
-
-class SenderRow(LocatedRow):
-    effect: float
-    in_circuit: bool
-    _item: Unit
-
-
-class TrialFacts(TypedDict):
-    edges: int
-    kept: float
-    faithfulness: float | None
-
-
-class FoundCircuit(AboutExperiment[SenderRow]):
-    def __init__(self, experiment: Experiment, read: Prompts, circuit: Circuit) -> None:
-        super().__init__(experiment, read, circuit.total, ())
-        self.curve = [
-            TrialFacts(edges=edges, kept=kept, faithfulness=share)
-            for edges, kept, share in circuit.curve
-        ]
-        _, self.kept, self.faithfulness = circuit.curve[-1]
-        self.empty = circuit.empty
-        self.path_sum = circuit.path_sum
-        senders, receivers = list(experiment.graph.senders), list(experiment.graph.receivers)
-        keep, scores = circuit.keep, circuit.scores.sum(0)
-        self.edges: list[EdgeRow] = []
-        backs = circuit.scores[:, keep].abs().argmax(0).tolist()
-        for (r, s), score, back in zip(
-            keep.nonzero().tolist(), scores[keep].tolist(), backs, strict=True
-        ):
-            edge = Edge(senders[s], receivers[r])
-            ends = {"sender": str(edge.sender), "receiver": str(edge.receiver.whole)}
-            port = edge.receiver.port or None
-            self.edges.append(EdgeRow(edge, score, **ends, kind=port, **self._located(back)))
-        self.edges.sort(key=lambda edge: -abs(edge.value))
-        used = {end.whole for edge in self.edges for end in edge._item}
-        strengths, effects = scores.norm(dim=0).tolist(), scores.sum(0).tolist()
-        backs = circuit.scores.norm(dim=1).argmax(0).tolist()
-        nodes = [
-            SenderRow(unit, strength, effect=effect, in_circuit=unit in used, **self._located(back))
-            for unit, strength, effect, back in zip(senders, strengths, effects, backs, strict=True)
-        ]
-        nodes.sort(key=lambda node: -node.value)
-        self.rows = tuple(node for node in nodes if node._item.kind == "head")
-        self.mlps = [node for node in nodes if node._item.kind == "mlp"]
-
-    def _located(self, back: int) -> dict[str, object]:
-        if self.prompts > 1:
-            return {"position": -1 - back, "token": None}
-        return {"position": len(self.tokens) - 1 - back, "token": self.tokens[-1 - back]}
+def interval_of(values: Float[Tensor, "prompt"]) -> list[float] | None:
+    return Mean(len(values), float(values.sum()), float(values.square().sum())).over(len(values))[1]

@@ -7,7 +7,7 @@ from typing import TypedDict
 
 from pathsum.answers.about import AboutModel
 from pathsum.answers.result import Row
-from pathsum.datasets.means import Mean
+from pathsum.datasets.means import Mean, dominance
 from pathsum.datasets.questions import Question
 from pathsum.datasets.store import CONTRAST, END, REST, SKIPPED, SPLIT, SUM, TOP, Outcome
 from pathsum.errors import PathsumError
@@ -104,6 +104,7 @@ class Means(AboutModel[MeanRow]):
         self.error = tally.error
         self.totals = [Total(line=line, total=total) for line, total in sorted(tally.totals)]
         self.skipped = skips_of(tally.skipped)
+        self.notes += dominance(tally.totals, "total")
 
 
 class Revisions(Means):

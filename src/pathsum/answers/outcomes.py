@@ -57,8 +57,9 @@ def answer_each(
         if run.target.ends is not None:
             on_prompt, on_contrast = run.target.ends[:, prompt].tolist()
             listed += [(END, "prompt", on_prompt), (END, "contrast", on_contrast)]
+            between = "" if run.model.vocabulary.reads_text else " "
             tokens = contrast_tokens(run.only(prompt)) or []
-            listed.append((CONTRAST, "".join(tokens[run.cases[prompt].has_bos :]), None))
+            listed.append((CONTRAST, between.join(tokens[run.cases[prompt].has_bos :]), None))
         yield Answered(error, listed)
 
 
@@ -94,8 +95,12 @@ def _largest(paths: PathSet, top: int, tables: list[Rows]) -> Tensor:
 
 
 def _aligner(case: Case) -> PositionName:
-    """Positions by name where they have one, and else from the end. Position 0 stays itself."""
+    """Positions by name where they have one, and else from the end. Position 0 stays itself.
+
+    Positions that share a name, as those of a span do, have their values added up.
+    """
     names: dict[int, str] = {}
     for name, positions in case.named.items():
         names = dict.fromkeys(positions, name) | names
-    return lambda position: names.get(position, position and position - len(case.ids))
+    names.setdefault(0, "0")
+    return lambda position: names.get(position, position - len(case.ids))

@@ -108,8 +108,21 @@ def position(case: Case, given: int | str) -> int:
     first, *others = sorted(case.positions(where(case, given)))
     if others:
         places = ", ".join(map(str, (first, *others[:9])))
-        raise PathsumError(f"{quote(given)} is at positions {places}. Give one of those.")
+        raise PathsumError(
+            f"{quote(given)} is at positions {places}, but one is needed. Give its number."
+        )
     return first
+
+
+def plain(value: Any) -> Any:
+    """NumPy's and torch's numbers as Python's, and any collection as a list: what JSON can store."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return list(map(plain, value))
+    return value
 
 
 def check_top(top: int | None, what: str = "top") -> None:

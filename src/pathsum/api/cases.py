@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pathsum.answers.about import tokens_words
 from pathsum.api import arguments
 from pathsum.api.contrasts import with_contrast
 from pathsum.datasets.prompts import Prompts, listed_prompts, read_prompts
@@ -84,6 +83,6 @@ def linear_run(model: Loaded, cases: Sequence[Case]) -> LinearRun:
 def _check_sides(model: Loaded, target: Sequence[int], versus: Sequence[int]) -> None:
     if target and set(target) == set(versus):
         raise PathsumError(
-            f"The target and versus are both {tokens_words(model, target)}, so every path would be "
+            f"The target and versus are both {model.vocabulary.labels(target)}, so every path would be "
             "zero. Choose a different target or versus."
         )

@@ -19,7 +19,9 @@ def with_contrast(model: Loaded, question: Question, case: Case) -> Case:
     if question.blank is not None:
         if question.contrast is not None:
             raise PathsumError("Give `contrast=` or `blank=`, not both: a blank is a contrast.")
-        blanked = _blanked(case, question.blank)
+        blanked = _blanked(case, arguments.plain(question.blank))
+        if not blanked:
+            raise PathsumError('`blank=` names no position. Give one such as 2, "2..5" or "all".')
         ids = [BLANK if position in blanked else token for position, token in enumerate(case.ids)]
     elif question.contrast is not None:
         ids, notes = arguments.prompt_ids(
@@ -64,7 +66,7 @@ def check_contrast(case: Case) -> None:
 
 def _blanked(case: Case, blank: object) -> frozenset[int]:
     where: Where
-    if isinstance(blank, list | tuple | range) and blank:
+    if isinstance(blank, list):
         return frozenset().union(*(_blanked(case, one) for one in blank))
     if not isinstance(blank, str):
         return frozenset([position_index(blank, len(case.ids))])
@@ -87,10 +89,10 @@ def _unequal(case: Case, other: list[str]) -> PathsumError:
         rows.append((str(position), a, f"{b}  <- they part here" if position == parting else b))
     width = max(len(a) for _, a, _ in rows)
     table = "\n".join(f"{position:>5}  {a:<{width}}  {b}".rstrip() for position, a, b in rows)
-    # The prompt's own words are those between where the two part and where they meet again.
-    ends = zip(case.tokens[parting:][::-1], other[parting:][::-1], strict=False)
-    shared = next((n for n, (a, b) in enumerate(ends) if a != b), len(case.tokens) - parting - 1)
-    last = max(parting, len(case.tokens) - 1 - shared)
+    # The prompt's own words run from where the two part to where they meet again.
+    last, other_last = len(case.tokens) - 1, len(other) - 1
+    while last > parting and other_last >= parting and case.tokens[last] == other[other_last]:
+        last, other_last = last - 1, other_last - 1
     span = str(parting) if last == parting else f"{parting}..{last}"
     blank = f'`blank="{span}"`' if parting < len(case.tokens) else "`blank=`"
     return PathsumError(

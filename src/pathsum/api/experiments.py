@@ -1,35 +1,51 @@
 """From prompts and options to an experiment on the real model. Rows that cannot be used are noted."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pathsum.answers.means import no_prompts
 from pathsum.api.cases import case_of
+from pathsum.circuits.by_hand import written_circuit
 from pathsum.circuits.circuit_file import read_circuit
-from pathsum.circuits.discovery import own_contrasts
 from pathsum.circuits.experiment import Experiment, check_room
+from pathsum.circuits.gradients import own_contrasts
 from pathsum.circuits.graph import Graph
-from pathsum.circuits.replacements import ABLATIONS
 from pathsum.circuits.sites import Site, one_by_one, site_of
 from pathsum.datasets.prompts import Prompts
 from pathsum.datasets.questions import Question
-from pathsum.errors import PathsumError, check_choice
+from pathsum.errors import PathsumError
 from pathsum.linearised.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.progress import track
 
+Keep = str | os.PathLike[str] | Iterable[str]
 
-def sites_of(
-    model: Loaded, graph: Graph, texts: Sequence[str], keep: Path | None, *, each: bool
-) -> list[Site]:
+
+def sites_of(model: Loaded, graph: Graph, texts: Sequence[str], *, each: bool) -> list[Site]:
     sites = [site_of(str(text), graph, model.weights) for text in texts]
     if each:
         sites = [one for site in sites for one in one_by_one(site)]
-    if not (sites or keep) or not all(site.places for site in sites):
+    if (texts and not sites) or not all(site.places for site in sites):
         raise PathsumError("This model has no heads to patch.")
-    if keep:
-        sites.append(Site(f"all but {keep.name}", keep=read_circuit(keep, model.weights, graph)))
     return sites
+
+
+def kept_site(model: Loaded, graph: Graph, keep: Keep, notes: list[str]) -> Site:
+    """Everything outside a circuit, which is in a file or is written out. Any note is added."""
+    if isinstance(keep, os.PathLike) or (isinstance(keep, str) and _names_a_file(keep)):
+        file = Path(keep)
+        return Site(f"all but {file.name}", keep=read_circuit(file, model.weights, graph))
+    texts = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
+    if not texts:
+        raise PathsumError("The circuit to keep is an empty list. Give some heads or edges.")
+    mask, more = written_circuit(texts, graph, model.weights)
+    notes += more
+    return Site("all but the circuit given", keep=mask)
+
+
+def _names_a_file(text: str) -> bool:
+    return os.path.exists(text) or text.lower().endswith(".json") or os.sep in text
 
 
 def patch_experiment(
@@ -83,7 +99,6 @@ def _cases(model: Loaded, read: Prompts, question: Question, sites: Sequence[Sit
 def _experiment(
     model: Loaded, graph: Graph, read: Prompts, cases: list[Case], ablation: str
 ) -> Experiment:
-    check_choice("ablation", ablation, ABLATIONS)
     if ablation == "contrast":
         lacking = [case.line for case in cases if case.contrast is None]
         if len(lacking) == len(cases):

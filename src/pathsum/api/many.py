@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pathsum.answers.experiments import FoundCircuit, Patches
+from pathsum.answers.circuits import FoundCircuit
+from pathsum.answers.experiments import Patches
 from pathsum.answers.means import Means
 from pathsum.api import arguments, runs
 from pathsum.api.arguments import Blank, Prompt, Tokens
 from pathsum.api.cases import Many, read_many
-from pathsum.api.experiments import circuit_experiment, patch_experiment, sites_of
-from pathsum.circuits.circuit_file import read_circuit, write_circuit
+from pathsum.api.experiments import Keep, circuit_experiment, kept_site, patch_experiment, sites_of
+from pathsum.circuits.circuit_file import write_circuit
 from pathsum.circuits.graph import Graph
+from pathsum.circuits.refining import STEPS, check_cost
+from pathsum.circuits.replacements import ABLATIONS
+from pathsum.circuits.search import Wanted, find_circuit
 from pathsum.datasets.questions import Question
-from pathsum.errors import PathsumError, check_count
+from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.files import check_output
 from pathsum.model.loading import Loaded
 from pathsum.paths.parser import parse
@@ -43,7 +47,7 @@ class ManyPrompts:
         contrast: Prompt | None = None,
         ablation: str | None = None,
         each: bool = False,
-        keep: File | None = None,
+        keep: Keep | None = None,
         at: int | str = -1,
         mlp: str = "carry",
         raw: bool = False,
@@ -58,15 +62,22 @@ class ManyPrompts:
             contrast: A prompt of the same length to take replacements from.
             ablation: "zero", "mean" or "contrast". The default is contrast if there is one, else zero.
             each: Try the units of each site one at a time.
-            keep: A circuit file. Every edge outside it is replaced.
+            keep: A circuit, as in `circuit`. Every edge outside it is replaced.
             mlp: In view carry, a change along a path also passes through the MLPs on its way.
         """
         if not sites and keep is None:
             sites, each = ("head",), True
-        question = Question(None, target, versus, contrast, at, mlp, raw, bos, chat)
+        question = Question(
+            None, target, versus, contrast, at=at, mlp=mlp, raw=raw, bos=bos, chat=chat
+        )
         graph = Graph(self._loaded.weights)
-        parsed = sites_of(self._loaded, graph, sites, _path(keep), each=each)
-        read = read_many(prompts, chat=chat)
+        parsed, read = (
+            sites_of(self._loaded, graph, sites, each=each),
+            read_many(prompts, chat=chat),
+        )
+        if keep is not None:
+            parsed.append(kept_site(self._loaded, graph, keep, read.notes))
+        _check_ablation(ablation)
         experiment = patch_experiment(self._loaded, graph, read, question, ablation, parsed)
         return Patches(experiment, read, parsed, ranked=each)
 
@@ -80,8 +91,11 @@ class ManyPrompts:
         ablation: str | None = None,
         edges: int | None = None,
         faithfulness: float | None = None,
-        keep: File | None = None,
+        keep: Keep | None = None,
         output: File | None = None,
+        refine: bool = False,
+        steps: int | None = None,
+        holdout: float | None = None,
         at: int | str = -1,
         raw: bool = False,
         bos: bool = True,
@@ -93,9 +107,15 @@ class ManyPrompts:
             contrast: As in `patch`. With none, contrasts are made by changing single tokens.
             ablation: What the edges outside the circuit carry: "contrast", "mean" or "zero".
             edges: The size of the circuit.
-            faithfulness: Or else double its size until it is this faithful. The default is 0.8.
-            keep: Or else score the circuit in this file.
+            faithfulness: Or else double its size until it is this near to 1, from either side. By
+                default that is 0.8, and the search stops at a twentieth of all edges.
+            keep: Or else measure this circuit: a file, or heads, MLPs and edges such as
+                ["L9H9", "L8H6 -> L9H9:Q"].
             output: Write the circuit here, in the JSON of MIB and EAP-IG.
+            refine: Then learn which edges to keep, for the target and the KL divergence together.
+            steps: The budget for that, in steps of four prompts. The default is 200.
+            holdout: The share of the prompts that only judge the circuit. The default is a third, if
+                there are 24 or more.
         """
         if sum(option is not None for option in (edges, faithfulness, keep)) > 1:
             raise PathsumError("Give only one of edges, faithfulness and keep.")
@@ -104,15 +124,27 @@ class ManyPrompts:
             raise PathsumError(
                 f"faithfulness is {faithfulness}, but it must be above 0 and at most 1."
             )
+        if (refine or holdout) and keep is not None:
+            raise PathsumError(
+                "A circuit that is given is only measured. Leave out `refine=True` and `holdout=`."
+            )
+        if steps is not None and not refine:
+            raise PathsumError("`steps=` is the budget for refining. Give `refine=True` too.")
+        arguments.check_top(steps, "steps")
+        if holdout is not None and not (isinstance(holdout, int | float) and 0 <= holdout < 1):
+            raise PathsumError(f"holdout is {holdout}, but it must be a share from 0 up to 1.")
+        _check_ablation(ablation)
         file = None if output is None else check_output(output, ".json")
-        question = Question(None, target, versus, contrast, at, raw=raw, bos=bos, chat=chat)
+        question = Question(None, target, versus, contrast, at=at, raw=raw, bos=bos, chat=chat)
         weights, graph = self._loaded.weights, Graph(self._loaded.weights)
         read = read_many(prompts, chat=chat)
-        given = None if keep is None else read_circuit(Path(keep), weights, graph)
+        given = None if keep is None else kept_site(self._loaded, graph, keep, read.notes).keep
         experiment = circuit_experiment(self._loaded, graph, read, question, ablation)
-        found = experiment.circuit(edges, faithfulness or 0.8, given)
+        wanted = Wanted(given, edges, faithfulness, (steps or STEPS) if refine else 0, holdout)
+        check_cost(experiment, wanted.refine_steps)
+        found = find_circuit(experiment, wanted)
         if file:
-            write_circuit(file, weights, graph, found.keep, found.scores.sum(0))
+            write_circuit(file, weights, graph, found.judged.keep, found.scores.sum(0))
         return FoundCircuit(experiment, read, found)
 
     def run(
@@ -162,20 +194,35 @@ class ManyPrompts:
         sides = [
             None if t is None else arguments.token_ids(self._loaded, t)[0] for t in (target, versus)
         ]
+        pairs, contrast, blank, at = map(arguments.plain, (pairs, contrast, blank, at))
+        if not isinstance(pairs, bool):
+            raise PathsumError(f"pairs is {str(pairs)[:80]!r}, but it must be True or False.")
         pairs = pairs or contrast is not None
         if pairs and blank is not None:
             raise PathsumError(
                 "`blank=` makes its own contrasts. Leave out `pairs=True` and `contrast=`."
             )
-        if contrast is not None and not isinstance(contrast, str | list):
-            contrast = arguments.prompt_ids(self._loaded, contrast, bos=bos, role="contrast")[0]
-        blank = list(blank) if isinstance(blank, range) else blank
         question = Question(
-            None, sides[0], sides[1], contrast, at, mlp, raw, bos, chat, None, blank, metric
+            None,
+            sides[0],
+            sides[1],
+            contrast,
+            at=at,
+            mlp=mlp,
+            raw=raw,
+            bos=bos,
+            chat=chat,
+            blank=blank,
+            metric=metric,
         )
         read = read_many(Path(prompts) if isinstance(prompts, str) else prompts, chat=chat)
         job = runs.Job(question, keys, sums, top, pairs)
         return runs.run(self._loaded, read, job, revisions, _path(output), client)
+
+
+def _check_ablation(ablation: object) -> None:
+    if ablation is not None:
+        check_choice("ablation", ablation, ABLATIONS)
 
 
 def _path(file: File | None) -> Path | None:

@@ -64,7 +64,18 @@ class Model(FromWeights, ManyPrompts):
             metric: With a contrast, "logit", "logprob" or "prob" of the target, or "kl".
         """
         question = Question(
-            prompt, target, versus, contrast, at, mlp, raw, bos, chat, layer, blank, metric
+            prompt,
+            target,
+            versus,
+            contrast,
+            at=at,
+            mlp=mlp,
+            raw=raw,
+            bos=bos,
+            chat=chat,
+            layer=layer,
+            blank=blank,
+            metric=metric,
         )
         case = case_of(self._loaded, question)
         check_contrast(case)
@@ -89,7 +100,16 @@ class Model(FromWeights, ManyPrompts):
         """
         model = self._loaded
         question = Question(
-            prompt, None, None, contrast, -1, mlp, raw, bos, chat, None, blank, metric
+            prompt,
+            None,
+            None,
+            contrast,
+            mlp=mlp,
+            raw=raw,
+            bos=bos,
+            chat=chat,
+            blank=blank,
+            metric=metric,
         )
         case = case_of(model, question)
         check_contrast(case)

@@ -64,10 +64,13 @@ class Job:
             raise PathsumError(
                 "It has no contrast. Add one to its row, or give `contrast=` for all."
             )
-        if question.metric == "kl":  # A file's targets serve its other metrics.
-            question = replace(question, target=self.question.target, versus=self.question.versus)
-            question = replace(question, first_token=False)
         case = case_of(model, question)
+        if case.metric == "kl" and not (self.question.target or self.question.versus):
+            # A file's targets serve its other metrics. Here they only name positions.
+            places = {
+                name: str(min(where)) for name, where in case.named.items() if len(where) == 1
+            }
+            case = replace(case, target=(), versus=(), places=places | dict(case.places))
         check_contrast(case)
         return case
 
@@ -89,7 +92,7 @@ def run(
             f"The metric {job.question.metric} is not linear in the logits, so on single prompts it is "
             "no sum of paths. Its change within a pair is: give `pairs=True` or `blank=`."
         )
-    if not job.pairs and any(row.contrast is not None for row in prompts.questions):
+    if not job.contrasted and any(row.contrast is not None for row in prompts.questions):
         prompts.notes.append(
             "The rows' contrasts were not used. `pairs=True` expands the differences."
         )

@@ -1,49 +1,36 @@
-"""Patching and the search for a circuit, over any number of prompts in flat memory."""
+"""Interventions on any number of prompts, a batch at a time, in flat memory."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import islice
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.budget import Cost
-from pathsum.circuits import discovery, patching, replacements
+from pathsum.circuits import edges, patching, replacements
+from pathsum.circuits.gradients import estimated_scores
 from pathsum.circuits.graph import Graph
 from pathsum.circuits.replacements import Replacement
 from pathsum.circuits.sites import Site
 from pathsum.linearised.cases import Case, batches
-from pathsum.linearised.run import LinearRun, freeze
+from pathsum.linearised.metrics import uncapped_target
+from pathsum.linearised.run import LinearRun, contrast, freeze
 from pathsum.model.forward import HOLDS
 from pathsum.model.loading import Loaded
 from pathsum.progress import track
 
 # Edges keep a vector for every sender and receiver at each position, so their batches are small.
 _ROWS = 256
-_FEWEST_EDGES = 100
 
 
-class Trial(NamedTuple):
-    """A circuit on the real model. Faithfulness is undefined if its edges make no difference."""
+class Measured(NamedTuple):
+    """Each prompt's target with some edges ablated, and its KL divergence from the whole model."""
 
-    edges: int
-    kept: float
-    faithfulness: float | None
-
-
-@dataclass(frozen=True)
-class Circuit:
-    """Means over the prompts. The scores count positions back from the end of each one."""
-
-    keep: Bool[Tensor, "receiver sender"]
-    scores: Float[Tensor, "back receiver sender"]
-    total: float
-    empty: float
-    path_sum: float
-    curve: list[Trial]
+    targets: Float[Tensor, "prompt"]
+    divergences: Float[Tensor, "prompt"]
 
 
 def check_room(model: Loaded, graph: Graph, cases: Sequence[Case], *, edges: bool) -> None:
@@ -59,6 +46,7 @@ class Experiment:
     def __init__(self, model: Loaded, graph: Graph, cases: Sequence[Case], ablation: str) -> None:
         self.model, self.graph, self.cases, self.ablation = model, graph, cases, ablation
         self._batches = list(batches(cases, _ROWS))
+        self.lines = [case.line for batch in self._batches for case in batch]  # in the order run
         # One batch is kept from pass to pass. More than one would make memory grow with the file.
         self._held: list[tuple[LinearRun, Replacement]] = []
 
@@ -68,59 +56,74 @@ class Experiment:
             return self._held[0][0].readout.tokens[0]
         return self.cases[0].target or freeze(self.model, self.cases[:1]).readout.tokens[0]
 
-    def patch(self, sites: Sequence[Site]) -> tuple[float, Float[Tensor, "site kind prompt"]]:
-        """The mean target, and each site's effects."""
-        changes, total = [], 0.0
+    def part(self, lines: Collection[int]) -> "Experiment":
+        """The same on some of the prompts. Means stay those of all."""
+        if set(self.lines) <= set(lines):
+            return self
+        cases = [case for case in self.cases if case.line in lines]
+        part = Experiment(self.model, self.graph, cases, self.ablation)
+        part.replacer = self.replacer
+        return part
+
+    def patch(
+        self, sites: Sequence[Site]
+    ) -> tuple[Float[Tensor, "prompt"], Float[Tensor, "site kind prompt"]]:
+        """The targets, and each site's effects."""
+        totals, changes = [], []
         for run, replacement in self._runs("Patching prompts"):
             changes.append(patching.effects(run, self.graph, sites, replacement))
-            total += float(run.target.totals.sum())
-        return total / len(self.cases), torch.cat(changes, -1)
+            totals.append(run.target.totals)
+        return torch.cat(totals), torch.cat(changes, -1)
 
-    def circuit(self, size: int | None, faithfulness: float, given: Tensor | None) -> Circuit:
-        """The circuit given, or one of this size, or else the first that is this faithful."""
-        graph, longest = self.graph, max(len(case.ids) for case in self.cases)
+    def scores(self) -> Float[Tensor, "back receiver sender"]:
+        """Each edge's mean score, with positions counted back from the end of each prompt."""
+        graph, weights = self.graph, self.model.weights
+        longest = max(len(case.ids) for case in self.cases)
+        total = graph.edges.new_zeros(longest, *graph.edges.shape, dtype=weights.dtype)
+        if self.ablation == "contrast":
+            each = (edges.edge_scores(run, graph) for run in self._contrasts("Scoring edges"))
+        else:
+            each = (
+                estimated_scores(run, graph, other) for run, other in self._runs("Scoring edges")
+            )
+        for scores in each:
+            total[: len(scores)] += scores.flip(0)
+        return total / len(self.cases)
 
-        def scores_of(run: LinearRun, replacement: Replacement) -> Tensor:
-            scores = discovery.edge_scores(run, graph, replacement).flip(0)
-            return torch.cat([scores, scores.new_zeros(longest - run.length, *scores.shape[1:])])
+    def measure(self, circuits: Sequence[Tensor]) -> tuple[Float[Tensor, "prompt"], list[Measured]]:
+        """The whole model's targets, and what each circuit makes of them."""
+        totals, found = [], []
+        for run, replacement in self._runs("Measuring circuits"):
+            totals.append(run.target.totals)
+            streams = (patching.kept(run, self.graph, keep, replacement) for keep in circuits)
+            pairs = [(run.readout.measure(x), patching.divergence(run, x)) for x in streams]
+            found.append(torch.stack([torch.stack(pair) for pair in pairs]))
+        return torch.cat(totals), [Measured(*each) for each in torch.cat(found, -1)]
 
-        def own_paths(run: LinearRun, _: Replacement) -> Tensor:
-            return patching.kept(run, graph, keep, replacements.zeros(run), HOLDS).sum()
+    def frozen_sum(self, keep: Tensor) -> float:
+        """The mean of the constant and the frozen paths whose every edge is kept."""
+        total = 0.0
+        for run, _ in self._runs("Summing frozen paths"):
+            normed = patching.kept(run, self.graph, keep, replacements.zeros(run), HOLDS)
+            total += float(run.readout.measure(normed).sum())
+        return total / len(self.cases)
 
-        scores = self._mean(scores_of, "Scoring")
-        total = float(self._mean(lambda run, _: run.target.totals.sum(), "Running"))
-        empty, curve = self._kept(~graph.edges), []
-        for keep in self._ladder(scores.sum(0), size) if given is None else [given]:
-            kept = self._kept(keep)
-            share = (kept - empty) / (total - empty) if abs(total - empty) > 1e-4 else None
-            curve.append(Trial(int(keep.sum()), kept, share))
-            if share is None or share >= faithfulness:
-                break
-        return Circuit(keep, scores, total, empty, float(self._mean(own_paths, "Summing")), curve)
+    def contrast_sum(self, keep: Tensor) -> float:
+        """The mean of the contrast's paths whose every edge is kept."""
+        sums = [edges.sum_within(run, self.graph, keep) for run in self._contrasts("Summing paths")]
+        return float(sum(sums)) / len(self.cases)
 
-    def _ladder(self, scores: Tensor, size: int | None) -> Iterator[Tensor]:
-        """The circuit of the size given, or else ever larger ones."""
-        growing, edges = discovery.grow(self.graph, scores), list[tuple[int, int]]()
-        wanted = size or _FEWEST_EDGES
-        while more := list(islice(growing, wanted - len(edges))):
-            edges += more
-            yield discovery.mask_of(self.graph, edges)
-            wanted = size or 2 * wanted
-
-    def _kept(self, keep: Tensor) -> float:
-        def kept(run: LinearRun, replacement: Replacement) -> Tensor:
-            return patching.kept(run, self.graph, keep, replacement).sum()
-
-        return float(self._mean(kept, "Measuring"))
-
-    def _mean(self, summed: Callable[[LinearRun, Replacement], Tensor], job: str) -> Tensor:
-        return torch.as_tensor(sum(summed(*pair) for pair in self._runs(job))) / len(self.cases)
+    def _contrasts(self, job: str) -> Iterator[LinearRun]:
+        for cases in track(self._batches, job):
+            run = contrast(self.model, [replace(case, view="step") for case in cases])
+            # Experiments measure the target before any softcap, as a frozen run does.
+            yield run.aimed_at(uncapped_target(run.rules, run.readout))
 
     def _runs(self, job: str) -> Iterator[tuple[LinearRun, Replacement]]:
         if self._held:
             yield from self._held
             return
-        replacer = self._replacer
+        replacer = self.replacer
         for cases in track(self._batches, job):
             run = freeze(self.model, cases)
             replacement = replacer(run)
@@ -129,7 +132,7 @@ class Experiment:
             yield run, replacement
 
     @cached_property
-    def _replacer(self) -> Callable[[LinearRun], Replacement]:
+    def replacer(self) -> Callable[[LinearRun], Replacement]:
         if self.ablation == "mean":
             batches = track(self._batches, "Taking means")
             return replacements.Means(

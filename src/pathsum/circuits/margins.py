@@ -9,6 +9,7 @@ In a contrast, what is explained is the change in the log-odds of that attention
 two sides: the query's change against the mean keys, and the keys' change against the mean query.
 """
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.linearised.branches import Branch, ToHeads
 from pathsum.linearised.run import LinearRun
-from pathsum.linearised.secants import logsumexp_slopes, mean, secant
+from pathsum.linearised.secants import change, logsumexp_slopes, mean, secant
 from pathsum.linearised.targets import Attending, Target, exact
 from pathsum.linearised.units import Unit
 from pathsum.model.attention import find_pattern, raw_scores, softmax_inputs
@@ -91,7 +92,7 @@ class Margin:
         other = self._other(port)
         biases = sum(float(vector @ other) for vector in self._biases(port).values())
         constant = biases * self.weights.scale + sum(self.fixed_terms.values())
-        return self._target(port, other, [self.total, 0.0], constant)
+        return self._target(port, other, self.total, constant)
 
     def pairs(self) -> tuple[list[Unit], list[Unit], Float[Tensor, "query key"]]:
         """The margin by the query's last writer and the key's, less the fixed terms."""
@@ -101,18 +102,17 @@ class Margin:
         products = torch.stack(list(queries.values())) @ torch.stack(list(keys.values())).T
         return list(queries), list(keys), products * self.weights.scale
 
-    def _target(self, port: str, other: Tensor, ends: list[float], constant: float) -> Target:
+    def _target(self, port: str, other: Tensor, total: float, constant: float) -> Target:
         run, rows = self.run, self._rows(port)
         shares = self._mixture(port)[run.positions.start :][rows, None] * self.weights.scale
         by_head = run.zeros(len(rows), self.weights.heads, self.weights.head_width)
         by_head[:, self.head.head] = shares * other
         reader = Chain(run.rules.norm(self.trace.norm), run.rules.port(self.trace, port))
         covectors = reader.transpose(by_head.flatten(-2), run.at(rows))
-        both = run.target.totals.new_tensor(ends)[:, None]
-        values = both[0] - both[1], both.new_tensor([constant]), both if run.contrasted else None
         head = self.head._replace(port=port)
         attending = Attending(head, self.to, self.source, self.capped, self.attention)
-        return Target(self.head.layer, rows, covectors[None], *values, attending)
+        totals, constants = run.target.totals.new_tensor([[total], [constant]])
+        return Target(self.head.layer, rows, covectors[None], totals, constants, None, attending)
 
     def _by_writer(self, run: LinearRun, port: str) -> dict[Unit, Float[Tensor, "r"]]:
         at = run.at(self._rows(port))
@@ -208,7 +208,7 @@ class MarginChange(Margin):
     def target(self, port: str) -> Target:
         other, own = mean(self._other(port)), self._other("K" if port == "Q" else "Q")
         ends = exact(own) @ exact(other) * self.weights.scale
-        return self._target(port, other, ends.tolist(), 0.0)
+        return replace(self._target(port, other, float(change(ends)), 0.0), ends=ends[:, None])
 
 
 def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "*runs src"]:

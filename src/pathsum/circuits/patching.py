@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from itertools import groupby
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from pathsum.circuits.graph import Graph
@@ -21,21 +21,24 @@ _ROWS_AT_ONCE = 1024
 
 def rerun(
     run: LinearRun, hooks: Hooks, hold: Collection[str] = (), first_layer: int = -1
-) -> Float[Tensor, "*experiment prompt"]:
-    """The targets under some hooks. Layers before `first_layer` are taken as they were."""
+) -> Float[Tensor, "*experiment prompt pos d"]:
+    """The final normed stream under some hooks. Layers before `first_layer` are taken as they were."""
     x = run.trace.stream(first_layer)
-    return run.readout.measure(forward(run.model.weights, x, hooks, run.trace, hold, first_layer))
+    return forward(run.model.weights, x, hooks, run.trace, hold, first_layer)
 
 
 class Patch(Hooks):
-    """`nodes` says which outputs are replaced, and `edges` which receivers see a replacement."""
+    """`nodes` says which outputs are replaced, and `edges` which receivers see a replacement.
+
+    An edge may also be replaced by a share between 0 and 1, which can take a gradient.
+    """
 
     def __init__(
         self,
         graph: Graph,
         replacement: Replacement,
         nodes: Bool[Tensor, "experiment prompt pos sender"] | None,
-        edges: Bool[Tensor, "*batch receiver sender"] | None,
+        edges: Shaped[Tensor, "*batch receiver sender"] | None,
     ) -> None:
         self.groups, self.replacement, self.nodes, self.edges = (
             graph.groups,
@@ -52,7 +55,9 @@ class Patch(Hooks):
         if self.edges is None or not self.edges[..., receivers, :].any():
             return stream[None]
         edges = self.edges[..., receivers, :visible].to(stream.dtype)
-        changes = (edges @ self.differences[:, :, :visible]).movedim(-2, 0)
+        seen = self.differences[:, :, :visible]
+        # Later senders write into the same tensor, and a gradient needs it as it is now.
+        changes = (edges @ (seen.clone() if edges.requires_grad else seen)).movedim(-2, 0)
         return stream + changes.reshape(len(changes), *stream.shape)
 
     def write(self, sublayer: Sublayer, inner: Tensor) -> Tensor:
@@ -131,10 +136,10 @@ def effects(
             hooks = [Patch(graph, replacement, nodes, edges)] * 2
             cut = nodes if edges is None else nodes | edges[..., -1, :]
             straight = (cut[:, :, position] * direct).sum(-1)
-        changes = [
-            (rerun(run, each, hold, site.first_layer) - run.target.totals).expand_as(straight)
-            for each, hold in zip(hooks, (HOLDS, ()), strict=True)
-        ]
+        changes = []
+        for each, hold in zip(hooks, (HOLDS, ()), strict=True):
+            targets = run.readout.measure(rerun(run, each, hold, site.first_layer))
+            changes.append((targets - run.target.totals).expand_as(straight))
         found |= zip(some, torch.stack([exact(straight), *changes], 1), strict=True)
     return torch.stack([found[index] for index in range(len(sites))])
 
@@ -142,12 +147,20 @@ def effects(
 def kept(
     run: LinearRun,
     graph: Graph,
-    keep: Bool[Tensor, "receiver sender"],
+    keep: Shaped[Tensor, "receiver sender"],
     replacement: Replacement,
     hold: Collection[str] = (),
-) -> Float[Tensor, "prompt"]:
-    """The targets when every edge outside a circuit carries the replacement."""
-    return rerun(run, Patch(graph, replacement, None, graph.edges & ~keep), hold)
+) -> Float[Tensor, "prompt pos d"]:
+    """The final normed stream when every edge outside a circuit carries the replacement."""
+    cut = graph.edges * (1 - keep.to(run.model.weights.dtype))
+    return rerun(run, Patch(graph, replacement, None, cut), hold)
+
+
+def divergence(run: LinearRun, normed: Float[Tensor, "prompt pos d"]) -> Float[Tensor, "prompt"]:
+    """The KL divergence of another stream's prediction from the run's own, in nats."""
+    both = torch.stack([run.trace.end.output, normed])[:, :, run.case.position]
+    own, other = exact(run.model.weights.logits(both)).log_softmax(-1)
+    return (own.exp() * (own - other)).sum(-1)
 
 
 def _together(run: LinearRun, sites: Sequence[Site]) -> list[list[int]]:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 import pathsum
 from pathsum.cli import experiments, models, pages, paths
@@ -23,6 +23,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
+_CONTRAST_FLAGS = ("--contrast", "--blank", "--metric")
 _COMMANDS: tuple[Callable[..., None], ...] = (
     *paths.COMMANDS,
     *pages.COMMANDS,
@@ -39,6 +40,12 @@ def run(arguments: Sequence[str] | None = None) -> int:
         app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except CycloptsError as error:
+        if isinstance(error, UnknownOptionError) and error.token.value in _CONTRAST_FLAGS:
+            return _fail(
+                f"This command takes no {error.token.value}. The commands that expand a contrast are "
+                "explain, split, tree, path, sum and run. For a change in attention, give one of the "
+                "first five --query or --key."
+            )
         return _fail(f"{error} See pathsum --help.")
     except PathsumError as error:
         return _fail(with_flags(str(error)))

@@ -49,7 +49,7 @@ def patch(
     contrast: Contrast = None,
     ablation: Ablation = None,
     each: Flag = False,
-    keep: Path | None = None,
+    keep: str | None = None,
     flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
 ) -> None:
@@ -62,7 +62,7 @@ def patch(
     each
         Try the units of each site one at a time.
     keep
-        A circuit file: replace every edge outside it.
+        A circuit, as a file or written out: replace every edge outside it.
     """
     prompts, options = _prompts(prompt, contrast, flags)
     result = common.load(model).patch(
@@ -80,8 +80,11 @@ def circuit(
     ablation: Ablation = None,
     edges: int | None = None,
     faithfulness: float | None = None,
-    keep: Path | None = None,
+    keep: str | None = None,
     output: Output = None,
+    refine: Flag = False,
+    steps: int | None = None,
+    holdout: float | None = None,
     flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
 ) -> None:
@@ -92,14 +95,21 @@ def circuit(
     edges
         The size of the circuit.
     faithfulness
-        Or else double its size until it is this faithful. The default is 0.8.
+        Or else double its size until it is this faithful. By default it is 0.8, within a limit.
     keep
-        Or else score the circuit in this file.
+        Or else measure this circuit: a file, or heads and edges such as "L9H9, L8H6 -> L9H9:Q".
     output
         A .json file for the circuit, in the format of MIB and EAP-IG.
+    refine
+        Then learn which edges to keep, for the target and the whole prediction together.
+    steps
+        The budget for --refine, in steps of four prompts. The default is 200.
+    holdout
+        The share of the prompts that only judge the circuit. The default is a third, from 24 prompts.
     """
     prompts, options = _prompts(prompt, contrast, flags)
     sizes: dict[str, Any] = {"edges": edges, "faithfulness": faithfulness, "keep": keep}
+    sizes |= {"refine": refine, "steps": steps, "holdout": holdout}
     common.show(
         common.load(model).circuit(prompts, ablation=ablation, output=output, **sizes, **options)
     )

@@ -2,7 +2,10 @@
 
 import re
 
-_OPTIONS = "blank|chat|contrast|each|key|matching|metric|mlp|pairs|prove|query|raw|top"
+_OPTIONS = (
+    "blank|chat|contrast|each|edges|faithfulness|holdout|key|matching|metric|mlp|pairs|prove|query|raw|"
+    "refine|steps|top"
+)
 # `prove=True`, `mlp="step"`, `matching=` and `key("L9H9")`
 _OPTION = re.compile(rf'`({_OPTIONS})(?:=True|=|="([\w.]+)"|\("(\w+)"\))`')
 

@@ -1,10 +1,15 @@
 """Means and their confidence intervals, kept as the values go by."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
 CONFIDENCE = 0.95
+
+_FEWEST_TO_COMPARE = 4
+_LEAST_SHOWN = 5e-4
 
 
 @dataclass
@@ -26,6 +31,22 @@ class Mean:
         variance = max(self.squares - count * mean * mean, 0) / (count - 1)
         half = student(count - 1) * math.sqrt(variance / count)
         return mean, [mean - half, mean + half]
+
+
+def dominance(values: Sequence[tuple[int, float]], what: str) -> list[str]:
+    """A note if one line's value is so far from all others that it sets their mean."""
+    if len(values) < _FEWEST_TO_COMPARE:
+        return []
+    middle = statistics.median(value for _, value in values)
+    *others, (line, odd) = sorted(values, key=lambda pair: abs(pair[1] - middle))
+    without = statistics.fmean(value for _, value in others)
+    moved, next_furthest = abs(odd - without) / len(values), abs(others[-1][1] - middle)
+    if moved <= max(abs(without) / 4, _LEAST_SHOWN) or abs(odd - middle) <= 5 * next_furthest:
+        return []
+    return [
+        f"Line {line} dominates the mean {what}: it has {odd:+.3f}, and the mean of the other "
+        f"{len(others):,} is {without:+.3f}."
+    ]
 
 
 @cache

@@ -1,6 +1,6 @@
 """A prompt and what is asked of it, as the user gave them. Its `Case` is the same in token ids."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from pathsum.errors import check_choice
@@ -18,6 +18,7 @@ class Question:
     target: Any = None
     versus: Any = None
     contrast: Any = None
+    _: KW_ONLY
     at: int | str = -1
     mlp: str = "carry"
     raw: bool = False

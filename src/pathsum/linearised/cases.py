@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
+from numbers import Integral
 from typing import NamedTuple
 
 from torch import Tensor
@@ -62,13 +63,11 @@ class Case:
     def named(self) -> dict[str, frozenset[int]]:
         """The file's own named positions, then the changed tokens, the target and the versus."""
         named = {name: self._place(text) for name, text in self.places.items()}
-        found = {"changed": self.changed}
+        if self.changed:
+            named.setdefault("changed", frozenset(self.changed))
         for name, tokens in (("target", self.target), ("versus", self.versus)):
-            found[name] = [
-                position for position, token in enumerate(self.ids) if (token,) == tokens
-            ]
-        for name, positions in found.items():
-            for count, position in enumerate(positions, 1):
+            found = [position for position, token in enumerate(self.ids) if (token,) == tokens]
+            for count, position in enumerate(found, 1):
                 named.setdefault(name if count == 1 else f"{name}{count}", frozenset([position]))
         return named
 
@@ -77,8 +76,7 @@ class Case:
         if isinstance(where, Named):
             if where.name not in self.named:
                 raise PathsumError(
-                    f"The prompt has no position named {where.name}. In a file, add a column "
-                    f'at_{where.name}. A token goes in quotes, as in @" Mary".'
+                    f"The prompt has no position named {where.name}. {_advice(where.name)}"
                 )
             return self.named[where.name]
         if isinstance(where, str):
@@ -121,14 +119,24 @@ class Case:
         ]
 
 
+def _advice(name: str) -> str:
+    if name == "changed":
+        return "That names the tokens that a contrast changes, and there is no contrast."
+    if (side := name.rstrip("0123456789")) in ("target", "versus"):
+        return f"That is where the {side} stands in the prompt, if it is given and is one token."
+    return f'In a file, add a column at_{name}. A token goes in quotes, as in @" Mary".'
+
+
 def position_index(position: object, length: int) -> int:
     """A position counted from 0. Negative ones count from the end."""
-    if type(position) is not int or not -length <= position < length:
+    if isinstance(position, bool) or not isinstance(position, Integral):
+        raise PathsumError(f"A position is a whole number or some text, not {str(position)[:80]}.")
+    if not -length <= int(position) < length:
         raise PathsumError(
             f"Position {str(position)[:80]} does not exist: the prompt has positions 0 to "
             f"{length - 1}, and -1 is the last."
         )
-    return position % length
+    return int(position) % length
 
 
 def batches(cases: Sequence[Case], rows: int) -> Iterator[Sequence[Case]]:

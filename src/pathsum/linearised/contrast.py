@@ -36,11 +36,14 @@ class Contrast(Rules):
         return norm_secant(norm, self._rows)
 
     def port(self, trace: AttentionTrace, port: str) -> Map:
+        return Chain(trace.weights.ports[port][0], self.after_matrix(trace, port))
+
+    def after_matrix(self, trace: AttentionTrace, port: str) -> Map:
         weights, after, clamp = trace.weights, trace.ports[port], None
         if after.unclamped is not None:
             clamp = Scale(secant(weights.clamped, after.unclamped[:, :, self._rows]))
         to_heads = ToHeads(weights, port, self.positions)
-        return Chain(weights.ports[port][0], self.norm(after.norm), clamp, to_heads)
+        return Chain(self.norm(after.norm), clamp, to_heads)
 
     def inputs(self) -> tuple[Source, ...]:
         return (Source.of(TOKEN, self.explained(self.trace.start.output)),)

@@ -77,7 +77,7 @@ class Frozen(Rules):
     def mlp(self, layer: int) -> Linearised:
         trace = self.trace.mlps[layer]
         held = Chain(trace.norm, trace.neurons.held, trace.out_norm)
-        bias = self._bias(_remembered(held.offset))
+        bias = self._bias(_Offset(held))
 
         def written(at: At) -> Tensor:
             offset = bias.vectors(at)
@@ -96,18 +96,22 @@ class Frozen(Rules):
         return Source(BIAS, vectors)
 
 
-def _remembered(offset: Callable[[At], Tensor | None]) -> Callable[[At], Tensor | None]:
-    """An MLP's bias costs half of the MLP, so only the rows that are asked for are worked out."""
-    whole: list[Tensor | None] = []
-    last: list[tuple[At, Tensor | None]] = []
+class _Offset:
+    """An MLP's bias costs half of the MLP, so only the rows that are asked for are worked out.
 
-    def remembered(at: At) -> Tensor | None:
-        if not whole and at.every_position and at.prompts == slice(None):
-            whole.append(offset(at))
-        if whole:
-            return whole[0] if whole[0] is None or whole[0].dim() == 1 else whole[0][at]
-        if not last or last[0][0] is not at:
-            last[:] = [(at, offset(at))]
-        return last[0][1]
+    It is kept for all rows once all are asked for, and until then for the latest rows.
+    """
 
-    return remembered
+    def __init__(self, mlp: Map) -> None:
+        self._mlp = mlp
+        self._at: At | None = None
+        self._found: Tensor | None = None
+
+    def __call__(self, at: At) -> Tensor | None:
+        if self._at is not None and self._at.every_row:
+            if self._found is None or self._found.dim() == 1:  # the same in all rows
+                return self._found
+            return self._found[at]
+        if at is not self._at:
+            self._at, self._found = at, self._mlp.offset(at)
+        return self._found

@@ -24,18 +24,24 @@ Metric = tuple[Float[Tensor, "2"], Float[Tensor, "vocab"]]
 def contrast_target(rules: Rules, cases: Sequence[Case], readout: Readout) -> Target:
     weights, case = rules.trace.weights, cases[0]
     if case.direction is not None or (case.metric == "logit" and not weights.softcap):
-        ends = readout.measure(readout.stream(rules.trace))
-    else:
-        uncapped = weights.unembed.affine(rules.trace.end.output[:, :, case.position])
-        each = zip(cases, readout.tokens, exact(weights.capped(uncapped)).unbind(1), strict=True)
-        found = [_metric(one, list(tokens), logits) for one, tokens, logits in each]
-        ends = torch.stack([values for values, _ in found], 1)
-        on_logits = (
-            torch.stack([slopes for _, slopes in found]).to(uncapped.dtype).to(weights.device)
-        )
-        if weights.softcap:
-            on_logits *= secant(weights.capped, uncapped)
-        readout = replace(readout, directions=weights.unembed.transpose(on_logits))
+        return uncapped_target(rules, readout)
+    uncapped = weights.unembed.affine(rules.trace.end.output[:, :, case.position])
+    each = zip(cases, readout.tokens, exact(weights.capped(uncapped)).unbind(1), strict=True)
+    found = [_metric(one, list(tokens), logits) for one, tokens, logits in each]
+    ends = torch.stack([values for values, _ in found], 1)
+    on_logits = torch.stack([slopes for _, slopes in found]).to(uncapped.dtype).to(weights.device)
+    if weights.softcap:
+        on_logits *= secant(weights.capped, uncapped)
+    readout = replace(readout, directions=weights.unembed.transpose(on_logits))
+    return _target(rules, readout, ends)
+
+
+def uncapped_target(rules: Rules, readout: Readout) -> Target:
+    """The change in a direction, or in logits before any softcap."""
+    return _target(rules, readout, readout.measure(readout.stream(rules.trace)))
+
+
+def _target(rules: Rules, readout: Readout, ends: Float[Tensor, "2 prompt"]) -> Target:
     return Target(*readout.covectors(rules), change(ends), torch.zeros_like(ends[0]), ends)
 
 

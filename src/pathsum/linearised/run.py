@@ -150,7 +150,8 @@ def contrast(model: Loaded, cases: Sequence[Case]) -> LinearRun:
     """Run such a batch beside its contrasts, in one pass, and take the secants between them."""
     both = [[case.ids for case in cases], [case.contrast or case.ids for case in cases]]
     trace = _recorded(model, torch.stack(list(map(model.embed, both))))
-    return _linear_run(model, cases, Contrast(trace, min(case.changed[0] for case in cases)))
+    first = min([cases[0].position, *(position for case in cases for position in case.changed)])
+    return _linear_run(model, cases, Contrast(trace, first))
 
 
 def _recorded(model: Loaded, embeddings: Float[Tensor, "*batch pos d"]) -> Trace:

@@ -103,7 +103,8 @@ def build_stages(rules: Rules, view: str) -> tuple[tuple[Stage, ...], dict[Branc
     measured: dict[Branch, Measured] = {}
 
     def stages_of(layer: int) -> Iterator[Stage]:
-        heads, sources, measured[heads] = rules.heads(layer)
+        heads, sources, found = rules.heads(layer)
+        measured[heads] = found
         block, attention = rules.trace.weights.blocks[layer], Stage(layer, (heads,), None, sources)
         if block.mlp is None:
             yield attention
@@ -112,7 +113,8 @@ def build_stages(rules: Rules, view: str) -> tuple[tuple[Stage, ...], dict[Branc
             yield attention
             yield Stage(layer, sources=(Source.of(Unit("mlp", layer), output),))
         else:
-            mlp, more, measured[mlp] = rules.mlp(layer)
+            mlp, more, found = rules.mlp(layer)
+            measured[mlp] = found
             steps, wire = ((mlp,), None) if view == "step" else ((), mlp)
             if block.parallel:
                 yield Stage(layer, (heads, *steps), wire, sources + more)

@@ -33,6 +33,10 @@ class At(NamedTuple):
     def every_position(self) -> bool:
         return isinstance(self.positions, slice) and self.positions == slice(None)
 
+    @property
+    def every_row(self) -> bool:
+        return self.every_position and self.prompts == slice(None)
+
 
 EVERYWHERE = At()
 

@@ -45,7 +45,7 @@ class Route:
         nodes = []
         for item in self.items:
             name, positions = _name(item), list(self._at(item))
-            units = _covered(item, self.run) or [Unit(name.kind, (name.layers or (-1,))[0])]
+            units = _covered(item, self.run) or list(filter(name.covers, self.run.sources))
             if len(units) != 1 or len(positions) != 1:
                 return None
             nodes.append(Node(units[0], positions[0]))

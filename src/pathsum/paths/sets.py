@@ -27,8 +27,8 @@ class PathSet:
     ) -> None:
         self.run, self.pattern, self._within = run, pattern, within
         self.text: str | None = None  # the pattern as it was written
-        # Bounds depend on the pattern, and not on k or the target, so one proof serves later searches.
-        self._bounds: dict[tuple[Pattern, type[Bounds]], Bounds] = within._bounds if within else {}
+        # Bounds depend on the automaton, and not on k or the target, so one proof serves later searches.
+        self._bounds: dict[tuple[object, type[Bounds]], Bounds] = within._bounds if within else {}
 
     @property
     def all(self) -> "PathSet":
@@ -96,9 +96,11 @@ class PathSet:
         return found
 
     def largest(self, k: int, prove: bool | None) -> Largest:
-        proved = prove is None and (self.pattern, Moments) in self._bounds
+        # A position such as @target may stand elsewhere for another target.
+        matched = self.pattern, tuple(self.automaton.position_tests[0])
+        proved = prove is None and (matched, Moments) in self._bounds
         kind = Moments if proved else choose_bounds(self.run, self.automaton, prove=prove)
-        if (self.pattern, kind) not in self._bounds:
+        if (matched, kind) not in self._bounds:
             self._bounds.clear()
-            self._bounds[self.pattern, kind] = kind(self.run, self.automaton)
-        return largest(self.run, self._bounds[self.pattern, kind], k)
+            self._bounds[matched, kind] = kind(self.run, self.automaton)
+        return largest(self.run, self._bounds[matched, kind], k)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from pathsum.answers.experiments import AboutExperiment, FoundCircuit, LocatedRow, Patches
+from pathsum.answers.circuits import FoundCircuit, LocatedRow
+from pathsum.answers.experiments import AboutExperiment, Patches
 from pathsum.answers.result import largest_rows
+from pathsum.datasets.means import CONFIDENCE
 from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
 from pathsum.report.lines import blocks_of, notes_of, token_line
-from pathsum.report.runs import first_row, skipped_lines, target_of
+from pathsum.report.runs import first_row, interval_text, skipped_lines, target_of
 from pathsum.text import plural, quote
 
 _WITH = {"zero": "zeros", "mean": "their means", "contrast": "their values on the contrast"}
@@ -25,13 +27,20 @@ def _patches(result: Patches) -> Iterator[Block]:
     for row in shown:
         direct = None if row.direct is None else total + row.direct
         lines.append([row.name, direct, total + row.frozen, row.after, row.value])
-    yield Table(["site", "direct", "frozen", "measured", "measured change"], lines)
+    headers = ["site", "direct", "frozen", "measured", "measured change"]
+    if result.prompts > 1:
+        headers.append(f"{CONFIDENCE:.0%} interval")
+        lines = [
+            [*line, interval_text(row.interval)] for line, row in zip(lines, shown, strict=True)
+        ]
+    yield Table(headers, lines)
     if len(shown) < len(result):
         yield note(f"These are the largest of {len(result):,}. The JSON has them all.")
     yield note(
         "Direct takes off only what goes straight to the logit. Frozen follows every path, with "
         "attention patterns, norm divisors and MLP gates held; both are exact sums. Measured is "
-        "the real model, which is free to make up for the loss."
+        "the real model, which is free to make up for the loss. With attention held, nothing that "
+        "enters a query or a key has a frozen effect."
     )
     yield from skipped_lines(result.skipped)
     yield from notes_of(result)
@@ -45,18 +54,27 @@ def _circuit(result: FoundCircuit) -> Iterator[Block]:
         f"A circuit of {plural(len(result.edges), 'edge')}, between {plural(len(heads), 'head')} "
         f"and {plural(len(mlps), 'MLP')}"
     )
-    faithfulness = "undefined" if result.faithfulness is None else f"{result.faithfulness:.1%}"
-    yield Line(
-        f"Its faithfulness is {faithfulness} (measured), with other edges at {_WITH[result.ablation]}."
-    )
+    yield Line(f"Measured on the real model, with all other edges at {_WITH[result.ablation]}:")
+    yield _faithfulness(result)
     lines: list[list[Cell]] = [
         [result.total, "the whole model (measured)"],
         [result.kept, "the circuit (measured)"],
         [result.empty, "no edges (measured)"],
-        [result.path_sum, "the sum of the circuit's own paths, with the constant (exact)"],
     ]
     yield Table(["target", "with"], lines)
-    yield heading("Its strongest heads (estimated)")
+    if result.path_share is not None:
+        yield Line(
+            f"Paths wholly within the circuit carry {result.path_share:.1%} of the difference (exact)."
+        )
+    if len(result.curve) > 1:
+        yield heading("The sizes tried, on the prompts that chose the circuit (measured)")
+        lines = [
+            [t["edges"], Figure(t["faithfulness"], ".1%"), Figure(t["kl"], ".3f")]
+            for t in result.curve
+        ]
+        yield Table(["edges", "faithfulness", "KL"], lines)
+    label = "exact" if result.ablation == "contrast" else "estimated"
+    yield heading(f"Its strongest heads ({label})")
     lines, edges = [], [edge._item for edge in result.edges]
     for head in heads[:_CIRCUIT_SHOWN]:
         feeds = [str(receiver) for sender, receiver in edges if sender == head._item][:4]
@@ -64,15 +82,40 @@ def _circuit(result: FoundCircuit) -> Iterator[Block]:
             [Figure(head.value, ".3f"), head.effect, head.name, _at(head), " ".join(feeds)]
         )
     yield Table(["strength", "effect", "head", "at", "feeds"], lines)
-    yield heading("Its strongest edges (estimated)")
+    yield heading(f"Its strongest edges ({label})")
     lines = [[edge.value, edge.name, _at(edge)] for edge in result.edges[:_CIRCUIT_SHOWN]]
     yield Table(["effect", "edge", "at"], lines)
+    effect = (
+        "is the sum of all paths that take it"
+        if label == "exact"
+        else "is estimated from gradients"
+    )
     yield note(
-        "Effects pass through softmaxes, so they are estimates. A head's strength is the root sum of "
-        "squares of its outgoing edges, and its effect is their sum. The JSON has every head and edge."
+        "Faithfulness is 0 with no edges and 100% for the whole model, and going over is a miss too. KL "
+        f"is the divergence from the whole model's prediction. An edge's effect {effect}. A head's "
+        "effect is the sum of its outgoing edges, and its strength is their root sum of squares. The "
+        "JSON has every head and edge."
     )
     yield from skipped_lines(result.skipped)
     yield from notes_of(result)
+
+
+def _faithfulness(result: FoundCircuit) -> Table:
+    def line(
+        name: str, share: float | None, interval: list[float] | None, *kls: float
+    ) -> list[Cell]:
+        shown = "undefined" if share is None else Figure(share, ".1%")
+        spread = ["" if interval is None else "{:.1%} to {:.1%}".format(*interval)] if many else []
+        return [name, shown, *spread, *(Figure(kl, ".3f") for kl in kls)]
+
+    many = result.prompts > 1
+    everything = f"all {result.prompts:,}" if many else "this one"
+    lines = [line(everything, result.faithfulness, result.interval, result.kl, result.empty_kl)]
+    if held := result.held_out:
+        figures = held["faithfulness"], held["interval"], held["kl"], held["empty_kl"]
+        lines.insert(0, line(f"{held['prompts']:,} held out", *figures))
+    interval = [f"{CONFIDENCE:.0%} interval"] if many else []
+    return Table(["prompts", "faithfulness", *interval, "KL", "KL with no edges"], lines)
 
 
 def _opening(result: AboutExperiment) -> Iterator[Block]:

@@ -83,7 +83,7 @@ def _keys(result: Explanation, source: int) -> Iterator[Block]:
     ]
     if result.matching:
         footer.append([result.total - result.constant - result.matched, "paths that do not match"])
-    yield heading("The largest paths into its rivals' keys, which count against it")
+    yield heading("The largest paths into its rivals' keys: a negative one helps a rival")
     yield _path_table(rivals, footer + totals(result))
 
 

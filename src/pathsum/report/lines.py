@@ -68,16 +68,16 @@ def opening(result: AboutTarget) -> Iterator[Block]:
 
 
 def _marked(result: AboutTarget, tokens: Sequence[str]) -> str:
-    """A prompt's text, with the changed tokens in brackets and long stretches of the rest cut."""
+    """A prompt's text, with the changed tokens in brackets and long stretches cut."""
     pieces = []
     for changed, positions in groupby(range(len(tokens)), result._changed.__contains__):
         text = result._between.join(
             tokens[j] for j in positions if result._words[j] != "BOS" or changed
         )
+        if len(text) > 3 * _CONTEXT:
+            text = f"{text[:_CONTEXT]} … {text[-_CONTEXT:]}"
         if changed:
             pieces.append(f"[{text}]")
-        elif len(text) > 3 * _CONTEXT:
-            pieces.append(f"{text[:_CONTEXT]} … {text[-_CONTEXT:]}")
         elif text:
             pieces.append(text)
     return result._between.join(pieces)

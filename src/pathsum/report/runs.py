@@ -17,13 +17,13 @@ def _means(result: Means) -> Iterator[Block]:
     yield from first_row(result.model, result.prompts, result.first)
     footer: list[list[Cell]] = [
         [result.constant, "constant, on no path"],
-        [result.total, "total (measured)", _interval(result.interval)],
+        [result.total, "total (measured)", interval_text(result.interval)],
         [Figure(result.error, ".0e"), "error, the largest among the prompts checked"],
     ]
     if result.ends and result.contrast is not None:
         yield Line(f"against the contrast {quote(result.contrast[:300])}")
         footer[:2] = [
-            [result.total, "total: the difference (measured)", _interval(result.interval)]
+            [result.total, "total: the difference (measured)", interval_text(result.interval)]
         ]
         if result.metric != "kl":
             yield Line(
@@ -39,7 +39,9 @@ def _means(result: Means) -> Iterator[Block]:
         rows = [row for row in result if row.question == question]
         shown = rows if question == SUM else rows[:_SHOWN]
         headers = ["mean", "name", f"{CONFIDENCE:.0%} interval"]
-        lines: list[list[Cell]] = [[row.value, row.name, _interval(row.interval)] for row in shown]
+        lines: list[list[Cell]] = [
+            [row.value, row.name, interval_text(row.interval)] for row in shown
+        ]
         if question == TOP:
             headers.append("prompts")
             lines = [[*line, row.prompts] for line, row in zip(lines, shown, strict=True)]
@@ -68,13 +70,12 @@ def _revisions(result: Revisions) -> Iterator[Block]:
 
 
 def first_row(model: str, prompts: int, first: First) -> Iterator[Block]:
+    aim = f"the target {target_of(first)}" if first["target"] else "KL divergence as the metric"
     yield Line(f"{model}, {plural(prompts, 'prompt')}. Line {first['line']} was read as:")
-    yield Line(f"{quote(first['prompt'][:300])}, with the target {target_of(first)}")
+    yield Line(f"{quote(first['prompt'][:300])}, with {aim}")
 
 
 def target_of(first: First) -> str:
-    if not first["target"]:
-        return "KL divergence"
     return f"{first['target']} versus {first['versus']}" if first["versus"] else first["target"]
 
 
@@ -85,5 +86,5 @@ def skipped_lines(skipped: Sequence[Skip]) -> Iterator[Block]:
         yield Line(f"Skipped {len(skipped) - _SKIPS_SHOWN:,} more. The JSON lists them.")
 
 
-def _interval(interval: Sequence[float] | None) -> str:
+def interval_text(interval: Sequence[float] | None) -> str:
     return "" if interval is None else "{:+.3f} to {:+.3f}".format(*interval)

@@ -30,7 +30,11 @@ def story_blocks(result: AboutTarget, story: Story, title: str) -> Iterator[Bloc
     yield heading(f"{title}, in words (with measured attention: prompt | contrast)")
     sentences = [_start(result, story.path[0]), *(_step(result, step) for step in story.steps)]
     effect = "raises" if story.value > 0 else "lowers"
-    sentences.append(f"That {effect} the target by {abs(story.value):.3f}.")
+    target = "the target"
+    if attending := result._attending:
+        side = "query" if attending.head.port == "Q" else "keys"
+        target = f"the log-odds of that attention, by way of the {side} of {attending.head.whole},"
+    sentences.append(f"That {effect} {target} by {abs(story.value):.3f}.")
     for number, sentence in enumerate(sentences, 1):
         yield Line(f"{number}. {sentence}")
     yield Line("")

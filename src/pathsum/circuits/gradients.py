@@ -1,18 +1,15 @@
-"""Find a circuit: estimate what each edge carries, grow a graph from the logits, and measure it.
+"""What gradients estimate: edge scores where there is no second run, and which tokens matter.
 
-The target is followed backwards through values and MLPs, and through each head's softmax into its
-queries and keys. An edge's score is what its sender writes, less what it writes on the contrast,
-times the target's gradient at its receiver. A softmax that has made up its mind has no slope, so the
-gradient is averaged over a few runs between the prompt and its contrast, as in the integrated
-gradients of Hanna et al. (2024). The scores are estimates.
+An edge's score is what its sender writes, less its replacement, times the target's gradient at its
+receiver. A softmax that has made up its mind has no slope, so the gradient is averaged over a few
+inputs between the prompt's and its replacement, as in the integrated gradients of Hanna et al. (2024).
 """
 
-import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.circuits.graph import Graph
@@ -45,7 +42,7 @@ class _Differentiable(Hooks):
         return self.start if sublayer == EMBEDDING else inner
 
 
-def edge_scores(
+def estimated_scores(
     run: LinearRun, graph: Graph, replacement: Replacement, steps: Sequence[float] = STEPS
 ) -> Float[Tensor, "pos receiver sender"]:
     """What each edge adds to the target at each position, summed over the batch."""
@@ -62,30 +59,6 @@ def edge_scores(
         seen = differences[:, :, :visible]
         scores[:, receivers, :visible] = torch.einsum("rbpd,bpsd->prs", covectors, seen)
     return scores / len(steps)
-
-
-def grow(graph: Graph, scores: Float[Tensor, "receiver sender"]) -> Iterator[tuple[int, int]]:
-    """Every edge, as receiver and sender: always the strongest whose receiver leads to the logits."""
-    readers: dict[int, list[int]] = {}
-    for receiver, number in graph.receivers.items():
-        readers.setdefault(graph.senders.get(receiver.whole, -1), []).append(number)
-    sizes, visible = scores.abs().tolist(), graph.edges.sum(1).tolist()
-    waiting: list[tuple[float, int, int]] = []
-    sender = -1
-    while True:
-        for number in readers.pop(sender, ()):
-            for earlier in range(visible[number]):
-                heapq.heappush(waiting, (-sizes[number][earlier], number, earlier))
-        if not waiting:
-            return
-        _, number, sender = heapq.heappop(waiting)
-        yield number, sender
-
-
-def mask_of(graph: Graph, edges: Sequence[tuple[int, int]]) -> Bool[Tensor, "receiver sender"]:
-    mask = torch.zeros_like(graph.edges)
-    mask[[receiver for receiver, _ in edges], [sender for _, sender in edges]] = True
-    return mask
 
 
 def own_contrasts(model: Loaded, graph: Graph, case: Case) -> list[Case]:
@@ -116,6 +89,6 @@ def _gradients(run: LinearRun, graph: Graph, start: Tensor) -> dict[Sublayer, Te
     """For each sublayer, the gradient of the targets by the stream that each receiver sees."""
     hooks = _Differentiable(graph, start)
     with torch.enable_grad():
-        total = rerun(run, hooks).sum()
+        total = run.readout.measure(rerun(run, hooks)).sum()
         found = torch.autograd.grad(total, list(hooks.zeros.values()), materialize_grads=True)
     return dict(zip(hooks.zeros, found, strict=True))

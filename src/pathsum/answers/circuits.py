@@ -1,0 +1,127 @@
+"""A circuit: its heads, its edges, and how faithful it is."""
+
+from typing import TypedDict
+
+from pathsum.answers.experiments import AboutExperiment, interval_of
+from pathsum.answers.result import Row
+from pathsum.circuits.experiment import Experiment
+from pathsum.circuits.search import Circuit, Trial
+from pathsum.datasets.prompts import Prompts
+from pathsum.linearised.units import Edge, Unit
+
+
+class LocatedRow(Row):
+    """In one prompt a position is its own number, and in many it counts from the end."""
+
+    position: int
+    token: str | None
+
+
+class EdgeRow(LocatedRow):
+    sender: str
+    receiver: str
+    kind: str | None
+    _item: Edge
+
+
+class SenderRow(LocatedRow):
+    effect: float
+    in_circuit: bool
+    _item: Unit
+
+
+class SizeTried(TypedDict):
+    edges: int
+    kept: float
+    faithfulness: float | None
+    kl: float
+
+
+class HeldOut(TypedDict):
+    prompts: int
+    faithfulness: float | None
+    interval: list[float] | None
+    kl: float
+    empty_kl: float
+
+
+class FoundCircuit(AboutExperiment[SenderRow]):
+    def __init__(self, experiment: Experiment, read: Prompts, circuit: Circuit) -> None:
+        judged, held_out = circuit.judged, circuit.held_out
+        super().__init__(experiment, read, judged.totals, ())
+        self.kept = float(judged.kept.targets.mean())
+        self.empty = float(judged.empty.targets.mean())
+        self.faithfulness = judged.faithfulness
+        self.interval = _interval(judged) if self.prompts > 1 else None
+        self.kl = float(judged.kept.divergences.mean())
+        self.empty_kl = float(judged.empty.divergences.mean())
+        self.held_out = None
+        if held_out:
+            self.held_out = HeldOut(
+                prompts=round(self.prompts * len(held_out.totals) / len(judged.totals)),
+                faithfulness=held_out.faithfulness,
+                interval=_interval(held_out),
+                kl=float(held_out.kept.divergences.mean()),
+                empty_kl=float(held_out.empty.divergences.mean()),
+            )
+        self.curve = list(map(_size_tried, circuit.curve))
+        self.path_sum = experiment.frozen_sum(judged.keep)
+        self.path_share = None
+        if experiment.ablation == "contrast" and self.faithfulness is not None:
+            self.path_share = experiment.contrast_sum(judged.keep) / judged.difference
+        if circuit.stopped_short:
+            self.notes.append(
+                f"No circuit of up to {self.curve[-1]['edges']:,} edges came near enough to "
+                "the whole model, so this is the nearest. `edges=` or `faithfulness=` goes further."
+            )
+        spread = interval_of(judged.totals - judged.empty.targets) if self.prompts > 1 else None
+        if self.faithfulness is not None and spread and spread[0] < 0 < spread[1]:
+            self.notes.append(
+                f"On these prompts all edges together make a difference of {judged.difference:+.3f}, "
+                "which cannot be told from zero. A share of that means little, so go by the KL."
+            )
+        self._list(experiment, circuit)
+
+    def _list(self, experiment: Experiment, circuit: Circuit) -> None:
+        senders, receivers = list(experiment.graph.senders), list(experiment.graph.receivers)
+        keep, scores = circuit.judged.keep, circuit.scores.sum(0)
+        self.edges: list[EdgeRow] = []
+        backs = circuit.scores[:, keep].abs().argmax(0).tolist()
+        for (r, s), score, back in zip(
+            keep.nonzero().tolist(), scores[keep].tolist(), backs, strict=True
+        ):
+            edge = Edge(senders[s], receivers[r])
+            ends = {"sender": str(edge.sender), "receiver": str(edge.receiver.whole)}
+            port = edge.receiver.port or None
+            self.edges.append(EdgeRow(edge, score, **ends, kind=port, **self._located(back)))
+        self.edges.sort(key=lambda edge: -abs(edge.value))
+        used = {end.whole for edge in self.edges for end in edge._item}
+        strengths, effects = scores.norm(dim=0).tolist(), scores.sum(0).tolist()
+        backs = circuit.scores.norm(dim=1).argmax(0).tolist()
+        nodes = [
+            SenderRow(unit, strength, effect=effect, in_circuit=unit in used, **self._located(back))
+            for unit, strength, effect, back in zip(senders, strengths, effects, backs, strict=True)
+        ]
+        nodes.sort(key=lambda node: -node.value)
+        self.rows = tuple(node for node in nodes if node._item.kind == "head")
+        self.mlps = [node for node in nodes if node._item.kind == "mlp"]
+
+    def _located(self, back: int) -> dict[str, object]:
+        if self.prompts > 1:
+            return {"position": -1 - back, "token": None}
+        return {"position": len(self.tokens) - 1 - back, "token": self.tokens[-1 - back]}
+
+
+def _size_tried(trial: Trial) -> SizeTried:
+    kept, kl = (float(values.mean()) for values in trial.kept)
+    return SizeTried(edges=int(trial.keep.sum()), kept=kept, faithfulness=trial.faithfulness, kl=kl)
+
+
+def _interval(trial: Trial) -> list[float] | None:
+    """Faithfulness is a ratio of two means. To first order, each prompt moves it by its residual."""
+    if trial.faithfulness is None:
+        return None
+    recovered, whole = (each - trial.empty.targets for each in (trial.kept.targets, trial.totals))
+    return interval_of(
+        trial.faithfulness + (recovered - trial.faithfulness * whole) / trial.difference
+    )

@@ -1,0 +1,105 @@
+"""Learn which edges to keep, by gradient descent on the real model.
+
+Each candidate edge has a number, which starts from its strength. At each step the edges are kept by
+the sigmoid of those numbers, shifted so that the shares add up to about the circuit's size. The loss
+is the error in the target plus the KL divergence: a mask trained on the target alone can match it
+while it breaks the rest of the prediction. The sigmoid steepens as training goes on, so that the
+largest numbers, kept whole, behave at the end as the shares did.
+"""
+
+import random
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from pathsum.budget import Cost
+from pathsum.circuits import patching
+from pathsum.circuits.experiment import Experiment
+from pathsum.circuits.growing import grown
+from pathsum.linearised.cases import Case, batches
+from pathsum.linearised.run import freeze
+from pathsum.progress import track
+
+STEPS = 200
+
+_PROMPTS_A_STEP = 4
+_CANDIDATES_AN_EDGE, _FEWEST_CANDIDATES = 8, 2000
+_RATE = 0.1
+_FIRST_STEEPNESS, _LAST_STEEPNESS = 1.5, 4.0
+_SIZE_SPREAD = 1.3
+
+
+def check_cost(experiment: Experiment, steps: int) -> None:
+    weights, graph = experiment.model.weights, experiment.graph
+    rows = _PROMPTS_A_STEP * sum(len(case.ids) for case in experiment.cases) / len(experiment.cases)
+    layers = experiment.model.parameters - weights.embed.numel()
+    # Two plain passes, one there and back, and every edge there and twice back.
+    flops = 2 * rows * (4 * layers + 3 * int(graph.edges.sum()) * weights.width)
+    cost = Cost(steps * flops, 0, weights.device)
+    cost.check(f"Refining for {steps:,} steps", "Give fewer `steps=`.")
+
+
+def refine(
+    experiment: Experiment,
+    strengths: Float[Tensor, "receiver sender"],
+    start: Bool[Tensor, "receiver sender"],
+    scales: tuple[float, float],
+    steps: int,
+) -> Bool[Tensor, "receiver sender"]:
+    """A circuit as large as `start`. `scales` are the target's error and the KL with no edges."""
+    graph, size, choose = experiment.graph, int(start.sum()), random.Random(0)
+    candidates = start | grown(
+        graph, strengths, max(_CANDIDATES_AN_EDGE * size, _FEWEST_CANDIDATES)
+    )
+    if int(candidates.sum()) <= size:
+        return start
+    numbers = strengths[candidates].clamp(min=strengths.max() * 1e-6).log().requires_grad_()
+    optimiser = torch.optim.Adam([numbers], lr=_RATE)
+    some = islice(_endless(experiment.cases, choose), steps)
+    for step, cases in enumerate(track(some, "Refining", steps)):
+        run = freeze(experiment.model, cases)
+        replacement = experiment.replacer(run)
+        steepness = _FIRST_STEEPNESS * (_LAST_STEEPNESS / _FIRST_STEEPNESS) ** (step / steps)
+        wanted = min(size * _SIZE_SPREAD ** choose.uniform(-1, 1), len(numbers) - 0.5)
+        with torch.enable_grad():
+            shares = _shares(numbers * steepness, wanted)
+            keep = torch.zeros_like(strengths).masked_scatter(candidates, shares)
+            normed = patching.kept(run, graph, keep, replacement)
+            error = (run.readout.measure(normed) - run.target.totals).abs().mean()
+            loss = error / scales[0] + patching.divergence(run, normed).mean() / max(
+                scales[1], 1e-9
+            )
+            (numbers.grad,) = torch.autograd.grad(loss, numbers)
+        optimiser.step()
+    chosen = torch.zeros_like(numbers, dtype=torch.bool).index_fill(
+        0, numbers.topk(size).indices, True
+    )
+    return torch.zeros_like(start).masked_scatter(candidates, chosen)
+
+
+def _shares(numbers: Float[Tensor, "edge"], total: float) -> Float[Tensor, "edge"]:
+    """sigmoid(numbers - shift), with the shift that makes them add up to the total."""
+    fixed = numbers.detach()
+    low, high = fixed.min() - 20, fixed.max() + 20
+    for _ in range(30):
+        middle = (low + high) / 2
+        too_many = (fixed - middle).sigmoid().sum() > total
+        low, high = middle.where(too_many, low), high.where(too_many, middle)
+    # To keep the total, the shift follows the numbers' mean, each weighted by its sigmoid's slope.
+    slopes = (fixed - low).sigmoid() * (low - fixed).sigmoid() + 1e-12
+    return (numbers - low - (numbers - fixed) @ slopes / slopes.sum()).sigmoid()
+
+
+def _endless(cases: Sequence[Case], choose: random.Random) -> Iterator[Sequence[Case]]:
+    """A few prompts of one length at a time, in a new order on each pass."""
+    while True:
+        shuffled = choose.sample(cases, len(cases))
+        few = [
+            alike[start : start + _PROMPTS_A_STEP]
+            for alike in batches(shuffled, 10**9)
+            for start in range(0, len(alike), _PROMPTS_A_STEP)
+        ]
+        yield from choose.sample(few, len(few))

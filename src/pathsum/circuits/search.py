@@ -1,0 +1,154 @@
+"""Choose a circuit by measuring candidates on the real model, and judge it on prompts held out.
+
+By size alone, a few large edges that work against the task crowd out the many small ones that carry
+it. So edges that help are counted several times over, and how many times is settled by measuring.
+"""
+
+import random
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from pathsum.circuits.experiment import Experiment, Measured
+from pathsum.circuits.growing import grown
+from pathsum.circuits.refining import refine
+
+FAITHFUL = 0.8
+FEWEST_TO_HOLD_OUT = 24
+
+_HELPING_WEIGHTS = (1.0, 2.0, 3.0, 6.0)
+_FEWEST_EDGES, _LARGEST_SHARE = 100, 0.05
+_MOST_TO_CHOOSE_BY = 48
+# Below this, the edges make no difference, and a share of it means nothing.
+_LEAST_DIFFERENCE = 1e-4
+
+Mask = Bool[Tensor, "receiver sender"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One circuit on some prompts: the whole model's targets, those with no edges, and its own."""
+
+    keep: Mask
+    totals: Float[Tensor, "prompt"]
+    empty: Measured
+    kept: Measured
+
+    @property
+    def difference(self) -> float:
+        return float((self.totals - self.empty.targets).mean())
+
+    @property
+    def faithfulness(self) -> float | None:
+        recovered = float((self.kept.targets - self.empty.targets).mean())
+        return recovered / self.difference if abs(self.difference) > _LEAST_DIFFERENCE else None
+
+    @property
+    def miss(self) -> float:
+        """How far it is from the whole model, in the target and in KL. With no edges, each gives 1."""
+        divergence = self.kept.divergences.mean() / self.empty.divergences.mean().clamp(min=1e-9)
+        return abs(1 - (self.faithfulness or 0)) + float(divergence)
+
+    def within(self, faithfulness: float) -> bool:
+        """Overshooting is a miss too."""
+        return self.faithfulness is None or abs(1 - self.faithfulness) <= 1 - faithfulness + 1e-9
+
+    def on(self, prompts: Sequence[int]) -> "Trial":
+        index = list(prompts)
+        empty, kept = (Measured(*(x[index] for x in each)) for each in (self.empty, self.kept))
+        return Trial(self.keep, self.totals[index], empty, kept)
+
+
+class Wanted(NamedTuple):
+    """A circuit that is given, or one of this size, or else the first that is this faithful."""
+
+    given: Mask | None = None
+    size: int | None = None
+    faithfulness: float | None = None
+    refine_steps: int = 0
+    holdout: float | None = None
+
+
+class Circuit(NamedTuple):
+    """`judged` is on all prompts. The scores and the curve are from those that were not held out."""
+
+    judged: Trial
+    held_out: Trial | None
+    scores: Float[Tensor, "back receiver sender"]
+    curve: list[Trial]
+    stopped_short: bool
+
+
+def find_circuit(experiment: Experiment, wanted: Wanted) -> Circuit:
+    lines = list(dict.fromkeys(case.line for case in experiment.cases))
+    random.Random(0).shuffle(lines)
+    held = lines[: _held_out(len(lines), wanted)]
+    training = experiment.part(set(lines[len(held) :]))
+    scores = training.scores()
+    if wanted.given is not None:
+        (judged,) = trials(experiment, [wanted.given])
+        return Circuit(judged, None, scores, [judged], stopped_short=False)
+    choosing = training.part(set(lines[len(held) :][:_MOST_TO_CHOOSE_BY]))
+    curve, strengths = ladder(choosing, scores.sum(0), wanted)
+    reached = wanted.size is not None or curve[-1].within(wanted.faithfulness or FAITHFUL)
+    best = curve[-1] if reached else min(curve, key=lambda trial: trial.miss)
+    if wanted.refine_steps and best.faithfulness is not None:
+        scales = abs(best.difference), float(best.empty.divergences.mean())
+        learnt = refine(training, strengths, best.keep, scales, wanted.refine_steps)
+        best = min(best, *trials(choosing, [learnt], best), key=lambda trial: trial.miss)
+    judged = best if choosing is experiment else trials(experiment, [best.keep])[0]
+    held_out = judged.on(_where(experiment.lines, set(held))) if held else None
+    return Circuit(judged, held_out, scores, curve, stopped_short=not reached)
+
+
+def trials(experiment: Experiment, circuits: list[Mask], known: Trial | None = None) -> list[Trial]:
+    """A trial that is `known` on the same prompts spares measuring with no edges again."""
+    if known:
+        totals, found = experiment.measure(circuits)
+        empty = known.empty
+    else:
+        totals, (empty, *found) = experiment.measure([~experiment.graph.edges, *circuits])
+    return [Trial(keep, totals, empty, kept) for keep, kept in zip(circuits, found, strict=True)]
+
+
+def _held_out(prompts: int, wanted: Wanted) -> int:
+    if wanted.given is not None:
+        return 0
+    if wanted.holdout is None:
+        return prompts // 3 if prompts >= FEWEST_TO_HOLD_OUT else 0
+    return min(round(wanted.holdout * prompts), prompts - 1)
+
+
+def ladder(experiment: Experiment, scores: Tensor, wanted: Wanted) -> tuple[list[Trial], Tensor]:
+    """The best circuit of each size tried, and the strengths that gave the last."""
+    graph, curve = experiment.graph, list[Trial]()
+    # The edges out of the input add up to the difference, so their sum says which sign helps.
+    helping = scores * scores[:, 0].sum().sign() > 0
+    options = [scores.abs() * torch.where(helping, weight, 1) for weight in _HELPING_WEIGHTS]
+    for size in _sizes(int(graph.edges.sum()), wanted):
+        circuits = [grown(graph, each, size) for each in options]
+        tried = trials(experiment, circuits, curve[-1] if curve else None)
+        best = min(range(len(tried)), key=lambda index: tried[index].miss)
+        curve.append(tried[best])
+        if tried[best].within(wanted.faithfulness or FAITHFUL):
+            break
+    return curve, options[best]
+
+
+def _sizes(edges: int, wanted: Wanted) -> Iterator[int]:
+    """Doubling. Unless a faithfulness was asked for, it stops at a small share of all edges."""
+    size = wanted.size or _FEWEST_EDGES
+    yield size
+    while wanted.size is None and size < edges:
+        size *= 2
+        if wanted.faithfulness is None and size > max(_LARGEST_SHARE * edges, 4 * _FEWEST_EDGES):
+            return
+        yield size
+
+
+def _where(lines: Sequence[int], chosen: Collection[int]) -> list[int]:
+    return [index for index, line in enumerate(lines) if line in chosen]
