@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 import plain_model as plain
-from enumeration import matrices_of, read_by, sources, through_heads, through_mlp
+from enumeration import matrices_of, merged, read_by, sources, through_heads, through_mlp
 
 _NARROWEST_SECANT = 1e-6
 
@@ -48,9 +48,42 @@ def list_contrast(
         ends, covector = _direction(weights, a, b, at, target.double(), layer)
     else:
         ends, covector = _metric(weights, a, b, at, metric, _listed(target), _listed(versus), raw)
-    changed = blank or [j for j in range(len(ids)) if ids[j] != contrast[j]]
-    paths = _beginnings(weights, a, b, changed, view, layer)
+    paths = _beginnings(weights, a, b, blank or _changed(ids, contrast), view, layer)
     return Listing(read_by(paths, {at: covector}), ends)
+
+
+def list_key_side(model, ids, contrast, view, layer, head, source):
+    """The paths into a head's keys that change its log-odds of `source`, from the last position."""
+    weights = model._loaded.weights
+    runs, attention = both_runs(weights, ids, contrast), weights.blocks[layer].attention
+    a, b = (run.attention[layer] for run in runs)
+    rivals = [
+        run.log_pattern[head, -1].index_fill(0, torch.tensor(source), -torch.inf) for run in (a, b)
+    ]
+    means = _logarithmic_mean(*(scores.log_softmax(0) for scores in rivals))
+    shares = torch.eye(len(ids))[source] - (means / means.sum())[:-1]
+    shares *= attention.scale * _softcap_secant(attention.softcap, a.scores, b.scores)[head, -1]
+    to_key = matrices_of(functools.partial(_side_change, attention, a, b, plain.KEY), a.x)[head]
+    query = _mean(a.sides[plain.QUERY], b.sides[plain.QUERY])[head, -1]
+    paths = _beginnings(weights, *runs, _changed(ids, contrast), view, layer)
+    return read_by(paths, dict(enumerate(shares[:, None] * (to_key @ query))))
+
+
+def reads_of_beginnings(model, ids, contrast, view):
+    """For each path that reaches the last layer: its position, and what every Q, K and V reads of it.
+
+    Changed tokens and routing that have taken no step are left out, as the bounds leave them out.
+    """
+    weights = model._loaded.weights
+    runs, layer = both_runs(weights, ids, contrast), len(weights.blocks) - 1
+    a, b = (run.attention[layer] for run in runs)
+    change = functools.partial(_side_change, weights.blocks[layer].attention, a, b)
+    ports = torch.cat([matrices_of(functools.partial(change, side), a.x) for side in range(3)])
+    paths = _beginnings(weights, *runs, _changed(ids, contrast), view, layer)
+    for name, vector in merged(paths).items():
+        if ">" in name or name.startswith("M"):
+            position = int(name.rpartition("@")[2])
+            yield position, vector @ ports[:, position]
 
 
 def both_runs(weights, ids, contrast=None, blank=()):
@@ -72,6 +105,10 @@ def measured(logits, own_logits, metric, target, versus, raw=False):
     if versus:
         return float(logits[target].mean() - logits[versus].mean())
     return float(logits[target].mean() - (0 if raw else logits.mean()))
+
+
+def _changed(ids, contrast):
+    return [j for j in range(len(ids)) if ids[j] != contrast[j]]
 
 
 def _listed(tokens):

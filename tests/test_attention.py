@@ -1,11 +1,14 @@
 import functools
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
 
+import pathsum
 from pathsum import PathsumError
 from pathsum.linearised.cases import VIEWS
+from pathsum.model.forward import record
 
 import plain_model as plain
 import tiny
@@ -15,9 +18,12 @@ from enumeration import (
     beginnings,
     every_path,
     held_side,
+    matrices_of,
     merged,
+    read_by,
     values_of,
 )
+from secant_enumeration import list_key_side
 
 EVERY_PAIR = 100_000
 
@@ -116,6 +122,86 @@ def test_a_margin_is_a_target_like_any_other(tiny_model, name, side, view):
     assert_same(values_of(row for row in rows if row.name[0] == "L"), values_of(heads))
     assert str(expansion.explain())
     assert str(expansion.split("path"))
+
+
+def frozen_key_side(weights, view, source):
+    """The paths into the keys of L1H1 that make its margin for `source`, from the last position."""
+    attention, run = (
+        weights.blocks[1].attention,
+        plain.run_on(weights, tuple(tiny.IDS)).attention[1],
+    )
+    others = run.log_pattern[1, 3].exp()
+    others[source] = 0
+    shares = (torch.eye(4)[source] - (others / others.sum())[:4]) * attention.scale
+    to_key = matrices_of(functools.partial(held_side, attention, run, plain.KEY), run.x)[1]
+    covectors = shares[:, None] * (to_key @ run.sides[plain.QUERY][1, 3])
+    return read_by(beginnings(weights, tiny.IDS, view, 1), dict(enumerate(covectors)))
+
+
+@pytest.mark.parametrize("matching", [None, "... > L0H0 > ..."])
+@pytest.mark.parametrize("contrast", [None, tiny.CONTRAST])
+@pytest.mark.parametrize(
+    ("name", "view"), [("gpt2", "carry"), ("mistral", "source"), ("gemma2", "step")]
+)
+def test_the_attended_key_is_explained_apart_from_its_rivals(
+    tiny_model, name, view, contrast, matching
+):
+    model = tiny_model(name)
+    keys = model.expand(tiny.IDS, mlp=view, contrast=contrast).key("L1H1", source=2)
+    result = keys.explain(3, prove=True, matching=matching)
+    if contrast:
+        listed = list_key_side(model, tiny.IDS, contrast, view, layer=1, head=1, source=2)
+    else:
+        listed = frozen_key_side(model._loaded.weights, view, source=2)
+    if matching:
+        listed = [path for path in listed if any("L0H0" in step for step, _ in path.nodes)]
+    attended = [path for path in listed if path.nodes[-1][1] == 2]
+    rivals = [path for path in listed if path.nodes[-1][1] != 2]
+    for found, paths in ((result.attended, attended), (result.rivals, rivals)):
+        assert abs(found["value"]) > 1e-4
+        assert found["value"] == pytest.approx(sum(path.value for path in paths), abs=1e-9)
+        assert_largest(found["rows"], merged(paths), 3)
+    text = " ".join(str(result).split())
+    assert f"{result.attended['value']:+.3f} this key" in text
+    assert f"{result.rivals['value']:+.3f} the rivals" in text
+
+
+def test_an_attended_key_before_the_first_change_has_no_paths(tiny_model):
+    keys = tiny_model("gpt2").expand(tiny.IDS, contrast=tiny.CONTRAST).key("L1H1", source=0)
+    result = keys.explain(3)
+    assert result.attended == {"value": 0, "rows": []}
+    assert result.rivals["value"] == pytest.approx(keys.total, abs=1e-9)
+
+
+@pytest.mark.parametrize("name", tiny.SMALL)
+def test_leaving_out_part_of_the_key_bias_changes_no_logit(tiny_model, name):
+    """The plain model adds the whole bias."""
+    model, ids = tiny_model(name), (3, 17, 5, 11, 0, 22, 5, 9)
+    expected = plain.run_on(model._loaded.weights, ids).logits
+    torch.testing.assert_close(model.expand(ids).frozen(ids, hold=()), expected, rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"softcap": 1.5}, {"clamp": 1.0}, {"sinks": torch.ones(2, dtype=torch.float64)}]
+)
+def test_the_key_bias_is_kept_where_a_shift_of_the_keys_can_be_seen(tiny_model, setting):
+    """The families that have these also turn whole keys by rotary, which keeps the bias anyway."""
+    weights = tiny_model("gpt2")._loaded.weights
+    blocks = [replace(b, attention=replace(b.attention, **setting)) for b in weights.blocks]
+    weights = replace(weights, blocks=tuple(blocks))
+    trace = record(weights, weights.embed_tokens(tiny.IDS)[None])
+    expected = plain.run_on(weights, tuple(tiny.IDS)).final
+    torch.testing.assert_close(trace.end.output[0], expected, rtol=0, atol=1e-10)
+
+
+def test_a_huge_key_bias_that_no_softmax_sees_costs_float32_no_digits(tmp_path):
+    config, tensors = tiny.toy_checkpoint()
+    logits = []
+    for size in (1, 1e6):
+        tensors["blocks.0.attn.b_K"] *= size
+        model = pathsum.load(tiny.save_toy(tmp_path / str(size), config, tensors), device="cpu")
+        logits.append(model.expand(tiny.IDS).frozen(tiny.IDS, hold=()))
+    torch.testing.assert_close(*logits)
 
 
 @pytest.mark.parametrize(("name", "head"), [("gpt2", 9), ("pythia-70m", 2), ("smollm2-135m", 18)])

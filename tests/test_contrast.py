@@ -13,7 +13,6 @@ import tiny
 from enumeration import assert_largest, assert_same, merged, values_of
 from secant_enumeration import both_runs, list_contrast, measured
 
-VIEWS = ("carry", "source", "step")
 LONGER = [3, 17, 5, 11, 0, 22, 5, 9, 14]
 LONGER_CONTRAST = [3, 17, 8, 11, 0, 22, 1, 9, 14]
 METRICS = [
@@ -25,6 +24,7 @@ METRICS = [
     ("prob", 7, [1, 2]),
     ("kl", None, None),
 ]
+LOGIT_AND_KL = [METRICS[0], METRICS[-1]]
 EMBED, UNEMBED = [[1, 0], [0, 1], [1, 1], [-1, 2]], [[1, 0, 0, 2], [0, 1, 0, -1.5]]
 NAMES = ["a", "b", "c", "d"]
 OV, QK = [[0.5, 1], [1, -0.25]], torch.tensor([[0.5, 2], [-1, 0.25]])
@@ -47,9 +47,10 @@ def assert_agrees(paths, listing, k=25):
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
-def test_every_metric_is_the_difference_of_two_runs_of_transformers(tiny_model, name):
+def test_metrics_are_the_difference_of_two_runs_of_transformers(tiny_model, name):
     own, other = tiny.reference_model(name)(torch.tensor([LONGER, LONGER_CONTRAST])).logits[:, 6]
-    for metric, target, versus in METRICS:
+    # A metric sees only the logits, so families differ in it only by their softcap.
+    for metric, target, versus in METRICS if name in ("gpt2", "gemma2") else LOGIT_AND_KL:
         ends = [measured(logits, own, metric, target, versus) for logits in (own, other)]
         paths = tiny_model(name).expand(
             LONGER, target, versus, contrast=LONGER_CONTRAST, metric=metric, at=6
@@ -61,8 +62,13 @@ def test_every_metric_is_the_difference_of_two_runs_of_transformers(tiny_model, 
         assert abs(paths.error) < 1e-9
 
 
-@pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("name", tiny.SMALL)
+@pytest.mark.parametrize(
+    ("name", "view"),
+    [
+        *((name, "carry") for name in tiny.SMALL),
+        *((name, view) for name in ("gpt2", "gpt_neox", "gpt_oss") for view in ("source", "step")),
+    ],
+)
 def test_paths_add_up_and_the_largest_are_those_of_enumeration(tiny_model, name, view):
     model = tiny_model(name)
     assert_agrees(
@@ -144,7 +150,7 @@ def test_each_token_of_an_answer_follows_both_prompts(tiny_model, metric):
             )
 
 
-@pytest.mark.parametrize("name", tiny.SMALL)
+@pytest.mark.parametrize("name", tiny.VARIED)
 def test_the_query_and_the_keys_share_the_change_in_a_weights_log_odds(tiny_model, name):
     model = tiny_model(name)
     paths = model.expand(tiny.IDS, 7, contrast=tiny.CONTRAST)

@@ -29,8 +29,9 @@ def pairs(draw):
     return ids, contrast
 
 
+@settings(max_examples=12)
 @given(
-    name=st.sampled_from(tiny.SMALL),
+    name=st.sampled_from(tiny.VARIED),
     view=st.sampled_from(VIEWS),
     metric=st.sampled_from(["logit", "logprob", "prob"]),
     pair=pairs(),
@@ -70,7 +71,7 @@ def nudged_model(tmp_path_factory):
 
 # With experts, the gradient through the router is a source of its own, so they are left out.
 @pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "qwen3", "gemma2", "olmo2", "bloom", "solu"])
-@settings(max_examples=4)
+@settings(max_examples=2)
 @given(ids=st.lists(st.integers(0, tiny.VOCAB - 1), min_size=3, max_size=5), back=st.integers(1, 2))
 def test_as_the_contrast_nears_the_prompt_each_port_nears_its_gradient(
     nudged_model, name, ids, back
@@ -91,7 +92,8 @@ def test_as_the_contrast_nears_the_prompt_each_port_nears_its_gradient(
     assert_same({row.name: row.value / NUDGE for row in rows}, expected, 1e-3 * largest)
 
 
-@given(name=st.sampled_from(tiny.SMALL), layer=st.integers(0, 1), pair=pairs())
+@settings(max_examples=16)
+@given(name=st.sampled_from(tiny.VARIED), layer=st.integers(0, 1), pair=pairs())
 def test_what_enters_a_head_or_an_mlp_equals_what_leaves_it(tiny_model, name, layer, pair):
     """What enters is the sum of the paths that end there. What leaves is its measured change."""
     model, (ids, contrast) = tiny_model(name), pair

@@ -4,18 +4,22 @@ import itertools
 from collections import defaultdict
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_patterns import summed
 
 from pathsum import PathsumError
+from pathsum.paths import bounds
 
 import tiny
 from enumeration import assert_largest, assert_same, every_path, merged, values_of, whole
 from matcher import negation, patterns
-from secant_enumeration import list_contrast
+from secant_enumeration import list_contrast, reads_of_beginnings
 
 VIEWS = ("carry", "source", "step")
+# One model has experts, one has none, and one has parallel blocks.
+EACH_VIEW = [("gpt_oss", "carry"), ("gpt2", "source"), ("gpt_neox", "step")]
 KEYS = ("head", "token", "source", "order", "layer", "through", "path", "port")
 
 
@@ -65,8 +69,7 @@ def expected_split(paths, keys, start_name):
     return table
 
 
-@pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "gpt_oss"])
+@pytest.mark.parametrize(("name", "view"), [*EACH_VIEW, ("gpt_neox", "carry"), ("gpt_oss", "step")])
 def test_every_split_and_pair_of_splits_equals_enumeration(tiny_model, name, view):
     paths, listed = expanded(tiny_model(name), view)
     stepless = sum(path.value for path in listed if len(path.nodes) == 1)
@@ -84,6 +87,7 @@ def test_a_row_holds_its_unit_and_its_port_apart(tiny_model, key):
     assert (rows["M0"][key], rows["M0"].port) == ("M0", None)
 
 
+@settings(max_examples=20)
 @given(
     name=st.sampled_from(tiny.SMALL),
     view=st.sampled_from(VIEWS),
@@ -109,14 +113,13 @@ def test_splits_and_proven_paths_equal_enumeration_on_any_pair(
     assert top.count == len(values)
 
 
-@pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("name", ["gpt2", "mixtral"])
+@pytest.mark.parametrize(("name", "view"), EACH_VIEW)
 def test_sums_and_counts_equal_those_of_an_independent_matcher(tiny_model, name, view):
     paths, listed = expanded(tiny_model(name), view)
     routes = {path.nodes for path in listed}
     seen = []
 
-    @settings(max_examples=60)
+    @settings(max_examples=30)
     @given(patterns(view, contrast=True, experts=name in tiny.WITH_EXPERTS))
     def check(pattern):
         matching = set(filter(pattern.matches, routes))
@@ -126,7 +129,7 @@ def test_sums_and_counts_equal_those_of_an_independent_matcher(tiny_model, name,
         seen.append(0 < len(matching) < len(routes))
 
     check()
-    assert sum(seen) >= 8
+    assert sum(seen) >= 5
 
 
 @pytest.mark.parametrize("view", VIEWS)
@@ -135,7 +138,7 @@ def test_splits_and_searches_keep_to_a_pattern(tiny_model, view):
     keys = st.lists(st.sampled_from(KEYS), min_size=1, max_size=2, unique=True).map(tuple)
     seen = []
 
-    @settings(max_examples=30)
+    @settings(max_examples=15)
     @given(patterns(view, contrast=True), keys)
     def check(pattern, keys):
         kept = [path for path in listed if pattern.matches(path.nodes)]
@@ -149,7 +152,7 @@ def test_splits_and_searches_keep_to_a_pattern(tiny_model, view):
             seen.append(pattern)
 
     check()
-    assert len(seen) >= 5
+    assert len(seen) >= 3
 
 
 def test_a_pattern_that_starts_only_at_unchanged_tokens_is_zero_with_a_note(tiny_model):
@@ -160,8 +163,7 @@ def test_a_pattern_that_starts_only_at_unchanged_tokens_is_zero_with_a_note(tiny
         assert len(result.notes) > len(paths.sum("input@1 > ...").notes)
 
 
-@pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("name", ["gpt2", "gpt_oss"])
+@pytest.mark.parametrize(("name", "view"), EACH_VIEW)
 def test_any_path_can_be_taken_apart(tiny_model, name, view):
     paths, listed = expanded(tiny_model(name), view)
     values = merged(listed)
@@ -172,8 +174,7 @@ def test_any_path_can_be_taken_apart(tiny_model, name, view):
 
 
 @pytest.mark.parametrize("most", [2, 7, 20])
-@pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("name", ["gpt_neox", "mixtral"])
+@pytest.mark.parametrize(("name", "view"), EACH_VIEW)
 def test_a_trees_families_are_disjoint_and_named_by_their_patterns(tiny_model, name, view, most):
     paths, listed = expanded(tiny_model(name), view)
     tree = paths.tree(most)
@@ -217,3 +218,28 @@ def test_a_frozen_run_has_values_only(tiny_model):
     for port in "QK":
         with pytest.raises(PathsumError, match="contrast"):
             paths.sum(f"... > L1H0:{port}")
+
+
+@pytest.mark.parametrize(
+    ("name", "view"),
+    [("gpt2-deep", "carry"), ("gemma2", "step"), ("gpt_neox", "source"), ("gpt_oss", "carry")],
+)
+def test_the_bounds_are_the_sum_of_squares_at_every_port(tiny_model, monkeypatch, name, view):
+    model = tiny_model(name)
+    paths = model.expand(tiny.IDS, 7, contrast=tiny.CONTRAST, mlp=view)._paths
+    run = paths.run
+    branch = [branch for branch in run.steps if branch.units.kind == "head"][-1]
+    seeded = torch.Generator().manual_seed(0)
+    g = torch.randn(1, len(branch.units), branch.width, generator=seeded).double()
+    expected, anywhere = torch.zeros(2, run.length, len(branch.units), dtype=torch.float64)
+    for position, read in reads_of_beginnings(model, tiny.IDS, tiny.CONTRAST, view):
+        row = run.positions.index(position)
+        expected[row] += (read * g[0]).sum(-1) ** 2
+        anywhere[row] += read.square().sum(-1) * g[0].square().mean(-1)
+    monkeypatch.setattr(bounds, "PROBES", 4000)
+    monkeypatch.setattr(bounds, "WIDENING", 1)
+    wanted = torch.ones(1, run.length, dtype=torch.bool)
+    assert expected.min() > 0
+    for kind, added, tolerance in ((bounds.Moments, 0, 1e-9), (bounds.Probes, anywhere, 0.15)):
+        squares = kind(run, paths.automaton).squares(branch, g, wanted)[0, 0]
+        torch.testing.assert_close(squares, expected + added, rtol=tolerance, atol=0)

@@ -6,6 +6,10 @@ from collections import defaultdict
 
 import pytest
 
+from pathsum import PathsumError
+from pathsum.api import runs
+from pathsum.datasets.store import Store
+
 import tiny
 from enumeration import assert_same, values_of
 
@@ -41,8 +45,9 @@ def assert_is_mean(result, alone, by):
 @pytest.mark.parametrize(
     ("name", "view"),
     [
-        *((name, "carry") for name in tiny.SMALL),
-        *((name, view) for name in ("gpt2", "gpt_oss") for view in ("source", "step")),
+        *((name, "carry") for name in tiny.VARIED),
+        ("gpt2", "source"),
+        ("gpt_oss", "step"),
     ],
 )
 def test_batched_pairs_equal_the_mean_of_single_ones_in_any_order(tiny_model, name, view):
@@ -107,3 +112,57 @@ def test_a_row_that_is_not_a_pair_is_skipped_with_its_line(tiny_model):
     assert [skip["line"] for skip in result.skipped] == [2, 3, 4]
     assert len({skip["cause"] for skip in result.skipped}) == 3
     assert_is_mean(result, [model.expand(**row) for row in (first, last)], "port")
+
+
+@pytest.mark.parametrize("view", ["carry", "source"])
+def test_a_batch_splits_by_each_prompts_own_changed_tokens(tiny_model, view):
+    model, rows = tiny_model("gpt2"), [row for row in pairs() if len(row["prompt"]) == 7]
+    question = {"pairs": True, "by": "token", "top": 3, "mlp": view}
+    together, alone = model.run(rows, **question), [model.run([row], **question) for row in rows]
+    for kind in ("split", "top"):
+        sums = defaultdict(float)
+        for row in (row for result in alone for row in result if row.question == kind):
+            sums[row.name] += row.value
+        found = [row for row in together if row.question == kind]
+        assert_same({r.name: r.value * (r.prompts if kind == "top" else 3) for r in found}, sums)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_a_stored_run_of_pairs_reopens_and_is_refused_under_other_options(
+    tiny_model, tmp_path, monkeypatch, suffix
+):
+    model, rows = tiny_model("gpt2"), pairs()[:2]
+    options = {"pairs": True, "by": "port", "metric": "prob", "output": tmp_path / f"out{suffix}"}
+    first = model.run(rows, **options)
+    ends = zip(*(model.expand(**row, metric="prob").ends for row in rows), strict=True)
+    assert first.ends == pytest.approx(list(map(statistics.mean, ends)), abs=1e-9)
+    assert first.contrast == "".join(map(str, rows[0]["contrast"]))
+    monkeypatch.setattr(runs, "_work", None)
+    again = model.run(rows, **options)
+    assert (again.to_dict(), str(again)) == (first.to_dict(), str(first))
+    for other, named in (
+        ({"metric": "logprob"}, "metric"),
+        ({"contrast": [1, 2, 3]}, "contrast"),
+        ({"pairs": False, "blank": 1}, "blank"),
+        ({"by": "head"}, "by"),
+    ):
+        with pytest.raises(PathsumError, match=f"other options .*{named}"):
+            model.run(rows, **options | other)
+    with pytest.raises(PathsumError, match=r"other options \(prompts"):
+        model.run([rows[0], rows[1] | {"contrast": [1] * 7}], **options)
+
+
+def test_a_stopped_run_of_pairs_resumes(tiny_model, tmp_path, monkeypatch):
+    model, rows, file = tiny_model("gpt2"), pairs(), tmp_path / "out.csv"
+    monkeypatch.setattr(runs, "CHUNK", 3)
+    whole, save = model.run(rows, pairs=True), Store.save
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Store, "save", save_and_stop)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            model.run(rows, pairs=True, output=file)
+    assert model.run(rows, pairs=True, output=file).to_dict() == whole.to_dict()

@@ -130,6 +130,44 @@ def test_a_swap_shows_the_frozen_function_beside_the_real_model(tiny_model, view
 
 
 @pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("name", ["gpt2", "gpt_oss"])
+def test_a_swaps_gap_is_shared_among_what_was_held(tiny_model, name, view):
+    paths, kinds = (
+        tiny_model(name).expand(tiny.IDS, 7, 2, mlp=view),
+        {"patterns", "divisors", "gates"},
+    )
+
+    def holding(hold):
+        logits = paths.frozen([3, 17, 9, 11], hold=hold)[-1]
+        return float(logits[7] - logits[2])
+
+    swap, expected = paths.swap(2, 9), {}
+    for kind in kinds:
+        a, b = kinds - {kind}
+        # Shapley's weights for three players.
+        others = (([], 1 / 3), ([a], 1 / 6), ([b], 1 / 6), ([a, b], 1 / 3))
+        expected[kind] = sum(w * (holding(held) - holding([*held, kind])) for held, w in others)
+    if view == "source":
+        expected["mlp_outputs"] = holding(kinds) - swap.frozen
+    assert all(abs(value) > 1e-4 for value in expected.values())
+    assert swap.gap == pytest.approx(expected, abs=1e-9)
+    assert sum(swap.gap.values()) == pytest.approx(swap.real - swap.frozen, abs=1e-9)
+
+
+def test_with_no_norms_or_mlps_a_swaps_gap_is_all_from_patterns(tiny_model):
+    swap = tiny_model("shortformer").expand(tiny.IDS, 7).swap(2, 9)
+    assert abs(swap.real - swap.frozen) > 1e-3
+    expected = {"patterns": swap.real - swap.frozen, "divisors": 0, "gates": 0}
+    assert swap.gap == pytest.approx(expected, abs=1e-9)
+
+
+def test_with_no_mlps_none_of_a_swaps_gap_is_from_gates(tiny_model):
+    gap = tiny_model("attn-only").expand(tiny.IDS, 7).swap(2, 9).gap
+    assert gap["gates"] == pytest.approx(0, abs=1e-12)
+    assert abs(gap["divisors"]) > 1e-3
+
+
+@pytest.mark.parametrize("view", VIEWS)
 def test_importance_is_the_loss_of_the_enumerated_paths(tiny_model, view):
     model = tiny_model("gpt2")
     paths, weights = model.expand(tiny.IDS, mlp=view), model._loaded.weights

@@ -122,6 +122,19 @@ TOYS = {
     "shortformer": {"shortformer_pos": True, "normalization": None},
 }
 SMALL = [*FAMILIES, *(name for name in TOYS if not name.startswith("attn-only-"))]
+# Between them, these have every kind of position, norm, clamp, cap, mask, neuron and block.
+VARIED = [
+    "gpt2",
+    "gpt_neox",
+    "phi3-longrope",
+    "gemma2",
+    "phi",
+    "bloom",
+    "olmoe",
+    "gpt_oss",
+    "solu",
+    "shortformer",
+]
 WITH_EXPERTS = ["mixtral", "qwen3_moe", "olmoe", "gpt_oss"]
 
 
