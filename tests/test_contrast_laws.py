@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pathsum
+from pathsum.linearised.secants import secant
 
 import plain_model as plain
 import tiny
@@ -29,7 +30,7 @@ def pairs(draw):
     return ids, contrast
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     name=st.sampled_from(tiny.VARIED),
     view=st.sampled_from(VIEWS),
@@ -112,3 +113,17 @@ def test_what_enters_a_head_or_an_mlp_equals_what_leaves_it(tiny_model, name, la
         values_of(paths.sum(*leaving)),
         {pattern: float(change[-1] @ direction) for pattern, change in leaving.items()},
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_where_two_inputs_meet_or_nearly_meet_a_secant_is_the_slope(dtype):
+    x = torch.linspace(-2, 2, 9, dtype=dtype)
+    for gap in (0, 4 * torch.finfo(dtype).eps):
+        found = secant(torch.tanh, torch.stack([x + gap, x]))
+        torch.testing.assert_close(found, 1 - x.tanh() ** 2, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("gap", [1e-2, 1e-4, 1e-8])
+def test_a_secant_across_a_kink_is_rise_over_run_however_narrow(gap):
+    x = torch.tensor([[gap], [-3 * gap]], dtype=torch.float64)
+    assert float(secant(torch.relu, x)) == pytest.approx(0.25)

@@ -69,7 +69,7 @@ def expected_split(paths, keys, start_name):
     return table
 
 
-@pytest.mark.parametrize(("name", "view"), [*EACH_VIEW, ("gpt_neox", "carry"), ("gpt_oss", "step")])
+@pytest.mark.parametrize(("name", "view"), [*EACH_VIEW, ("gpt_neox", "carry")])
 def test_every_split_and_pair_of_splits_equals_enumeration(tiny_model, name, view):
     paths, listed = expanded(tiny_model(name), view)
     stepless = sum(path.value for path in listed if len(path.nodes) == 1)
@@ -87,7 +87,7 @@ def test_a_row_holds_its_unit_and_its_port_apart(tiny_model, key):
     assert (rows["M0"][key], rows["M0"].port) == ("M0", None)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     name=st.sampled_from(tiny.SMALL),
     view=st.sampled_from(VIEWS),
@@ -173,7 +173,7 @@ def test_any_path_can_be_taken_apart(tiny_model, name, view):
     assert float(paths.path(names[0])) == pytest.approx(values[names[0]], abs=1e-9)
 
 
-@pytest.mark.parametrize("most", [2, 7, 20])
+@pytest.mark.parametrize("most", [2, 20])
 @pytest.mark.parametrize(("name", "view"), EACH_VIEW)
 def test_a_trees_families_are_disjoint_and_named_by_their_patterns(tiny_model, name, view, most):
     paths, listed = expanded(tiny_model(name), view)

@@ -22,7 +22,8 @@ def pairs():
     for length, changed in SHAPES:
         prompt = choose.choices(range(8, tiny.VOCAB), k=length)
         contrast = [token - 5 * (j in changed) for j, token in enumerate(prompt)]
-        rows.append({"prompt": prompt, "contrast": contrast, "target": 7, "versus": 2})
+        sides = {"target": 7 + len(rows), "versus": len(rows)}
+        rows.append({"prompt": prompt, "contrast": contrast, **sides})
     return rows
 
 
@@ -38,6 +39,8 @@ def assert_is_mean(result, alone, by):
     assert_same(values_of(result), mean_of([values_of(paths.split(by)) for paths in alone]))
     assert result.prompts == len(alone)
     assert result.total == pytest.approx(statistics.mean(paths.total for paths in alone), abs=1e-9)
+    ends = zip(*(paths.ends for paths in alone), strict=True)
+    assert result.ends == pytest.approx(list(map(statistics.mean, ends)), abs=1e-9)
     assert result.constant == 0
     assert abs(result.error) < 1e-9
 
@@ -76,7 +79,9 @@ def test_a_blank_applies_to_every_prompt(tiny_model, where):
 
 def test_a_contrast_column_is_ignored_unless_pairs_are_asked_for(tiny_model):
     model, rows = tiny_model("gpt2"), pairs()
-    frozen = [model.expand(row["prompt"], 7, 2).split("head") for row in rows]
+    frozen = [
+        model.expand(row["prompt"], row["target"], row["versus"]).split("head") for row in rows
+    ]
     assert_same(values_of(model.run(rows)), mean_of(list(map(values_of, frozen))))
 
 
@@ -134,8 +139,7 @@ def test_a_stored_run_of_pairs_reopens_and_is_refused_under_other_options(
     model, rows = tiny_model("gpt2"), pairs()[:2]
     options = {"pairs": True, "by": "port", "metric": "prob", "output": tmp_path / f"out{suffix}"}
     first = model.run(rows, **options)
-    ends = zip(*(model.expand(**row, metric="prob").ends for row in rows), strict=True)
-    assert first.ends == pytest.approx(list(map(statistics.mean, ends)), abs=1e-9)
+    assert_is_mean(first, [model.expand(**row, metric="prob") for row in rows], "port")
     assert first.contrast == "".join(map(str, rows[0]["contrast"]))
     monkeypatch.setattr(runs, "_work", None)
     again = model.run(rows, **options)

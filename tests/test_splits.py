@@ -27,7 +27,16 @@ def names(path, key, view):
         "order": [f"order {sum(step[0] == 'L' for step in steps)}"],
         "through": steps,
         "path": [" > ".join([whole(source), *steps])],
+        "port": ["V" if any(step[0] == "L" for step in steps) else "none"],
     }[key]
+
+
+def row_names(path, keys, view):
+    """Beside head or through, a port is part of that unit's name. A frozen run has only V."""
+    if set(keys) in ({"head", "port"}, {"through", "port"}):
+        units = names(path, "head" if "head" in keys else "through", view)
+        return [f"{unit}:V" if unit[0] == "L" else unit for unit in units]
+    return map(", ".join, itertools.product(*(names(path, key, view) for key in keys)))
 
 
 def term(path, view):
@@ -42,8 +51,7 @@ def term(path, view):
 def expected_split(paths, keys, view):
     table = defaultdict(float)
     for path in paths:
-        cells = itertools.product(*(names(path, key, view) for key in keys))
-        for name in [term(path, view)] if keys == ("path",) else map(", ".join, cells):
+        for name in [term(path, view)] if keys == ("path",) else row_names(path, keys, view):
             table[name] += path.value
     return table
 
