@@ -6,6 +6,10 @@ from collections import defaultdict
 
 import pytest
 
+from pathsum import PathsumError
+from pathsum.api import runs
+from pathsum.datasets.store import Store
+
 import tiny
 from enumeration import assert_same, values_of
 
@@ -18,7 +22,8 @@ def pairs():
     for length, changed in SHAPES:
         prompt = choose.choices(range(8, tiny.VOCAB), k=length)
         contrast = [token - 5 * (j in changed) for j, token in enumerate(prompt)]
-        rows.append({"prompt": prompt, "contrast": contrast, "target": 7, "versus": 2})
+        sides = {"target": 7 + len(rows), "versus": len(rows)}
+        rows.append({"prompt": prompt, "contrast": contrast, **sides})
     return rows
 
 
@@ -34,6 +39,8 @@ def assert_is_mean(result, alone, by):
     assert_same(values_of(result), mean_of([values_of(paths.split(by)) for paths in alone]))
     assert result.prompts == len(alone)
     assert result.total == pytest.approx(statistics.mean(paths.total for paths in alone), abs=1e-9)
+    ends = zip(*(paths.ends for paths in alone), strict=True)
+    assert result.ends == pytest.approx(list(map(statistics.mean, ends)), abs=1e-9)
     assert result.constant == 0
     assert abs(result.error) < 1e-9
 
@@ -41,8 +48,9 @@ def assert_is_mean(result, alone, by):
 @pytest.mark.parametrize(
     ("name", "view"),
     [
-        *((name, "carry") for name in tiny.SMALL),
-        *((name, view) for name in ("gpt2", "gpt_oss") for view in ("source", "step")),
+        *((name, "carry") for name in tiny.VARIED),
+        ("gpt2", "source"),
+        ("gpt_oss", "step"),
     ],
 )
 def test_batched_pairs_equal_the_mean_of_single_ones_in_any_order(tiny_model, name, view):
@@ -71,7 +79,9 @@ def test_a_blank_applies_to_every_prompt(tiny_model, where):
 
 def test_a_contrast_column_is_ignored_unless_pairs_are_asked_for(tiny_model):
     model, rows = tiny_model("gpt2"), pairs()
-    frozen = [model.expand(row["prompt"], 7, 2).split("head") for row in rows]
+    frozen = [
+        model.expand(row["prompt"], row["target"], row["versus"]).split("head") for row in rows
+    ]
     assert_same(values_of(model.run(rows)), mean_of(list(map(values_of, frozen))))
 
 
@@ -107,3 +117,56 @@ def test_a_row_that_is_not_a_pair_is_skipped_with_its_line(tiny_model):
     assert [skip["line"] for skip in result.skipped] == [2, 3, 4]
     assert len({skip["cause"] for skip in result.skipped}) == 3
     assert_is_mean(result, [model.expand(**row) for row in (first, last)], "port")
+
+
+@pytest.mark.parametrize("view", ["carry", "source"])
+def test_a_batch_splits_by_each_prompts_own_changed_tokens(tiny_model, view):
+    model, rows = tiny_model("gpt2"), [row for row in pairs() if len(row["prompt"]) == 7]
+    question = {"pairs": True, "by": "token", "top": 3, "mlp": view}
+    together, alone = model.run(rows, **question), [model.run([row], **question) for row in rows]
+    for kind in ("split", "top"):
+        sums = defaultdict(float)
+        for row in (row for result in alone for row in result if row.question == kind):
+            sums[row.name] += row.value
+        found = [row for row in together if row.question == kind]
+        assert_same({r.name: r.value * (r.prompts if kind == "top" else 3) for r in found}, sums)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+def test_a_stored_run_of_pairs_reopens_and_is_refused_under_other_options(
+    tiny_model, tmp_path, monkeypatch, suffix
+):
+    model, rows = tiny_model("gpt2"), pairs()[:2]
+    options = {"pairs": True, "by": "port", "metric": "prob", "output": tmp_path / f"out{suffix}"}
+    first = model.run(rows, **options)
+    assert_is_mean(first, [model.expand(**row, metric="prob") for row in rows], "port")
+    assert first.contrast == "".join(map(str, rows[0]["contrast"]))
+    monkeypatch.setattr(runs, "_work", None)
+    again = model.run(rows, **options)
+    assert (again.to_dict(), str(again)) == (first.to_dict(), str(first))
+    for other, named in (
+        ({"metric": "logprob"}, "metric"),
+        ({"contrast": [1, 2, 3]}, "contrast"),
+        ({"pairs": False, "blank": 1}, "blank"),
+        ({"by": "head"}, "by"),
+    ):
+        with pytest.raises(PathsumError, match=f"other options .*{named}"):
+            model.run(rows, **options | other)
+    with pytest.raises(PathsumError, match=r"other options \(prompts"):
+        model.run([rows[0], rows[1] | {"contrast": [1] * 7}], **options)
+
+
+def test_a_stopped_run_of_pairs_resumes(tiny_model, tmp_path, monkeypatch):
+    model, rows, file = tiny_model("gpt2"), pairs(), tmp_path / "out.csv"
+    monkeypatch.setattr(runs, "CHUNK", 3)
+    whole, save = model.run(rows, pairs=True), Store.save
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Store, "save", save_and_stop)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            model.run(rows, pairs=True, output=file)
+    assert model.run(rows, pairs=True, output=file).to_dict() == whole.to_dict()
