@@ -22,7 +22,7 @@ import tasks
 from harness import report, seconds
 
 SIZES = {"gpt2": (100, 400), "pythia-70m": (50, 200)}
-CHOOSING, JUDGING = 32, 32
+CHOOSING, JUDGING = 48, 48
 # Where the gradient is taken, from the prompt (0) to the contrast (1).
 PEERS = {"EAP": (0.0,), "EAP-IG": (0.0, 0.2, 0.4, 0.6, 0.8)}
 
@@ -84,7 +84,6 @@ def shown(trial) -> str:
 
 def main() -> None:
     refined("gpt2", "indirect object, third name", 400)
-    refined("gpt2", "induction", 100)
     for name in SIZES:
         for task in tasks.TASKS:
             compare(name, task)

@@ -4,6 +4,7 @@ import random
 import statistics
 from collections import defaultdict
 
+import numpy as np
 import pytest
 
 from pathsum import PathsumError
@@ -85,14 +86,11 @@ def test_a_contrast_column_is_ignored_unless_pairs_are_asked_for(tiny_model):
     assert_same(values_of(model.run(rows)), mean_of(list(map(values_of, frozen))))
 
 
-def test_the_first_changed_token_is_a_named_position(tiny_model):
+def test_the_changed_tokens_are_a_named_position(tiny_model):
     model, rows = tiny_model("gpt2"), pairs()
     family = "input@{} > ... > head:QK"
     result = model.run(rows, pairs=True, sums=[family.format("changed")])
-    alone = [
-        float(model.expand(**row).sum(family.format(changed[0])))
-        for row, (_, changed) in zip(rows, SHAPES, strict=True)
-    ]
+    alone = [float(model.expand(**row).sum(family.format("1..-1"))) for row in rows]
     assert all(alone)
     assert result[family.format("changed")].value == pytest.approx(statistics.mean(alone), abs=1e-9)
 
@@ -170,3 +168,9 @@ def test_a_stopped_run_of_pairs_resumes(tiny_model, tmp_path, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             model.run(rows, pairs=True, output=file)
     assert model.run(rows, pairs=True, output=file).to_dict() == whole.to_dict()
+
+
+def test_numpy_numbers_are_positions_and_can_be_stored(tiny_model, tmp_path):
+    model, options = tiny_model("gpt2"), {"blank": np.array([1, 2]), "at": np.int64(2)}
+    stored = model.run([tiny.IDS], output=tmp_path / "run.csv", **options)
+    assert stored.total == pytest.approx(model.expand(tiny.IDS, blank="1..2", at=2).total) != 0

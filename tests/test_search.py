@@ -111,3 +111,12 @@ def test_one_proof_serves_every_token_of_an_answer(tiny_model, monkeypatch):
     first.top(prove=True)
     monkeypatch.setattr(bounds.Moments, "__init__", None)
     assert_largest(second.top(9, prove=True), expected, 9)
+
+
+def test_bounds_are_not_shared_where_a_named_position_moves(tiny_model):
+    first, second = tiny_model("gpt2").expand_answer(tiny.IDS, [17, 5])
+    for paths, position in ((first, 1), (second, 2)):
+        named, numbered = (
+            paths.top(3, matching=f"input@{at} > ...") for at in ("target", position)
+        )
+        assert named.rows == numbered.rows != ()

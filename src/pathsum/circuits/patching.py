@@ -40,24 +40,21 @@ class Patch(Hooks):
         nodes: Bool[Tensor, "experiment prompt pos sender"] | None,
         edges: Shaped[Tensor, "*batch receiver sender"] | None,
     ) -> None:
-        self.groups, self.replacement, self.nodes, self.edges = (
-            graph.groups,
-            replacement,
-            nodes,
-            edges,
-        )
-        if edges is not None:
-            inner = replacement[EMBEDDING].inner
-            self.differences = inner.new_zeros(*inner.shape[:2], edges.shape[-1], inner.shape[-1])
+        self.groups, self.replacement = graph.groups, replacement
+        self.nodes, self.edges = nodes, edges
+        # What each sender's replacement would add. A gradient needs these joined, not written over.
+        stream = replacement[EMBEDDING].inner.squeeze(-2)
+        senders = 0 if edges is None or edges.requires_grad else len(graph.senders)
+        self.differences: Float[Tensor, "sender prompt pos d"]
+        self.differences = stream.new_zeros(senders, *stream.shape)
 
     def read(self, sublayer: Sublayer, stream: Tensor) -> Tensor:
         receivers, _, visible = self.groups[sublayer]
         if self.edges is None or not self.edges[..., receivers, :].any():
             return stream[None]
         edges = self.edges[..., receivers, :visible].to(stream.dtype)
-        seen = self.differences[:, :, :visible]
-        # Later senders write into the same tensor, and a gradient needs it as it is now.
-        changes = (edges @ (seen.clone() if edges.requires_grad else seen)).movedim(-2, 0)
+        seen = self.differences if visible == len(self.differences) else self.differences[:visible]
+        changes = torch.einsum("...rs,s...d->r...d", edges, seen)
         return stream + changes.reshape(len(changes), *stream.shape)
 
     def write(self, sublayer: Sublayer, inner: Tensor) -> Tensor:
@@ -68,9 +65,16 @@ class Patch(Hooks):
 
     def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
         senders = self.groups[sublayer].senders
-        if self.edges is not None and self.edges[..., senders].any():
-            replaced = self.replacement[sublayer].outputs()
-            self.differences[:, :, senders] = replaced - Written.by(trace).outputs()
+        if self.edges is None or sublayer not in self.replacement:
+            return
+        if self.edges.requires_grad:
+            self.differences = torch.cat([self.differences, self._difference(sublayer, trace)])
+        elif self.edges[..., senders].any():
+            self.differences[senders] = self._difference(sublayer, trace)
+
+    def _difference(self, sublayer: Sublayer, trace: SublayerTrace) -> Tensor:
+        difference = self.replacement[sublayer].outputs() - Written.by(trace).outputs()
+        return difference.movedim(-2, 0).flatten(1, -3)
 
 
 class Along(Hooks):

@@ -178,6 +178,7 @@ def attend(
     read, norm = weights.norm.apply(
         streams if apart else streams[0], divisors.norm if divisors else None
     )
+    by_port = dict(zip(PORTS, read.chunk(len(PORTS)), strict=True)) if apart else {}
     heads, ports = {}, {}
     for port in ("V",) if patterns else PORTS:
         held = (
@@ -185,8 +186,7 @@ def attend(
             gates.ports[port].clamp if gates else None,
         )
         if apart:
-            own = read.unflatten(0, (len(PORTS), -1))[PORTS.index(port)]
-            heads[port] = _project_apart(weights, port, own, *held)
+            heads[port] = _project_apart(weights, port, by_port[port], *held)
         else:
             heads[port], ports[port] = _project(weights, port, read, *held)
     values = heads["V"]
