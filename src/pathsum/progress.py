@@ -1,5 +1,6 @@
 """Progress on standard error, for work that turns out to be long."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -7,6 +8,12 @@ from typing import TypeVar
 from tqdm import tqdm
 
 Item = TypeVar("Item")
+
+
+def announce(job: str, seconds: float) -> None:
+    """Say before it starts that a job will take minutes."""
+    if seconds >= 60 and not os.environ.get("TQDM_DISABLE"):
+        print(f"{job} will take about {seconds / 60:,.0f} min (estimated).", file=sys.stderr)
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:

@@ -6,9 +6,13 @@ from functools import cached_property
 from pathsum.answers.logits import TokenRow, logits_of, predictions
 from pathsum.answers.result import AnyRow, Result
 from pathsum.circuits.margins import SIDES
+from pathsum.linearised.cases import Case, Metric
+from pathsum.linearised.metrics import metric_values
 from pathsum.linearised.run import LinearRun
 from pathsum.model.loading import BLANK, Loaded
 from pathsum.paths.sets import PathSet
+
+_NOUNS = {"logit": "logit", "logprob": "log-probability", "prob": "probability"}
 
 
 class AboutModel(Result[AnyRow]):
@@ -39,7 +43,7 @@ class AboutTarget(AboutPrompt[AnyRow]):
         if (capped := _capped(run)) is not None:
             self.capped = capped
         self.constant = float(run.target.constants)
-        self.metric = run.case.metric
+        self.metric = metric_name(run.case.metric)
         self.ends: list[float] | None = None
         self.contrast = contrast_tokens(run)
         if run.target.ends is not None:
@@ -100,15 +104,31 @@ def target_words(run: LinearRun) -> str:
         return f"a direction in the stream {where}"
     if case.metric == "kl":
         return "the KL divergence of the contrast's prediction from the prompt's"
-    target = tokens_words(run.model, run.readout.tokens[0], case.metric)
+    metric = metric_name(case.metric)
+    if case.weights:
+        centred = ", each less the mean logit" if metric == "logit" and not case.raw else ""
+        tokens = weighted_words(run.model, case)
+        return f"a weighted sum of each token's {_NOUNS[metric]}{centred}: {tokens}"
+    target = tokens_words(run.model, run.readout.tokens[0], metric)
     if case.versus:
-        return f"{target} minus {tokens_words(run.model, case.versus, case.metric)}"
-    return f"{target} minus the mean logit" if case.metric == "logit" and not case.raw else target
+        return f"{target} minus {tokens_words(run.model, case.versus, metric)}"
+    return f"{target} minus the mean logit" if metric == "logit" and not case.raw else target
+
+
+def metric_name(metric: Metric) -> str:
+    return "function" if callable(metric) else metric
+
+
+def weighted_words(model: Loaded, case: Case) -> str:
+    pairs = list(zip(case.target, case.weights, strict=True))
+    shown = " ".join(
+        f"{weight:+g} x {model.vocabulary.labels([token])}" for token, weight in pairs[:5]
+    )
+    return f"{shown} and {len(pairs) - 5} more" if len(pairs) > 5 else shown
 
 
 def tokens_words(model: Loaded, tokens: Sequence[int], metric: str = "logit") -> str:
-    nouns = {"logit": "logit", "logprob": "log-probability", "prob": "probability"}
-    noun = "mean logit" if metric == "logit" and len(tokens) > 1 else nouns[metric]
+    noun = "mean logit" if metric == "logit" and len(tokens) > 1 else _NOUNS[metric]
     return f"the {noun} of {model.vocabulary.labels(tokens, 8, ', ')}"
 
 
@@ -120,7 +140,4 @@ def _capped(run: LinearRun) -> float | None:
     if not run.model.weights.softcap or case.direction is not None or run.contrasted:
         return None
     logits = logits_of(run, case.position)
-    target = float(logits[list(run.readout.tokens[0])].mean())
-    if case.versus:
-        return target - float(logits[list(case.versus)].mean())
-    return target if case.raw else target - float(logits.mean())
+    return float(metric_values(case, run.readout.tokens[0], logits, logits))

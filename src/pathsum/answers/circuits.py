@@ -67,8 +67,9 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         self.curve = list(map(_size_tried, circuit.curve))
         self.path_sum = experiment.frozen_sum(judged.keep)
         self.path_share = None
-        if experiment.ablation == "contrast" and self.faithfulness is not None:
-            self.path_share = experiment.contrast_sum(judged.keep) / judged.difference
+        self._label = "exact" if experiment.exact else "estimated"
+        if experiment.exact and self.faithfulness is not None:
+            self.path_share = experiment.contrast_share(judged.keep)
         if circuit.stopped_short:
             self.notes.append(
                 f"No circuit of up to {self.curve[-1]['edges']:,} edges came near enough to "

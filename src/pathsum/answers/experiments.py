@@ -7,8 +7,8 @@ from typing import NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.answers.about import AboutModel
-from pathsum.answers.means import First, Total, skips_of
+from pathsum.answers.about import AboutModel, metric_name
+from pathsum.answers.means import First, Total, sides_of, skips_of
 from pathsum.answers.result import AnyRow, Row
 from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.sites import Site
@@ -26,10 +26,11 @@ class AboutExperiment(AboutModel[AnyRow]):
         self, experiment: Experiment, read: Prompts, totals: Tensor, rows: Iterable[AnyRow]
     ) -> None:
         super().__init__(experiment.model, rows, read.notes)
-        case, labels = experiment.cases[0], experiment.model.vocabulary.labels
+        case = experiment.cases[0]
+        self.metric = metric_name(case.metric)
         self.tokens = list(case.tokens)
         self.prompts = len({case.line for case in experiment.cases})
-        target, versus = labels(experiment.first_target), labels(case.versus)
+        target, versus = sides_of(experiment.model, case, experiment.first_target)
         self.first = First(
             line=case.line, prompt="".join(case.tokens), target=target, versus=versus
         )

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TypedDict
 
-from pathsum.answers.about import AboutModel
+from pathsum.answers.about import AboutModel, metric_name, weighted_words
 from pathsum.answers.result import Row
 from pathsum.datasets.means import Mean, dominance
 from pathsum.datasets.questions import Question
 from pathsum.datasets.store import CONTRAST, END, REST, SKIPPED, SPLIT, SUM, TOP, Outcome
 from pathsum.errors import PathsumError
+from pathsum.linearised.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.paths.parser import parse_heads
 
@@ -88,7 +89,7 @@ class Means(AboutModel[MeanRow]):
         super().__init__(model, [*rows[SPLIT], *rows[SUM], *rows[TOP][:_MOST_RECURRING]], notes)
         self.revision = tally.commit or None
         self.mlp = asked.mlp
-        self.metric = asked.metric
+        self.metric = metric_name(asked.metric)
         self.contrast = next(
             (name for question, name, _ in first.rows if question == CONTRAST), None
         )
@@ -114,6 +115,17 @@ class Revisions(Means):
         self.__dict__.update(results[-1].__dict__)
         self.revisions = list(names)
         self.results = list(results)
+
+
+def sides_of(model: Loaded, case: Case, target: Sequence[int]) -> tuple[str, str]:
+    """The target and the versus, as they were read. Some metrics have neither."""
+    if case.direction is not None:
+        return "a direction", ""
+    if callable(case.metric) or case.metric == "kl":
+        return "", ""
+    if case.weights:
+        return weighted_words(model, case), ""
+    return model.vocabulary.labels(target), model.vocabulary.labels(case.versus)
 
 
 def skips_of(skipped: Sequence[tuple[int, str]]) -> list[Skip]:

@@ -1,5 +1,6 @@
 """Prompts, targets, heads and positions, in each form that a caller may give them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from pathsum.text import quote
 Prompt = str | Sequence[int] | Messages | Tensor | np.ndarray
 Blank = int | str | Sequence[int | str]
 Tokens = str | int | Sequence[str | int]
+# Some tokens, tokens with weights, or a direction in the stream.
+TargetLike = Tokens | Mapping[str, float] | Mapping[int, float] | Tensor | np.ndarray
 
 # No tokenizer packs more into a token, so a longer text is refused without being tokenized.
 _MOST_CHARACTERS_A_TOKEN = 256
@@ -74,6 +77,21 @@ def token_ids(model: Loaded, tokens: Any, role: str = "a target") -> tuple[list[
         if isinstance(word, str) and model.vocabulary.spaced(word) and " " + word not in listed
     ]
     return ids, notes
+
+
+def weighted(model: Loaded, target: object) -> dict[int, float]:
+    """The weight of each token, by its id, if the target is a mapping. Otherwise there are none."""
+    if not isinstance(target, Mapping):
+        return {}
+    weights: dict[int, float] = {}
+    for token, weight in zip(target, plain(list(target.values())), strict=True):
+        if not isinstance(weight, int | float) or not math.isfinite(weight):
+            raise PathsumError(
+                f"The weight of {token!r} is {str(weight)[:80]}, but it must be a number."
+            )
+        (own,), _ = token_ids(model, [token])
+        weights[own] = weights.get(own, 0.0) + weight
+    return weights
 
 
 def one_token(model: Loaded, token: str | int | None) -> tuple[int | None, list[str]]:

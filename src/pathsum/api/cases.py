@@ -27,7 +27,7 @@ def read_many(prompts: Many, *, chat: bool) -> Prompts:
         return listed_prompts({k: v for k, v in row.items() if v == v} for row in rows)
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         return listed_prompts([prompts])
-    items: list[Any] = list(prompts)
+    items: list[Any] = arguments.plain(prompts) if hasattr(prompts, "tolist") else list(prompts)
     one_prompt = bool(items) and all(type(item) is int for item in items)
     return listed_prompts([items] if one_prompt else items)
 
@@ -48,9 +48,21 @@ def case_of(model: Loaded, question: Question) -> Case:
         direction = arguments.direction(model, question.target, question.layer)
     if direction is not None and question.versus is not None:
         raise PathsumError("A direction has no `versus`. Subtract the two directions instead.")
+    if direction is not None and question.metric != "logit":
+        raise PathsumError("A direction is read from the stream, so it takes no `metric=`.")
     if direction is None and question.layer is not None:
         raise PathsumError("`layer` goes with a direction as the target, and not with tokens.")
-    target, versus = side(question.target) if direction is None else (), side(question.versus)
+    target: tuple[int, ...] = ()
+    weights = arguments.weighted(model, question.target)
+    if weights:
+        target = side(list(question.target))
+    elif direction is None:
+        target = side(question.target)
+    if isinstance(question.versus, Mapping) or (weights and question.versus is not None):
+        raise PathsumError(
+            "Weights go in the target, with no `versus`. Give its tokens negative ones."
+        )
+    versus = side(question.versus)
     _check_sides(model, target, versus)
     case = Case(
         tuple(ids),
@@ -63,6 +75,7 @@ def case_of(model: Loaded, question: Question) -> Case:
         layer=question.layer,
         view=question.mlp,
         metric=question.metric,
+        weights=tuple(weights.values()),
         has_bos=ids[0] == vocabulary.bos,
         line=question.line,
         places=question.places,

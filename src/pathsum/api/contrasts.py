@@ -7,10 +7,15 @@ from itertools import zip_longest
 from pathsum.api import arguments
 from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import Case, Where, position_index
+from pathsum.linearised.cases import METRICS, Case, Where, position_index
 from pathsum.model.loading import BLANK, Loaded
 from pathsum.paths.parser import parse_where
 from pathsum.text import plural, quote
+
+NO_FUNCTIONS = (
+    "A function of the logits is no sum of paths. `patch` and `circuit` take one. Here, choose from "
+    f"{', '.join(METRICS)}."
+)
 
 _TOKENS_BEFORE, _TOKENS_SHOWN = 2, 12
 
@@ -37,6 +42,8 @@ def with_contrast(model: Loaded, question: Question, case: Case) -> Case:
 
 def check_contrast(case: Case) -> None:
     """Refuse a question that has no difference to explain, or that needs one."""
+    if callable(case.metric):
+        raise PathsumError(NO_FUNCTIONS)
     if case.contrast is None:
         if case.metric != "logit":
             raise PathsumError(
@@ -52,15 +59,6 @@ def check_contrast(case: Case) -> None:
         raise PathsumError(
             f"The first change is at position {case.changed[0]}, after position {case.position} where "
             "the target is read, so it makes no difference there. Change an earlier token."
-        )
-    if case.metric == "kl" and (case.target or case.versus or case.direction is not None):
-        raise PathsumError(
-            "The metric kl compares whole predictions, so it takes no target or versus."
-        )
-    if case.metric != "logit" and (case.raw or case.direction is not None):
-        raise PathsumError(
-            f"The metric {case.metric} is of the predicted probabilities, so it goes with neither a "
-            "direction nor `raw=True`."
         )
 
 

@@ -69,6 +69,11 @@ def circuit_experiment(
 ) -> Experiment:
     cases, ablation = _cases(model, read, question, ()), ablation or "contrast"
     check_room(model, graph, cases, edges=True)
+    if question.metric == "kl" and ablation != "contrast":
+        raise PathsumError(
+            "KL has no slope at the whole model, so it scores edges only against a contrast. Leave out "
+            "`ablation=`: KL is reported beside any other metric."
+        )
     if ablation == "contrast" and not any(case.contrast for case in cases):
         making = track(cases, "Making contrasts")
         cases = [made for case in making for made in own_contrasts(model, graph, case)]

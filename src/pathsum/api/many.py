@@ -9,7 +9,7 @@ from pathsum.answers.circuits import FoundCircuit
 from pathsum.answers.experiments import Patches
 from pathsum.answers.means import Means
 from pathsum.api import arguments, runs
-from pathsum.api.arguments import Blank, Prompt, Tokens
+from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
 from pathsum.api.cases import Many, read_many
 from pathsum.api.experiments import Keep, circuit_experiment, kept_site, patch_experiment, sites_of
 from pathsum.circuits.circuit_file import write_circuit
@@ -20,6 +20,7 @@ from pathsum.circuits.search import Wanted, find_circuit
 from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.files import check_output
+from pathsum.linearised.cases import Metric
 from pathsum.model.loading import Loaded
 from pathsum.paths.parser import parse
 from pathsum.paths.search import MOST_PATHS
@@ -42,7 +43,7 @@ class ManyPrompts:
         self,
         prompts: Many,
         *sites: str,
-        target: Tokens | None = None,
+        target: TargetLike | None = None,
         versus: Tokens | None = None,
         contrast: Prompt | None = None,
         ablation: str | None = None,
@@ -53,6 +54,7 @@ class ManyPrompts:
         raw: bool = False,
         bos: bool = True,
         chat: bool = False,
+        metric: Metric = "logit",
     ) -> Patches:
         """Intervene on the real model, and on the frozen one. Each row's value is the measured change.
 
@@ -64,17 +66,26 @@ class ManyPrompts:
             each: Try the units of each site one at a time.
             keep: A circuit, as in `circuit`. Every edge outside it is replaced.
             mlp: In view carry, a change along a path also passes through the MLPs on its way.
+            metric: What is measured: the target's "logit", "logprob" or "prob", the "kl" divergence
+                from the untouched model, or a function of one prompt's logits at the position read.
         """
         if not sites and keep is None:
             sites, each = ("head",), True
         question = Question(
-            None, target, versus, contrast, at=at, mlp=mlp, raw=raw, bos=bos, chat=chat
+            None,
+            target,
+            versus,
+            contrast,
+            at=at,
+            mlp=mlp,
+            raw=raw,
+            bos=bos,
+            chat=chat,
+            metric=metric,
         )
         graph = Graph(self._loaded.weights)
-        parsed, read = (
-            sites_of(self._loaded, graph, sites, each=each),
-            read_many(prompts, chat=chat),
-        )
+        parsed = sites_of(self._loaded, graph, sites, each=each)
+        read = read_many(prompts, chat=chat)
         if keep is not None:
             parsed.append(kept_site(self._loaded, graph, keep, read.notes))
         _check_ablation(ablation)
@@ -85,7 +96,7 @@ class ManyPrompts:
         self,
         prompts: Many,
         *,
-        target: Tokens | None = None,
+        target: TargetLike | None = None,
         versus: Tokens | None = None,
         contrast: Prompt | None = None,
         ablation: str | None = None,
@@ -100,6 +111,7 @@ class ManyPrompts:
         raw: bool = False,
         bos: bool = True,
         chat: bool = False,
+        metric: Metric = "logit",
     ) -> FoundCircuit:
         """Find a circuit, and measure it on the real model. The rows are all heads, strongest first.
 
@@ -116,6 +128,7 @@ class ManyPrompts:
             steps: The budget for that, in steps of four prompts. The default is 200.
             holdout: The share of the prompts that only judge the circuit. The default is a third, if
                 there are 24 or more.
+            metric: As in `patch`.
         """
         if sum(option is not None for option in (edges, faithfulness, keep)) > 1:
             raise PathsumError("Give only one of edges, faithfulness and keep.")
@@ -135,7 +148,9 @@ class ManyPrompts:
             raise PathsumError(f"holdout is {holdout}, but it must be a share from 0 up to 1.")
         _check_ablation(ablation)
         file = None if output is None else check_output(output, ".json")
-        question = Question(None, target, versus, contrast, at=at, raw=raw, bos=bos, chat=chat)
+        question = Question(
+            None, target, versus, contrast, at=at, raw=raw, bos=bos, chat=chat, metric=metric
+        )
         weights, graph = self._loaded.weights, Graph(self._loaded.weights)
         read = read_many(prompts, chat=chat)
         given = None if keep is None else kept_site(self._loaded, graph, keep, read.notes).keep
@@ -157,7 +172,7 @@ class ManyPrompts:
         output: File | None = None,
         revisions: Sequence[str] = (),
         client: Any = None,
-        target: Tokens | None = None,
+        target: TargetLike | None = None,
         versus: Tokens | None = None,
         at: int | str = -1,
         mlp: str = "carry",
@@ -191,9 +206,7 @@ class ManyPrompts:
         if top is not None:
             check_count("top", top, MOST_PATHS)
         keys = parse_keys([by or "head"]) if by is not None or not (sums or top) else ()
-        sides = [
-            None if t is None else arguments.token_ids(self._loaded, t)[0] for t in (target, versus)
-        ]
+        target, versus = (_in_ids(self._loaded, side) for side in (target, versus))
         pairs, contrast, blank, at = map(arguments.plain, (pairs, contrast, blank, at))
         if not isinstance(pairs, bool):
             raise PathsumError(f"pairs is {str(pairs)[:80]!r}, but it must be True or False.")
@@ -204,8 +217,8 @@ class ManyPrompts:
             )
         question = Question(
             None,
-            sides[0],
-            sides[1],
+            target,
+            versus,
             contrast,
             at=at,
             mlp=mlp,
@@ -218,6 +231,13 @@ class ManyPrompts:
         read = read_many(Path(prompts) if isinstance(prompts, str) else prompts, chat=chat)
         job = runs.Job(question, keys, sums, top, pairs)
         return runs.run(self._loaded, read, job, revisions, _path(output), client)
+
+
+def _in_ids(model: Loaded, side: Any) -> Any:
+    """A stored run is known by its options, so each spelling of a token must give the same ones."""
+    if side is None or arguments.is_direction(side):
+        return side
+    return arguments.weighted(model, side) or arguments.token_ids(model, side)[0]
 
 
 def _check_ablation(ablation: object) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pathsum.answers.info import Info
 from pathsum.api import arguments
-from pathsum.api.arguments import Blank, Prompt, Tokens
+from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
 from pathsum.api.cases import case_of, linear_run
 from pathsum.api.contrasts import check_contrast
 from pathsum.api.expansion import Expansion
@@ -31,7 +31,7 @@ class Model(FromWeights, ManyPrompts):
     def expand(
         self,
         prompt: Prompt,
-        target: Tokens | Tensor | None = None,
+        target: TargetLike | None = None,
         versus: Tokens | None = None,
         *,
         at: int | str = -1,
@@ -48,8 +48,8 @@ class Model(FromWeights, ManyPrompts):
 
         Args:
             prompt: Text, or token ids that are used as given.
-            target: A token, a list of tokens (their mean logit), or a direction in the residual
-                stream. The default is the model's top prediction.
+            target: A token, a list of tokens (their mean logit), a dict of tokens with weights, or a
+                direction in the residual stream. The default is the model's top prediction.
             versus: A token or a list of tokens whose mean logit is subtracted.
             at: The position that is read, or its token. Positions count from 0, BOS included.
             mlp: How paths treat MLPs: "carry", "source" or "step".

@@ -7,10 +7,11 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from pathsum.answers.means import Means, Revisions, Tally, no_prompts
+from pathsum.answers.means import Means, Revisions, Tally, no_prompts, sides_of
 from pathsum.answers.outcomes import answer_each
+from pathsum.api import arguments
 from pathsum.api.cases import case_of, linear_run
-from pathsum.api.contrasts import check_contrast
+from pathsum.api.contrasts import NO_FUNCTIONS, check_contrast
 from pathsum.datasets import cluster
 from pathsum.datasets.prompts import Prompts
 from pathsum.datasets.questions import Question
@@ -42,7 +43,7 @@ class Job:
 
     @property
     def options(self) -> dict[str, Any]:
-        asked = {key: getattr(self.question, key) for key in _STORED_OPTIONS}
+        asked = {key: arguments.plain(getattr(self.question, key)) for key in _STORED_OPTIONS}
         # A run of single prompts is stored without these, so that those already stored still match.
         if self.contrasted:
             asked |= {
@@ -65,12 +66,6 @@ class Job:
                 "It has no contrast. Add one to its row, or give `contrast=` for all."
             )
         case = case_of(model, question)
-        if case.metric == "kl" and not (self.question.target or self.question.versus):
-            # A file's targets serve its other metrics. Here they only name positions.
-            places = {
-                name: str(min(where)) for name, where in case.named.items() if len(where) == 1
-            }
-            case = replace(case, target=(), versus=(), places=places | dict(case.places))
         check_contrast(case)
         return case
 
@@ -87,6 +82,8 @@ def run(
         raise no_prompts(prompts.skipped)
     if (client is not None or revisions) and model.origin is None:
         raise PathsumError("A cluster or revisions need a model that was loaded by name or folder.")
+    if callable(job.question.metric):
+        raise PathsumError(NO_FUNCTIONS)
     if not job.contrasted and job.question.metric != "logit":
         raise PathsumError(
             f"The metric {job.question.metric} is not linear in the logits, so on single prompts it is "
@@ -182,11 +179,11 @@ def _answer(model: Loaded, job: Job, cases: Sequence[Case], blank: Outcome) -> l
     if paths is None:
         halves = cases[: len(cases) // 2], cases[len(cases) // 2 :]
         return [outcome for half in halves for outcome in _answer(model, job, half, blank)]
-    run, labels, prompts = paths.run, model.vocabulary.labels, {r.line: r.prompt for r in job.rows}
+    run, prompts = paths.run, {row.line: row.prompt for row in job.rows}
     outcomes = []
     for n, (case, answer) in enumerate(zip(cases, answers, strict=True)):
         text = prompts[case.line] if isinstance(prompts[case.line], str) else "".join(case.tokens)
-        sides = "" if case.metric == "kl" else labels(run.readout.tokens[n]), labels(case.versus)
+        sides = sides_of(model, case, run.readout.tokens[n])
         values = float(run.target.totals[n]), float(run.target.constants[n])
         outcomes.append(Outcome(*blank[:2], case.line, text, *sides, *values, *answer))
     return outcomes

@@ -20,7 +20,8 @@ from pathsum.linearised.metrics import uncapped_target
 from pathsum.linearised.run import LinearRun, contrast, freeze
 from pathsum.model.forward import HOLDS
 from pathsum.model.loading import Loaded
-from pathsum.progress import track
+from pathsum.progress import announce, track
+from pathsum.text import plural
 
 # Edges keep a vector for every sender and receiver at each position, so their batches are small.
 _ROWS = 256
@@ -51,6 +52,11 @@ class Experiment:
         self._held: list[tuple[LinearRun, Replacement]] = []
 
     @property
+    def exact(self) -> bool:
+        """Whether its edges can be scored as sums of paths."""
+        return self.ablation == "contrast" and not callable(self.cases[0].metric)
+
+    @property
     def first_target(self) -> tuple[int, ...]:
         if self._held:
             return self._held[0][0].readout.tokens[0]
@@ -69,10 +75,11 @@ class Experiment:
         self, sites: Sequence[Site]
     ) -> tuple[Float[Tensor, "prompt"], Float[Tensor, "site kind prompt"]]:
         """The targets, and each site's effects."""
+        self._check_time(sites)
         totals, changes = [], []
         for run, replacement in self._runs("Patching prompts"):
             changes.append(patching.effects(run, self.graph, sites, replacement))
-            totals.append(run.target.totals)
+            totals.append(patching.targets(run))
         return torch.cat(totals), torch.cat(changes, -1)
 
     def scores(self) -> Float[Tensor, "back receiver sender"]:
@@ -80,7 +87,7 @@ class Experiment:
         graph, weights = self.graph, self.model.weights
         longest = max(len(case.ids) for case in self.cases)
         total = graph.edges.new_zeros(longest, *graph.edges.shape, dtype=weights.dtype)
-        if self.ablation == "contrast":
+        if self.exact:
             each = (edges.edge_scores(run, graph) for run in self._contrasts("Scoring edges"))
         else:
             each = (
@@ -94,9 +101,9 @@ class Experiment:
         """The whole model's targets, and what each circuit makes of them."""
         totals, found = [], []
         for run, replacement in self._runs("Measuring circuits"):
-            totals.append(run.target.totals)
+            totals.append(patching.targets(run))
             streams = (patching.kept(run, self.graph, keep, replacement) for keep in circuits)
-            pairs = [(run.readout.measure(x), patching.divergence(run, x)) for x in streams]
+            pairs = [(patching.targets(run, x), patching.divergence(run, x)) for x in streams]
             found.append(torch.stack([torch.stack(pair) for pair in pairs]))
         return torch.cat(totals), [Measured(*each) for each in torch.cat(found, -1)]
 
@@ -105,19 +112,39 @@ class Experiment:
         total = 0.0
         for run, _ in self._runs("Summing frozen paths"):
             normed = patching.kept(run, self.graph, keep, replacements.zeros(run), HOLDS)
-            total += float(run.readout.measure(normed).sum())
+            total += float(patching.targets(run, normed).sum())
         return total / len(self.cases)
 
-    def contrast_sum(self, keep: Tensor) -> float:
-        """The mean of the contrast's paths whose every edge is kept."""
-        sums = [edges.sum_within(run, self.graph, keep) for run in self._contrasts("Summing paths")]
-        return float(sum(sums)) / len(self.cases)
+    def contrast_share(self, keep: Tensor) -> float:
+        """The share of the difference from the contrast that is on paths whose every edge is kept."""
+        within = whole = 0.0
+        for run in self._contrasts("Summing paths"):
+            within += float(edges.sum_within(run, self.graph, keep))
+            whole += float(run.target.totals.sum())
+        return within / whole
+
+    def _check_time(self, sites: Sequence[Site]) -> None:
+        """Each site runs its later layers twice. A file may take long, but no one prompt of it."""
+        weights, lengths = self.model.weights, [len(case.ids) for case in self.cases]
+        layers = sum(len(weights.blocks) - max(site.first_layer, 0) for site in sites)
+        row = 4 * layers * weights.layer_size
+
+        def cost(rows: int) -> Cost:
+            return Cost(rows * row, 0, weights.device)
+
+        job = f"Patching {plural(len(sites), 'site')}"
+        cost(max(lengths)).check(
+            f"{job} on {max(lengths):,} tokens", "Name fewer, or shorten the prompt."
+        )
+        announce(f"{job} in {plural(len(lengths), 'prompt')}", cost(sum(lengths)).seconds)
 
     def _contrasts(self, job: str) -> Iterator[LinearRun]:
         for cases in track(self._batches, job):
             run = contrast(self.model, [replace(case, view="step") for case in cases])
-            # Experiments measure the target before any softcap, as a frozen run does.
-            yield run.aimed_at(uncapped_target(run.rules, run.readout))
+            # Experiments measure a logit before any softcap, as a frozen run does.
+            if run.case.metric == "logit":
+                run = run.aimed_at(uncapped_target(run.rules, run.readout))
+            yield run
 
     def _runs(self, job: str) -> Iterator[tuple[LinearRun, Replacement]]:
         if self._held:

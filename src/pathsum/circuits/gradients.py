@@ -13,8 +13,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.circuits.graph import Graph
-from pathsum.circuits.patching import rerun
+from pathsum.circuits.patching import rerun, targets
 from pathsum.circuits.replacements import Replacement, written_in
+from pathsum.errors import PathsumError
 from pathsum.linearised.cases import Case, batches
 from pathsum.linearised.run import LinearRun, freeze
 from pathsum.model.forward import EMBEDDING, Hooks, Sublayer
@@ -89,6 +90,11 @@ def _gradients(run: LinearRun, graph: Graph, start: Tensor) -> dict[Sublayer, Te
     """For each sublayer, the gradient of the targets by the stream that each receiver sees."""
     hooks = _Differentiable(graph, start)
     with torch.enable_grad():
-        total = run.readout.measure(rerun(run, hooks)).sum()
+        total = targets(run, rerun(run, hooks)).sum()
+        if not total.requires_grad:
+            raise PathsumError(
+                "The metric has no gradient, and edges are scored by it. Work it out with torch, and "
+                "return the tensor itself."
+            )
         found = torch.autograd.grad(total, list(hooks.zeros.values()), materialize_grads=True)
     return dict(zip(hooks.zeros, found, strict=True))

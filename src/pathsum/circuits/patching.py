@@ -10,6 +10,7 @@ from torch import Tensor
 from pathsum.circuits.graph import Graph
 from pathsum.circuits.replacements import Replacement, Written, written_in
 from pathsum.circuits.sites import Place, Site
+from pathsum.linearised.metrics import metric_values
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.targets import exact
 from pathsum.model.attention import PORTS
@@ -25,6 +26,21 @@ def rerun(
     """The final normed stream under some hooks. Layers before `first_layer` are taken as they were."""
     x = run.trace.stream(first_layer)
     return forward(run.model.weights, x, hooks, run.trace, hold, first_layer)
+
+
+def targets(
+    run: LinearRun, normed: Float[Tensor, "*batch prompt pos d"] | None = None
+) -> Float[Tensor, "*batch prompt"]:
+    """Each prompt's metric, for a final normed stream or else for the run's own."""
+    own = run.trace.end.output
+    normed = own if normed is None else normed
+    if run.case.metric == "logit":
+        return run.readout.measure(normed)
+    logits, whole = (
+        exact(run.model.weights.logits(x[..., run.case.position, :])) for x in (normed, own)
+    )
+    each = zip(run.cases, run.readout.tokens, logits.unbind(-2), whole, strict=True)
+    return torch.stack([metric_values(*one) for one in each], -1)
 
 
 class Patch(Hooks):
@@ -127,7 +143,9 @@ def effects(
 ) -> Float[Tensor, "site kind prompt"]:
     """The change in each target: through the direct edge alone, when frozen, and as measured."""
     direct, position = _direct_effects(run, replacement), run.case.position
-    found: dict[int, Tensor] = {}
+    before, found = targets(run), dict[int, Tensor]()
+    if run.case.metric != "logit":  # Only a logit is a sum of what goes straight to it.
+        direct = direct * torch.nan
     for some in track(_together(run, sites), "Patching"):
         site = sites[some[0]]
         hooks: list[Hooks]
@@ -142,8 +160,8 @@ def effects(
             straight = (cut[:, :, position] * direct).sum(-1)
         changes = []
         for each, hold in zip(hooks, (HOLDS, ()), strict=True):
-            targets = run.readout.measure(rerun(run, each, hold, site.first_layer))
-            changes.append((targets - run.target.totals).expand_as(straight))
+            after = targets(run, rerun(run, each, hold, site.first_layer))
+            changes.append((after - before).expand_as(straight))
         found |= zip(some, torch.stack([exact(straight), *changes], 1), strict=True)
     return torch.stack([found[index] for index in range(len(sites))])
 

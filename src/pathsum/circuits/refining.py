@@ -21,7 +21,7 @@ from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.growing import grown
 from pathsum.linearised.cases import Case, batches
 from pathsum.linearised.run import freeze
-from pathsum.progress import track
+from pathsum.progress import announce, track
 
 STEPS = 200
 
@@ -35,11 +35,12 @@ _SIZE_SPREAD = 1.3
 def check_cost(experiment: Experiment, steps: int) -> None:
     weights, graph = experiment.model.weights, experiment.graph
     rows = _PROMPTS_A_STEP * sum(len(case.ids) for case in experiment.cases) / len(experiment.cases)
-    layers = experiment.model.parameters - weights.embed.numel()
+    layers = len(weights.blocks) * weights.layer_size
     # Two plain passes, one there and back, and every edge there and twice back.
     flops = 2 * rows * (4 * layers + 3 * int(graph.edges.sum()) * weights.width)
     cost = Cost(steps * flops, 0, weights.device)
     cost.check(f"Refining for {steps:,} steps", "Give fewer `steps=`.")
+    announce(f"Refining for {steps:,} steps", cost.seconds)
 
 
 def refine(
@@ -68,7 +69,7 @@ def refine(
             shares = _shares(numbers * steepness, wanted)
             keep = torch.zeros_like(strengths).masked_scatter(candidates, shares)
             normed = patching.kept(run, graph, keep, replacement)
-            error = (run.readout.measure(normed) - run.target.totals).abs().mean()
+            error = (patching.targets(run, normed) - patching.targets(run)).abs().mean()
             loss = error / scales[0] + patching.divergence(run, normed).mean() / max(
                 scales[1], 1e-9
             )

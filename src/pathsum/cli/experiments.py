@@ -35,6 +35,12 @@ Contrast = Annotated[
         help="A prompt of the same length, to take replacements from.", allow_leading_hyphen=True
     ),
 ]
+MetricName = Annotated[
+    Literal["logit", "logprob", "prob", "kl"],
+    Parameter(
+        help="What is measured: of the target, or the KL divergence from the untouched model."
+    ),
+]
 Ablation = Annotated[
     Literal["zero", "mean", "contrast"] | None,
     Parameter(help="What takes the place of whatever is removed."),
@@ -50,6 +56,7 @@ def patch(
     ablation: Ablation = None,
     each: Flag = False,
     keep: str | None = None,
+    metric: MetricName = "logit",
     flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
 ) -> None:
@@ -65,6 +72,7 @@ def patch(
         A circuit, as a file or written out: replace every edge outside it.
     """
     prompts, options = _prompts(prompt, contrast, flags)
+    options["metric"] = metric
     result = common.load(model).patch(
         prompts, *sites, ablation=ablation, each=each, keep=keep, mlp=flags.mlp, **options
     )
@@ -85,6 +93,7 @@ def circuit(
     refine: Flag = False,
     steps: int | None = None,
     holdout: float | None = None,
+    metric: MetricName = "logit",
     flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
 ) -> None:
@@ -108,6 +117,7 @@ def circuit(
         The share of the prompts that only judge the circuit. The default is a third, from 24 prompts.
     """
     prompts, options = _prompts(prompt, contrast, flags)
+    options["metric"] = metric
     sizes: dict[str, Any] = {"edges": edges, "faithfulness": faithfulness, "keep": keep}
     sizes |= {"refine": refine, "steps": steps, "holdout": holdout}
     common.show(

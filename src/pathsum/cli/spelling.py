@@ -3,7 +3,7 @@
 import re
 
 _OPTIONS = (
-    "blank|chat|contrast|each|edges|faithfulness|holdout|key|matching|metric|mlp|pairs|prove|query|raw|"
+    "ablation|blank|chat|contrast|each|edges|faithfulness|holdout|key|matching|metric|mlp|pairs|prove|query|raw|"
     "refine|steps|top"
 )
 # `prove=True`, `mlp="step"`, `matching=` and `key("L9H9")`

@@ -3,8 +3,8 @@
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
-from pathsum.errors import check_choice
-from pathsum.linearised.cases import METRICS, VIEWS
+from pathsum.errors import PathsumError, check_choice
+from pathsum.linearised.cases import METRICS, VIEWS, Metric
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,26 @@ class Question:
     chat: bool = False
     layer: int | None = None
     blank: Any = None
-    metric: str = "logit"
+    metric: Metric = "logit"
     line: int = 0
     places: dict[str, str] = field(default_factory=dict)
     first_token: bool = False
 
     def __post_init__(self) -> None:
         check_choice("view of the MLPs", self.mlp, VIEWS)
-        check_choice("metric", self.metric, METRICS)
+        if not callable(self.metric):
+            check_choice("metric", self.metric, METRICS)
+        if self.metric == "logit":
+            return
+        name = "A function as the metric" if callable(self.metric) else f"The metric {self.metric}"
+        if self.raw:
+            raise PathsumError(f"{name} reads the prediction as it is, so it takes no `raw=True`.")
+        # A row's own target is let be: it serves the file's other metrics, and may name a position.
+        aimed = self.target is not None or self.versus is not None
+        if (callable(self.metric) or self.metric == "kl") and aimed and not self.line:
+            raise PathsumError(
+                f"{name} reads the whole prediction, so it takes no target or versus."
+            )
 
     def of(self, row: "Question") -> "Question":
         """This question, asked of a row. The row's own target, versus and contrast come first."""

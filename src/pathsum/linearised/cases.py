@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -24,6 +24,7 @@ class Named(NamedTuple):
     name: str
 
 
+Metric = str | Callable[[Tensor], object]  # A function takes the logits at the position read.
 Span = tuple[int, int]  # both ends included
 Where = Span | Named | str  # Text is one token, or several in a row.
 
@@ -42,7 +43,8 @@ class Case:
     layer: int | None = None  # where the direction is read, if not after the final norm
     view: str = "carry"
     contrast: tuple[int, ...] | None = None
-    metric: str = "logit"
+    metric: Metric = "logit"
+    weights: tuple[float, ...] = ()  # one for each token of the target, if it is weighted
     has_bos: bool = False
     line: int = 0
     places: Mapping[str, str] = field(default_factory=dict)  # a file's own names for positions

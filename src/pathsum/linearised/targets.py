@@ -106,23 +106,29 @@ def readout_of(
 def _direction(
     weights: Transformer, case: Case, tokens: Sequence[int]
 ) -> tuple[Float[Tensor, "d"], float]:
-    """The mean logit of `tokens`, less that of the versus, or else of all rows unless raw."""
+    """The mean logit of `tokens`, less that of the versus, or else of all rows unless raw.
+
+    A weighted target is the weighted sum of its tokens' own targets.
+    """
     if case.direction is not None:
         return exact(case.direction), 0.0
     bias = weights.unembed.bias
 
-    def mean(rows: Sequence[int]) -> tuple[Tensor, float]:
-        direction = exact(weights.unembed.weight[:, list(rows)]).mean(1)
-        return direction, 0.0 if bias is None else float(exact(bias[list(rows)]).mean())
+    def summed(rows: Sequence[int], shares: Sequence[float] = ()) -> tuple[Tensor, float]:
+        """With no shares, the mean."""
+        columns = exact(weights.unembed.weight[:, list(rows)])
+        each = columns.new_tensor(shares or [1 / len(rows)] * len(rows))
+        return columns @ each, 0.0 if bias is None else float(exact(bias[list(rows)]) @ each)
 
-    direction, offset = mean(tokens)
+    direction, offset = summed(tokens, case.weights)
     if case.versus:
-        other, other_offset = mean(case.versus)
+        other, other_offset = summed(case.versus)
         return direction - other, offset - other_offset
     if case.raw:
         return direction, offset
     mean_bias = 0.0 if bias is None else float(exact(bias).mean())
-    return direction - weights.mean_unembed, offset - mean_bias
+    share = sum(case.weights) if case.weights else 1.0
+    return direction - share * weights.mean_unembed, offset - share * mean_bias
 
 
 def exact(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

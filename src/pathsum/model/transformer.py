@@ -57,6 +57,13 @@ class Transformer:
     def has_mlps(self) -> bool:
         return any(block.mlp for block in self.blocks)
 
+    @property
+    def layer_size(self) -> float:
+        """How many weights one position passes through in the average layer."""
+        attention = sum(2 * (b.attention.query.size + b.attention.key.size) for b in self.blocks)
+        mlps = sum(block.mlp.neurons.size for block in self.blocks if block.mlp)
+        return (attention + mlps) / max(len(self.blocks), 1)
+
     @cached_property
     def mean_unembed(self) -> Float[Tensor, "d"]:
         """The mean column, in float64 on the CPU: some models' logits share an offset of 1,000."""

@@ -73,7 +73,7 @@ def _circuit(result: FoundCircuit) -> Iterator[Block]:
             for t in result.curve
         ]
         yield Table(["edges", "faithfulness", "KL"], lines)
-    label = "exact" if result.ablation == "contrast" else "estimated"
+    label = result._label
     yield heading(f"Its strongest heads ({label})")
     lines, edges = [], [edge._item for edge in result.edges]
     for head in heads[:_CIRCUIT_SHOWN]:
@@ -120,10 +120,10 @@ def _faithfulness(result: FoundCircuit) -> Table:
 
 def _opening(result: AboutExperiment) -> Iterator[Block]:
     if result.prompts > 1:
-        yield from first_row(result.model, result.prompts, result.first)
+        yield from first_row(result.model, result.prompts, result.first, result.metric)
     else:
         yield token_line(result.tokens)
-        yield Line(f"{result.model}. Target: {target_of(result.first)}.")
+        yield Line(f"{result.model}. Target: {target_of(result.first, result.metric)}.")
 
 
 def _at(row: LocatedRow) -> str:

@@ -160,7 +160,6 @@ def _revisions(figure: Any, result: Revisions) -> None:
 
 def _circuit(figure: Any, result: FoundCircuit) -> None:
     edges = result.edges[:_EDGES]
-    label = "exact" if result.ablation == "contrast" else "estimated"
     levels: dict[tuple[float, bool], list[Unit]] = {}
     for unit in dict.fromkeys(end.whole for edge in edges for end in edge._item):
         levels.setdefault((np.inf, True) if unit == LOGITS else unit.depth, []).append(unit)
@@ -185,7 +184,9 @@ def _circuit(figure: Any, result: FoundCircuit) -> None:
         axes.plot([], color=colour, label=f"into {kind or 'an MLP or the logits'}")
     axes.plot([], "--", color=QUIET, label="negative")
     figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=8)
-    axes.set_title(f"The {len(edges)} strongest of {len(result.edges):,} edges ({label})", size=10)
+    axes.set_title(
+        f"The {len(edges)} strongest of {len(result.edges):,} edges ({result._label})", size=10
+    )
 
 
 def _curve(points: Sequence[Sequence[float]]) -> tuple[Any, Any]:

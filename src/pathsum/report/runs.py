@@ -14,7 +14,7 @@ _SHOWN, _SKIPS_SHOWN = 20, 10
 
 @blocks_of.register
 def _means(result: Means) -> Iterator[Block]:
-    yield from first_row(result.model, result.prompts, result.first)
+    yield from first_row(result.model, result.prompts, result.first, result.metric)
     footer: list[list[Cell]] = [
         [result.constant, "constant, on no path"],
         [result.total, "total (measured)", interval_text(result.interval)],
@@ -27,7 +27,7 @@ def _means(result: Means) -> Iterator[Block]:
         ]
         if result.metric != "kl":
             yield Line(
-                f"On average the target ({result.metric}) is {result.ends[0]:+.3f} on the prompts and "
+                f"On average the target is {result.ends[0]:+.3f} on the prompts and "
                 f"{result.ends[1]:+.3f} on the contrasts (measured)."
             )
     titles = {
@@ -69,14 +69,16 @@ def _revisions(result: Revisions) -> Iterator[Block]:
     yield Table(["mean", *result.revisions], lines, [["total", *totals]])
 
 
-def first_row(model: str, prompts: int, first: First) -> Iterator[Block]:
-    aim = f"the target {target_of(first)}" if first["target"] else "KL divergence as the metric"
+def first_row(model: str, prompts: int, first: First, metric: str) -> Iterator[Block]:
     yield Line(f"{model}, {plural(prompts, 'prompt')}. Line {first['line']} was read as:")
-    yield Line(f"{quote(first['prompt'][:300])}, with {aim}")
+    yield Line(f"{quote(first['prompt'][:300])}, with the target {target_of(first, metric)}")
 
 
-def target_of(first: First) -> str:
-    return f"{first['target']} versus {first['versus']}" if first["versus"] else first["target"]
+def target_of(first: First, metric: str) -> str:
+    if not first["target"]:
+        return "set to the KL divergence" if metric == "kl" else "set by your function"
+    sides = f"{first['target']} versus {first['versus']}" if first["versus"] else first["target"]
+    return sides if metric == "logit" else f"{sides} ({metric})"
 
 
 def skipped_lines(skipped: Sequence[Skip]) -> Iterator[Block]:
