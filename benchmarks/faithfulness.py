@@ -7,12 +7,12 @@ import torch
 
 import pathsum
 from pathsum.api.cases import case_of
-from pathsum.circuits import replacements
 from pathsum.circuits.circuit_file import read_circuit
 from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.gradients import estimated_scores
 from pathsum.circuits.graph import Graph
 from pathsum.circuits.growing import grown
+from pathsum.circuits.replacements import Ablation, FromContrast
 from pathsum.circuits.search import Wanted, ladder, trials
 from pathsum.datasets.questions import Question
 from pathsum.linearised.cases import batches
@@ -30,15 +30,15 @@ PEERS = {"EAP": (0.0,), "EAP-IG": (0.0, 0.2, 0.4, 0.6, 0.8)}
 def experiments(model: pathsum.Model, rows: list[tasks.Row]) -> tuple[Experiment, Experiment]:
     loaded = model._loaded
     cases = [case_of(loaded, Question(**row, line=line)) for line, row in enumerate(rows)]
-    whole = Experiment(loaded, Graph(loaded.weights), cases, "contrast")
+    whole = Experiment(loaded, Graph(loaded.weights), cases, Ablation("contrast"))
     return whole.part(range(CHOOSING)), whole.part(range(CHOOSING, len(rows)))
 
 
 def peer_scores(choosing: Experiment, steps: tuple[float, ...]) -> torch.Tensor:
     model, total = choosing.model, 0
     for cases in batches(choosing.cases, 256):
-        run, other = freeze(model, cases), replacements.contrasts(model, cases)
-        total += estimated_scores(run, choosing.graph, other, steps).sum(0)
+        run = freeze(model, cases)
+        total += estimated_scores(run, choosing.graph, FromContrast(run), steps).sum(0)
     return total
 
 

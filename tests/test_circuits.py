@@ -37,14 +37,16 @@ def pairs(count, seed=0):
 @pytest.mark.parametrize("name", [name for name in tiny.SMALL if name not in tiny.WITH_EXPERTS])
 def test_an_edges_score_is_the_sum_of_the_paths_that_take_it(tiny_model, name):
     model = tiny_model(name)
-    listed = list_contrast(model, tiny.IDS, contrast=OTHER, view="step", **AIM).paths
+    # A circuit measures a logit before any softcap, and the enumeration after it.
+    aim = AIM | {"metric": "logprob" if name == "gemma2" else "logit"}
+    listed = list_contrast(model, tiny.IDS, contrast=OTHER, view="step", **aim).paths
     expected = defaultdict(float)
     for path in listed:
         for edge in edges_of(path):
             expected[edge] += path.value
-    whole = model.circuit(tiny.IDS, **AIM, contrast=OTHER, edges=EVERY_EDGE)
+    whole = model.circuit(tiny.IDS, **aim, contrast=OTHER, edges=EVERY_EDGE)
     assert_same(values_of(whole.edges), expected)
-    some = model.circuit(tiny.IDS, **AIM, contrast=OTHER, edges=20)
+    some = model.circuit(tiny.IDS, **aim, contrast=OTHER, edges=20)
     kept = {edge.name for edge in some.edges}
     inside = sum(path.value for path in listed if kept.issuperset(edges_of(path)))
     assert some.path_share == pytest.approx(inside / sum(path.value for path in listed), abs=1e-9)
@@ -154,7 +156,7 @@ def test_a_circuit_can_be_written_out(tiny_model, shell, folder_of, tmp_path):
         ({"steps": 5}, "refine=True"),
         ({"refine": True, "steps": 10**9}, "Refining for .* fewer"),
         ({"holdout": 1}, "share from 0"),
-        ({"ablation": torch.ones(12)}, "not a known ablation"),
+        ({"ablation": torch.ones(12)}, "not a known ablation for a circuit"),
     ],
 )
 def test_bad_options_are_refused(tiny_model, options, message):

@@ -90,7 +90,7 @@ def test_the_changed_tokens_are_a_named_position(tiny_model):
     model, rows = tiny_model("gpt2"), pairs()
     family = "input@{} > ... > head:QK"
     result = model.run(rows, pairs=True, sums=[family.format("changed")])
-    alone = [float(model.expand(**row).sum(family.format("1..-1"))) for row in rows]
+    alone = [float(model.expand(**row).sum(family.format("0..-1"))) for row in rows]
     assert all(alone)
     assert result[family.format("changed")].value == pytest.approx(statistics.mean(alone), abs=1e-9)
 
@@ -138,7 +138,7 @@ def test_a_stored_run_of_pairs_reopens_and_is_refused_under_other_options(
     options = {"pairs": True, "by": "port", "metric": "prob", "output": tmp_path / f"out{suffix}"}
     first = model.run(rows, **options)
     assert_is_mean(first, [model.expand(**row, metric="prob") for row in rows], "port")
-    assert first.contrast == "".join(map(str, rows[0]["contrast"]))
+    assert first.contrast == " ".join(map(str, rows[0]["contrast"]))
     monkeypatch.setattr(runs, "_work", None)
     again = model.run(rows, **options)
     assert (again.to_dict(), str(again)) == (first.to_dict(), str(first))

@@ -150,7 +150,7 @@ def test_all_edges_patched_is_the_contrast_and_scores_add_up_to_the_difference(t
     model = tiny_model(name)
     loaded, graph = model._loaded, Graph(model._loaded.weights)
     batch = freeze(loaded, [Case(tuple(tiny.IDS), (), 3, (7,), (2,), contrast=tuple(OTHER))])
-    other = replacements.contrasts(loaded, batch.cases)
+    other = replacements.FromContrast(batch)
 
     def kept(edges):
         return float(batch.readout.measure(patching.kept(batch, graph, edges, other)))
@@ -247,7 +247,7 @@ def test_the_published_indirect_object_circuit_is_found(gpt2):
         ("L0H0@9", {}, "positions 0 to 3"),
         ("L0H0", {"contrast": [1, 2]}, "must line up"),
         ("L0H0", {"ablation": "contrast"}, "no contrast"),
-        ("L0H0 -> M1", {"each": True}, "cannot be swept"),
+        ("L0H0 > M1", {"each": True}, "cannot be swept"),
     ],
 )
 def test_bad_sites_are_refused(tiny_model, site, options, message):

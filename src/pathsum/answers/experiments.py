@@ -35,7 +35,7 @@ class AboutExperiment(AboutModel[AnyRow]):
             line=case.line, prompt="".join(case.tokens), target=target, versus=versus
         )
         self.skipped = skips_of(read.skipped)
-        self.ablation = experiment.ablation
+        self.ablation = experiment.ablation.kind
         self.total = float(totals.mean())
         self.notes += dominance(list(zip(experiment.lines, totals.tolist(), strict=True)), "target")
 
@@ -44,7 +44,20 @@ class SiteName(NamedTuple):
     """A site as it was written."""
 
     text: str
-    unit: Unit | None
+    unit: Unit | None = None
+    position: int | None = None
+
+    @classmethod
+    def of(cls, site: Site) -> "SiteName":
+        if (place := site.only_place) is None:
+            return cls(site.name)
+        where = place.where[-1] if place.where else None
+        single = isinstance(where, tuple) and len(where) == 2 and where[0] == where[1]
+        return cls(
+            site.name,
+            place.unit._replace(port=place.ports),
+            int(where[0]) if where and single else None,
+        )
 
     def __str__(self) -> str:
         return self.text
@@ -58,31 +71,48 @@ class PatchRow(Row):
     direct: float | None
     interval: list[float] | None
     changes: list[float]  # one for each prompt
+    generated: list[str] | None
+    _item: SiteName
 
 
 class Patches(AboutExperiment[PatchRow]):
     def __init__(
-        self, experiment: Experiment, read: Prompts, sites: Sequence[Site], *, ranked: bool
+        self,
+        experiment: Experiment,
+        read: Prompts,
+        sites: Sequence[Site],
+        generate: int,
+        *,
+        ranked: bool,
     ) -> None:
         totals, changes = experiment.patch(sites)
         # Prompts are run by length, and listed by line.
         order = sorted(range(len(totals)), key=experiment.lines.__getitem__)
+
+        def generated(site: Site | None) -> list[str] | None:
+            if not generate:
+                return None
+            found, vocabulary = experiment.generate(site, generate), experiment.model.vocabulary
+            return [vocabulary.text(found[n]) for n in order]
+
         rows = []
         for site, (direct, frozen, measured) in zip(sites, changes, strict=True):
             row = PatchRow(
-                SiteName(site.name, site.only_unit),
+                SiteName.of(site),
                 float(measured.mean()),
                 after=float((totals + measured).mean()),
                 frozen=float(frozen.mean()),
                 direct=None if math.isnan(direct[0]) else float(direct.mean()),
                 interval=interval_of(measured),
                 changes=measured[order].tolist(),
+                generated=generated(site),
             )
             rows.append(row)
         if ranked:
             rows.sort(key=lambda row: -abs(row.value))
         super().__init__(experiment, read, totals, rows)
         self.interval = interval_of(totals)
+        self.generated = generated(None)
         self.totals = [Total(line=experiment.lines[n], total=float(totals[n])) for n in order]
         for row in rows[:_ROWS_CHECKED] if ranked else rows:
             by_line = list(zip(sorted(experiment.lines), row.changes, strict=True))

@@ -27,18 +27,18 @@ class Answered(NamedTuple):
 
 
 def answer_each(
-    paths: PathSet, by: tuple[str, ...], sums: Sequence[str], top: int | None
+    paths: PathSet, matching: str | None, by: tuple[str, ...], sums: Sequence[str], top: int | None
 ) -> Iterator[Answered]:
     """A split, some sums and the largest paths. `rest` is that of the first of these."""
-    run = paths.run
+    run, matched = paths.run, paths.matching(matching)
     wholes = run.target.totals - run.target.constants
     tables: list[Rows] = [defaultdict(float) for _ in run.cases]
     # The error costs a pass, which would double a plain split's. There, one prompt a batch has it.
-    plain = by == ("head",) and not sums and not top
+    plain = by == ("head",) and not (sums or top or matching or run.target.attending)
     all_paths = wholes if plain else paths.sums
     rests: list[Tensor | None] = []
     if by:
-        rests.append(all_paths - _split(paths, by, tables))
+        rests.append(all_paths - _split(matched, by, tables))
     if sums:
         families = list(map(paths.matching, sums))
         for text, family in zip(sums, families, strict=True):
@@ -46,7 +46,7 @@ def answer_each(
                 rows[SUM, text] = value
         rests.append(None if by else rest_of(families))
     if top:
-        rests.append(all_paths - _largest(paths, top, tables))
+        rests.append(all_paths - _largest(matched, top, tables))
     errors: list[float | None] = (wholes - all_paths).tolist()
     if plain:
         errors = [float(wholes[0] - paths.only(0).sums), *[None] * len(errors[1:])]

@@ -80,7 +80,7 @@ class Result(Generic[AnyRow]):
         return _report("exports").data_frame(self)
 
     def figure(self, kind: str | None = None) -> Any:
-        """A matplotlib figure: flow, circuit, revisions, composition, loss, heads or bars."""
+        """A matplotlib figure: flow, circuit, revisions, composition, loss, positions, heads or bars."""
         return _report("figures").draw(self, kind)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pathsum.answers.about import position_of, target_words
+from pathsum.circuits.margins import Margin, MarginChange, strongest_source
 from pathsum.errors import PathsumError, check_count
 from pathsum.linearised.cases import Case, Where, position_index
+from pathsum.linearised.run import LinearRun
 from pathsum.linearised.units import Unit
 from pathsum.model.chat import Messages
 from pathsum.model.loading import Loaded
@@ -130,6 +133,17 @@ def position(case: Case, given: int | str) -> int:
             f"{quote(given)} is at positions {places}, but one is needed. Give its number."
         )
     return first
+
+
+def margin(run: LinearRun, name: str, to: int | str | None, source: int | str | None) -> Margin:
+    unit = head(run.model, name)
+    if unit.layer > run.target.layer:
+        raise PathsumError(f"{unit} comes after {target_words(run)}. Ask about an earlier head.")
+    to = position_of(run) if to is None else position(run.case, to)
+    if source is None:
+        source = strongest_source(run, unit, to)
+    kind = MarginChange if run.contrasted else Margin
+    return kind(run, unit, to, position(run.case, source))
 
 
 def plain(value: Any) -> Any:

@@ -18,7 +18,7 @@ from pathsum.answers.terms import Terms
 from pathsum.answers.view import MOST_RIBBONS, View
 from pathsum.api import arguments
 from pathsum.api.arguments import Prompt
-from pathsum.circuits.margins import Margin, MarginChange, strongest_source
+from pathsum.circuits.margins import Margin
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.model.forward import HOLDS, held_logits
 from pathsum.paths.anatomy import route
@@ -132,19 +132,19 @@ class Expansion:
         self._need_frozen(
             "`attention`", "`query` and `key` explain the change in a head's attention."
         )
-        return AttentionMargin(self._margin(head, to, source), top)
+        return AttentionMargin(arguments.margin(self._run, head, to, source), top)
 
     def query(
         self, head: str, *, to: int | str | None = None, source: int | str | None = None
     ) -> "Expansion":
         """The margin that `attention` explains, as a sum of the paths into the head's query."""
-        return self._side("Q", self._margin(head, to, source))
+        return self._side("Q", arguments.margin(self._run, head, to, source))
 
     def key(
         self, head: str, *, to: int | str | None = None, source: int | str | None = None
     ) -> "Expansion":
         """The margin that `attention` explains, as a sum of the paths into the head's keys."""
-        return self._side("K", self._margin(head, to, source))
+        return self._side("K", arguments.margin(self._run, head, to, source))
 
     def swap(self, old: int | str, new: int | str, *, top: int = 5) -> Swap:
         """Put the token `new` in place of `old`, a position or a token, both frozen and for real."""
@@ -195,19 +195,6 @@ class Expansion:
     def __repr__(self) -> str:
         words, position = target_words(self._run), position_of(self._run)
         return f"<pathsum.Expansion of {words} at {position}: {self.total:+.3f}>"
-
-    def _margin(self, name: str, to: int | str | None, source: int | str | None) -> Margin:
-        run = self._run
-        head = arguments.head(run.model, name)
-        if head.layer > run.target.layer:
-            raise PathsumError(
-                f"{head} comes after {target_words(run)}. Ask about an earlier head."
-            )
-        to = position_of(run) if to is None else arguments.position(run.case, to)
-        if source is None:
-            source = strongest_source(run, head, to)
-        kind = MarginChange if run.contrasted else Margin
-        return kind(run, head, to, arguments.position(run.case, source))
 
     def _side(self, port: str, margin: Margin) -> "Expansion":
         if self._run.case.metric != "logit":

@@ -2,31 +2,34 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pathsum.answers.means import no_prompts
+from pathsum.api.ablations import check_fits
 from pathsum.api.cases import case_of
 from pathsum.circuits.by_hand import written_circuit
 from pathsum.circuits.circuit_file import read_circuit
-from pathsum.circuits.experiment import Experiment, check_room
+from pathsum.circuits.experiment import Experiment, Spread, check_room, with_means
+from pathsum.circuits.generation import MOST_TOKENS
 from pathsum.circuits.gradients import own_contrasts
 from pathsum.circuits.graph import Graph
+from pathsum.circuits.replacements import Ablation, Spot
 from pathsum.circuits.sites import Site, one_by_one, site_of
 from pathsum.datasets.prompts import Prompts
 from pathsum.datasets.questions import Question
-from pathsum.errors import PathsumError
+from pathsum.errors import PathsumError, check_count
 from pathsum.linearised.cases import Case
+from pathsum.linearised.run import freeze
 from pathsum.model.loading import Loaded
 from pathsum.progress import track
 
 Keep = str | os.PathLike[str] | Iterable[str]
 
 
-def sites_of(model: Loaded, graph: Graph, texts: Sequence[str], *, each: bool) -> list[Site]:
+def sites_of(model: Loaded, graph: Graph, texts: Sequence[str]) -> list[Site]:
     sites = [site_of(str(text), graph, model.weights) for text in texts]
-    if each:
-        sites = [one for site in sites for one in one_by_one(site)]
-    if (texts and not sites) or not all(site.places for site in sites):
+    if not all(site.places for site in sites):
         raise PathsumError("This model has no heads to patch.")
     return sites
 
@@ -48,26 +51,77 @@ def _names_a_file(text: str) -> bool:
     return os.path.exists(text) or text.lower().endswith(".json") or os.sep in text
 
 
+def swept(sites: Sequence[Site], graph: Graph, cases: Sequence[Case]) -> list[Site]:
+    """In prompts of several lengths, positions count from the end, as far as the shortest goes."""
+    shortest, longest = (each(len(case.ids) for case in cases) for each in (min, max))
+    positions = range(shortest) if shortest == longest else range(-shortest, 0)
+    return [one for site in sites for one in one_by_one(site, graph, positions)]
+
+
+def patch_cases(
+    model: Loaded, read: Prompts, question: Question, sites: Sequence[Site], *, reverse: bool
+) -> list[Case]:
+    cases = _cases(model, read, question, sites)
+    if not reverse:
+        return cases
+    exchanged = []
+    for case in _with_contrasts(read, cases):
+        # The target stays the prompt's own prediction, and its positions are named as before.
+        target = (
+            case.target
+            if case.direction is not None
+            else case.target or freeze(model, [case]).readout.tokens[0]
+        )
+        ids = case.contrast or case.ids
+        tokens = tuple(map(model.vocabulary.label, ids))
+        exchanged.append(
+            replace(case, ids=ids, tokens=tokens, contrast=case.ids, target=target, written=case)
+        )
+    read.notes.append(
+        "Reversed: the contrast was run, with its replacements taken from the prompt."
+    )
+    return exchanged
+
+
+def check_generating(model: Loaded, cases: Sequence[Case], count: int) -> None:
+    check_count("generate", count, MOST_TOKENS, least=0)
+    for case in cases if count else ():
+        if case.position != len(case.ids) - 1:
+            raise PathsumError("Tokens are generated after the last position, so leave out `at=`.")
+        if len(case.ids) + count > model.weights.context:
+            raise PathsumError(
+                f"A prompt of {len(case.ids):,} tokens and {count} more is past the model's "
+                f"{model.weights.context:,}. Generate fewer."
+            )
+
+
 def patch_experiment(
     model: Loaded,
     graph: Graph,
     read: Prompts,
-    question: Question,
-    ablation: str | None,
+    cases: list[Case],
+    ablation: Ablation,
     sites: Sequence[Site],
+    spread: Spread | None,
 ) -> Experiment:
-    cases = _cases(model, read, question, sites)
     check_room(model, graph, cases, edges=any(s.edges or s.keep is not None for s in sites))
-    contrasted = any(case.contrast for case in cases)
-    return _experiment(
-        model, graph, read, cases, ablation or ("contrast" if contrasted else "zero")
-    )
+    spots = {spot for site in sites for place in site.replaced for spot in place.spots}
+    if any(site.keep is not None for site in sites):
+        spots |= _outputs(graph)
+    for spot in spots:
+        check_fits(model, ablation, spot)
+    return _experiment(model, graph, read, cases, ablation, spots, spread)
 
 
 def circuit_experiment(
-    model: Loaded, graph: Graph, read: Prompts, question: Question, ablation: str | None
+    model: Loaded,
+    graph: Graph,
+    read: Prompts,
+    question: Question,
+    ablation: str,
+    spread: Spread | None,
 ) -> Experiment:
-    cases, ablation = _cases(model, read, question, ()), ablation or "contrast"
+    cases = _cases(model, read, question, ())
     check_room(model, graph, cases, edges=True)
     if question.metric == "kl" and ablation != "contrast":
         raise PathsumError(
@@ -81,11 +135,14 @@ def circuit_experiment(
             "No contrast was given, so each was made by putting a random token in place of one that "
             "matters. A contrast of your own, changing only what you study, is sharper."
         )
-    return _experiment(model, graph, read, cases, ablation)
+    return _experiment(model, graph, read, cases, Ablation(ablation), _outputs(graph), spread)
 
 
 def _cases(model: Loaded, read: Prompts, question: Question, sites: Sequence[Site]) -> list[Case]:
-    cases, wheres = [], {where for site in sites for place in site.places for where in place.where}
+    cases, places = [], [place for site in sites for place in site.places]
+    wheres = {
+        where for place in places for where in (*place.where, place.ignores) if where is not None
+    }
     for row in read.questions:
         try:
             case = case_of(model, question.of(row))
@@ -102,14 +159,30 @@ def _cases(model: Loaded, read: Prompts, question: Question, sites: Sequence[Sit
 
 
 def _experiment(
-    model: Loaded, graph: Graph, read: Prompts, cases: list[Case], ablation: str
+    model: Loaded,
+    graph: Graph,
+    read: Prompts,
+    cases: list[Case],
+    ablation: Ablation,
+    spots: set[Spot],
+    spread: Spread | None,
 ) -> Experiment:
-    if ablation == "contrast":
-        lacking = [case.line for case in cases if case.contrast is None]
-        if len(lacking) == len(cases):
-            raise PathsumError(
-                "There is no contrast to patch from. Give `contrast=`, or a column of them."
-            )
-        read.skipped += [(line, "It has no contrast, and other rows do.") for line in lacking]
-        cases = [case for case in cases if case.contrast is not None]
-    return Experiment(model, graph, cases, ablation)
+    if ablation.kind == "contrast":
+        cases = _with_contrasts(read, cases)
+    elif ablation.kind == "mean":
+        ablation = with_means(model, cases, spots)
+    return Experiment(model, graph, cases, ablation, spread)
+
+
+def _with_contrasts(read: Prompts, cases: list[Case]) -> list[Case]:
+    lacking = [case.line for case in cases if case.contrast is None]
+    if len(lacking) == len(cases):
+        raise PathsumError(
+            "There is no contrast to patch from. Give `contrast=`, or a column of them."
+        )
+    read.skipped += [(line, "It has no contrast, and other rows do.") for line in lacking]
+    return [case for case in cases if case.contrast is not None]
+
+
+def _outputs(graph: Graph) -> set[Spot]:
+    return {Spot(unit.sublayer) for unit in graph.senders}

@@ -5,13 +5,26 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from pathsum.answers.circuits import FoundCircuit
 from pathsum.answers.experiments import Patches
 from pathsum.answers.means import Means
-from pathsum.api import arguments, runs
+from pathsum.api import arguments, runs, workers
+from pathsum.api.ablations import ablation_of
 from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
 from pathsum.api.cases import Many, read_many
-from pathsum.api.experiments import Keep, circuit_experiment, kept_site, patch_experiment, sites_of
+from pathsum.api.experiments import (
+    Keep,
+    check_generating,
+    circuit_experiment,
+    kept_site,
+    patch_cases,
+    patch_experiment,
+    sites_of,
+    swept,
+)
 from pathsum.circuits.circuit_file import write_circuit
 from pathsum.circuits.graph import Graph
 from pathsum.circuits.refining import STEPS, check_cost
@@ -46,9 +59,15 @@ class ManyPrompts:
         target: TargetLike | None = None,
         versus: Tokens | None = None,
         contrast: Prompt | None = None,
-        ablation: str | None = None,
+        ablation: str | Tensor | None = None,
+        vector: Tensor | np.ndarray | None = None,
+        scale: float | None = None,
+        seed: int | None = None,
+        reverse: bool = False,
         each: bool = False,
         keep: Keep | None = None,
+        generate: int = 0,
+        client: Any = None,
         at: int | str = -1,
         mlp: str = "carry",
         raw: bool = False,
@@ -59,12 +78,20 @@ class ManyPrompts:
         """Intervene on the real model, and on the frozen one. Each row's value is the measured change.
 
         Args:
-            sites: One experiment each: units ("L9H9@-1"), edges ("L8H6 -> L9H9:Q") or a path
-                ("input@2 > L9H9@14"). With none, and no `keep`, every head is tried in turn.
+            sites: One experiment each: units ("L9H9@-1", "L9H9:Q", "R5@7"), blocked attention
+                ("head@-1 ignores @2"), edges ("L8H6 -> L9H9:Q") or a path ("input@2 > L9H9@14"). With
+                none, and no `keep`, every head is tried in turn.
             contrast: A prompt of the same length to take replacements from.
-            ablation: "zero", "mean" or "contrast". The default is contrast if there is one, else zero.
-            each: Try the units of each site one at a time.
+            ablation: "zero", "mean", "contrast" or "noise"; or "set", "add" or "remove" a `vector`. A
+                tensor is a vector to set. The default is contrast if there is one, else zero.
+            vector: As wide as the site: the stream's width, or a head's.
+            scale: Multiplies the vector or the share removed. For noise, its standard deviation.
+            seed: For noise.
+            reverse: Run the contrast, with replacements from the prompt.
+            each: Try the units and edges of each site one at a time, and after "@*" each position.
             keep: A circuit, as in `circuit`. Every edge outside it is replaced.
+            generate: Also continue each prompt greedily by this many tokens, with and without each site.
+            client: A Dask client, or a scheduler's address, to run the batches on.
             mlp: In view carry, a change along a path also passes through the MLPs on its way.
             metric: What is measured: the target's "logit", "logprob" or "prob", the "kl" divergence
                 from the untouched model, or a function of one prompt's logits at the position read.
@@ -83,14 +110,20 @@ class ManyPrompts:
             chat=chat,
             metric=metric,
         )
-        graph = Graph(self._loaded.weights)
-        parsed = sites_of(self._loaded, graph, sites, each=each)
-        read = read_many(prompts, chat=chat)
+        model, graph = self._loaded, Graph(self._loaded.weights)
+        parsed, read = sites_of(model, graph, sites), read_many(prompts, chat=chat)
+        cases = patch_cases(model, read, question, parsed, reverse=reverse)
+        check_generating(model, cases, generate)
+        if each:
+            parsed = swept(parsed, graph, cases)
         if keep is not None:
-            parsed.append(kept_site(self._loaded, graph, keep, read.notes))
-        _check_ablation(ablation)
-        experiment = patch_experiment(self._loaded, graph, read, question, ablation, parsed)
-        return Patches(experiment, read, parsed, ranked=each)
+            parsed.append(kept_site(model, graph, keep, read.notes))
+        default = "contrast" if any(case.contrast for case in cases) else "zero"
+        chosen = ablation_of(default if ablation is None else ablation, vector, scale, seed)
+        with workers.spreading(model, client) as spread:
+            experiment = patch_experiment(model, graph, read, cases, chosen, parsed, spread)
+            experiment.check_time(parsed, generate)
+            return Patches(experiment, read, parsed, generate, ranked=each)
 
     def circuit(
         self,
@@ -107,6 +140,7 @@ class ManyPrompts:
         refine: bool = False,
         steps: int | None = None,
         holdout: float | None = None,
+        client: Any = None,
         at: int | str = -1,
         raw: bool = False,
         bos: bool = True,
@@ -128,6 +162,7 @@ class ManyPrompts:
             steps: The budget for that, in steps of four prompts. The default is 200.
             holdout: The share of the prompts that only judge the circuit. The default is a third, if
                 there are 24 or more.
+            client: As in `patch`. Refining runs here.
             metric: As in `patch`.
         """
         if sum(option is not None for option in (edges, faithfulness, keep)) > 1:
@@ -146,7 +181,8 @@ class ManyPrompts:
         arguments.check_top(steps, "steps")
         if holdout is not None and not (isinstance(holdout, int | float) and 0 <= holdout < 1):
             raise PathsumError(f"holdout is {holdout}, but it must be a share from 0 up to 1.")
-        _check_ablation(ablation)
+        ablation = "contrast" if ablation is None else ablation
+        check_choice("ablation for a circuit", ablation, ABLATIONS)
         file = None if output is None else check_output(output, ".json")
         question = Question(
             None, target, versus, contrast, at=at, raw=raw, bos=bos, chat=chat, metric=metric
@@ -154,13 +190,14 @@ class ManyPrompts:
         weights, graph = self._loaded.weights, Graph(self._loaded.weights)
         read = read_many(prompts, chat=chat)
         given = None if keep is None else kept_site(self._loaded, graph, keep, read.notes).keep
-        experiment = circuit_experiment(self._loaded, graph, read, question, ablation)
         wanted = Wanted(given, edges, faithfulness, (steps or STEPS) if refine else 0, holdout)
-        check_cost(experiment, wanted.refine_steps)
-        found = find_circuit(experiment, wanted)
-        if file:
-            write_circuit(file, weights, graph, found.judged.keep, found.scores.sum(0))
-        return FoundCircuit(experiment, read, found)
+        with workers.spreading(self._loaded, client) as spread:
+            experiment = circuit_experiment(self._loaded, graph, read, question, ablation, spread)
+            check_cost(experiment, wanted.refine_steps)
+            found = find_circuit(experiment, wanted)
+            if file:
+                write_circuit(file, weights, graph, found.judged.keep, found.scores.sum(0))
+            return FoundCircuit(experiment, read, found)
 
     def run(
         self,
@@ -183,6 +220,10 @@ class ManyPrompts:
         contrast: Prompt | None = None,
         blank: Blank | None = None,
         metric: str = "logit",
+        matching: str | None = None,
+        query: str | None = None,
+        key: str | None = None,
+        source: int | str | None = None,
     ) -> Means:
         """Means over many prompts. Here a lone text is a file's name. The default is a split by head.
 
@@ -197,11 +238,15 @@ class ManyPrompts:
             contrast: The same, with this contrast for each prompt that has none.
             blank: Or else expand each prompt against itself with this blanked, as in `expand`.
             metric: With any of those three, "logit", "logprob", "prob" or "kl".
+            matching: Keep the split and the largest paths to this pattern.
+            query: Explain this head's attention instead, by the paths into its query.
+            key: Or by the paths into its keys.
+            source: What that head looks at, such as "@target". The default is each prompt's strongest.
         """
         sums, revisions = (
             (x,) if isinstance(x, str) else tuple(dict.fromkeys(x)) for x in (sums, revisions)
         )
-        for pattern in sums:
+        for pattern in sums if matching is None else (*sums, matching):
             parse(pattern)
         if top is not None:
             check_count("top", top, MOST_PATHS)
@@ -229,7 +274,14 @@ class ManyPrompts:
             metric=metric,
         )
         read = read_many(Path(prompts) if isinstance(prompts, str) else prompts, chat=chat)
-        job = runs.Job(question, keys, sums, top, pairs)
+        if (query and key) or (source is not None and not (query or key)):
+            raise PathsumError("Give one of `query=` and `key=`. A source goes with either.")
+        if (query or key) and metric != "logit":
+            raise PathsumError("A head's attention has no metric. Leave out `metric=`.")
+        query, key = (h and str(arguments.head(self._loaded, h)) for h in (query, key))
+        job = runs.Job(
+            question, keys, sums, top, pairs, matching, query, key, arguments.plain(source)
+        )
         return runs.run(self._loaded, read, job, revisions, _path(output), client)
 
 
@@ -238,11 +290,6 @@ def _in_ids(model: Loaded, side: Any) -> Any:
     if side is None or arguments.is_direction(side):
         return side
     return arguments.weighted(model, side) or arguments.token_ids(model, side)[0]
-
-
-def _check_ablation(ablation: object) -> None:
-    if ablation is not None:
-        check_choice("ablation", ablation, ABLATIONS)
 
 
 def _path(file: File | None) -> Path | None:

@@ -1,15 +1,14 @@
 """The same questions over a file of prompts: in this process or on a cluster, and resumably."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from pathsum.answers.about import target_words
 from pathsum.answers.means import Means, Revisions, Tally, no_prompts, sides_of
 from pathsum.answers.outcomes import answer_each
-from pathsum.api import arguments
+from pathsum.api import arguments, workers
 from pathsum.api.cases import case_of, linear_run
 from pathsum.api.contrasts import NO_FUNCTIONS, check_contrast
 from pathsum.datasets import cluster
@@ -18,14 +17,13 @@ from pathsum.datasets.questions import Question
 from pathsum.datasets.store import SKIPPED, Outcome, Store
 from pathsum.errors import PathsumError
 from pathsum.linearised.cases import Case, batches
-from pathsum.model import loading
+from pathsum.linearised.run import LinearRun
 from pathsum.model.loading import Loaded
 from pathsum.paths.sets import PathSet
 from pathsum.progress import track
 
 CHUNK = 64
 _ROWS = 1024
-_LOADING = threading.Lock()
 _STORED_OPTIONS = ("target", "versus", "contrast", "at", "mlp", "raw", "bos", "chat")
 
 
@@ -38,19 +36,30 @@ class Job:
     sums: tuple[str, ...]
     top: int | None
     pairs: bool
+    matching: str | None
+    query: str | None
+    key: str | None
+    source: int | str | None
     rows: Sequence[Question] = ()
     model: tuple[str, str | None, str, str] = ("", None, "", "")  # name, revision, device, dtype
 
     @property
     def options(self) -> dict[str, Any]:
         asked = {key: arguments.plain(getattr(self.question, key)) for key in _STORED_OPTIONS}
-        # A run of single prompts is stored without these, so that those already stored still match.
+        # A run that uses none of these is stored without them, so that those already stored still match.
         if self.contrasted:
             asked |= {
                 "pairs": self.pairs,
                 "blank": self.question.blank,
                 "metric": self.question.metric,
             }
+        more = {
+            "matching": self.matching,
+            "query": self.query,
+            "key": self.key,
+            "source": self.source,
+        }
+        asked |= {option: value for option, value in more.items() if value is not None}
         return asked | {"by": self.by, "sums": self.sums, "top": self.top}
 
     @property
@@ -146,15 +155,9 @@ def _outcomes(
             yield from outcomes
 
 
-@lru_cache(maxsize=1)
-def _load(name: str, revision: str | None, device: str, dtype: str) -> Loaded:
-    return loading.load(name, revision, device, dtype)
-
-
 def _work(job: Job, model: Loaded | None = None) -> list[Outcome]:
     if model is None or model.origin not in (None, job.model):
-        with _LOADING:  # A worker's threads share one copy.
-            model = _load(*job.model)
+        model = workers.loaded(job.model)
     blank = Outcome(job.model[1] or "", model.revision or "", 0, "", "", "", None, None, None, [])
     outcomes, cases = [], []
     for row in job.rows:
@@ -162,7 +165,9 @@ def _work(job: Job, model: Loaded | None = None) -> list[Outcome]:
             cases.append(job.case(model, row))
         except PathsumError as error:
             outcomes.append(_skipped(blank, row.line, str(error)))
-    for batch in batches(cases, _ROWS // 2 if job.contrasted else _ROWS):
+    # Each prompt has a margin of its own.
+    rows = 1 if job.query or job.key else _ROWS // 2 if job.contrasted else _ROWS
+    for batch in batches(cases, rows):
         outcomes += _answer(model, job, batch, blank)
     return outcomes
 
@@ -170,8 +175,8 @@ def _work(job: Job, model: Loaded | None = None) -> list[Outcome]:
 def _answer(model: Loaded, job: Job, cases: Sequence[Case], blank: Outcome) -> list[Outcome]:
     """A batch that is refused, for one prompt's fault or for its size, is tried again in halves."""
     try:
-        paths = PathSet(linear_run(model, cases))
-        answers = list(answer_each(paths, job.by, job.sums, job.top))
+        paths = PathSet(_aimed(linear_run(model, cases), job))
+        answers = list(answer_each(paths, job.matching, job.by, job.sums, job.top))
     except PathsumError as refusal:
         if len(cases) == 1:
             return [_skipped(blank, cases[0].line, str(refusal))]
@@ -184,9 +189,18 @@ def _answer(model: Loaded, job: Job, cases: Sequence[Case], blank: Outcome) -> l
     for n, (case, answer) in enumerate(zip(cases, answers, strict=True)):
         text = prompts[case.line] if isinstance(prompts[case.line], str) else "".join(case.tokens)
         sides = sides_of(model, case, run.readout.tokens[n])
+        if run.target.attending:
+            sides = target_words(run), ""
         values = float(run.target.totals[n]), float(run.target.constants[n])
         outcomes.append(Outcome(*blank[:2], case.line, text, *sides, *values, *answer))
     return outcomes
+
+
+def _aimed(run: LinearRun, job: Job) -> LinearRun:
+    if not (head := job.query or job.key):
+        return run
+    margin = arguments.margin(run, head, None, job.source)
+    return run.aimed_at(margin.target("Q" if job.query else "K"))
 
 
 def _skipped(like: Outcome, line: int, cause: str) -> Outcome:

@@ -19,7 +19,7 @@ def written_circuit(
     """The edges that are named, and all those among the units that are named. Then any note."""
     sites = [site_of(text, graph, weights) for text in texts]
     for site in sites:
-        if site.path or any(place.where for place in site.places):
+        if site.path or any(place.where or not place.is_output for place in site.places):
             raise PathsumError(
                 f"{site.name[:80]} cannot be part of a circuit, whose edges are in or out at all "
                 "positions. Give heads and MLPs (L9H9, M0), or edges (L8H6 -> L9H9:Q), with no @."

@@ -1,30 +1,33 @@
 """Interventions on any number of prompts, a batch at a time, in flat memory."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.budget import Cost
-from pathsum.circuits import edges, patching, replacements
+from pathsum.circuits import edges, patching
+from pathsum.circuits.generation import generate
 from pathsum.circuits.gradients import estimated_scores
 from pathsum.circuits.graph import Graph
-from pathsum.circuits.replacements import Replacement
+from pathsum.circuits.replacements import Ablation, Replacement, Spot, Zeros, means_of
 from pathsum.circuits.sites import Site
 from pathsum.linearised.cases import Case, batches
 from pathsum.linearised.metrics import uncapped_target
 from pathsum.linearised.run import LinearRun, contrast, freeze
-from pathsum.model.forward import HOLDS
+from pathsum.model.forward import HOLDS, record
 from pathsum.model.loading import Loaded
 from pathsum.progress import announce, track
 from pathsum.text import plural
 
 # Edges keep a vector for every sender and receiver at each position, so their batches are small.
 _ROWS = 256
+
+Done = TypeVar("Done")
 
 
 class Measured(NamedTuple):
@@ -43,23 +46,59 @@ def check_room(model: Loaded, graph: Graph, cases: Sequence[Case], *, edges: boo
     cost.check(f"This experiment on {longest:,} tokens", "Use shorter prompts.")
 
 
+class Batch:
+    """Some prompts of one length, whose runs are made when they are first needed."""
+
+    def __init__(self, model: Loaded, cases: Sequence[Case], ablation: Ablation) -> None:
+        self.model, self.cases, self.ablation = model, cases, ablation
+        self.graph = Graph(model.weights)
+
+    @cached_property
+    def run(self) -> LinearRun:
+        return freeze(self.model, self.cases)
+
+    @cached_property
+    def replacement(self) -> Replacement:
+        return self.ablation.on(self.run)
+
+    def contrast(self) -> LinearRun:
+        run = contrast(self.model, [replace(case, view="step") for case in self.cases])
+        if run.case.metric != "logit":
+            return run
+        # Experiments measure a logit before any softcap, as a frozen run does.
+        return run.aimed_at(uncapped_target(run.rules, run.readout))
+
+
+# Does some work on each batch of cases elsewhere, and gives the results in order.
+Spread = Callable[[Callable[[Batch], Any], Ablation, list[Sequence[Case]]], Iterator[Any]]
+
+
 class Experiment:
-    def __init__(self, model: Loaded, graph: Graph, cases: Sequence[Case], ablation: str) -> None:
+    """The work that it hands out must not refer to it, as that may be sent to another process."""
+
+    def __init__(
+        self,
+        model: Loaded,
+        graph: Graph,
+        cases: Sequence[Case],
+        ablation: Ablation,
+        spread: Spread | None = None,
+    ) -> None:
         self.model, self.graph, self.cases, self.ablation = model, graph, cases, ablation
-        self._batches = list(batches(cases, _ROWS))
+        self._spread, self._batches = spread, list(batches(cases, _ROWS))
         self.lines = [case.line for batch in self._batches for case in batch]  # in the order run
         # One batch is kept from pass to pass. More than one would make memory grow with the file.
-        self._held: list[tuple[LinearRun, Replacement]] = []
+        self._held = Batch(model, cases, ablation) if len(self._batches) == 1 else None
 
     @property
     def exact(self) -> bool:
         """Whether its edges can be scored as sums of paths."""
-        return self.ablation == "contrast" and not callable(self.cases[0].metric)
+        return self.ablation.kind == "contrast" and not callable(self.cases[0].metric)
 
     @property
     def first_target(self) -> tuple[int, ...]:
         if self._held:
-            return self._held[0][0].readout.tokens[0]
+            return self._held.run.readout.tokens[0]
         return self.cases[0].target or freeze(self.model, self.cases[:1]).readout.tokens[0]
 
     def part(self, lines: Collection[int]) -> "Experiment":
@@ -67,67 +106,84 @@ class Experiment:
         if set(self.lines) <= set(lines):
             return self
         cases = [case for case in self.cases if case.line in lines]
-        part = Experiment(self.model, self.graph, cases, self.ablation)
-        part.replacer = self.replacer
-        return part
+        return Experiment(self.model, self.graph, cases, self.ablation, self._spread)
 
     def patch(
         self, sites: Sequence[Site]
     ) -> tuple[Float[Tensor, "prompt"], Float[Tensor, "site kind prompt"]]:
         """The targets, and each site's effects."""
-        self._check_time(sites)
-        totals, changes = [], []
-        for run, replacement in self._runs("Patching prompts"):
-            changes.append(patching.effects(run, self.graph, sites, replacement))
-            totals.append(patching.targets(run))
+
+        def work(batch: Batch) -> tuple[Tensor, Tensor]:
+            effects = patching.effects(batch.run, batch.graph, sites, batch.replacement)
+            return patching.targets(batch.run), effects
+
+        totals, changes = zip(*self._each("Patching prompts", work), strict=True)
         return torch.cat(totals), torch.cat(changes, -1)
+
+    def generate(self, site: Site | None, count: int) -> list[tuple[int, ...]]:
+        def work(batch: Batch) -> list[tuple[int, ...]]:
+            return generate(batch.run, batch.graph, batch.ablation, site, count)
+
+        return [tokens for some in self._each("Generating", work) for tokens in some]
 
     def scores(self) -> Float[Tensor, "back receiver sender"]:
         """Each edge's mean score, with positions counted back from the end of each prompt."""
-        graph, weights = self.graph, self.model.weights
-        longest = max(len(case.ids) for case in self.cases)
-        total = graph.edges.new_zeros(longest, *graph.edges.shape, dtype=weights.dtype)
-        if self.exact:
-            each = (edges.edge_scores(run, graph) for run in self._contrasts("Scoring edges"))
-        else:
-            each = (
-                estimated_scores(run, graph, other) for run, other in self._runs("Scoring edges")
-            )
-        for scores in each:
-            total[: len(scores)] += scores.flip(0)
+        exact, longest = self.exact, max(len(case.ids) for case in self.cases)
+
+        def work(batch: Batch) -> Tensor:
+            if exact:
+                return edges.edge_scores(batch.contrast(), batch.graph)
+            return estimated_scores(batch.run, batch.graph, batch.replacement)
+
+        shape, dtype = self.graph.edges.shape, self.model.weights.dtype
+        total = self.graph.edges.new_zeros(longest, *shape, dtype=dtype)
+        for scores in self._each("Scoring edges", work):
+            total[: len(scores)] += scores.flip(0).to(total.device)
         return total / len(self.cases)
 
     def measure(self, circuits: Sequence[Tensor]) -> tuple[Float[Tensor, "prompt"], list[Measured]]:
         """The whole model's targets, and what each circuit makes of them."""
-        totals, found = [], []
-        for run, replacement in self._runs("Measuring circuits"):
-            totals.append(patching.targets(run))
-            streams = (patching.kept(run, self.graph, keep, replacement) for keep in circuits)
-            pairs = [(patching.targets(run, x), patching.divergence(run, x)) for x in streams]
-            found.append(torch.stack([torch.stack(pair) for pair in pairs]))
+
+        def work(batch: Batch) -> tuple[Tensor, Tensor]:
+            run, found = batch.run, []
+            for keep in circuits:
+                normed = patching.kept(run, batch.graph, keep, batch.replacement)
+                found.append(
+                    torch.stack([patching.targets(run, normed), patching.divergence(run, normed)])
+                )
+            return patching.targets(run), torch.stack(found)
+
+        totals, found = zip(*self._each("Measuring circuits", work), strict=True)
         return torch.cat(totals), [Measured(*each) for each in torch.cat(found, -1)]
 
     def frozen_sum(self, keep: Tensor) -> float:
         """The mean of the constant and the frozen paths whose every edge is kept."""
-        total = 0.0
-        for run, _ in self._runs("Summing frozen paths"):
-            normed = patching.kept(run, self.graph, keep, replacements.zeros(run), HOLDS)
-            total += float(patching.targets(run, normed).sum())
-        return total / len(self.cases)
+
+        def work(batch: Batch) -> float:
+            normed = patching.kept(batch.run, batch.graph, keep, Zeros(batch.run), HOLDS)
+            return float(patching.targets(batch.run, normed).sum())
+
+        return sum(self._each("Summing frozen paths", work)) / len(self.cases)
 
     def contrast_share(self, keep: Tensor) -> float:
         """The share of the difference from the contrast that is on paths whose every edge is kept."""
-        within = whole = 0.0
-        for run in self._contrasts("Summing paths"):
-            within += float(edges.sum_within(run, self.graph, keep))
-            whole += float(run.target.totals.sum())
-        return within / whole
 
-    def _check_time(self, sites: Sequence[Site]) -> None:
+        def work(batch: Batch) -> tuple[float, float]:
+            run = batch.contrast()
+            within = edges.sum_within(run, batch.graph, keep.to(run.device))
+            return float(within), float(run.target.totals.sum())
+
+        within, whole = zip(*self._each("Summing paths", work), strict=True)
+        return sum(within) / sum(whole)
+
+    def check_time(self, sites: Sequence[Site], generated: int) -> None:
         """Each site runs its later layers twice. A file may take long, but no one prompt of it."""
         weights, lengths = self.model.weights, [len(case.ids) for case in self.cases]
         layers = sum(len(weights.blocks) - max(site.first_layer, 0) for site in sites)
-        row = 4 * layers * weights.layer_size
+        # Each token that is generated takes the two plain runs and the patched one.
+        row = (
+            2 * (2 * layers + 3 * generated * len(sites) * len(weights.blocks)) * weights.layer_size
+        )
 
         def cost(rows: int) -> Cost:
             return Cost(rows * row, 0, weights.device)
@@ -138,33 +194,20 @@ class Experiment:
         )
         announce(f"{job} in {plural(len(lengths), 'prompt')}", cost(sum(lengths)).seconds)
 
-    def _contrasts(self, job: str) -> Iterator[LinearRun]:
-        for cases in track(self._batches, job):
-            run = contrast(self.model, [replace(case, view="step") for case in cases])
-            # Experiments measure a logit before any softcap, as a frozen run does.
-            if run.case.metric == "logit":
-                run = run.aimed_at(uncapped_target(run.rules, run.readout))
-            yield run
-
-    def _runs(self, job: str) -> Iterator[tuple[LinearRun, Replacement]]:
+    def _each(self, job: str, work: Callable[[Batch], Done]) -> Iterator[Done]:
         if self._held:
-            yield from self._held
-            return
-        replacer = self.replacer
-        for cases in track(self._batches, job):
-            run = freeze(self.model, cases)
-            replacement = replacer(run)
-            if len(self._batches) == 1:
-                self._held = [(run, replacement)]
-            yield run, replacement
+            return iter([work(self._held)])
+        if self._spread:
+            done = self._spread(work, self.ablation, self._batches)
+        else:
+            done = (work(Batch(self.model, cases, self.ablation)) for cases in self._batches)
+        return track(done, job, len(self._batches))
 
-    @cached_property
-    def replacer(self) -> Callable[[LinearRun], Replacement]:
-        if self.ablation == "mean":
-            batches = track(self._batches, "Taking means")
-            return replacements.Means(
-                replacements.contrasts(self.model, cases) for cases in batches
-            )
-        if self.ablation == "zero":
-            return replacements.zeros
-        return lambda run: replacements.contrasts(self.model, run.cases)
+
+def with_means(model: Loaded, cases: Sequence[Case], spots: Iterable[Spot]) -> Ablation:
+    """Means are those of the contrasts, for prompts that have them."""
+    each = track(list(batches(cases, _ROWS)), "Taking means")
+    ids = ([case.contrast or case.ids for case in some] for some in each)
+    return Ablation(
+        "mean", means=means_of((record(model.weights, model.embed(i)) for i in ids), spots)
+    )

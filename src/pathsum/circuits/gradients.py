@@ -14,11 +14,11 @@ from torch import Tensor
 
 from pathsum.circuits.graph import Graph
 from pathsum.circuits.patching import rerun, targets
-from pathsum.circuits.replacements import Replacement, written_in
+from pathsum.circuits.replacements import Replacement, Written
 from pathsum.errors import PathsumError
 from pathsum.linearised.cases import Case, batches
 from pathsum.linearised.run import LinearRun, freeze
-from pathsum.model.forward import EMBEDDING, Hooks, Sublayer
+from pathsum.model.forward import EMBEDDING, UNEMBEDDING, Hooks, Sublayer
 from pathsum.model.loading import Loaded
 
 STEPS = (1 / 6, 1 / 2, 5 / 6)
@@ -39,7 +39,7 @@ class _Differentiable(Hooks):
         self.zeros[sublayer] = zeros.requires_grad_()
         return stream + zeros
 
-    def write(self, sublayer: Sublayer, inner: Tensor) -> Tensor:
+    def write(self, sublayer: Sublayer, inner: Tensor, part: str = "") -> Tensor:
         return self.start if sublayer == EMBEDDING else inner
 
 
@@ -47,13 +47,14 @@ def estimated_scores(
     run: LinearRun, graph: Graph, replacement: Replacement, steps: Sequence[float] = STEPS
 ) -> Float[Tensor, "pos receiver sender"]:
     """What each edge adds to the target at each position, summed over the batch."""
-    clean = written_in(run.trace)
-    starts = [torch.lerp(clean[EMBEDDING].inner, replacement[EMBEDDING].inner, s) for s in steps]
+    clean = {s: Written.at(run.trace, s) for s in graph.groups if s != UNEMBEDDING}
+    other = {sublayer: replacement.written(sublayer, now) for sublayer, now in clean.items()}
+    starts = [torch.lerp(clean[EMBEDDING].inner, other[EMBEDDING].inner, step) for step in steps]
     gradients = _gradients(run, graph, starts[0])
     for start in starts[1:]:
         for sublayer, more in _gradients(run, graph, start).items():
             gradients[sublayer] += more
-    differences = torch.cat([clean[s].outputs() - replacement[s].outputs() for s in clean], -2)
+    differences = torch.cat([clean[s].outputs() - other[s].outputs() for s in clean], -2)
     scores = differences.new_zeros(run.length, *graph.edges.shape)
     for sublayer, covectors in gradients.items():
         receivers, _, visible = graph.groups[sublayer]

@@ -62,7 +62,7 @@ def refine(
     some = islice(_endless(experiment.cases, choose), steps)
     for step, cases in enumerate(track(some, "Refining", steps)):
         run = freeze(experiment.model, cases)
-        replacement = experiment.replacer(run)
+        replacement = experiment.ablation.on(run)
         steepness = _FIRST_STEEPNESS * (_LAST_STEEPNESS / _FIRST_STEEPNESS) ** (step / steps)
         wanted = min(size * _SIZE_SPREAD ** choose.uniform(-1, 1), len(numbers) - 0.5)
         with torch.enable_grad():

@@ -1,27 +1,39 @@
-"""What each sublayer wrote in a run, and what may take its place."""
+"""What takes the place of whatever an experiment removes."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.linearised.cases import Case
 from pathsum.linearised.run import LinearRun
 from pathsum.model.attention import Attention, AttentionTrace
 from pathsum.model.forward import EMBEDDING, Sublayer, SublayerTrace, Trace, record
 from pathsum.model.linear import FrozenNorm
-from pathsum.model.loading import Loaded
 
 ABLATIONS = ("zero", "mean", "contrast")
+WITH_A_VECTOR = ("set", "add", "remove")
+NOISE = "noise"
+
+Activation = Float[Tensor, "*batch pos unit n"]
+
+
+class Spot(NamedTuple):
+    """Where a hook can write: a sublayer's output, or a part of its heads."""
+
+    sublayer: Sublayer
+    part: str = ""
 
 
 @dataclass(frozen=True)
 class Written:
     """What a sublayer's units wrote, and how that reaches the stream."""
 
-    inner: Float[Tensor, "*batch pos unit r"]
+    inner: Activation
     attention: Attention | None = None
     out_norm: FrozenNorm | None = None
 
@@ -31,6 +43,13 @@ class Written:
             return cls(trace.mixed, trace.weights, trace.out_norm)
         return cls(trace.output.unsqueeze(-2))
 
+    @classmethod
+    def at(cls, trace: Trace, sublayer: Sublayer) -> "Written":
+        if sublayer == EMBEDDING:
+            return cls.by(trace.start)
+        layer = sublayer.layer
+        return cls.by(trace.attention[layer] if sublayer.kind == "head" else trace.mlps[layer])
+
     def outputs(self) -> Float[Tensor, "*batch pos unit d"]:
         if self.attention is None or self.out_norm is None:
             return self.inner
@@ -39,53 +58,127 @@ class Written:
         return self.out_norm.forward(outputs).movedim(0, -2)
 
 
-Replacement = dict[Sublayer, Written]
+def activation(trace: Trace, spot: Spot) -> Activation:
+    (kind, layer), part = spot
+    if kind == "stream":
+        return trace.stream(layer).unsqueeze(-2)
+    if part in ("", "O"):
+        return Written.at(trace, spot.sublayer).inner
+    heads = trace.attention[layer]
+    if part == "V":
+        return heads.values
+    if part == "K":
+        return heads.weights.whole_keys(heads.keys.transpose(-3, -2))
+    return (heads.pattern if part == "A" else heads.queries).transpose(-3, -2)
 
 
-def written_in(trace: Trace) -> Replacement:
-    """In the order that the model runs."""
-    written = {EMBEDDING: Written.by(trace.start)}
-    for layer, heads in enumerate(trace.attention):
-        written[Sublayer("head", layer)] = Written.by(heads)
-        if layer in trace.mlps:
-            written[Sublayer("mlp", layer)] = Written.by(trace.mlps[layer])
-    return written
+class Replacement(ABC):
+    """For one batch. Some replacements depend on what is there `now`, in the patched run."""
+
+    def __init__(self, run: LinearRun) -> None:
+        self.run = run
+
+    @abstractmethod
+    def value(self, spot: Spot, now: Activation) -> Activation: ...
+
+    def written(self, sublayer: Sublayer, now: Written) -> Written:
+        """For an edge, which carries a replacement beside the real output."""
+        clean = Written.at(self.run.trace, sublayer)
+        return replace(clean, inner=self.value(Spot(sublayer), now.inner).expand_as(now.inner))
 
 
-def zeros(run: LinearRun) -> Replacement:
-    """A zeroed head still passes its value bias on, as that is a bias and not the head's."""
-    found = {}
-    for sublayer, written in written_in(run.trace).items():
-        inner, attention = torch.zeros_like(written.inner), written.attention
-        if attention and attention.value_bias is not None:
-            inner += attention.by_head(attention.value_bias)
-        found[sublayer] = replace(written, inner=inner)
-    return found
+class Zeros(Replacement):
+    """A zeroed head still passes its value bias on, unless it is named whole, as :O."""
+
+    def value(self, spot: Spot, now: Activation) -> Activation:
+        if spot.sublayer.kind == "head" and not spot.part:
+            attention = self.run.model.weights.blocks[spot.sublayer.layer].attention
+            if attention.value_bias is not None:
+                return attention.by_head(attention.value_bias)
+        return now.new_zeros(())
 
 
-def contrasts(model: Loaded, cases: Sequence[Case]) -> Replacement:
-    weights, ids = model.weights, [case.contrast or case.ids for case in cases]
-    return written_in(record(weights, weights.embed_tokens(ids)))
+class FromContrast(Replacement):
+    def __init__(self, run: LinearRun) -> None:
+        super().__init__(run)
+        ids = [case.contrast or case.ids for case in run.cases]
+        self.trace = record(run.model.weights, run.model.embed(ids))
+
+    def value(self, spot: Spot, now: Activation) -> Activation:
+        return activation(self.trace, spot)
+
+    def written(self, sublayer: Sublayer, now: Written) -> Written:
+        return Written.at(self.trace, sublayer)
 
 
-class Means:
+@dataclass(frozen=True, eq=False)
+class Ablation:
+    """How replacements are made, for any batch. `means` are at position 0, and at all others."""
+
+    kind: str
+    vector: Float[Tensor, "n"] | None = None
+    scale: float = 1.0
+    seed: int = 0
+    means: dict[Spot, Float[Tensor, "2 unit n"]] = field(default_factory=dict)
+
+    def on(self, run: LinearRun) -> Replacement:
+        if self.kind == "zero":
+            return Zeros(run)
+        if self.kind == "contrast":
+            return FromContrast(run)
+        return _Means(run, self) if self.kind == "mean" else _Changed(run, self)
+
+
+def means_of(traces: Iterable[Trace], spots: Iterable[Spot]) -> dict[Spot, Tensor]:
     """Each unit's mean over all prompts and positions. Position 0, unlike the rest, has its own."""
+    sums: dict[Spot, Tensor | int] = dict.fromkeys(spots, 0)
+    prompts = others = 0
+    for trace in traces:
+        count, length = trace.start.input.shape[:2]
+        prompts, others = prompts + count, others + count * (length - 1)
+        for spot in sums:
+            x = activation(trace, spot)
+            sums[spot] += torch.stack([x[:, 0].sum(0), x[:, 1:].sum((0, 1))])
+    totals = {spot: torch.as_tensor(total) for spot, total in sums.items()}
+    return {
+        spot: torch.stack([x[0] / prompts, x[1] / max(others, 1)]) for spot, x in totals.items()
+    }
 
-    def __init__(self, runs: Iterable[Replacement]) -> None:
-        self._sums: dict[Sublayer, Tensor] = {}
-        prompts = others = 0
-        for run in runs:
-            count, length = run[EMBEDDING].inner.shape[:2]
-            prompts, others = prompts + count, others + count * (length - 1)
-            for sublayer, written in run.items():
-                sums = torch.stack([written.inner[:, 0].sum(0), written.inner[:, 1:].sum((0, 1))])
-                self._sums[sublayer] = sums + self._sums.get(sublayer, 0)
-        self._counts = prompts, max(others, 1)
 
-    def __call__(self, run: LinearRun) -> Replacement:
-        found = {}
-        for sublayer, written in written_in(run.trace).items():
-            inner = (self._sums[sublayer][1] / self._counts[1]).expand_as(written.inner).clone()
-            inner[:, 0] = self._sums[sublayer][0] / self._counts[0]
-            found[sublayer] = replace(written, inner=inner)
-        return found
+class _Means(Replacement):
+    def __init__(self, run: LinearRun, ablation: Ablation) -> None:
+        super().__init__(run)
+        self.means = ablation.means
+
+    def value(self, spot: Spot, now: Activation) -> Activation:
+        return self.means[spot].to(now.device)[[0] + [1] * (self.run.length - 1)]
+
+
+class _Changed(Replacement):
+    """A vector that is put in, added or projected out, or else noise that is added."""
+
+    def __init__(self, run: LinearRun, ablation: Ablation) -> None:
+        super().__init__(run)
+        self.ablation = ablation
+
+    def value(self, spot: Spot, now: Activation) -> Activation:
+        kind, vector, scale = self.ablation.kind, self.ablation.vector, self.ablation.scale
+        if vector is None:
+            return now + scale * self._noise(spot, now.shape[-2:]).to(now)
+        vector = vector.to(now)
+        if kind == "remove":
+            return now - scale * (now @ vector)[..., None] * vector / (vector @ vector)
+        return scale * vector if kind == "set" else now + scale * vector
+
+    def written(self, sublayer: Sublayer, now: Written) -> Written:
+        return replace(now, inner=self.value(Spot(sublayer), now.inner).expand_as(now.inner))
+
+    def _noise(self, spot: Spot, shape: torch.Size) -> Float[Tensor, "prompt pos unit n"]:
+        """Each row has a seed of its own, so a prompt's noise is the same in any batch."""
+        random, rows = torch.Generator("cpu"), []
+        for case in self.run.cases:
+            for position in range(self.run.length):
+                name = f"{self.ablation.seed} {case.line} {position} {tuple(spot.sublayer)} {spot.part}"
+                random.manual_seed(zlib.crc32(name.encode()))
+                rows.append(torch.randn(shape, generator=random, device="cpu"))
+        return torch.stack(rows).unflatten(0, (len(self.run.cases), -1))

@@ -14,10 +14,12 @@ from pathsum.cli.options import (
     Common,
     ContrastFlags,
     Flag,
+    Matching,
     ModelName,
     Output,
     TargetFlags,
     Words,
+    place,
 )
 from pathsum.datasets.records import SUFFIXES
 from pathsum.errors import PathsumError
@@ -35,6 +37,7 @@ Contrast = Annotated[
         help="A prompt of the same length, to take replacements from.", allow_leading_hyphen=True
     ),
 ]
+Scheduler = Annotated[str | None, Parameter(help="The address of a Dask scheduler.")]
 MetricName = Annotated[
     Literal["logit", "logprob", "prob", "kl"],
     Parameter(
@@ -53,9 +56,15 @@ def patch(
     /,
     *sites: str,
     contrast: Contrast = None,
-    ablation: Ablation = None,
+    ablation: Literal["zero", "mean", "contrast", "noise", "set", "add", "remove"] | None = None,
+    vector: Path | None = None,
+    scale: float | None = None,
+    seed: int | None = None,
+    reverse: Flag = False,
     each: Flag = False,
     keep: str | None = None,
+    generate: int = 0,
+    scheduler: Scheduler = None,
     metric: MetricName = "logit",
     flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
@@ -65,14 +74,29 @@ def patch(
     Parameters
     ----------
     sites
-        Such as L9H9@-1, "L8H6 -> L9H9:Q" or "input@2 > L9H9@14". With none, every head in turn.
+        Such as L9H9@-1, L9H9:Q, R5@7, "head@-1 ignores @2", "L8H6 -> L9H9:Q" or "input@2 > L9H9@14".
+        With none, every head in turn.
+    ablation
+        What takes the place of each site. The last three take --vector.
+    vector
+        A .npy file with one vector, as wide as the stream or as a head.
+    scale
+        Multiplies the vector or the share removed. For noise, its standard deviation.
+    seed
+        For noise.
+    reverse
+        Run the contrast, with replacements from the prompt.
     each
-        Try the units of each site one at a time.
+        Try the units and edges of each site one at a time, and after @* each position.
+    generate
+        Also continue the prompt by this many tokens, with and without each site.
     keep
         A circuit, as a file or written out: replace every edge outside it.
     """
     prompts, options = _prompts(prompt, contrast, flags)
     options["metric"] = metric
+    options |= {"vector": vector and _vector(vector), "scale": scale, "seed": seed}
+    options |= {"reverse": reverse, "generate": generate, "client": scheduler}
     result = common.load(model).patch(
         prompts, *sites, ablation=ablation, each=each, keep=keep, mlp=flags.mlp, **options
     )
@@ -93,6 +117,7 @@ def circuit(
     refine: Flag = False,
     steps: int | None = None,
     holdout: float | None = None,
+    scheduler: Scheduler = None,
     metric: MetricName = "logit",
     flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
@@ -119,7 +144,7 @@ def circuit(
     prompts, options = _prompts(prompt, contrast, flags)
     options["metric"] = metric
     sizes: dict[str, Any] = {"edges": edges, "faithfulness": faithfulness, "keep": keep}
-    sizes |= {"refine": refine, "steps": steps, "holdout": holdout}
+    sizes |= {"refine": refine, "steps": steps, "holdout": holdout, "client": scheduler}
     common.show(
         common.load(model).circuit(prompts, ablation=ablation, output=output, **sizes, **options)
     )
@@ -134,8 +159,12 @@ def run(
     sums: Annotated[Words, Parameter(name="--sum")] = (),
     top: int | None = None,
     output: Output = None,
-    scheduler: str | None = None,
+    scheduler: Scheduler = None,
     pairs: Flag = False,
+    matching: Matching = None,
+    query: str | None = None,
+    key: str | None = None,
+    source: Annotated[str | None, Parameter(name="--from")] = None,
     flags: ContrastFlags = CONTRAST_FLAGS,
     common: Common = COMMON,
 ) -> None:
@@ -153,16 +182,25 @@ def run(
         Find this many of each prompt's largest paths, and list those that recur.
     output
         A .parquet or .csv file for every prompt's rows. The same command resumes a stopped run.
-    scheduler
-        The address of a Dask scheduler.
     pairs
         Expand the difference between each prompt and the contrast in its row.
+    query
+        Explain this head's attention instead, by the paths into its query.
+    key
+        Or by the paths into its keys.
+    source
+        With --query or --key: what the head looks at, such as @target.
     """
     file = _file(file, flags)
     revisions = common.revision if len(common.revision) > 1 else ()
     first = replace(common, revision=common.revision[:1]).load(model)
     options: dict[str, Any] = {"by": by, "sums": sums, "top": top, "pairs": pairs, "mlp": flags.mlp}
-    options |= flags.options
+    options |= flags.options | {
+        "matching": matching,
+        "query": query,
+        "key": key,
+        "source": place(source),
+    }
     result = first.run(file, output=output, revisions=revisions, client=scheduler, **options)
     common.show(result)
 
@@ -172,6 +210,18 @@ def _prompts(prompt: str, contrast: str | None, flags: TargetFlags) -> tuple[Any
     is_file = prompt.lower().endswith(SUFFIXES) and (" " not in prompt or os.path.exists(prompt))
     options = flags.options | {"contrast": contrast and flags.prompt(contrast)}
     return _file(Path(prompt), flags) if is_file else [flags.prompt(prompt)], options
+
+
+def _vector(file: Path) -> Any:
+    import numpy as np
+
+    try:
+        # Mapped, so that a wrong and huge file is refused by its shape without being read.
+        return np.lib.format.open_memmap(file, "r")
+    except ValueError:
+        raise PathsumError(
+            f"{file} is not an array of numbers. Write one with numpy.save."
+        ) from None
 
 
 def _file(path: Path, flags: TargetFlags) -> Path:

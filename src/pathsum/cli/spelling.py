@@ -3,8 +3,8 @@
 import re
 
 _OPTIONS = (
-    "ablation|blank|chat|contrast|each|edges|faithfulness|holdout|key|matching|metric|mlp|pairs|prove|query|raw|"
-    "refine|steps|top"
+    "ablation|at|blank|chat|contrast|each|edges|faithfulness|holdout|key|matching|metric|mlp|pairs|prove|query|raw|"
+    "refine|scale|seed|steps|top|vector"
 )
 # `prove=True`, `mlp="step"`, `matching=` and `key("L9H9")`
 _OPTION = re.compile(rf'`({_OPTIONS})(?:=True|=|="([\w.]+)"|\("(\w+)"\))`')

@@ -24,6 +24,8 @@ class Named(NamedTuple):
     name: str
 
 
+EACH = Named("*")  # every position, and in a sweep each in turn
+
 Metric = str | Callable[[Tensor], object]  # A function takes the logits at the position read.
 Span = tuple[int, int]  # both ends included
 Where = Span | Named | str  # Text is one token, or several in a row.
@@ -49,6 +51,7 @@ class Case:
     line: int = 0
     places: Mapping[str, str] = field(default_factory=dict)  # a file's own names for positions
     notes: tuple[str, ...] = ()
+    written: "Case | None" = None  # what names its positions, if it was reversed or continued
 
     @cached_property
     def words(self) -> list[str]:
@@ -75,6 +78,10 @@ class Case:
 
     def positions(self, where: Where) -> frozenset[int]:
         """The positions that follow an @."""
+        if self.written:
+            return self.written.positions(where)
+        if where == EACH:
+            return frozenset(range(len(self.ids)))
         if isinstance(where, Named):
             if where.name not in self.named:
                 raise PathsumError(

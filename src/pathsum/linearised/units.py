@@ -12,7 +12,10 @@ PositionName = Callable[[int], object]
 
 
 class Unit(NamedTuple):
-    """A source, a head or an MLP. A head may be known by the port through which a path enters it."""
+    """A source, a head, an MLP, or in a site the stream that enters a layer.
+
+    A head may be known by the port through which a path enters it.
+    """
 
     kind: str
     layer: int = -1
@@ -37,7 +40,7 @@ class Unit(NamedTuple):
             return self.kind
         if self.kind == "head":
             return f"L{self.layer}H{self.head}" + (f":{self.port}" if self.port else "")
-        return f"M{self.layer}"
+        return f"M{self.layer}" if self.kind == "mlp" else f"R{self.layer}"
 
 
 INPUT, LOGITS = Unit("input"), Unit("logits")

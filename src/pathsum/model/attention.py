@@ -16,6 +16,10 @@ from pathsum.model.rotary import Rotary
 # The three ways into a head.
 PORTS = ("Q", "K", "V")
 
+# May change a part of the heads, laid out as [..., pos, head, n]. The parts are the ports, then
+# "scores" and the pattern "A", and last the mixed values, under the names "" and "O".
+Rewrite = Callable[[Tensor, str], Tensor]
+
 
 @dataclass(frozen=True, eq=False)
 class Attention:
@@ -91,6 +95,11 @@ class Attention:
         bias[:, self.rotary.width if self.rotary else 0 :] = 0
         return Linear(self.key.weight, bias.flatten())
 
+    def whole_keys(self, keys: Float[Tensor, "*batch head r"]) -> Float[Tensor, "*batch head r"]:
+        """With all of their bias again, as an experiment that sets a key must see them."""
+        whole, kept = self.key.bias, self.ports["K"][0].bias
+        return keys if whole is None or kept is None else keys + self.by_head(whole - kept)
+
     @cached_property
     def value_bias(self) -> Float[Tensor, "wide"] | None:
         return self.value.bias if self.norm.bias is None else self.value.affine(self.norm.bias)
@@ -164,15 +173,16 @@ class AttentionTrace:
 def attend(
     weights: Attention,
     streams: Float[Tensor, "receiver *batch pos d"],
-    rewrite: Callable[[Tensor], Tensor],
+    rewrite: Rewrite,
+    opened: bool,
     patterns: AttentionTrace | None = None,
     divisors: AttentionTrace | None = None,
     gates: AttentionTrace | None = None,
 ) -> tuple[Tensor, AttentionTrace]:
     """What the layer adds to the stream. Patterns, divisors and gates may be another run's.
 
-    There is one stream, or else one for each head of each port. `rewrite` may change what the heads
-    have mixed before it is written.
+    There is one stream, or else one for each head of each port. `rewrite` sees whole keys, the
+    scores and the pattern only in a layer that is `opened`, which is slower.
     """
     apart = len(streams) > 1
     read, norm = weights.norm.apply(
@@ -189,14 +199,19 @@ def attend(
             heads[port] = _project_apart(weights, port, by_port[port], *held)
         else:
             heads[port], ports[port] = _project(weights, port, read, *held)
-    values = heads["V"]
+    values = rewrite(heads["V"], "V")
     if patterns:
         queries, keys = patterns.queries, patterns.keys
         mixed = (patterns.pattern @ values.transpose(-3, -2)).transpose(-3, -2)
     else:
-        queries, keys = _turned(weights, heads["Q"]), _turned(weights, heads["K"])
-        mixed = _mix(weights, queries, keys, values)
-    mixed = rewrite(mixed)
+        if opened:
+            heads["K"] = weights.whole_keys(heads["K"])
+        turned = (rewrite(_turned(weights, heads[port]), port) for port in ("Q", "K"))
+        queries, keys, by_head = torch.broadcast_tensors(
+            *(x.transpose(-3, -2) for x in (*turned, values))
+        )
+        mixed = _mix(weights, queries, keys, by_head, rewrite if opened else None)
+    mixed = rewrite(rewrite(mixed, ""), "O")
     output = weights.output.affine(mixed.flatten(-2))
     output, out_norm = weights.out_norm.apply(output, divisors.out_norm if divisors else None)
     trace = AttentionTrace(weights, streams[0], norm, ports, queries, keys, values, mixed, out_norm)
@@ -242,19 +257,26 @@ def _project_apart(
 
 def _turned(
     weights: Attention, x: Float[Tensor, "*batch pos head r"]
-) -> Float[Tensor, "*batch head pos r"]:
-    x = x.transpose(-3, -2)
-    return weights.rotary.turn(x, x.shape[-2]) if weights.rotary else x
+) -> Float[Tensor, "*batch pos head r"]:
+    if weights.rotary is None:
+        return x
+    return weights.rotary.turn(x.transpose(-3, -2), x.shape[-3]).transpose(-3, -2)
 
 
 def _mix(
     weights: Attention,
     queries: Float[Tensor, "*batch head pos r"],
     keys: Float[Tensor, "*batch head pos r"],
-    values: Float[Tensor, "*batch pos head r"],
-) -> Float[Tensor, "*batch pos head r"]:
+    by_head: Float[Tensor, "*batch head pos r"],
+    rewrite: Rewrite | None,
+) -> Float[Tensor, "*rows pos head r"]:
     """The values, weighted by attention. A plain softmax needs no pattern to be built."""
-    by_head = values.transpose(-3, -2)
+    if rewrite:
+        scores = raw_scores(weights, queries, keys, slice(None))
+        pattern = _softmax(weights, scores, slice(None), rewrite).transpose(-3, -2)
+        # A row with every source blocked reads nothing.
+        pattern = rewrite(pattern.nan_to_num(0), "A").transpose(-3, -2)
+        return (pattern @ by_head).transpose(-3, -2)
     windowed = weights.window is not None and weights.window < queries.shape[-2]
     if windowed or weights.softcap or weights.slopes or weights.given or weights.sinks is not None:
         return (find_pattern(weights, queries, keys) @ by_head).transpose(-3, -2)
@@ -296,8 +318,17 @@ def find_pattern(
     keys: Float[Tensor, "*batch head pos r"],
     rows: slice | Tensor = slice(None),
 ) -> Float[Tensor, "*batch head dst pos"]:
-    length = keys.shape[-2]
-    scores = softmax_inputs(weights, raw_scores(weights, queries, keys, rows), rows)
+    return _softmax(weights, raw_scores(weights, queries, keys, rows), rows)
+
+
+def _softmax(
+    weights: Attention, scores: Tensor, rows: slice | Tensor, rewrite: Rewrite | None = None
+) -> Tensor:
+    length, scores = scores.shape[-1], softmax_inputs(weights, scores, rows)
+    if rewrite:
+        sources = rewrite(scores[..., :length].transpose(-3, -2), "scores").transpose(-3, -2)
+        sink = scores[..., length:].expand(*sources.shape[:-1], -1)
+        scores = torch.cat([sources, sink], -1)
     if scores.requires_grad:
         pattern = scores.softmax(-1).clone()
     else:

@@ -24,7 +24,7 @@ HOLDS = ("patterns", "divisors", "gates")
 
 
 class Sublayer(NamedTuple):
-    """The input, a layer's heads, its MLP, or the logits."""
+    """The input, the stream that enters a layer, that layer's heads, its MLP, or the logits."""
 
     kind: str
     layer: int = -1
@@ -85,9 +85,15 @@ class Hooks:
         """The stream as the sublayer sees it: one for all, or one for each head of each port."""
         return stream[None]
 
-    def write(self, sublayer: Sublayer, inner: Float[Tensor, "*batch pos unit r"]) -> Tensor:
-        """What each unit writes: a head's mixed values, or else a vector as wide as the stream."""
+    def write(
+        self, sublayer: Sublayer, inner: Float[Tensor, "*batch pos unit n"], part: str = ""
+    ) -> Tensor:
+        """What each unit writes: a vector as wide as the stream, or a part of a head (see Rewrite)."""
         return inner
+
+    def looks_inside(self, sublayer: Sublayer) -> bool:
+        """Whether `write` may change this layer's keys, scores or pattern."""
+        return False
 
     def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
         pass
@@ -110,14 +116,15 @@ def forward(
         stream, norm = weights.embed_norm.apply(x, divisors.start.norm if divisors else None)
         if (positions := weights.embed_positions(x.shape[-2])) is not None:
             stream = stream + positions
-        start = EndTrace(x, norm, hooks.write(EMBEDDING, stream.unsqueeze(-2)).squeeze(-2))
+        start = EndTrace(x, norm, _written(hooks, EMBEDDING, stream))
         hooks.ran(EMBEDDING, start)
         x = start.output
     for layer in track(range(max(first_layer, 0), len(weights.blocks)), "Running the model"):
         block, here = weights.blocks[layer], Sublayer("head", layer)
+        x = _written(hooks, Sublayer("stream", layer), x)
         kept = (run.attention[layer] if run else None for run in (patterns, divisors, gates))
-        rewrite = partial(hooks.write, here)
-        written, heads = attend(block.attention, hooks.read(here, x), rewrite, *kept)
+        rewrite = partial(hooks.write, here), hooks.looks_inside(here)
+        written, heads = attend(block.attention, hooks.read(here, x), *rewrite, *kept)
         hooks.ran(here, heads)
         after = x + written
         if block.mlp:
@@ -125,14 +132,19 @@ def forward(
             read = hooks.read(here, x if block.parallel else after)[0]
             kept_mlps = (run.mlps[layer] if run else None for run in (divisors, gates))
             mlp = feed_forward(block.mlp, read, *kept_mlps)
-            mlp = replace(mlp, output=hooks.write(here, mlp.output.unsqueeze(-2)).squeeze(-2))
+            mlp = replace(mlp, output=_written(hooks, here, mlp.output))
             hooks.ran(here, mlp)
             after = after + mlp.output
         x = after
+    x = _written(hooks, Sublayer("stream", len(weights.blocks)), x)
     x = hooks.read(UNEMBEDDING, x)[0]
     normed, norm = weights.final_norm.apply(x, divisors.end.norm if divisors else None)
     hooks.ran(UNEMBEDDING, EndTrace(x, norm, normed))
     return normed
+
+
+def _written(hooks: Hooks, sublayer: Sublayer, x: Tensor) -> Tensor:
+    return hooks.write(sublayer, x.unsqueeze(-2)).squeeze(-2)
 
 
 def feed_forward(

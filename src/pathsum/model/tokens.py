@@ -36,6 +36,10 @@ class Vocabulary:
     def label(self, token: int) -> str:
         return self._names[token] if self._names else str(token)
 
+    def text(self, tokens: Sequence[int]) -> str:
+        """What some tokens add to the text before them."""
+        return " ".join(map(self.label, tokens))
+
     def labels(self, tokens: Sequence[int], most: int = 5, between: str = " ") -> str:
         """Some tokens in quotes. Ids are shown decoded, as a file's may be another tokenizer's."""
         shown = between.join(quote(self.label(token)) for token in tokens[:most])
@@ -110,7 +114,7 @@ class Subwords(Vocabulary):
         self._lead_text = self._decode(self._lead)
 
     def label(self, token: int) -> str:
-        text = self._decode([*self._lead, token]).removeprefix(self._lead_text)
+        text = self.text([token])
         if "\ufffd" not in text:
             return text
         spelling = self._tokenizer.id_to_token(token) or text
@@ -118,6 +122,9 @@ class Subwords(Vocabulary):
             return spelling
         text = bytes(_BYTES[letter] for letter in spelling).decode(errors="surrogateescape")
         return re.sub("[\udc80-\udcff]", lambda stray: f"<0x{ord(stray[0]) - 0xDC00:02X}>", text)
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return self._decode([*self._lead, *tokens]).removeprefix(self._lead_text)
 
     def encode(self, text: str) -> list[int]:
         try:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pathsum.errors import PathsumError
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.units import BIAS, POSITION, ROUTING, Unit
+from pathsum.model.attention import PORTS
 from pathsum.model.transformer import Transformer
 from pathsum.paths.patterns import (
     And,
@@ -29,7 +30,12 @@ def check_name(name: Name, weights: Transformer) -> None:
     heads = max((block.attention.heads for block in weights.blocks), default=0)
     if name.kind == "mlp" and not weights.has_mlps:
         raise PathsumError(f"{name} does not exist: this model has no MLPs.")
-    if (name.layers and name.layers[1] >= layers) or (name.heads and name.heads[1] >= heads):
+    if name.kind == "stream":
+        if name.layers and name.layers[1] > layers:
+            raise PathsumError(
+                f"{name} does not exist: R0 enters layer 0, and R{layers} is the last."
+            )
+    elif (name.layers and name.layers[1] >= layers) or (name.heads and name.heads[1] >= heads):
         raise PathsumError(
             f"{name} does not exist: this model has layers 0-{layers - 1} and heads 0-{heads - 1}."
         )
@@ -44,6 +50,8 @@ def check(pattern: Pattern, run: LinearRun) -> None:
                 f"{name} can match nothing in view carry, where MLPs are part of the wire between "
                 'heads. Use `mlp="step"` to make them steps, or `mlp="source"` to make them sources.'
             )
+        if name.kind == "stream" or not set(name.ports) <= set(PORTS):
+            raise PathsumError(f"{name} is a site for `patch`, and no step of a path.")
         if name.ports and name.kind != "head":
             raise PathsumError(f"{name} does not exist: only a head has ports.")
         if name.ports and "V" not in name.ports and not run.contrasted:

@@ -17,6 +17,7 @@ from pathsum.paths.patterns import (
     Arrow,
     Chain,
     Choice,
+    Ignoring,
     Name,
     Not,
     Or,
@@ -32,7 +33,7 @@ MOST_REPEATS = 1000
 
 _GRAMMAR = r"""
     site:      piece ("," piece)*
-    ?piece:    either | either ARROW receivers -> arrow
+    ?piece:    either | either ARROW receivers -> arrow | either IGNORES position -> ignoring
     ?receivers: placed | LOGITS -> logits
     position:  WHERE
 
@@ -52,16 +53,19 @@ _GRAMMAR = r"""
     AND.2: /and\b/i
     NOT.2: /not\b/i
     LOGITS.2: /logits?\b/i
+    IGNORES.2: /ignores\b/i
     THEN:  ">"
     ARROW: "->"
     BAR:   "|"
     WORD:  /[A-Za-z0-9*]+([.-][A-Za-z0-9*]+)*/
     COUNT: /\{ *[0-9]{1,9} *(, *[0-9]{0,9} *)?\}/
     PORTS: /:[A-Za-z]*/
-    WHERE: /@(-?[0-9]{1,9}(\.\.-?[0-9]{1,9})?|[A-Za-z_]\w*|"(\\.|[^"\\])*"|'(\\.|[^'\\])*')/
+    WHERE: /@(-?[0-9]{1,9}(\.\.-?[0-9]{1,9})?|[A-Za-z_]\w*|\*|"(\\.|[^"\\])*"|'(\\.|[^'\\])*')/
     %ignore /\s+/
 """
-_KINDS = [unit.kind for unit in (INPUT, *PARTS, ROUTING)] + ["head", "mlp"]
+_KINDS = [unit.kind for unit in (INPUT, *PARTS, ROUTING)] + ["head", "mlp", "stream"]
+# After the ports come two parts that only a site has: the pattern, and the whole output.
+_PARTS = (*PORTS, "A", "O")
 _SPAN = r"(\*|[0-9]{1,9}(?:-[0-9]{1,9})?)"
 _HEADS = [f"l{_SPAN}h{_SPAN}", rf"a{_SPAN}\.h{_SPAN}", rf"{_SPAN}\.{_SPAN}"]
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)")
@@ -88,7 +92,7 @@ def parse(text: object) -> Pattern:
     return _parse(text, "either", "pattern")
 
 
-def parse_site(text: object) -> list[Pattern | Arrow]:
+def parse_site(text: object) -> list[Pattern | Arrow | Ignoring]:
     """The pieces of a site, which commas join."""
     return _parse(text, "site", "site")
 
@@ -172,11 +176,14 @@ def _syntax_fault(text: str, error: UnexpectedInput) -> _Fault:
 class _Builder(Transformer[Token, Any]):
     """Items alternate with the operators between them, which are kept for their columns."""
 
-    def site(self, *pieces: Pattern | Arrow) -> list[Pattern | Arrow]:
+    def site(self, *pieces: Pattern | Arrow | Ignoring) -> list[Pattern | Arrow | Ignoring]:
         return list(pieces)
 
     def arrow(self, senders: Pattern, _: Token, receivers: Pattern) -> Arrow:
         return Arrow(senders, receivers)
+
+    def ignoring(self, heads: Pattern, _: Token, sources: Where) -> Ignoring:
+        return Ignoring(heads, sources)
 
     def logits(self, _: Token) -> Pattern:
         return Name(LOGITS.kind)
@@ -218,9 +225,9 @@ class _Builder(Transformer[Token, Any]):
         if isinstance(inner, Choice):
             return Choice(tuple(self.ported(item, ports) for item in inner.items))
         letters = ports[1:].upper()
-        if not isinstance(inner, Name) or inner.ports or not set(letters) <= set(PORTS):
+        if not isinstance(inner, Name) or inner.ports or not set(letters) <= set(_PARTS):
             raise _Fault(ports.start_pos, "A port is Q, K or V after a head: L9H9:Q, head:KV.")
-        return replace(inner, ports="".join(port for port in PORTS if port in letters))
+        return replace(inner, ports="".join(port for port in _PARTS if port in letters))
 
     def name(self, word: Token) -> Pattern:
         return _name(word)
@@ -254,6 +261,8 @@ def _name(word: Token) -> Name:
             return Name("head", _span(match[1], word), _span(match[2], word))
     if match := re.fullmatch(f"(?:m|mlp){_SPAN}", text):
         return Name("mlp", _span(match[1], word))
+    if match := re.fullmatch(f"r{_SPAN}", text):
+        return Name("stream", _span(match[1], word))
     advice = did_you_mean(text, _KINDS)
     if re.fullmatch(f"l{_SPAN}", text):
         advice = f" For all of its heads, write {text.upper()}H*."

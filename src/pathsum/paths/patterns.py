@@ -31,6 +31,8 @@ class Name:
             name = self.kind
         elif self.kind == "mlp":
             name = f"M{_span(self.layers, '-')}"
+        elif self.kind == "stream":
+            name = f"R{_span(self.layers, '-')}"
         else:
             name = f"L{_span(self.layers, '-')}H{_span(self.heads, '-')}"
         return f"{name}:{self.ports}" if self.ports else name
@@ -116,6 +118,14 @@ class Arrow:
 
     senders: Pattern
     receivers: Pattern
+
+
+@dataclass(frozen=True)
+class Ignoring:
+    """A site: some heads, which are kept from attending to some positions."""
+
+    heads: Pattern
+    sources: Where
 
 
 def name_of(unit: Unit) -> Name:

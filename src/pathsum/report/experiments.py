@@ -11,7 +11,15 @@ from pathsum.report.lines import blocks_of, notes_of, token_line
 from pathsum.report.runs import first_row, interval_text, skipped_lines, target_of
 from pathsum.text import plural, quote
 
-_WITH = {"zero": "zeros", "mean": "their means", "contrast": "their values on the contrast"}
+_WITH = {
+    "zero": "zeros",
+    "mean": "their means",
+    "contrast": "their values on the contrast",
+    "set": "the vector",
+    "add": "themselves plus the vector",
+    "remove": "themselves less their part along the vector",
+    "noise": "themselves plus noise",
+}
 _PATCHES_SHOWN, _CIRCUIT_SHOWN = 20, 15
 
 
@@ -34,13 +42,18 @@ def _patches(result: Patches) -> Iterator[Block]:
             [*line, interval_text(row.interval)] for line, row in zip(lines, shown, strict=True)
         ]
     yield Table(headers, lines)
+    if result.generated:
+        yield heading("What the first prompt goes on with, choosing the likeliest token (measured)")
+        lines = [["no intervention", quote(result.generated[0])]]
+        lines += [[row.name, quote(row.generated[0])] for row in shown if row.generated]
+        yield Table(["site", "text"], lines)
     if len(shown) < len(result):
         yield note(f"These are the largest of {len(result):,}. The JSON has them all.")
     yield note(
         "Direct takes off only what goes straight to the logit. Frozen follows every path, with "
         "attention patterns, norm divisors and MLP gates held; both are exact sums. Measured is "
         "the real model, which is free to make up for the loss. With attention held, nothing that "
-        "enters a query or a key has a frozen effect."
+        "changes where a head looks has a frozen effect."
     )
     yield from skipped_lines(result.skipped)
     yield from notes_of(result)

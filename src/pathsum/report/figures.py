@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pathsum.answers.circuits import FoundCircuit
+from pathsum.answers.experiments import Patches
 from pathsum.answers.heads import Composition, Heads
 from pathsum.answers.importance import Importance
 from pathsum.answers.largest import Top
@@ -35,6 +36,7 @@ def draw(result: Result, kind: str | None) -> Any:
         "revisions": (isinstance(result, Revisions), _revisions),
         "composition": (isinstance(result, Composition), _composition),
         "loss": (isinstance(result, Importance) and result._by_order, _loss),
+        "positions": (isinstance(result, Patches) and _is_sweep(result), _positions),
         "heads": (heads > _BARS or (heads > 0 and kind == "heads"), _heads),
         "bars": (True, _bars),
     }
@@ -110,13 +112,36 @@ def _heads(figure: Any, result: Result) -> None:
     for place, value in cells.items():
         grid[place] = value
     figure.set_size_inches(2 + 0.3 * grid.shape[1], 1.2 + 0.25 * len(grid))
-    axes, largest = figure.add_subplot(xlabel="head", ylabel="layer"), np.nanmax(abs(grid))
-    colours = import_module("matplotlib.colors").LinearSegmentedColormap.from_list(
-        "", [DOWN, "white", UP]
-    )
-    image = axes.imshow(grid, cmap=colours, vmin=-largest, vmax=largest, aspect="auto")
+    axes = figure.add_subplot(xlabel="head", ylabel="layer")
+    image = _heat(axes, grid)
     axes.set(xticks=range(grid.shape[1]), yticks=range(len(grid)))
     figure.colorbar(image, label=result.sort if isinstance(result, Heads) else "value")
+
+
+def _is_sweep(result: Patches) -> bool:
+    return len(result) > 1 and all(row._item.position is not None for row in result)
+
+
+def _positions(figure: Any, result: Patches) -> None:
+    cells = {(row._unit, row._item.position or 0): row.value for row in result if row._unit}
+    units = sorted({unit for unit, _ in cells}, key=lambda unit: (unit.depth, unit))
+    positions = sorted({position for _, position in cells})
+    grid = np.array([[cells.get((unit, j), np.nan) for j in positions] for unit in units])
+    figure.set_size_inches(2.5 + 0.3 * len(positions), 1.8 + 0.25 * len(units))
+    axes = figure.add_subplot(xlabel="position", ylabel="site")
+    # Many prompts have other tokens at each position.
+    labels = [
+        f"{j} {quote(result.tokens[j])}" if result.prompts == 1 else str(j) for j in positions
+    ]
+    figure.colorbar(_heat(axes, grid), label="measured change")
+    axes.set_xticks(range(len(positions)), labels, rotation=90)
+    axes.set_yticks(range(len(units)), list(map(str, units)))
+
+
+def _heat(axes: Axes, grid: Any) -> Any:
+    colours = import_module("matplotlib.colors").LinearSegmentedColormap
+    scale, largest = colours.from_list("", [DOWN, "white", UP]), np.nanmax(abs(grid)) or 1
+    return axes.imshow(grid, cmap=scale, vmin=-largest, vmax=largest, aspect="auto")
 
 
 def _composition(figure: Any, result: Composition) -> None:

@@ -1,0 +1,69 @@
+"""The options that say what takes a site's place."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pathsum.circuits.replacements import ABLATIONS, NOISE, WITH_A_VECTOR, Ablation, Spot
+from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.model.loading import Loaded
+
+_WIDEST = 1 << 20
+
+
+def ablation_of(kind: Any, vector: Any, scale: float | None, seed: int | None) -> Ablation:
+    if isinstance(kind, Tensor | np.ndarray) and vector is None:
+        kind, vector = "set", kind
+    check_choice("ablation", kind, (*ABLATIONS, NOISE, *WITH_A_VECTOR))
+    if (vector is not None) != (kind in WITH_A_VECTOR):
+        raise PathsumError(
+            f"The ablation is {kind}, but `vector=` goes with set, add and remove, and they need one."
+        )
+    if scale is not None and kind in ABLATIONS:
+        raise PathsumError(f"The ablation {kind} has no size, so leave out `scale=`.")
+    if seed is not None and kind != NOISE:
+        raise PathsumError(f"The ablation {kind} is not random, so leave out `seed=`.")
+    if scale is None and kind == NOISE:
+        raise PathsumError(
+            "Noise needs `scale=`, its standard deviation: no one size suits every site."
+        )
+    scale = 1.0 if scale is None else scale
+    if not isinstance(scale, int | float) or not math.isfinite(scale):
+        raise PathsumError(f"scale is {str(scale)[:80]}, but it must be a finite number.")
+    check_count("seed", seed or 0, 2**32, least=0)
+    return Ablation(kind, None if vector is None else _vector(vector, kind), scale, seed or 0)
+
+
+def check_fits(model: Loaded, ablation: Ablation, spot: Spot) -> None:
+    if spot.part == "A" and ablation.kind not in ("zero", "contrast"):
+        raise PathsumError(
+            f"A pattern is replaced by zeros or by the contrast's, not by {ablation.kind}."
+        )
+    if ablation.vector is None:
+        return
+    kind, layer = spot.sublayer
+    what, width = "the stream", model.weights.width
+    if kind == "head":
+        what, width = "a head", model.weights.blocks[layer].attention.head_width
+    if len(ablation.vector) != width:
+        raise PathsumError(
+            f"The vector has {len(ablation.vector):,} entries, but the site is as wide as {what}: "
+            f"{width:,}. A direction in the stream goes with a site such as R5, M3 or input."
+        )
+
+
+def _vector(given: Any, kind: str) -> Tensor:
+    shape = list(getattr(given, "shape", ()))
+    if isinstance(given, Tensor):
+        given = given.detach().cpu().double().numpy()
+    if isinstance(given, np.ndarray) and given.dtype.kind in "fiu" and given.size <= _WIDEST:
+        vector = torch.tensor(given.astype(np.float64)).squeeze()
+        if vector.dim() == 1 and vector.isfinite().all() and (kind != "remove" or vector.any()):
+            return vector
+    raise PathsumError(
+        f"The vector is a {type(given).__name__} of shape {shape}, but it must be a tensor or an array "
+        "with one axis of finite numbers. To be removed, it must not be all zeros."
+    )
