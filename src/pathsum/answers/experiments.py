@@ -118,6 +118,11 @@ class Patches(AboutExperiment[PatchRow]):
             by_line = list(zip(sorted(experiment.lines), row.changes, strict=True))
             self.notes += dominance(by_line, f"change from {row.name}")
         self._ranked = ranked
+        places = [place for site in sites for place in site.places]
+        self._blocks = any(place.ignores is not None for place in places)
+        self._replaces = any(site.keep is not None for site in sites) or any(
+            place.ignores is None for place in places
+        )
 
 
 def interval_of(values: Float[Tensor, "prompt"]) -> list[float] | None:

@@ -27,9 +27,10 @@ _PATCHES_SHOWN, _CIRCUIT_SHOWN = 20, 15
 def _patches(result: Patches) -> Iterator[Block]:
     yield from _opening(result)
     total = result.total
-    yield heading(
-        f"What is left of {total:+.3f} when these are replaced by {_WITH[result.ablation]}"
-    )
+    done = [f"replaced by {_WITH[result.ablation]}"] if result._replaces else []
+    if result._blocks:
+        done.append("blocked")
+    yield heading(f"What is left of {total:+.3f} when these are {', or '.join(done)}")
     shown = largest_rows(result.rows, _PATCHES_SHOWN if result._ranked else None)
     lines: list[list[Cell]] = []
     for row in shown:
