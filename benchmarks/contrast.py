@@ -29,7 +29,8 @@ def times(name: str, length: int) -> None:
     if length == 15:
         # The middle token is "the", whose change matters little and is spread over many paths.
         named = model.expand(MARY.replace("John gave", "Mary gave"))._run.case.ids
-        jobs["top 20, the README's contrast"] = lambda: model.expand(ids, contrast=named).top(20)
+        readme = "top 20, fast, with the README's contrast"
+        jobs[readme] = lambda: model.expand(ids, contrast=named).top(20, prove=False)
     for job, function in jobs.items():
         passes, seconds = ratio(function, unit, ROUNDS[length])
         label = f"{name.partition('/')[2]}, {length} tokens: expand, {job}"
