@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from pathsum import PathsumError
+from pathsum import PathsumError, budget
 from pathsum.circuits import search
 from pathsum.datasets.means import dominance
 
@@ -184,3 +184,18 @@ def test_a_patch_gives_each_prompts_change_by_line(tiny_model):
         [one.total for one in alone]
     )
     assert "{:+.3f} to {:+.3f}".format(*together[0].interval) in str(together)
+
+
+def test_long_experiments_say_so_first_and_a_long_sweep_is_refused(tiny_model, monkeypatch, capsys):
+    model, rows = tiny_model("gpt2"), pairs(3)
+    monkeypatch.delenv("TQDM_DISABLE", raising=False)
+    model.circuit(rows, **AIM)
+    assert "will take" not in capsys.readouterr().err
+    monkeypatch.setattr(budget, "_FLOPS_PER_THREAD", 1.0)
+    with pytest.raises(PathsumError, match=r"Patching 4 sites on 5 tokens would take"):
+        model.patch(rows, **AIM)
+    monkeypatch.setenv("PATHSUM_MAX_MINUTES", "1e9")
+    model.circuit(rows, **AIM)
+    assert "A circuit for 3 prompts will take about" in capsys.readouterr().err
+    model.patch(rows, **AIM)
+    assert "Patching 4 sites in 3 prompts will take about" in capsys.readouterr().err

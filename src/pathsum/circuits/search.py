@@ -13,9 +13,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from pathsum.budget import Cost
 from pathsum.circuits.experiment import Experiment, Measured
 from pathsum.circuits.growing import grown
 from pathsum.circuits.refining import refine
+from pathsum.progress import announce
+from pathsum.text import plural
 
 FAITHFUL = 0.8
 FEWEST_TO_HOLD_OUT = 24
@@ -87,6 +90,7 @@ def find_circuit(experiment: Experiment, wanted: Wanted) -> Circuit:
     lines = list(dict.fromkeys(case.line for case in experiment.cases))
     random.Random(0).shuffle(lines)
     held = lines[: _held_out(len(lines), wanted)]
+    _announce(experiment, wanted, len(lines), len(held))
     training = experiment.part(set(lines[len(held) :]))
     scores = training.scores()
     if wanted.given is not None:
@@ -113,6 +117,19 @@ def trials(experiment: Experiment, circuits: list[Mask], known: Trial | None = N
     else:
         totals, (empty, *found) = experiment.measure([~experiment.graph.edges, *circuits])
     return [Trial(keep, totals, empty, kept) for keep, kept in zip(circuits, found, strict=True)]
+
+
+def _announce(experiment: Experiment, wanted: Wanted, prompts: int, held: int) -> None:
+    """The time if every size is tried, in passes that also carry each edge."""
+    weights, edges = experiment.model.weights, int(experiment.graph.edges.sum())
+    sizes = 0 if wanted.given is not None else len(list(_sizes(edges, wanted)))
+    scoring = 4 * (prompts - held)
+    choosing = sizes * (len(_HELPING_WEIGHTS) + 2) * min(prompts - held, _MOST_TO_CHOOSE_BY)
+    judging = 10 * prompts
+    rows_a_prompt = sum(len(case.ids) for case in experiment.cases) / prompts
+    flops_a_row = 2 * (len(weights.blocks) * weights.layer_size + edges * weights.width)
+    cost = Cost((scoring + choosing + judging) * rows_a_prompt * flops_a_row, 0, weights.device)
+    announce(f"A circuit for {plural(prompts, 'prompt')}", cost.seconds)
 
 
 def _held_out(prompts: int, wanted: Wanted) -> int:
