@@ -251,8 +251,10 @@ def test_bad_experiments_are_refused(tiny_model, site, options, message):
         tiny_model("gpt2").patch(tiny.IDS, site, **options)
 
 
-def test_blocked_attention_is_not_said_to_be_replaced(tiny_model):
+def test_the_heading_says_what_was_done(tiny_model):
     model = tiny_model("gpt2")
     assert "these are blocked\n" in str(model.patch(tiny.IDS, "L0H0 ignores @1", **AIM))
     both = model.patch(tiny.IDS, "L0H0 ignores @1", "L1H0", **AIM)
     assert "these are replaced by zeros, or blocked\n" in str(both)
+    backwards = model.patch(tiny.IDS, "L1H0", **AIM, contrast=OTHER, reverse=True)
+    assert "replaced by their values on the prompt\n" in str(backwards)

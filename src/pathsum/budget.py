@@ -37,9 +37,10 @@ class Cost:
         if self.fits:
             return
         limit = " PATHSUM_MAX_MINUTES raises the time limit." * (self.seconds > max_seconds())
+        memory = f" and {byte_size(self.memory)}" if self.memory else ""
         raise PathsumError(
-            f"{job} would take about {self.seconds / 60:,.1f} minutes and "
-            f"{byte_size(self.memory)} (estimated), but the limits are {max_seconds() / 60:g} "
+            f"{job} would take about {self.seconds / 60:,.1f} minutes{memory} "
+            f"(estimated), but the limits are {max_seconds() / 60:g} "
             f"minutes and the {byte_size(free_memory(self.device))} that are free. {advice}{limit}"
         )
 

@@ -84,6 +84,7 @@ class Patches(AboutExperiment[PatchRow]):
         generate: int,
         *,
         ranked: bool,
+        reverse: bool,
     ) -> None:
         totals, changes = experiment.patch(sites)
         # Prompts are run by length, and listed by line.
@@ -117,7 +118,7 @@ class Patches(AboutExperiment[PatchRow]):
         for row in rows[:_ROWS_CHECKED] if ranked else rows:
             by_line = list(zip(sorted(experiment.lines), row.changes, strict=True))
             self.notes += dominance(by_line, f"change from {row.name}")
-        self._ranked = ranked
+        self._ranked, self._reverse = ranked, reverse
         places = [place for site in sites for place in site.places]
         self._blocks = any(place.ignores is not None for place in places)
         self._replaces = any(site.keep is not None for site in sites) or any(

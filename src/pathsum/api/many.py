@@ -123,7 +123,7 @@ class ManyPrompts:
         with workers.spreading(model, client) as spread:
             experiment = patch_experiment(model, graph, read, cases, chosen, parsed, spread)
             experiment.check_time(parsed, generate)
-            return Patches(experiment, read, parsed, generate, ranked=each)
+            return Patches(experiment, read, parsed, generate, ranked=each, reverse=reverse)
 
     def circuit(
         self,

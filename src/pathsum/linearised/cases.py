@@ -130,7 +130,10 @@ class Case:
 
 def _advice(name: str) -> str:
     if name == "changed":
-        return "That names the tokens that a contrast changes, and there is no contrast."
+        return (
+            "That names the tokens that a contrast changes, and there is no contrast. "
+            "A run uses its rows' contrasts only with `pairs=True`."
+        )
     if (side := name.rstrip("0123456789")) in ("target", "versus"):
         return f"That is where the {side} stands in the prompt, if it is given and is one token."
     return f'In a file, add a column at_{name}. A token goes in quotes, as in @" Mary".'

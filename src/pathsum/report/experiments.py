@@ -27,7 +27,10 @@ _PATCHES_SHOWN, _CIRCUIT_SHOWN = 20, 15
 def _patches(result: Patches) -> Iterator[Block]:
     yield from _opening(result)
     total = result.total
-    done = [f"replaced by {_WITH[result.ablation]}"] if result._replaces else []
+    replacement = _WITH[result.ablation]
+    if result._reverse and result.ablation == "contrast":
+        replacement = "their values on the prompt"
+    done = [f"replaced by {replacement}"] if result._replaces else []
     if result._blocks:
         done.append("blocked")
     yield heading(f"What is left of {total:+.3f} when these are {', or '.join(done)}")
