@@ -67,11 +67,9 @@ def patch_cases(
     exchanged = []
     for case in _with_contrasts(read, cases):
         # The target stays the prompt's own prediction, and its positions are named as before.
-        target = (
-            case.target
-            if case.direction is not None
-            else case.target or freeze(model, [case]).readout.tokens[0]
-        )
+        target = case.target
+        if not target and case.direction is None:
+            target = freeze(model, [case]).readout.tokens[0]
         ids = case.contrast or case.ids
         tokens = tuple(map(model.vocabulary.label, ids))
         exchanged.append(

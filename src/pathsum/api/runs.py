@@ -41,7 +41,7 @@ class Job:
     key: str | None
     source: int | str | None
     rows: Sequence[Question] = ()
-    model: tuple[str, str | None, str, str] = ("", None, "", "")  # name, revision, device, dtype
+    model: workers.Origin = ("", None, "", "")
 
     @property
     def options(self) -> dict[str, Any]:
