@@ -36,6 +36,25 @@ def test_a_live_model_is_shared_and_never_changed(dtype):
     assert all(p.requires_grad and p.grad is None for p in model.parameters())
 
 
+@pytest.mark.parametrize("elsewhere", ["disk", "meta"])
+def test_offloaded_weights_are_refused_by_name(tmp_path, elsewhere):
+    from accelerate import dispatch_model
+
+    model = tiny.reference_model("llama-biases")
+    loaded = pathsum.load(model)
+    if elsewhere == "disk":
+        places = dict.fromkeys(["embed_tokens", "rotary_emb", "layers.0", "norm"], "cpu")
+        places = {f"model.{name}": place for name, place in (places | {"layers.1": "disk"}).items()}
+        dispatch_model(model, places | {"lm_head": "cpu"}, offload_dir=tmp_path)
+    else:
+        model.model.layers[1].to("meta")
+    message = r"on cpu \(model.embed_tokens.* on meta \(model.layers.1.self_attn.*on one device"
+    with pytest.raises(PathsumError, match=message):
+        pathsum.load(model)
+    with pytest.raises(PathsumError, match=f"has changed since it was loaded.*{message}"):
+        loaded.expand(tiny.IDS, 7)
+
+
 def test_an_active_hook_is_an_error_and_not_a_wrong_answer():
     model = tiny.reference_model("llama")
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: 0.9 * output)

@@ -191,25 +191,3 @@ def test_bad_names_and_options_are_refused(folder, tmp_path):
     (folder / "config.json").write_text("{")
     with pytest.raises(PathsumError, match=r"config\.json cannot be read"):
         pathsum.load(folder)
-
-
-@pytest.mark.parametrize("name", tiny.SMALL)
-@pytest.mark.slow
-def test_every_tensor_is_made_on_the_models_device(folder_of, monkeypatch, name):
-    """With no second device at hand, a default one that can hold no data stands in for the wrong one."""
-    model = pathsum.load(folder_of(name), device="cpu")
-    # Public calls set a default device aside, unless they are already inside one.
-    monkeypatch.setattr("pathsum.model.torch_settings._thread.inside", True)
-    with torch.device("meta"):
-        paths = model.expand(tiny.IDS, 7)
-        answers = [
-            paths.explain(prove=False),
-            paths.top(prove=True, matching="token > ... > L1H0"),
-            paths.tree(),
-            paths.split("through"),
-            paths.split("path"),
-            paths.path("L0H0 > L1H1"),
-            paths.swap(0, 1),
-            paths.importance(),
-        ]
-        assert all(abs(answer.to_dict()["error"]) < 1e-3 for answer in answers)

@@ -53,7 +53,7 @@ def state_of(model: torch.nn.Module) -> State:
         if in_use is not None:
             notes.append(f"LoRA adapters in use: {', '.join(in_use) or 'none'}.")
         name = config.get("_name_or_path") or type(inner).__name__
-        return State(name, config, _checked(tensors), tuple(notes), inner is not model, adapter)
+        return State(name, config, tensors, tuple(notes), inner is not model, adapter)
     if not hasattr(getattr(model, "cfg", None), "d_model"):
         raise PathsumError(
             f"A {type(model).__name__} is not a model that pathsum knows. Give a causal language "
@@ -63,7 +63,7 @@ def state_of(model: torch.nn.Module) -> State:
     tensors = dict(model.state_dict())
     if inner is not model:
         tensors = dict(_hooked_names(tensors, config["d_head"]))
-    return State(config.get("model_name") or "the model", config, _checked(tensors), tuple(notes))
+    return State(config.get("model_name") or "the model", config, tensors, tuple(notes))
 
 
 def compare(model: torch.nn.Module, weights: Transformer, tokens: int) -> None:
@@ -72,14 +72,15 @@ def compare(model: torch.nn.Module, weights: Transformer, tokens: int) -> None:
     ids = torch.randint(
         tokens, (min(_TEST_TOKENS, weights.context),), generator=random, device="cpu"
     )
-    parameter = next(model.parameters())
+    parameter = next(model.parameters())  # The embedding comes first, and takes the ids.
     try:
         with torch.no_grad(), _evaluating(model):
             output = model(ids[None].to(parameter.device))
     except Exception as error:  # A hook that was written for one prompt can fail in any way.
         raise PathsumError(
             f"The model failed on {len(ids)} test tokens ({type(error).__name__}: "
-            f"{str(error)[:200]}). Remove any hooks or patches from it, or give pathsum its name."
+            f"{str(error)[:200]}). Remove any hooks or patches from it and check that it runs as it "
+            "is, or give pathsum its name."
         ) from error
     theirs = getattr(output, "logits", output)
     if not isinstance(theirs, Tensor):
@@ -109,12 +110,6 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def _checked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    if any(tensor.is_meta for tensor in tensors.values()):
-        raise PathsumError("Some of this model's weights are offloaded. Give pathsum its name.")
-    return tensors
 
 
 def _hooked_names(tensors: dict[str, Tensor], head_width: int) -> Iterator[tuple[str, Tensor]]:

@@ -21,6 +21,7 @@ from pathsum.model.config import Config, read_json
 from pathsum.model.families import ALIASES, assemble, family_of
 from pathsum.model.families.adapting import adapted, resized
 from pathsum.model.hub import Hub
+from pathsum.model.live_devices import check_not_offloaded, main_device, notes_on_copying
 from pathsum.model.placement import device_of, dtype_of
 from pathsum.model.repository import (
     Folder,
@@ -62,9 +63,8 @@ class Loaded:
         """This, or else the model in memory as it is now, if it has changed."""
         if self.watch is None or not self.watch.changed():
             return self
-        place = self.weights.device
         try:
-            now = adopt(self.watch.model, self.tokenizer, place, self.weights.dtype)
+            now = _adopt(self.watch.model, self.tokenizer, self.weights.device, self.weights.dtype)
         except PathsumError as error:
             raise PathsumError(f"{self.name} has changed since it was loaded. {error}") from None
         note = "The model in memory has changed since it was loaded, so it was read again."
@@ -154,10 +154,18 @@ def adopt(
     model: torch.nn.Module, tokenizer: object, device: str | torch.device, dtype: str | torch.dtype
 ) -> Loaded:
     """A model that is in memory. By default it stays on its own device."""
+    return _adopt(model, tokenizer, None if device == "auto" else device_of(device), dtype)
+
+
+def _adopt(
+    model: torch.nn.Module, tokenizer: object, place: torch.device | None, dtype: str | torch.dtype
+) -> Loaded:
     state = live.state_of(model)
-    place = next(model.parameters()).device if device == "auto" else device_of(device)
-    precision = dtype_of(dtype, place)
     tensors = state.tensors
+    check_not_offloaded(tensors)
+    place = place or main_device(tensors)
+    precision = dtype_of(dtype, place)
+    copying = notes_on_copying(tensors, place)
     if state.adapter.updates:
         tensors = adapted(tensors, state.adapter, state.config, precision)
     checkpoint = Checkpoint(tensors, precision, place, live=True, wrapped=state.wrapped)
@@ -175,7 +183,7 @@ def adopt(
         parameters=checkpoint.parameters,
         weights_bytes=checkpoint.held_bytes,
         stored=tuple(sorted(checkpoint.stored, key=str)),
-        notes=(*config.notes, *state.notes, *notes),
+        notes=(*config.notes, *state.notes, *copying, *notes),
         watch=Watch(model, weights),
         tokenizer=tokenizer,
     )

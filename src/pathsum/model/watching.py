@@ -6,13 +6,14 @@ large one. Reading them all would cost as much as a forward pass.
 """
 
 import zlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Int, UInt8
 from torch import Tensor
 
 from pathsum.model.adapters.modules import switches
@@ -31,7 +32,7 @@ class Watch:
         self._state = _state(model)
         theirs = {_memory(parameter) for parameter in _parameters(model)}
         self._shared = [tensor for tensor in _tensors(weights) if _memory(tensor) in theirs]
-        self._marks = list(map(_mark, self._shared))
+        self._marks = _marks(self._shared)
 
     def changed(self) -> bool:
         """Whether the model might now compute something else."""
@@ -39,7 +40,7 @@ class Watch:
 
     def overwritten(self) -> bool:
         """Whether our own weights have changed, through the memory that they share with it."""
-        return list(map(_mark, self._shared)) != self._marks
+        return _marks(self._shared) != self._marks
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy or a pickle has weights of its own, so in it this is None.
@@ -66,7 +67,7 @@ def _state(model: torch.nn.Module) -> list[object]:
         hooks = [*module._forward_pre_hooks, *module._forward_hooks]
         constants = [value for value in vars(module).values() if type(value) is float]
         state.append((module, code, hooks, constants, switches(module)))
-    return [*state, *map(_mark, _parameters(model))]
+    return [*state, *_marks(_parameters(model))]
 
 
 def _modules(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -80,16 +81,24 @@ def _parameters(model: torch.nn.Module) -> list[Tensor]:
     return list(dict.fromkeys(parameter for parameter in each if parameter is not None))
 
 
-def _mark(tensor: Tensor) -> tuple[object, ...]:
-    if tensor.is_meta:
-        return ()
-    writes = 0 if tensor.is_inference() else tensor._version
-    values = tensor.detach()
+def _marks(tensors: Iterable[Tensor]) -> list[object]:
+    """Each tensor's place and count of writes, and for each device a checksum of their samples."""
+    marks: list[object] = []
+    samples = defaultdict(list)
+    for tensor in tensors:
+        if not tensor.is_meta:
+            writes = 0 if tensor.is_inference() else tensor._version
+            marks.append((tensor.data_ptr(), tensor.shape, writes))
+            samples[tensor.device].append(_sample(tensor.detach()))
+    # Joined first, as each transfer waits for its device.
+    return [*marks, *(zlib.crc32(torch.cat(own).cpu().numpy().data) for own in samples.values())]
+
+
+def _sample(values: Tensor) -> UInt8[Tensor, "byte"]:
     if values.numel() > _READ_WHOLE:
         columns = values.shape[-1]
         values = values.take(_diagonal(values.numel() // columns, columns, values.device))
-    checksum = zlib.crc32(values.reshape(-1).contiguous().view(torch.uint8).cpu().numpy().data)
-    return tensor.data_ptr(), tensor.shape, writes, checksum
+    return values.reshape(-1).contiguous().view(torch.uint8)
 
 
 @lru_cache(maxsize=64)
