@@ -164,7 +164,7 @@ def test_the_attended_key_is_explained_apart_from_its_rivals(
         assert_largest(found["rows"], merged(paths), 3)
     text = " ".join(str(result).split())
     assert f"{result.attended['value']:+.3f} this key" in text
-    assert f"{result.rivals['value']:+.3f} the rivals" in text
+    assert f"{result.rivals['value']:+.3f} the other keys" in text
 
 
 def test_an_attended_key_before_the_first_change_has_no_paths(tiny_model):

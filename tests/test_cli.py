@@ -82,7 +82,7 @@ def test_explain_fits_on_one_screen(shell, mary):
         "rest",
         "constant",
         "error",
-        "Held fixed",
+        "held fixed",
     ):
         assert part in text
 

@@ -29,8 +29,8 @@ def test_explain_marks_the_changes_and_gives_both_runs(tiny_model):
         f"{listing.ends[0]:+.3f} on the prompt and {listing.ends[1]:+.3f} on the contrast" in text
     )
     assert f"difference of {listing.total:+.3f}" in text
-    assert "To ask why" not in text
-    assert "To ask why" in printed(model.expand(tiny.IDS, 7).explain(3))
+    assert "To see why" not in text
+    assert "To see why" in printed(model.expand(tiny.IDS, 7).explain(3))
 
 
 def test_the_largest_long_path_is_told_with_the_measured_attention(tiny_model):

@@ -124,7 +124,7 @@ def test_clicking_through_the_saved_page(page, mary, mary_page, tmp_path):
     details, top = opened(page, mary_page, tmp_path), mary.top(30)
     expect(page).to_have_title(re.compile("John gave a drink to.*gpt2"))
     expect(page.locator("#sum")).to_contain_text(f'read at 14:" to", is {signed(mary.total)}')
-    expect(page.locator("#held")).to_contain_text("view carry")
+    expect(page.locator("#held")).to_contain_text("Paths list only heads")
     show(page, "Paths")
     expect(page.locator(".ribbon")).to_have_count(30)
     expect(page.locator("#flow .key")).to_contain_text("the sum of the paths not drawn")
@@ -152,7 +152,7 @@ def test_clicking_through_the_saved_page(page, mary, mary_page, tmp_path):
     from_mary = sum(row.nodes[0]["position"] == 2 for row in top)
     expect(page.locator(".ribbon.chosen")).to_have_count(from_mary)
     page.locator("#tokens button").first.click()
-    expect(details).to_contain_text("Idle heads rest on position 0")
+    expect(details).to_contain_text("Idle heads look at position 0")
 
     show(page, "Families")
     family = page.locator("#tree .members > div").first
@@ -381,7 +381,7 @@ def test_clicking_through_live_mode(live, model):
     enter(live, target="7", prompt=prompt)
     expect(live.locator("[name=prompt]")).to_have_value(prompt)
     live.get_by_label("MLPs").select_option("step")
-    expect(live.locator("#held")).to_contain_text("view step")
+    expect(live.locator("#held")).to_contain_text("Paths list the MLPs")
     paths = model.expand(prompt, 7, mlp="step")
     expect_answer(live, paths)
 
@@ -400,7 +400,7 @@ def test_clicking_through_live_mode(live, model):
 
     show(live, "Last writers")
     live.locator("#heat").get_by_label("L1H1:").click()
-    expect(details).to_contain_text("That margin")
+    expect(details).to_contain_text("The margin by")
     details.get_by_text("Zero L1H1").click()
     expect(details).to_contain_text(f"{model.patch(prompt, 'L1H1', target=7)[0].after:+.3f}")
 

@@ -59,7 +59,7 @@ def test_every_detail_of_a_row_is_declared_by_its_class(tiny_model):
         for row in rows_in(result):
             kinds = type(row).__mro__
             declared = {key for kind in kinds for key in getattr(kind, "__annotations__", ())}
-            assert set(row) <= {"name", *declared}
+            assert set(row) <= {"name", *row._lazy, *declared}
 
 
 @pytest.mark.parametrize(

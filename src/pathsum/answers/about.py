@@ -143,8 +143,8 @@ def target_words(run: LinearRun) -> str:
     if run.target.attending:
         head, to, source, *_ = run.target.attending
         return (
-            f"the margin of {head.whole} at {to}:{words[to]} for {source}:{words[source]}, on the "
-            f"{SIDES[head.port]} side"
+            f"how far {head.whole} at {to}:{words[to]} prefers {source}:{words[source]} to the other "
+            f"tokens (its margin), on the {SIDES[head.port]} side"
         )
     if run.target.firing:
         unit, position = run.target.firing

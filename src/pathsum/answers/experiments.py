@@ -14,7 +14,7 @@ from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.sites import Site
 from pathsum.datasets.means import Mean, dominance
 from pathsum.datasets.prompts import Prompts
-from pathsum.linearised.units import Unit
+from pathsum.linearised.units import INPUT, Unit
 from pathsum.linearised.whole_answers import whole_sides
 
 _ROWS_CHECKED = 5
@@ -126,6 +126,9 @@ class Patches(AboutExperiment[PatchRow]):
             self.notes += dominance(by_line, f"change from {row.name}")
         self._ranked, self._reverse = ranked, reverse
         places = [place for site in sites for place in site.places]
+        # Biases are the same on a contrast, so there the two meanings of input agree.
+        names_input = any(place.unit == INPUT for place in places)
+        self._input_without_biases = names_input and self.ablation != "contrast"
         self._blocks = any(place.ignores is not None for place in places)
         self._replaces = any(site.keep is not None for site in sites) or any(
             place.ignores is None for place in places

@@ -11,7 +11,7 @@ from pathsum.answers.result import Row
 from pathsum.errors import PathsumError
 from pathsum.linearised.cases import Case
 from pathsum.linearised.run import LinearRun
-from pathsum.linearised.units import INPUT
+from pathsum.linearised.units import BIAS, INPUT
 from pathsum.paths.parser import parse_unit
 from pathsum.paths.patterns import Name, Or, walk
 from pathsum.paths.sets import PathSet
@@ -40,6 +40,8 @@ class Sums(AboutTarget[SumRow]):
             paths, rows, list(dict.fromkeys(note for family in families for note in family.notes))
         )
         self._paths_listed = families
+        names = (part for family in families for part in walk(family.pattern))
+        self._input_has_biases = Name(INPUT.kind) in names and BIAS in paths.run.sources
 
     @cached_property
     def rest(self) -> float | None:

@@ -57,12 +57,13 @@ class Top(AboutTarget[PathRow]):
         found, notes = paths.largest(k, prove), []
         if not found.finished:
             notes.append(
-                f"The search reached its limit after {plural(found.opened, 'tail')}, so it may well "
-                "have missed larger paths. Ask for fewer, or use another view of the MLPs."
+                f"The search reached its limit after following {plural(found.opened, 'lead')}, so it "
+                "may well have missed larger paths. Ask for fewer, or change `mlp=`."
             )
         super().__init__(paths, [path_row(paths.run, path) for path in found.paths], notes)
         self.matching = paths.text
         self.proven = found.proven
+        self._some_mlps_are_steps = paths.run.case.view == "carry" and paths.run.has_mlp_steps
 
     @cached_property
     def matched(self) -> float:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pathsum.answers.about import AboutTarget, experts_notes
 from pathsum.answers.result import Row
-from pathsum.linearised.run import LinearRun
+from pathsum.answers.row_patterns import RowPatterns
 from pathsum.linearised.units import Node, Unit
 from pathsum.paths.parser import parse_unit
 from pathsum.paths.sets import PathSet
@@ -29,14 +29,22 @@ class MemberRow(Row):
     token: str
     label: str | None
     _item: Unit | Node
+    _patterns: RowPatterns
+    _lazy = ("pattern",)
+
+    @property
+    def pattern(self) -> str:
+        """What `sum` takes to give this row's value."""
+        return self._patterns.of_member(self._item)
 
 
 class RankedRows(Sequence[MemberRow]):
     """The largest first. The values lie end to end: each block's, position by position."""
 
     def __init__(
-        self, run: LinearRun, blocks: Sequence[Shares], top: int | None, *, by_position: bool
+        self, paths: PathSet, blocks: Sequence[Shares], top: int | None, *, by_position: bool
     ) -> None:
+        run, self._patterns = paths.run, RowPatterns(paths)
         tables = [block.values[0] if by_position else block.values.sum(1) for block in blocks]
         self.values = torch.cat([run.zeros(0), *(table.flatten() for table in tables)]).cpu()
         self.starts = list(accumulate((table.numel() for table in tables), initial=0))
@@ -107,6 +115,7 @@ class RankedRows(Sequence[MemberRow]):
         details: dict[str, Any] = {
             "layer": layer,
             "number": None if unit.number < 0 else unit.number,
+            "_patterns": self._patterns,
         }
         if kind != "neuron":
             details["label"] = self._labels[layer].get(unit.number)
@@ -126,7 +135,7 @@ class MemberSplit(AboutTarget[MemberRow]):
         self._paths_by_member = Members(paths, keys[0])
         blocks = self._paths_by_member.blocks
         super().__init__(paths, (), experts_notes(paths.run.model) if keys[0] == "neuron" else ())
-        self.rows = RankedRows(paths.run, blocks, top, by_position=OWN_POSITION in keys)
+        self.rows = RankedRows(paths, blocks, top, by_position=OWN_POSITION in keys)
         self.by = list(keys)
         self.matching = paths.text
         sums: dict[Unit, float] = defaultdict(float)

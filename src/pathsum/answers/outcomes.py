@@ -9,7 +9,8 @@ from torch import Tensor
 
 from pathsum.answers.about import contrast_tokens
 from pathsum.answers.families import rest_of
-from pathsum.answers.splits import Group, any_source, through_any
+from pathsum.answers.row_patterns import any_source
+from pathsum.answers.splits import Group, through_any
 from pathsum.datasets.run_format import CONTRAST, END, REST, SPLIT, SUM, TOP
 from pathsum.linearised.cases import ANSWER, Case
 from pathsum.linearised.targets import exact

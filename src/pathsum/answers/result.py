@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Generic, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, overload
 
 from typing_extensions import TypeVar
 
@@ -23,6 +23,7 @@ class Row(Mapping[str, Any]):
 
     value: float
     _item: Any  # What the row is of: a unit, a path or plain text. Its name is spelt when read.
+    _lazy: ClassVar[tuple[str, ...]] = ()  # Other keys that are spelt when read, as properties.
 
     def __init__(self, name: object, value: float | None, /, **details: Any) -> None:
         self.__dict__.update(_item=name, value=value, **details)
@@ -45,10 +46,11 @@ class Row(Mapping[str, Any]):
         raise AttributeError("A row cannot be changed. Copy it with dict(row).")
 
     def __getitem__(self, key: str) -> Any:
-        return self.name if key == "name" else self.__dict__[key]
+        return getattr(self, key) if key == "name" or key in self._lazy else self.__dict__[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(["name", *(key for key in self.__dict__ if not key.startswith("_"))])
+        stored = (key for key in self.__dict__ if not key.startswith("_"))
+        return iter(["name", *stored, *self._lazy])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

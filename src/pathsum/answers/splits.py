@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pathsum.answers.about import AboutTarget
 from pathsum.answers.result import Row, largest_rows
+from pathsum.answers.row_patterns import RowPatterns, any_source
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.units import INPUT, PARTS, Node, PositionName, Unit
 from pathsum.model.attention import PORTS
@@ -65,6 +66,13 @@ class SplitRow(Row):
     path: str
     port: str | None
     _item: Group
+    _patterns: RowPatterns
+    _lazy = ("pattern",)
+
+    @property
+    def pattern(self) -> str:
+        """What `sum` takes to give this row's value."""
+        return self._patterns.of_group(self._item.keys, self._item.parts)
 
 
 class Split(AboutTarget[SplitRow]):
@@ -86,16 +94,17 @@ class Split(AboutTarget[SplitRow]):
 
 
 def split_rows(paths: PathSet, keys: tuple[str, ...]) -> list[SplitRow]:
-    run, source = paths.run, any_source(paths.run)
+    run, patterns = paths.run, RowPatterns(paths)
     table = {parts: float(values[0]) for parts, values in split(paths, keys).items()}
     if set(keys) <= _IN_OWN_ORDER:
         ordered = sorted(table, key=lambda parts: tuple(map(_rank, parts)))
     else:
         ordered = sorted(table, key=lambda parts: -abs(table[parts]))
-    return [
-        SplitRow(Group(keys, parts, source), table[parts], **_details(run, keys, parts))
-        for parts in ordered
-    ]
+    rows = []
+    for parts in ordered:
+        group, details = Group(keys, parts, patterns.any_source), _details(run, keys, parts)
+        rows.append(SplitRow(group, table[parts], _patterns=patterns, **details))
+    return rows
 
 
 def through_any(paths: PathSet, groups: Iterable[Group] | None) -> Float[Tensor, "prompt"]:
@@ -121,11 +130,6 @@ def first_position_groups(run: LinearRun, rows: Sequence[Row]) -> list[Row]:
         return []
     others = sum(row.value for row in rows[1:])
     return [Row(rows[0].name, rows[0].value), Row(f"{any_source(run)}@1..-1", others)]
-
-
-def any_source(run: LinearRun) -> Unit:
-    kinds = dict.fromkeys(INPUT.kind if unit in PARTS else unit.merged.kind for unit in run.sources)
-    return INPUT if len(kinds) == 1 else Unit(f"({'|'.join(kinds)})")
 
 
 def _details(run: LinearRun, keys: tuple[str, ...], parts: tuple[Part, ...]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from pathsum.model.forward import HOLDS, Hooks, forward
 from pathsum.paths.patterns import pattern_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
+from pathsum.text import quote
 
 _PREDICTIONS = 3
 _HEADS_WATCHED = 3
@@ -62,12 +63,18 @@ class Swap(AboutTarget[SwapRow]):
         writers = sorted(before, key=lambda unit: -abs(moved[unit]))
         rows = [SwapRow(u, before[u], frozen=before[u] + moved[u], real=after[u]) for u in writers]
         notes = []
+        old, new = case.tokens[position], tokens[position]
+        if old.startswith(" ") and run.model.vocabulary.spaced(new):
+            notes.append(
+                f"{quote(new)} has no leading space, and {quote(old)} has one. After another word, "
+                f"the token is {quote(' ' + new)}."
+            )
         if run.sources != PARTS:
             notes.append(
-                "In view source, MLP outputs are held too, so the frozen change skips them."
+                "As MLP outputs start paths here, they are held too: no frozen change passes an MLP."
             )
         super().__init__(paths, rows, notes)
-        self.swapped = Swapped(position=position, old=case.tokens[position], new=tokens[position])
+        self.swapped = Swapped(position=position, old=old, new=new)
         self.frozen = self.total + sum(moved.values())
         self.real = float(real.run.target.totals)
         here = run.at(slice(case.position, case.position + 1))
@@ -80,8 +87,8 @@ class Swap(AboutTarget[SwapRow]):
         self.predictions = {key: predictions(run, row, _PREDICTIONS) for key, row in logits.items()}
         self.by_path = ByPath(rows=[])
         for path, value, _ in change.largest(top, prove=None).paths:
-            old, new = (float(each.subset(pattern_of(path)).sums) for each in (paths, real))
-            self.by_path["rows"].append(SwapRow(path, old, frozen=old + value, real=new))
+            was, now = (float(each.subset(pattern_of(path)).sums) for each in (paths, real))
+            self.by_path["rows"].append(SwapRow(path, was, frozen=was + value, real=now))
 
         def attention(run: LinearRun, head: Unit) -> list[float]:
             return attention_from(run, head, case.position).tolist()

@@ -7,6 +7,7 @@ import torch
 from pathsum.answers.about import AboutTarget
 from pathsum.answers.logits import TokenRow, pushes
 from pathsum.answers.result import Row, largest_rows
+from pathsum.answers.row_patterns import RowPatterns
 from pathsum.linearised.units import BIAS, POSITION, TOKEN, Term
 from pathsum.paths.sets import PathSet
 from pathsum.paths.terms import terms
@@ -19,6 +20,7 @@ _PUSHES = 4
 class TermRow(Row):
     group: str
     up: list[TokenRow]
+    pattern: str  # What `sum` takes to give this row's value.
     _item: Term
 
 
@@ -28,12 +30,12 @@ class TermGroup(Row):
 
 class Terms(AboutTarget[TermRow]):
     def __init__(self, paths: PathSet, top: int | None) -> None:
-        run, found = paths.run, terms(paths)
+        run, found, patterns = paths.run, terms(paths), RowPatterns(paths)
         ordered = sorted(found, key=_rank)
         vectors = torch.cat([run.target.covectors[:0], *(found[term] for term in ordered)])
         values = (vectors * run.target.covectors).sum((1, 2)).tolist()
         rows = [
-            TermRow(term, value, group=_group(term), up=up)
+            TermRow(term, value, group=_group(term), up=up, pattern=patterns.of_term(term))
             for term, value, up in zip(
                 ordered, values, pushes(run, vectors[:, 0], _PUSHES), strict=True
             )

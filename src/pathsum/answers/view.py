@@ -15,7 +15,7 @@ from pathsum.answers.graph import PathGraph, flows_of
 from pathsum.answers.groups import AUTO
 from pathsum.answers.largest import Explanation, Top
 from pathsum.answers.logits import TokenRow, pushes
-from pathsum.answers.splits import any_source
+from pathsum.answers.row_patterns import any_source
 from pathsum.answers.story import Story, story_of
 from pathsum.circuits.margins import Margin
 from pathsum.errors import PathsumError

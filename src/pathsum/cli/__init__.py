@@ -15,10 +15,27 @@ from pathsum.cli.spelling import with_flags
 from pathsum.errors import PathsumError
 from pathsum.text import visible
 
+_HELP = """A transformer's prediction as an exact sum of end-to-end paths.
+
+A path starts at a token, passes through some attention heads, and ends at the target, which is
+usually a logit. In input@2 > L9H9@14, head 9 of layer 9 moves the token at position 2 to position 14.
+Start with explain.
+
+Give one prompt to see which tokens were moved into a prediction, and by which heads. Attention
+patterns, norm divisors and MLP gates (how far each neuron is on) are then held as they were: a
+frozen run. It cannot show what works by changing those.
+
+Add --contrast, the same prompt with a word changed, to see why the prediction depends on that word.
+Nothing is held, so paths also show what steers attention. What the two prompts share is on no path.
+
+A path's value is an exact share of what was measured. To see what the model would do without it,
+use patch. The error under a table shows that the paths add up to the total. It does not show how
+many digits are right: for that, compare with --dtype float64.
+"""
 app = App(
     name="pathsum",
-    help="A transformer's prediction as an exact sum of end-to-end paths.",
-    help_format="plaintext",
+    help=_HELP,
+    help_format="markdown",  # Unlike plain text, it joins the lines of a docstring.
     version=pathsum.__version__,
     default_parameter=Parameter(negative=()),
     result_action="return_value",

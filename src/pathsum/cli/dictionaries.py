@@ -19,12 +19,14 @@ class DictionaryFlags:
     Parameters
     ----------
     dictionary
-        A folder or hub id that SAELens or sparsify saved, or a .npy file of directions. Its features
-        are named like L8F12. Repeat it for other layers.
+        Start paths at the features of a sparse autoencoder or transcoder: a folder or Hugging Face id
+        that SAELens or sparsify saved, or a .npy file of directions. L8F12 is then feature 12 in layer
+        8. Repeat it for other layers.
     site
-        What it reconstructs, unless it records that: R8, M8, or a hook's name. Give one for each.
+        What it reconstructs, if its files do not say: R8 (the stream entering layer 8), M8 (that layer's
+        MLP) or a hook's name. Give one for each dictionary.
     labels
-        A JSON or CSV file of words for its features. Give one for each.
+        A JSON or CSV file of words for its features. Give one for each dictionary.
     any_model
         Use it although it was trained on another model.
     """

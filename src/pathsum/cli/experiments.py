@@ -35,19 +35,26 @@ PromptOrFile = Annotated[
 Contrast = Annotated[
     str | None,
     Parameter(
-        help="A prompt of the same length, to take replacements from.", allow_leading_hyphen=True
+        help="The same prompt with a word changed, in as many tokens. Replacements come from it.",
+        allow_leading_hyphen=True,
     ),
 ]
-Scheduler = Annotated[str | None, Parameter(help="The address of a Dask scheduler.")]
+Scheduler = Annotated[
+    str | None,
+    Parameter(help="The address of a Dask scheduler, to spread the work over a cluster."),
+]
 MetricName = Annotated[
     Literal["logit", "logprob", "prob", "kl"],
     Parameter(
-        help="What is measured: of the target, or the KL divergence from the untouched model."
+        help="What is measured: the target's logit, log-probability or probability, or the KL "
+        "divergence from the untouched model."
     ),
 ]
 Ablation = Annotated[
     Literal["zero", "mean", "contrast"] | None,
-    Parameter(help="What takes the place of whatever is removed."),
+    Parameter(
+        help="What the edges outside the circuit carry. The default is their values on the contrast."
+    ),
 ]
 
 
@@ -60,7 +67,7 @@ class RowFlags:
     columns
         What a file's columns mean, as in prompt=sentence,target=good or "prompt={city} is in".
     multi_token
-        Count an answer of several tokens by its first, or as the sum over the whole.
+        Count an answer of several tokens by its first token, or by the sum over all of them.
     """
 
     columns: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
@@ -95,26 +102,31 @@ def patch(
     dictionaries: DictionaryFlags = DICTIONARY_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """Intervene on the real model, beside the same on the frozen one.
+    """Remove or replace parts of the real model, and measure what happens.
+
+    Beside each measurement is what the paths of a frozen run predict.
 
     Parameters
     ----------
     sites
-        Such as L9H9@-1, L9H9:Q, R5@7, M10N2326, L8F12, "head@-1 ignores @2", "L8H6 -> L9H9:Q" or
-        "input@2 > L9H9@14". With none, every head in turn.
+        What to change, one experiment each: a head's output (L9H9@-1) or query (L9H9:Q), the stream
+        entering a layer (R5@7), a neuron (M10N2326), a feature (L8F12), attention to a token
+        ("head@-1 ignores @2"), an edge ("L8H6 -> L9H9:Q") or a path ("input@2 > L9H9@14"). Here input
+        is the embeddings, without the biases that it has in sum. With no site, every head is tried.
     ablation
-        What takes the place of each site. The last three take --vector.
+        What takes the place of each site. The default is contrast if there is one, and otherwise zero.
+        With set, add or remove, give --vector.
     vector
-        A .npy file with one vector, as wide as the stream or as a head.
+        A .npy file with one vector, as wide as the residual stream or as a head.
     scale
         Multiplies the vector or the share removed. For noise, its standard deviation. For a neuron or
         a feature, the number to set or add.
     seed
-        For noise.
+        The seed of the noise.
     reverse
-        Run the contrast, with replacements from the prompt.
+        Run the contrast instead, and take the replacements from the prompt.
     each
-        Try the units and edges of each site one at a time, and after @* each position.
+        Try each head, neuron or edge of a site on its own. After `@*`, try each position too.
     generate
         Also continue the prompt by this many tokens, with and without each site.
     keep
@@ -152,24 +164,30 @@ def circuit(
     rows: RowFlags = ROW_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """Find a circuit, and measure its faithfulness on the real model.
+    """Find a circuit for a task, and test it on the real model.
+
+    A circuit is a set of edges, each of which is what one head or MLP reads of another. Its
+    faithfulness is how much of the target comes back when only those edges keep their own values.
 
     Parameters
     ----------
     edges
-        The size of the circuit. With a file for --keep, that many of its edges, by their scores.
+        How many edges to keep. With a file for --keep, that many of its highest-scoring edges.
     faithfulness
-        Or else double its size until it is this faithful. By default it is 0.8, within a limit.
+        In place of --edges: double the size until the circuit is this faithful. The default is 0.8,
+        with at most a twentieth of all edges.
     keep
-        Or else measure this circuit: a file, or heads and edges such as "L9H9, L8H6 -> L9H9:Q".
+        Test this circuit instead of finding one: a file, or heads and edges such as
+        "L9H9, L8H6 -> L9H9:Q".
     output
         A .json file for the circuit, in the format of MIB and EAP-IG.
     refine
-        Then learn which edges to keep, for the target and the whole prediction together.
+        Then improve the choice of edges by gradient descent, to match both the target and the whole
+        prediction.
     steps
-        The budget for --refine, in steps of four prompts. The default is 200.
+        How many steps --refine takes, on four prompts each. The default is 200.
     holdout
-        The share of the prompts that only judge the circuit. The default is a third, from 24 prompts.
+        The share of the prompts that is kept for testing. With 24 or more, the default is a third.
     """
     prompts, options = prompts_of(prompt, contrast, flags)
     options |= {"metric": metric, **rows.options}
@@ -195,16 +213,16 @@ def neurons(
     rows: RowFlags = ROW_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """The few neurons that carry a contrast, and their faithfulness on the real model.
+    """Find the neurons that carry the difference between two prompts, and test them.
 
     Parameters
     ----------
     top
         How many neurons to choose. The default is 100. Smaller numbers are measured too.
     ablation
-        What the other neurons hold.
+        What the other neurons are set to in the test.
     holdout
-        The share of the prompts that only judge. The default is a third, from 24 prompts.
+        The share of the prompts that is kept for testing. With 24 or more, the default is a third.
     """
     prompts, options = prompts_of(prompt, contrast, flags)
     options |= {"metric": metric, "holdout": holdout, "client": scheduler, **rows.options}
@@ -232,30 +250,32 @@ def run(
     dictionaries: DictionaryFlags = DICTIONARY_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """Splits, sums and top paths over a file of prompts. Repeat --revision to follow training.
+    """Average splits, sums and the largest paths over a file of prompts.
+
+    Repeat --revision to follow them through training.
 
     Parameters
     ----------
     file
         CSV, TSV, JSON, JSON Lines or plain text.
     by
-        One or two keys to split by. With no --by, --sum or --top, it is head.
+        One or two keys, as in split. With no --by, --sum or --top, it is head.
     sums
-        A pattern to sum. Repeat it for more.
+        A pattern, as in sum. Repeat it for more.
     top
         Find this many of each prompt's largest paths, and list those that recur.
     output
         A .parquet or .csv file for every prompt's rows. The same command resumes a stopped run.
     pairs
-        Expand the difference between each prompt and the contrast in its row.
+        Explain the difference between each prompt and the contrast in its row.
     query
-        Explain this head's attention instead, by the paths into its query.
+        In place of a target: explain why this head looks where it does, by the paths into its query.
     key
-        Or by the paths into its keys.
+        The same, by the paths into the head's keys.
     source
         With --query or --key: what the head looks at, such as @target.
     layer
-        The logit lens: read the target from the stream that enters this layer.
+        Read the target from the residual stream that enters this layer (the logit lens).
     """
     file = _file(file, flags)
     revisions = common.revision if len(common.revision) > 1 else ()

@@ -26,21 +26,21 @@ def graph(
     rows: RowFlags = ROW_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """The mechanism as a graph: the largest heads at their positions, and the edges between them.
+    """Show the heads that matter most, each at its position, and what flows between them.
 
     Parameters
     ----------
     top
         How many nodes, besides the tokens. MLPs are among them with --mlp step or source.
     neurons
-        Also this many of the largest neurons, in place of whole MLPs.
+        Also show this many of the largest neurons, in place of whole MLPs.
     groups
-        Draw some nodes as one, as in "name movers=L9H9,L9H6". Repeat for more. Or auto, to group the
-        nodes that read and feed alike.
+        Draw some nodes as one, as in "name movers=L9H9,L9H6". Repeat for more. Give auto to
+        group the nodes that have similar edges.
     output
         Write the graph as .dot for Graphviz, or as .json for networkx.
     pairs
-        For a file: expand the difference between each prompt and the contrast in its row.
+        For a file: explain the difference between each prompt and the contrast in its row.
     """
     asked = {"top": top, "neurons": neurons, "groups": _groups(groups)}
     if output:

@@ -11,7 +11,7 @@ Token = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
 
 def info(model: ModelName, /, *, length: int | None = None, common: Common = COMMON) -> None:
-    """The model as it was read, its path counts, and the memory it needs. It downloads no weights.
+    """Describe a model and the memory that it needs, without downloading its weights.
 
     Parameters
     ----------
@@ -39,18 +39,21 @@ def table(
     distance: int | None = None,
     common: Common = COMMON,
 ) -> None:
-    """A table from tokens to tokens, read off the weights.
+    """Read a table from tokens to tokens off the weights, with no prompt.
 
     Parameters
     ----------
     kind
-        The direct path, a head's OV or QK table, or its skip-trigrams.
+        bigram: what a token predicts with no head. ov: which logits a head raises when it reads a token.
+        qk: which tokens it looks at from a token. trigram: those two together.
     heads
-        Earliest first. Several make a virtual head (ov), or keys by way of earlier heads (qk).
+        Such as L9H9. With several, earliest first, each reads what the one before it wrote: by its
+        values for ov, and for qk the last one by its keys.
     row
-        Keep to this current token (bigram), source (ov, trigram) or query (qk).
+        Show only this token's row: the current token (bigram), the one that is read (ov, trigram) or the
+        one that looks (qk).
     column
-        Keep to this next token (bigram), output (ov) or key (qk).
+        Show only this token's column: the one predicted (bigram, ov) or looked at (qk).
     top
         How many entries to list.
     smallest
@@ -58,11 +61,12 @@ def table(
     own
         Say where each token's own entry ranks in its row.
     embedding
-        The default is effective (after layer 0) for a model with MLPs, and otherwise plain.
+        Take a token as its plain embedding, or as what layer 0 makes of it (effective). The default is
+        effective if the model has MLPs.
     no_divisors
-        Leave out every norm's divisor.
+        Do not let any norm divide by the size of its input.
     distance
-        Under rotary, how far the key is before the query. The default is 1.
+        With rotary embeddings, how far the key is before the query. The default is 1.
     """
     result = common.load(model).table(
         kind,
@@ -88,14 +92,14 @@ def compose(
     top: int | None = None,
     common: Common = COMMON,
 ) -> None:
-    """Q-, K- and V-composition scores between heads, largest first.
+    """Score how much each head's query, keys and values read of earlier heads, by the weights alone.
 
     Parameters
     ----------
     head
-        Keep to the pairs that this head is in.
+        Show only the pairs that this head is in.
     kind
-        Keep to Q, K or V.
+        Show only Q, K or V: what is read by the query, the keys or the values.
     top
         How many to list. By default a table has 20, and JSON has them all.
     """
@@ -111,7 +115,7 @@ def heads(
     seed: int = 0,
     common: Common = COMMON,
 ) -> None:
-    """What each head does: induction, previous token, duplicate token, copying.
+    """Score each head as an induction, previous-token, duplicate-token or copying head.
 
     Parameters
     ----------
@@ -120,7 +124,7 @@ def heads(
     top
         How many to list. By default a table has 20, and JSON has them all.
     seed
-        For the random tokens.
+        The seed of the random tokens on which attention is measured.
     """
     common.show(common.load(model).heads(sort, top=top, seed=seed))
 

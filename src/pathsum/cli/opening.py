@@ -7,7 +7,7 @@ from pathsum.cli.options import Common, Flag
 
 
 def open_(file: Path, /, *, json: Flag = False, figure: Path | None = None) -> None:
-    """The means of a stored run. It needs neither the model nor the prompts.
+    """Show the results that run stored, with no need for the model or the prompts.
 
     Parameters
     ----------

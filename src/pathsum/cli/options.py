@@ -19,11 +19,18 @@ from pathsum.files import FIGURES, check_output
 
 _MOST_INPUT_BYTES = 1 << 24
 
-ModelName = Annotated[str, Parameter(help="An alias such as gpt2, a hub id, or a folder.")]
+ModelName = Annotated[
+    str, Parameter(help="A short name such as gpt2, a Hugging Face id, or a folder.")
+]
 PromptText = Annotated[
     str, Parameter(help="The text, or - to read it from standard input.", allow_leading_hyphen=True)
 ]
-Matching = Annotated[str | None, Parameter(help='Keep to a pattern, such as "... > L9H9".')]
+Matching = Annotated[
+    str | None,
+    Parameter(
+        help='Count only the paths that match a pattern, such as "... > L9H9". See sum --help.'
+    ),
+]
 Words = Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, show_default=False)]
 Output = Annotated[Path | None, Parameter(name=["--output", "-o"])]
 Flag = Annotated[bool, Parameter(show_default=False)]
@@ -36,17 +43,18 @@ class Common:
     Parameters
     ----------
     revision
-        A branch, tag or commit on the hub.
+        A branch, tag or commit of the model on Hugging Face.
     device
         auto, cpu, cuda, cuda:N or mps.
     dtype
-        The precision of every computation: float32 or float64.
+        float32 or float64. The printed error shows only that the paths add up. To see how many digits
+        are right, compare the two.
     json
         Print one JSON object, not tables.
     figure
         Also draw the result, in an .svg, .png or .pdf file.
     figure_option
-        Such as edges=15, top=30, kind=bars or caption=false. Repeat for more.
+        A setting for --figure, such as edges=15, top=30, kind=bars or caption=false. Repeat for more.
     """
 
     revision: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
@@ -92,9 +100,10 @@ class PromptFlags:
     Parameters
     ----------
     mlp
-        MLPs are part of the wire between heads (carry), or sources, or steps.
+        How paths treat MLPs. With carry, a path lists only heads, and its value includes what the MLPs
+        do along the way. With source, each MLP's output starts paths. With step, paths list MLPs too.
     no_bos
-        Do not put BOS before the prompt.
+        Do not put the beginning-of-sequence token (BOS) before the prompt.
     chat
         Wrap the prompt in the model's chat template.
     system
@@ -140,14 +149,16 @@ class TargetFlags(PromptFlags):
     Parameters
     ----------
     target
-        A token such as " Mary", or an id such as "#5335". Repeat for a set. Default: the prediction.
-        Where paths are listed, it may be a neuron or a feature, such as M10N2326.
+        The token whose logit is explained, such as " Mary" with its space, or an id such as "#5335".
+        Repeat it for the mean of several. The default is the model's own prediction. Commands that
+        list paths also take a neuron or a feature, such as M10N2326.
     versus
-        A token whose logit is subtracted. Repeat for a set.
+        A token whose logit is subtracted from the target's. Repeat it for the mean of several.
     at
-        The position that is read, counting from 0 with BOS or from -1 at the end, or its token.
+        Where the prediction is made: a token, or a position. Positions count from 0, which is BOS if
+        there is one, or from -1 at the end.
     raw
-        Do not subtract the mean logit.
+        With no --versus, the mean of all logits is subtracted from the target. This leaves it in.
     """
 
     target: Words = ()
@@ -168,11 +179,15 @@ class ContrastFlags(TargetFlags):
     Parameters
     ----------
     contrast
-        A prompt of as many tokens. The paths then explain the target's difference between the two.
+        The same prompt with a word changed, in as many tokens. The paths then explain the difference in
+        the target, and can show what steers attention. Use it to ask why; leave it out to see what was
+        moved where.
     blank
-        Or else blank these tokens for the contrast: 10, 2..5, " Eiffel Tower" or all. Repeat for more.
+        Make the contrast by putting the mean embedding in place of these tokens: 10, 2..5,
+        " Eiffel Tower" or all. Repeat for more.
     metric
-        With a contrast: the target's logit, logprob or prob, or the kl between the predictions.
+        With a contrast, what to compare: the target's logit, log-probability or probability, or the KL
+        divergence between the two whole predictions.
     """
 
     contrast: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
@@ -193,15 +208,15 @@ class ExpandFlags(ContrastFlags):
     Parameters
     ----------
     answer
-        Text of several tokens, each of which is explained in turn.
+        In place of --target: text of several tokens, each of which is explained in turn.
     query
-        Explain this head's attention instead, by the paths into its query.
+        In place of --target: explain why this head looks where it does, by the paths into its query.
     key
-        Explain this head's attention instead, by the paths into its keys.
+        The same, by the paths into the head's keys.
     source
         With --query or --key: the position or token that the head looks at.
     layer
-        The logit lens: read the target from the stream that enters this layer.
+        Read the target from the residual stream that enters this layer (the logit lens).
     """
 
     answer: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None

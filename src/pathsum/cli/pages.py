@@ -31,7 +31,7 @@ def view(
     flags: ContrastFlags = CONTRAST_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """The interactive page: one file that works offline, or live with --serve.
+    """Make an interactive page of the paths: a file that works offline, or live with --serve.
 
     Parameters
     ----------

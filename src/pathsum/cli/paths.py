@@ -34,14 +34,22 @@ def explain(
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """What was predicted, and along which paths? With --contrast, why?
+    """List the largest paths behind a prediction. Start here.
+
+    With one prompt, they show which tokens were moved into the prediction, and by which heads. With
+    --contrast or --blank, they show why it depends on the words that were changed.
+
+    In input@2 > L9H9@14, head 9 of layer 9 moves the token at position 2 to position 14. In a
+    contrast, L9H9:Q, L9H9:K and L9H9:V say whether the change enters the head by its query, a key or
+    a value.
 
     Parameters
     ----------
     top
         How many paths to list.
     prove
-        Prove that no larger path was missed. By default this is done where it is cheap.
+        Prove that the search missed no larger path, which is slower. By default this is done only
+        where it is cheap.
     """
     check_patterns(matching)
     ask = methodcaller("explain", top, prove=prove, matching=matching)
@@ -59,12 +67,26 @@ def split(
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """The logit by head, token, source, order, layer, through, path, port, neuron or feature.
+    """Divide the target by head, token, layer, neuron or another property of a path.
+
+    Each row comes with the pattern that sum takes to give its value. The keys for --by are:
+
+    - head: the last head or MLP on a path, which is direct logit attribution
+    - layer: the layer of that head or MLP
+    - token: the token that a path starts at
+    - source: what it starts from, such as a token embedding, a position embedding or a bias
+    - order: how many heads it passes
+    - through: each head that it passes, so the rows overlap
+    - path: all of its steps, at any positions
+    - port: whether it enters its last head by the query, a key or a value
+    - neuron: each neuron that it passes
+    - feature: the feature of a --dictionary that it starts at
 
     Parameters
     ----------
     by
-        One key, or two with a comma between them, such as head,token or neuron,position.
+        One key, or two with a comma between them, such as head,token. Only position goes with
+        neuron or feature.
     top
         Keep only this many of the largest rows.
     """
@@ -82,7 +104,7 @@ def tree(
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """A few disjoint families of paths that add up to everything.
+    """Sort all paths into a few families by how they end, and add up each.
 
     Parameters
     ----------
@@ -101,12 +123,13 @@ def path(
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """One path or head term, taken apart by source token.
+    """Take one path apart: what it carries from each token, and which tokens it favours.
 
     Parameters
     ----------
     path
-        Such as L9H9, "token > L0H8 > L9H9" or "input@2 > L9H9@14".
+        Such as "input@2 > L9H9@14". Leave out positions to add up over them, as in L9H9 or
+        "token > L0H8 > L9H9".
     """
     check_patterns(path)
     common.show(flags.ask(common.load(model), prompt, lambda paths: paths.path(path)))
@@ -120,7 +143,16 @@ def sum_(
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """What a family of paths adds up to.
+    """Add up all the paths that match a pattern.
+
+    A pattern describes whole paths, from where they start to their last step, with > between steps:
+
+    - input is a position's embeddings and the biases added there. In patch it has no biases.
+    - L9H9 is a head, L9-11H0-3 a range, head any head, M3 an MLP and M3N12 a neuron.
+    - ... is any number of steps, and at the front it covers the start too.
+    - (L9H9|L9H6) is either of two, and head{2} is two heads in a row.
+    - @2 or @" Mary" after a step is its position, and :Q, :K or :V after a head is how a path enters.
+    - not, and, or combine whole patterns.
 
     Parameters
     ----------
@@ -141,14 +173,15 @@ def unit(
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """One neuron or feature: where it fires, what feeds it, and what it feeds.
+    """Show where one neuron or feature fires, what feeds it, and what it feeds.
 
     Parameters
     ----------
     unit
-        Such as M10N2326, M10N2326@14 or L8F12. With no position, it is taken where it matters most.
+        Such as M10N2326 (neuron 2326 of layer 10), M10N2326@14 or L8F12 (a feature of a --dictionary).
+        With no position, it is taken where it matters most.
     top
-        How many writers and readers to list.
+        How many to list of those that feed it, and of those that it feeds.
     """
     check_patterns(unit)
     common.show(flags.ask(common.load(model), prompt, lambda paths: paths.unit(unit, top=top)))
@@ -165,16 +198,19 @@ def swap(
     flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """Another token, with the run frozen, beside the real model's answer.
+    """Change one token, and see how much of the real model's response a frozen run misses.
+
+    The frozen run keeps the old prompt's attention patterns, norm divisors and MLP gates. The gap to
+    the real model is divided among those three.
 
     Parameters
     ----------
     old
         The position to change, or the token that is there.
     new
-        The token to put there.
+        The token to put there, such as " Tom" with its space.
     top
-        How many paths and writers to show.
+        How many paths and heads to list.
     """
     paths = flags.expand(common.load(model), prompt)
     common.show(paths.swap(place(old), new, top=top))
@@ -188,12 +224,13 @@ def importance(
     flags: PromptFlags = PROMPT_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """The loss on a text when only paths up to each order, or those of a pattern, are kept.
+    """Work out the loss on a text with only some of the paths kept.
 
     Parameters
     ----------
     patterns
-        Families of paths to keep, one at a time. With none, paths are kept by order.
+        The paths to keep, one pattern at a time, as in sum. With none, it keeps the paths with no head,
+        then those with up to one, and so on.
     """
     check_patterns(*patterns)
     paths = flags.expand(common.load(model), prompt)
@@ -212,18 +249,19 @@ def attention(
     flags: PromptFlags = PROMPT_FLAGS,
     common: Common = COMMON,
 ) -> None:
-    """Why this head looked there.
+    """Explain why a head looked at a token, by what wrote its query and its keys.
 
     Parameters
     ----------
     head
         Such as L9H9.
     to
-        The position or token that the head is at. The default is the last.
+        The position or token that does the looking. The default is the last.
     source
-        The position or token that it looks at. The default is its strongest, other than BOS.
+        The position or token that it looks at. The default is the one with most attention, other
+        than BOS.
     top
-        How many writers and pairs to show.
+        How many rows to list in each table.
     """
     paths = flags.expand(common.load(model), prompt)
     common.show(paths.attention(head, to=place(to), source=place(source), top=top))

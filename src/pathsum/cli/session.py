@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pathsum.answers.result import Result, plain
 from pathsum.answers.view import View
-from pathsum.api import Expansion, Model, arguments
+from pathsum.api import Expansion, Model
 from pathsum.errors import check_count
 from pathsum.report.view import page, page_data, ribbon_data, table_html
 
@@ -85,7 +85,11 @@ class Session:
             return {
                 "html": table_html(paths.attention(asked["head"], to=asked["to"], top=5), live=True)
             }
-        return self._swap(paths, asked["position"], asked["token"])
+        swapped = paths.swap(asked["position"], asked["token"], top=3)
+        # The page shows the notes about the swap itself as warnings, above the tables.
+        notes = [note for note in swapped.notes if note not in view.explained.notes]
+        swapped.notes = [note for note in swapped.notes if note not in notes]
+        return {"html": table_html(swapped, live=True), "notes": notes}
 
     def _expanded(self, question: Question) -> tuple[Expansion, View]:
         options = question.sides | question.other_run | self.options
@@ -102,10 +106,3 @@ class Session:
         if question.contrast:
             options |= {"contrast": question.contrast, "metric": question.metric}
         return self.model.patch([question.prompt], site, **options)
-
-    def _swap(self, paths: Expansion, position: int, token: str) -> dict[str, Any]:
-        result = paths.swap(position, token, top=3)
-        warnings = []
-        if result.swapped["old"].startswith(" "):
-            warnings = arguments.missing_space(self.model._loaded, [token])
-        return {"html": table_html(result, live=True), "notes": warnings}

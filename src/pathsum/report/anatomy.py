@@ -4,8 +4,17 @@ from collections.abc import Iterator
 
 from pathsum.answers.anatomy import Anatomy
 from pathsum.answers.result import largest_rows
-from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
-from pathsum.report.lines import blocks_of, closing, left_out, opening, place, tokens_of, totals
+from pathsum.report.blocks import Block, Cell, Figure, Table, heading, note
+from pathsum.report.lines import (
+    blocks_of,
+    closing,
+    left_out,
+    opening,
+    place,
+    pushed,
+    tokens_of,
+    totals,
+)
 from pathsum.report.story import story_blocks
 from pathsum.text import quote
 
@@ -17,24 +26,31 @@ _LONGEST_PATTERN_SHOWN = 16
 def _anatomy(result: Anatomy) -> Iterator[Block]:
     yield from opening(result)
     shown = largest_rows(result.rows, _SOURCES_SHOWN)
-    title, headers = f"{result.path} adds {result.value:+.3f}. By source token", ["value", "source"]
+    title = f"{result.path} adds {result.value:+.3f}. By the token that it starts at"
+    headers = ["value", "source"]
     lines: list[list[Cell]] = [[row.value, place(result, row.position)] for row in shown]
     if not result.contrast:
-        title, headers = f"{title}, weight x OV = value", [*headers, "weight", "OV"]
+        headers += ["weight", "OV"]
         for line, row in zip(lines, shown, strict=True):
             line += [Figure(row.weight, ".3f"), row.ov]
     lines += left_out(result.rows, shown, "smaller sources")
     yield heading(title)
     yield Table(headers, lines, totals(result, "all other paths"))
+    if not result.contrast and result._heads:
+        yield note(
+            "Weight is the attention that the path pays to a token, and OV is what the token would "
+            "add at a weight of 1. The value is their product."
+        )
     if result.up:
-        yield Line(f"It pushes up most: {tokens_of(result.up)}")
-        yield Line(f"It pushes down most: {tokens_of(result.down)}")
+        yield from pushed(result.up, result.down)
     if result._story:
         yield from story_blocks(result, result._story, "The path")
     if result.pattern and result._heads > 1 and len(result) > 1:
         yield from _pattern(result, result.pattern)
     if result.ov["rows"]:
-        yield heading("Its OV table: what a source adds to a token's logit, at a weight of one")
+        yield heading(
+            "What each source would add to some tokens' logits at a weight of 1 (the OV table)"
+        )
         lines = [
             [place(result, row.position), *row.logits, tokens_of(row.up[:3])]
             for row in result.ov["rows"]
@@ -46,9 +62,11 @@ def _anatomy(result: Anatomy) -> Iterator[Block]:
 def _pattern(result: Anatomy, pattern: list[list[float]]) -> Iterator[Block]:
     length = len(pattern)
     if length > _LONGEST_PATTERN_SHOWN:
-        yield note("The weights are one row of the virtual head's pattern. The JSON has all of it.")
+        yield note(
+            "The JSON has these heads' combined attention from every position, under pattern."
+        )
         return
-    yield heading("The virtual head's pattern, in per cent: the product of its heads' patterns")
+    yield heading("The heads' combined attention, in per cent: the product of their patterns")
     lines: list[list[Cell]] = [
         [place(result, to), *(Figure(100 * weight, ".0f") for weight in row[: to + 1])]
         for to, row in enumerate(pattern)

@@ -13,19 +13,21 @@ def _attention(result: AttentionMargin) -> Iterator[Block]:
     yield token_line(result.tokens)
     yield Line(
         f"{result.head} at {place(result, result.to)} gives {place(result, result.source)} a weight "
-        f"of {result.weight:.3f} (measured). Its score is {result.total:+.3f} against the mean of "
-        "the other sources, weighted by their attention."
+        f"of {result.weight:.3f} (measured). Before the softmax, that token's score less the "
+        f"attention-weighted mean of the others' is {result.total:+.3f}. That is its margin."
     )
-    yield heading("That margin by what wrote the query, and by what wrote the keys")
+    yield heading(
+        "The margin by which head or MLP wrote the query, and again by which wrote the keys"
+    )
     columns = [_side(result.query, result._top), _side(result.key, result._top)]
     lines = [[*left, *right] for left, right in zip_longest(*columns, fillvalue=("", ""))]
     yield Table(["value", "query side", "value", "key side"], lines, [[result.total, "total"] * 2])
-    yield heading("The largest pairs")
+    yield heading("The largest pairs of a query's writer and a key's writer")
     listed: list[list[Cell]] = [[row.value, row.name] for row in result]
     yield Table(["value", "query x key"], listed, totals(result, "all other pairs"))
     yield note(
-        "The terms are exact for this run, with norm divisors held fixed. To follow a side back to "
-        f'the tokens, take the paths of `query("{result.head}")` or `key("{result.head}")`.'
+        "Values are exact, with norm divisors held as they were on this prompt. To follow a side back "
+        f'to the tokens, use `explain` with `query("{result.head}")` or `key("{result.head}")`.'
     )
     yield from notes_of(result)
 

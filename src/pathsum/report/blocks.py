@@ -20,6 +20,11 @@ class Table:
     rows: Sequence[Sequence["Cell"]]
     footer: Sequence[Sequence["Cell"]] = ()
 
+    def with_column(self, header: str, cells: Sequence["Cell"]) -> "Table":
+        """One more column, which has cells for the first rows."""
+        longer = [[*row, cell] for row, cell in zip(self.rows, cells, strict=False)]
+        return Table([*self.headers, header], [*longer, *self.rows[len(cells) :]], self.footer)
+
 
 class Figure(NamedTuple):
     """A number in a format of its own, aligned to the right like any other."""

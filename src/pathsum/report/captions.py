@@ -17,6 +17,11 @@ from pathsum.report.runs import target_of
 from pathsum.text import quote, visible
 
 _LONGEST_PROMPT, _CHANGES = 240, 4
+_VIEWS = {
+    "carry": "MLPs included in each path's value",
+    "source": "MLP outputs start paths",
+    "step": "MLPs listed as steps",
+}
 
 
 def caption_of(result: Result) -> list[str]:
@@ -44,7 +49,9 @@ def _method(result: Result) -> str:
     if ablation := getattr(result, "ablation", None):
         words.append(f"ablation: {ablation}")
     elif view := getattr(result, "mlp", None):
-        words += ["a contrast" if getattr(result, "contrast", None) else "frozen", f"view {view}"]
+        words.append("a contrast" if getattr(result, "contrast", None) else "a frozen run")
+        if getattr(result, "_has_mlps", True):
+            words.append(_VIEWS[view])
     return ", ".join(words)
 
 
@@ -76,8 +83,10 @@ def _subject(result: AboutPrompt) -> Iterator[str]:
     elif isinstance(result, Swap):
         yield f"With {quote(result.swapped['new'])} at position {result.swapped['position']}"
     elif isinstance(result, AttentionMargin):
-        looks = f"{result.head} at {place(result, result.to)} for {place(result, result.source)}"
-        yield f"Target: the margin of {looks}: {result.total:+.3f}"
+        looks = (
+            f"{result.head} at {place(result, result.to)} prefers {place(result, result.source)}"
+        )
+        yield f"Target: how far {looks} to the other tokens (its margin): {result.total:+.3f}"
     elif isinstance(result, Importance):
         yield "Target: the loss on each next token of the prompt"
     elif isinstance(result, Pieces):

@@ -148,7 +148,9 @@ def composition(figure: Any, result: Composition) -> str:
 
 
 def loss(figure: Any, result: Importance) -> str:
-    axes = _plain(figure.add_subplot(xlabel="highest order kept", ylabel="loss (nats)"))
+    axes = _plain(
+        figure.add_subplot(xlabel="most heads on a path that is kept", ylabel="loss (nats)")
+    )
     losses = [result.baseline, *(row.value for row in result)]
     axes.plot(losses, "o-", color=UP, label="the paths that are kept")
     axes.axhline(result.total, color=QUIET, linestyle="--", label="the real model")

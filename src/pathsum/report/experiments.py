@@ -8,19 +8,20 @@ from pathsum.answers.neurons import FoundNeurons
 from pathsum.answers.result import largest_rows
 from pathsum.datasets.means import CONFIDENCE
 from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
-from pathsum.report.lines import blocks_of, labelled, notes_of, token_line
+from pathsum.report.lines import HELD, blocks_of, labelled, notes_of, token_line
 from pathsum.report.runs import first_row, interval_text, skipped_lines, target_of
 from pathsum.text import plural, quote
 
-_WITH = {
+_REPLACEMENTS = {
     "zero": "zeros",
-    "mean": "their means",
-    "contrast": "their values on the contrast",
+    "mean": "its mean",
+    "contrast": "its value on the contrast",
     "set": "the vector",
-    "add": "themselves plus the vector",
-    "remove": "themselves less their part along the vector",
-    "noise": "themselves plus noise",
+    "add": "itself plus the vector",
+    "remove": "itself less its part along the vector",
+    "noise": "itself plus noise",
 }
+_OTHERS_HOLD = {"zero": "zeros", "mean": "their means", "contrast": "their values on the contrast"}
 _PATCHES_SHOWN, _CIRCUIT_SHOWN = 20, 15
 
 
@@ -28,13 +29,13 @@ _PATCHES_SHOWN, _CIRCUIT_SHOWN = 20, 15
 def _patches(result: Patches) -> Iterator[Block]:
     yield from _opening(result)
     total = result.total
-    replacement = _WITH[result.ablation]
+    replacement = _REPLACEMENTS[result.ablation]
     if result._reverse and result.ablation == "contrast":
-        replacement = "their values on the prompt"
+        replacement = "its value on the prompt"
     done = [f"replaced by {replacement}"] if result._replaces else []
     if result._blocks:
         done.append("blocked")
-    yield heading(f"What is left of {total:+.3f} when these are {', or '.join(done)}")
+    yield heading(f"The target, {total:+.3f} untouched, when each of these is {', or '.join(done)}")
     shown = largest_rows(result.rows, _PATCHES_SHOWN if result._ranked else None)
     lines: list[list[Cell]] = []
     for row in shown:
@@ -48,18 +49,23 @@ def _patches(result: Patches) -> Iterator[Block]:
         ]
     yield labelled(Table(headers, lines), shown)
     if result.generated:
-        yield heading("What the first prompt goes on with, choosing the likeliest token (measured)")
+        yield heading(
+            "How the first prompt continues, always taking the likeliest token (measured)"
+        )
         lines = [["no intervention", quote(result.generated[0])]]
         lines += [[row.name, quote(row.generated[0])] for row in shown if row.generated]
         yield Table(["site", "text"], lines)
     if len(shown) < len(result):
         yield note(f"These are the largest of {len(result):,}. The JSON has them all.")
     yield note(
-        "Direct takes off only what goes straight to the logit. Frozen follows every path, with "
-        "attention patterns, norm divisors and MLP gates held; both are exact sums. Measured is "
-        "the real model, which is free to make up for the loss. With attention held, nothing that "
-        "changes where a head looks has a frozen effect."
+        "Measured is the real model, where later layers may make up for the change. The other two are "
+        "exact sums of paths. Direct counts only what goes straight to the logit. Frozen counts every "
+        f"path, with {HELD} held, so it misses any change in where a head looks."
     )
+    if result._input_without_biases:
+        yield note(
+            "Here input is the embeddings alone. In `sum` and `explain` it has the biases too."
+        )
     yield from skipped_lines(result.skipped)
     yield from notes_of(result)
 
@@ -72,7 +78,9 @@ def _circuit(result: FoundCircuit) -> Iterator[Block]:
         f"A circuit of {plural(len(result.edges), 'edge')}, between {plural(len(heads), 'head')} "
         f"and {plural(len(mlps), 'MLP')}"
     )
-    yield Line(f"Measured on the real model, with all other edges at {_WITH[result.ablation]}:")
+    yield Line(
+        f"Measured on the real model, with all other edges set to {_OTHERS_HOLD[result.ablation]}:"
+    )
     yield _faithfulness(result)
     lines: list[list[Cell]] = [
         [result.total, "the whole model (measured)"],
@@ -103,16 +111,14 @@ def _circuit(result: FoundCircuit) -> Iterator[Block]:
     yield heading(f"Its strongest edges ({label})")
     lines = [[edge.value, edge.name, _at(edge)] for edge in result.edges[:_CIRCUIT_SHOWN]]
     yield Table(["effect", "edge", "at"], lines)
-    effect = (
-        "is the sum of all paths that take it"
-        if label == "exact"
-        else "is estimated from gradients"
+    effect = "the sum of all paths that take it" if label == "exact" else "estimated from gradients"
+    yield note(
+        "Faithfulness is how far the target gets from its value with no edges (0%) to the whole "
+        "model's (100%). Over 100% is a miss too. KL is the distance from the whole model's prediction."
     )
     yield note(
-        "Faithfulness is 0 with no edges and 100% for the whole model, and going over is a miss too. KL "
-        f"is the divergence from the whole model's prediction. An edge's effect {effect}. A head's "
-        "effect is the sum of its outgoing edges, and its strength is their root sum of squares. The "
-        "JSON has every head and edge."
+        f"An edge is what one head or MLP reads of another, and its effect is {effect}. A head's effect "
+        "is the sum over its outgoing edges, and its strength their norm. The JSON has them all."
     )
     yield from skipped_lines(result.skipped)
     yield from notes_of(result)
@@ -127,7 +133,7 @@ def _neurons(result: FoundNeurons) -> Iterator[Block]:
     )
     yield Line(
         f"Measured on the real model, on {judges}. The target is {result.total:+.3f}, and "
-        f"{result.empty:+.3f} with all neurons at {_WITH[result.ablation]}."
+        f"{result.empty:+.3f} with all neurons set to {_OTHERS_HOLD[result.ablation]}."
     )
     lines: list[list[Cell]] = []
     for size in result.curve:
@@ -137,14 +143,14 @@ def _neurons(result: FoundNeurons) -> Iterator[Block]:
         )
     headers = ["neurons", "faithfulness", f"{CONFIDENCE:.0%} interval", "KL", "lost without them"]
     yield Table(headers, lines, [[0, Figure(0, ".1%"), "", Figure(result.empty_kl, ".3f")]])
-    yield heading("The first of them: the mean of all paths through each (exact)")
+    yield heading("The top neurons: all paths through each, as a mean over the prompts (exact)")
     lines = [[row.value, row.name, _at(row)] for row in result.rows[:_CIRCUIT_SHOWN]]
     yield Table(["value", "neuron", "mostly at"], lines)
     yield note(
-        "Faithfulness is the share of that gap which comes back when only these neurons keep their own "
-        "values. Going over 100% is a miss too. The last column is the share that goes when only they "
-        "are replaced. Heads always run freely. In the ranking, a neuron that helps the task may count "
-        "for more than one that works against it. The JSON has every neuron."
+        "Faithfulness is the share of the gap between those two targets that comes back when only these "
+        "neurons keep their own values. Over 100% is a miss too. Lost without them is the share that "
+        "goes when only they are replaced. Heads are left alone. The ranking may favour neurons that "
+        "help the target over those that work against it. The JSON has every neuron."
     )
     yield from skipped_lines(result.skipped)
     yield from notes_of(result)

@@ -12,7 +12,9 @@ from pathsum.text import big_number
 def _sums(result: Sums) -> Iterator[Block]:
     yield from opening(result)
     whole = result.total - result.constant
-    yield heading(f"Families of paths. All {big_number(result.count)} sum to {whole:+.3f}")
+    yield heading(
+        f"The paths that match each pattern. All {big_number(result.count)} paths sum to {whole:+.3f}"
+    )
     lines: list[list[Cell]] = [
         [row.value, row.name, Figure(row.share, "z.1%"), big_number(row.count)] for row in result
     ]
@@ -20,15 +22,20 @@ def _sums(result: Sums) -> Iterator[Block]:
     yield labelled(Table(["value", "pattern", "share", "paths"], lines, footer), result.rows)
     if len(result) > 1:
         yield note("A path that matches several patterns is in each of their rows.")
+    if result._input_has_biases:
+        yield note(
+            "Here input is a position's embeddings and the biases added there. In `patch` it is the "
+            "embeddings alone."
+        )
     yield from closing(result)
 
 
 @blocks_of.register
 def _tree(result: Tree) -> Iterator[Block]:
     yield from opening(result)
-    yield heading(f"All paths as {len(result)} disjoint families, read back from the target")
+    yield heading(f"All paths, sorted into {len(result)} families by how they end")
     yield Table(["value", "family", "pattern"], list(_lines(result.tree, "", "")), totals(result))
-    yield note("Each line is the sum of those that branch from it.")
+    yield note("Each line is the sum of those that branch from it, which go one step further back.")
     yield from closing(result)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathsum.answers.importance import Importance
 from pathsum.answers.swap import Swap, SwapRow
 from pathsum.report.blocks import Block, Cell, Figure, Table, heading, note
-from pathsum.report.lines import blocks_of, notes_of, opening, place, token_line
+from pathsum.report.lines import ERROR, HELD, blocks_of, notes_of, opening, place, token_line
 from pathsum.text import quote
 
 _COLUMNS_SHOWN = 8
@@ -13,7 +13,7 @@ _GAPS = {
     "patterns": "attention patterns",
     "divisors": "norm divisors",
     "gates": "MLP gates",
-    "mlp_outputs": "MLP outputs, which this view holds",
+    "mlp_outputs": "MLP outputs, which are held as they start paths",
 }
 
 
@@ -33,19 +33,21 @@ def _swap(result: Swap) -> Iterator[Block]:
         ["real (measured)", result.real, likeliest("real")],
     ]
     yield Table(["run", "target", "likeliest tokens"], lines)
-    yield heading("Why they differ: what the real model works out again (measured)")
+    yield heading("Why real and frozen differ: what the real model computes afresh (measured)")
     lines = [[value, _GAPS[kind]] for kind, value in result.gap.items()]
     yield Table(["value", "from"], lines, [[result.real - result.frozen, "real less frozen"]])
-    yield heading("The paths that the frozen run changes most (found by the fast search)")
+    yield heading("The paths that change most in the frozen run (the search may have missed some)")
     yield _comparison("path", result.by_path["rows"])
-    yield heading("The last writers that it changes most")
+    yield heading("The heads and MLPs whose direct effect on the target changes most")
     yield _comparison("writer", result.rows[: result._top])
     if result.attention:
-        yield heading(f"Where those heads look from position {result.position} (measured)")
+        yield heading(
+            f"Where the heads that change most look from position {result.position} (measured)"
+        )
         yield _attention(result)
     yield note(
-        "The frozen run keeps the old prompt's attention patterns, norm divisors and MLP gates. "
-        "Each one's part of the gap is its mean effect over every order of letting the three go."
+        f"Frozen has the new token, but the old prompt's {HELD}. Each one's part of the gap "
+        "is what it adds when it is let go, averaged over every order of letting the three go."
     )
     yield from notes_of(result)
 
@@ -53,18 +55,22 @@ def _swap(result: Swap) -> Iterator[Block]:
 @blocks_of.register
 def _importance(result: Importance) -> Iterator[Block]:
     yield token_line(result.tokens)
-    yield heading(f"{result.model}: mean loss in nats, with only some paths kept (exact)")
+    yield heading(
+        f"{result.model}: the mean loss on each next token, with only some paths kept (nats, exact)"
+    )
     lines: list[list[Cell]] = [[Figure(result.baseline, ".3f"), "no paths"]]
     lines += [[Figure(row.value, ".3f"), row.name, row.gain] for row in result]
     footer: list[list[Cell]] = [
         [Figure(result.total, ".3f"), "the real model (measured)"],
-        [Figure(result.error, ".0e"), "error"],
+        [Figure(result.error, ".0e"), ERROR],
     ]
     yield Table(["loss", "paths kept", "gain"], lines, footer)
-    over = "the line above" if result._by_order else "no paths"
+    over = "keeping no paths"
+    if result._by_order:
+        over = "the line above, and a path's order is its number of heads"
     yield note(
-        f"Gain is the loss saved over {over}. Attention patterns, norm divisors and MLP gates "
-        "stay those of the whole model, so they still know what the dropped paths carried."
+        f"Gain is the loss saved over {over}. The {HELD} are held as in the whole model, so they "
+        "still reflect what the dropped paths carried."
     )
     yield from notes_of(result)
 

@@ -9,8 +9,18 @@ from pathsum.answers.nodes import TARGET, Attended, EdgeRow, NodeRow, Reads
 from pathsum.answers.result import largest_rows
 from pathsum.datasets.means import CONFIDENCE
 from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
-from pathsum.report.lines import blocks_of, closing, labelled, left_out, notes_of, opening, totals
-from pathsum.report.runs import first_row, interval_text, skipped_lines
+from pathsum.report.lines import (
+    CONSTANT,
+    ERROR,
+    blocks_of,
+    closing,
+    labelled,
+    left_out,
+    notes_of,
+    opening,
+    totals,
+)
+from pathsum.report.runs import exact_for_each, first_row, interval_text, skipped_lines
 from pathsum.text import plural, quote
 
 _EDGES_SHOWN, _SENTENCES = 15, 3
@@ -32,19 +42,17 @@ def _mean_graph(result: MeanGraph) -> Iterator[Block]:
     footer: list[list[Cell]] = [
         [result.inside, _INSIDE, interval_text(result.inside_interval)],
         [result.rest, f"rest: {_OUTSIDE}"],
-        [result.constant, "constant, on no path"],
+        [result.constant, CONSTANT],
         [result.total, "total (measured)", interval_text(result.interval)],
-        [Figure(result.error, ".0e"), "error, the largest among the prompts"],
+        [Figure(result.error, ".0e"), f"{ERROR}: the largest among the prompts"],
     ]
-    exact = "for its frozen run"
     if result.contrast is not None:
         yield Line(f"against the contrast {quote(result.contrast[:300])}")
         footer[2:4] = [[result.total, "total: the difference (measured)", footer[3][2]]]
-        exact = "shares of its measured difference"
     yield from _body(result, footer)
     yield note(
-        f"Each prompt's values are exact {exact}. The intervals are estimates, and the nodes were "
-        "chosen on the same prompts. A position is known by its name, or else counts from the end."
+        f"{exact_for_each(contrasted=result.contrast is not None)} The nodes were chosen on the same "
+        "prompts. A position is known by its name, or else counts from the end."
     )
     yield from skipped_lines(result.skipped)
     yield from notes_of(result)
@@ -53,7 +61,7 @@ def _mean_graph(result: MeanGraph) -> Iterator[Block]:
 def _body(result: Graph, sums: list[list[Cell]]) -> Iterator[Block]:
     many = isinstance(result, MeanGraph) and result.prompts > 1
     yield heading(
-        "Nodes: all paths through each, and how much of that enters and leaves by other ways"
+        "Nodes: all paths through each, and how much of that comes from, or goes to, nodes not listed"
     )
     nodes: list[list[Cell]] = []
     for row in result:
@@ -61,11 +69,12 @@ def _body(result: Graph, sums: list[list[Cell]]) -> Iterator[Block]:
         interval = [interval_text(row.interval)] * many
         nodes.append([row.value, row.name, *interval, *others[: 1 if row.kind == TARGET else 2]])
     yield labelled(
-        Table(["value", "node", *[_INTERVAL] * many, "other in", "other out"], nodes), result.rows
+        Table(["value", "node", *[_INTERVAL] * many, "from others", "to others"], nodes),
+        result.rows,
     )
     for row in (row for row in result if row.group):
         yield Line([f"{row.name}:", *(member.name for member in row.members)])
-    yield heading("Edges: all paths that take each")
+    yield heading("Edges: all paths that go straight from one node to the next")
     shown = result.edges[:_EDGES_SHOWN]
     edges: list[list[Cell]] = [
         [e.value, e.name, *[interval_text(e.interval)] * many] for e in shown
@@ -80,7 +89,7 @@ def _body(result: Graph, sums: list[list[Cell]]) -> Iterator[Block]:
         yield from (Line(node_sentence(result, row)) for row in largest_rows(steps, _SENTENCES))
         yield Line("")
     if result.suggested and not any(row.group for row in result):
-        yield note('Some nodes read and feed alike. `groups="auto"` draws each such set as one.')
+        yield note('Some nodes have similar edges. `groups="auto"` draws each such set as one.')
 
 
 def share_sentence(result: Graph) -> str:
@@ -108,12 +117,12 @@ def node_sentence(result: Graph, row: NodeRow) -> str:
     entering = _notable(edge for edge in result.edges if edge.receiver == name)
     leaving = _notable(edge for edge in result.edges if edge.sender == name)
     if row.kind == TARGET:
-        written = f" Within the graph it hears most from {_senders(entering)}." if entering else ""
+        written = f" Within the graph it gets most from {_senders(entering)}." if entering else ""
         return f"All paths add up to {row.value:+.3f} at {_place(result, row.position)}.{written}"
     sentences = [_what_it_reads(result, row)]
     links = []
     if entering:
-        links.append(f"hears most from {_senders(entering)}")
+        links.append(f"gets most from {_senders(entering)}")
     if leaving:
         links.append(f"{'changes' if result.contrast else 'feeds'} {_receivers(leaving)}")
     if links:

@@ -22,8 +22,7 @@ _DIFFERENCES = {
 def _top(result: Top) -> Iterator[Block]:
     yield from opening(result)
     yield from _paths(result)
-    yield _claim(result)
-    yield from closing(result)
+    yield from closing(result, claim=_claim(result))
 
 
 @blocks_of.register
@@ -38,13 +37,16 @@ def _explanation(result: Explanation) -> Iterator[Block]:
     else:
         yield from _paths(result)
     if result._story:
-        title = "The largest long path" if len(result._story.steps) > 1 else "The largest path"
+        title = (
+            "The largest path of several steps"
+            if len(result._story.steps) > 1
+            else "The largest path"
+        )
         yield from story_blocks(result, result._story, title)
-    yield _claim(result)
-    yield from closing(result)
+    yield from closing(result, claim=_claim(result))
     if not result.contrast:
         yield note(
-            "To ask why, give `contrast=` a prompt that differs in a word, or `blank=` a word."
+            "To see why a word matters, give `contrast=` a prompt with it changed, or `blank=` the word."
         )
 
 
@@ -62,10 +64,19 @@ def _paths(result: Top) -> Iterator[Block]:
     among = (
         f" that match {result.matching} (in all {result.matched:+.3f})" if result.matching else ""
     )
-    yield heading(f"The largest {len(result):,} of the {big_number(result.count)} paths{among}")
+    parts = ", with their parts from the embeddings and biases" if _parts_shown(result.rows) else ""
+    yield heading(
+        f"The largest {len(result):,} of the {big_number(result.count)} paths{among}{parts}"
+    )
     yield _path_table(result.rows, totals(result, "all other paths"))
     if result.rows and not result.contrast:
-        yield Line(f"The first: {frozen_sentence(result, result[0]._item)}.")
+        first = result[0]
+        yield Line(f"The largest path: {frozen_sentence(result, first._item, first.value)}.")
+    if result._some_mlps_are_steps:
+        yield note(
+            "A path here avoids any MLP that the pattern names and the path does not list. Pasted "
+            "into `sum`, it would include that MLP."
+        )
 
 
 def _keys(result: Explanation, source: int) -> Iterator[Block]:
@@ -79,18 +90,18 @@ def _keys(result: Explanation, source: int) -> Iterator[Block]:
     others = result.rivals["value"] - sum(row.value for row in rivals)
     footer: list[list[Cell]] = [
         [others, "their other paths"],
-        [result.rivals["value"], "the rivals"],
+        [result.rivals["value"], "the other keys"],
     ]
     if result.matching:
         footer.append([result.total - result.constant - result.matched, "paths that do not match"])
-    yield heading("The largest paths into its rivals' keys: a negative one helps a rival")
+    yield heading(
+        "The largest paths into the other tokens' keys: a negative one draws attention away"
+    )
     yield _path_table(rivals, footer + totals(result))
 
 
 def _path_table(rows: Sequence[PathRow], footer: list[list[Cell]]) -> Table:
-    # A model with no position embedding or biases would only get columns of zeros.
-    parts = [part for part in ("position", "bias") if any(row.parts.get(part) for row in rows)]
-    parts = ["token", *parts] if parts else []
+    parts = _parts_shown(rows)
     lines: list[list[Cell]] = [
         [row.value, row.name, row.words, *(Figure(row.parts.get(p), "+z.2f") for p in parts)]
         for row in rows
@@ -98,19 +109,25 @@ def _path_table(rows: Sequence[PathRow], footer: list[list[Cell]]) -> Table:
     return labelled(Table(["value", "path", "tokens", *parts], lines, footer), rows)
 
 
-def _claim(result: Top) -> Line:
+def _parts_shown(rows: Sequence[PathRow]) -> list[str]:
+    """A model with no position embedding or biases would only get columns of zeros."""
+    parts = [part for part in ("position", "bias") if any(row.parts.get(part) for row in rows)]
+    return ["token", *parts] if parts else []
+
+
+def _claim(result: Top) -> str:
     if result.proven:
-        return note("Proven: no larger path was missed.")
-    return note("That no larger path was missed is an estimate. `prove=True` proves it.")
+        return "No larger path was missed (proven)."
+    return "Probably no larger path was missed (estimated): `prove=True` checks."
 
 
 def _steps(result: Explanation) -> Iterator[Block]:
-    yield heading("What carries it: all paths through each step, so the rows overlap")
+    yield heading("What carries the difference: all paths through each step, so the rows overlap")
     lines: list[list[Cell]] = []
     for row in result.steps[:_STEPS_SHOWN]:
         at = place(result, row.position)
         lines.append([row.value, row.name, _DIFFERENCES[row.port].format(at)])
-    yield Table(["value", "step", "what differs between the runs"], lines)
+    yield Table(["value", "step", "what differs between the prompts"], lines)
 
 
 def _sources(result: Explanation) -> Iterator[Block]:
@@ -122,7 +139,7 @@ def _sources(result: Explanation) -> Iterator[Block]:
     groups = result.by_token["groups"]
     footer: list[list[Cell]] = []
     if groups and rows[0].position == 0:
-        footer = [[groups[1].value, "all but position 0, where idle heads rest"]]
-    along = " along the matching paths" if result.matching else ""
-    yield heading(f"What each source token adds{along}")
+        footer = [[groups[1].value, "all but position 0, where idle heads look"]]
+    along = ", among those that match" if result.matching else ""
+    yield heading(f"What the paths from each token add up to{along}")
     yield Table(["value", "token"], lines, footer)

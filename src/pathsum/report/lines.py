@@ -11,15 +11,13 @@ from pathsum.report.blocks import Block, Cell, Figure, Line, Table, note
 from pathsum.text import quote
 
 _VIEWS = {
-    "carry": "MLPs are part of the wire between heads (view carry)",
-    "source": "each MLP's output is a source (view source)",
-    "step": "MLPs are steps, like heads (view step)",
+    "carry": "Paths list only heads, but each value includes what the MLPs do on the way. "
+    '`mlp="step"` lists them too.',
+    "source": "Each MLP's output starts paths of its own, and no path enters an MLP.",
+    "step": "Paths list the MLPs that they pass, as well as the heads.",
 }
-_CONTRAST_VIEWS = {
-    "carry": 'What the MLPs do between two heads is in each value, and `mlp="step"` lists them too.',
-    "source": "The change in each MLP's output starts paths of its own, and no path enters an MLP.",
-    "step": "MLPs are listed as steps, like heads.",
-}
+HELD = "attention patterns, norm divisors and MLP gates (how far each neuron is on)"
+CONSTANT, ERROR = "constant: biases on no path", "error in adding up"
 _CONTEXT, _LABEL = 30, 60
 
 
@@ -56,8 +54,8 @@ def opening(result: AboutTarget) -> Iterator[Block]:
         on_prompt, on_contrast = result._attending.weights
         yield Line(
             f"Target: {result.target}. That attention is {on_prompt:.3f} on the prompt and "
-            f"{on_contrast:.3f} on the contrast. The query side and the key side add up to the change "
-            f"in its log-odds, and this one gives {result.total:+.3f}."
+            f"{on_contrast:.3f} on the contrast. Part of the change in its log-odds comes through the "
+            f"query and the rest through the keys. This part is {result.total:+.3f}."
         )
     else:
         yield Line(
@@ -83,18 +81,18 @@ def _marked(result: AboutTarget, tokens: Sequence[str]) -> str:
     return result._between.join(pieces)
 
 
-def closing(result: AboutTarget) -> Iterator[Block]:
+def closing(result: AboutTarget, *, lists_steps: bool = True, claim: str = "") -> Iterator[Block]:
+    """`lists_steps` is false for a table that is the same whether or not MLPs are steps."""
     if result.contrast:
-        view = f" {_CONTRAST_VIEWS[result.mlp]}" if result._has_mlps else ""
-        yield note(
-            "Each value is an exact share of the measured difference, with nothing held fixed. It is "
-            f"not what patching those paths alone would give.{view}"
+        method = (
+            "Values are exact shares of the difference, not what patching each path would give."
         )
     else:
-        held = "attention patterns and norm divisors"
-        if result._has_mlps:
-            held = f"attention patterns, norm divisors and MLP gates; {_VIEWS[result.mlp]}"
-        yield note(f"Path values are exact for this run. Held fixed: {held}.")
+        held = HELD if result._has_mlps else "attention patterns and norm divisors"
+        method = f"Values are exact, with {held} held fixed: a frozen run."
+    if result._has_mlps and (lists_steps or result.mlp == "source"):
+        method += f" {_VIEWS[result.mlp]}"
+    yield note(f"{method} {claim}".rstrip())
     yield from map(_dictionary_line, result.dictionaries)
     yield from notes_of(result)
 
@@ -103,7 +101,7 @@ def _dictionary_line(facts: DictionaryFacts) -> Line:
     layer = facts["layer"]
     what = (
         f"L{layer}F* are the {facts['features']:,} features of {facts['name']} ({facts['active']:,} "
-        f"active), for {facts['site']}."
+        f"active), which stand in for {facts['site']}."
     )
     if facts["error"] is None:
         return Line(f"{what} No path to this target starts at them.")
@@ -117,10 +115,14 @@ def labelled(table: Table, rows: Sequence[Row]) -> Table:
     """With a column for the labels of features, if any of its first rows has one."""
     if not any(row.get("label") for row in rows):
         return table
-    lines = [
-        [*line, label_cell(row.get("label"))] for line, row in zip(table.rows, rows, strict=False)
-    ]
-    return Table([*table.headers, "label"], [*lines, *table.rows[len(rows) :]], table.footer)
+    return table.with_column("label", [label_cell(row.get("label")) for row in rows])
+
+
+def with_patterns(table: Table, rows: Sequence[Row]) -> Table:
+    """With a column for the patterns of its first rows, unless their names are those patterns."""
+    if all(row["pattern"] == row.name for row in rows):
+        return table
+    return table.with_column("pattern that sums to it", [row["pattern"] for row in rows])
 
 
 def label_cell(label: str | None) -> str:
@@ -134,9 +136,9 @@ def notes_of(result: AboutModel) -> Iterator[Block]:
 def totals(result: AboutTarget | AttentionMargin, rest: str | None = None) -> list[list[Cell]]:
     """The last lines of a table whose first column is the value. `rest` says what is not listed."""
     lines: list[list[Cell]] = [
-        [result.constant, "constant, on no path"],
+        [result.constant, CONSTANT],
         [result.total, "total (measured)"],
-        [Figure(result.error, ".0e"), "error"],
+        [Figure(result.error, ".0e"), ERROR],
     ]
     if isinstance(result, AboutTarget) and result.contrast:
         lines[:2] = [[result.total, "total: the difference (measured)"]]
@@ -150,6 +152,11 @@ def left_out(rows: Sequence[Row], shown: Sequence[Row], what: str) -> list[list[
     """A line for the rows that are not shown, if there are any."""
     value = sum(row.value for row in rows) - sum(row.value for row in shown)
     return [[value, f"{len(rows) - len(shown):,} {what}"]] if len(shown) < len(rows) else []
+
+
+def pushed(up: Sequence[Row], down: Sequence[Row]) -> Iterator[Block]:
+    for way, rows in (("up", up), ("down", down)):
+        yield Line([f"It pushes {way} most:", *(quote(row.name) for row in rows)])
 
 
 def tokens_of(rows: Sequence[Row]) -> str:

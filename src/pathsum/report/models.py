@@ -34,8 +34,11 @@ def _info(info: Info) -> Iterator[Block]:
     yield Table(["trait", "as read"], list(described.items()))
     yield heading(f"Paths to the last of {plural(info.length, 'token')} (exact)")
     counts = [[row.name, big_number(row.value), big_number(row.terms)] for row in info]
-    yield Table(["view", "paths", "terms"], counts)
-    yield note("A term is a path with its positions summed out.")
+    yield Table(["mlp", "paths", "terms"], counts)
+    yield note(
+        "There is a row for each choice of `mlp=`: MLPs are inside a path's value (carry), start paths "
+        "(source), or are listed as steps (step). A term is all paths with the same steps."
+    )
     yield from notes_of(info)
 
 
@@ -50,8 +53,9 @@ def _composition(result: Composition) -> Iterator[Block]:
     ]
     yield Table(["score", "less baseline", "kind", "earlier", "later"], lines)
     yield note(
-        f"Exact, from the weights alone. Random matrices would score {result.baseline:.4f}. Norms' "
-        "gains are folded in; their divisors, and any rotary turn, are left out."
+        "A score is how much of what the earlier head writes is read by the later one's query, keys "
+        f"or values. The baseline, {result.baseline:.4f}, is what random matrices score. Scores are "
+        "exact, from the weights alone, with norms' gains but no norm divisors or rotary embeddings."
     )
     yield from notes_of(result)
 
@@ -68,10 +72,11 @@ def _heads(result: Heads) -> Iterator[Block]:
     scores = ["induction", "previous", "duplicate", "copying", "own_rank"]
     yield Table(["head", *scores, "keys fed by"], lines)
     yield note(
-        f"The first three are mean attention, measured on {result._period} random tokens repeated "
-        "once. Copying is the OV table's eigenvalue score (exact, plain embedding). Own_rank is "
-        "the share of tokens that a head pushes up more than the one it reads (estimated). From "
-        f"an induction score of {result._least_induction}, the head that adds most to the keys' "
-        "margin is named."
+        f"The first three are measured on {result._period} random tokens, repeated once: mean attention "
+        "to the token after an earlier copy, to the previous token, and to an earlier copy. Copying "
+        "nears 1 if a head raises the token that it reads (exact, from its OV eigenvalues). Own_rank is "
+        "the share of tokens that it raises more than that one (estimated). For an induction score of "
+        f"{result._least_induction} or more, the last column has the head that adds most to the "
+        "key that it finds."
     )
     yield from notes_of(result)

@@ -6,7 +6,7 @@ from pathsum.answers.means import First, Means, Revisions, Skip
 from pathsum.datasets.means import CONFIDENCE
 from pathsum.datasets.run_format import SPLIT, SUM, TOP
 from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
-from pathsum.report.lines import blocks_of, labelled, left_out, notes_of
+from pathsum.report.lines import CONSTANT, ERROR, HELD, blocks_of, labelled, left_out, notes_of
 from pathsum.text import plural, quote
 
 _SHOWN, _SKIPS_SHOWN = 20, 10
@@ -20,9 +20,9 @@ def _means(result: Means) -> Iterator[Block]:
         )
     yield from first_row(result.model, result.prompts, result.first, result.metric)
     footer: list[list[Cell]] = [
-        [result.constant, "constant, on no path"],
+        [result.constant, CONSTANT],
         [result.total, "total (measured)", interval_text(result.interval)],
-        [Figure(result.error, ".0e"), "error, the largest among the prompts checked"],
+        [Figure(result.error, ".0e"), f"{ERROR}: the largest among the prompts checked"],
     ]
     if result.ends and result.contrast is not None:
         yield Line(f"against the contrast {quote(result.contrast[:300])}")
@@ -37,7 +37,7 @@ def _means(result: Means) -> Iterator[Block]:
     titles = {
         SPLIT: f"Mean split by {','.join(result.by)}",
         SUM: "Mean sums",
-        TOP: "Paths that recur, with their mean where listed",
+        TOP: "Paths that are among the largest for most prompts, with their mean over those",
     }
     for question in dict.fromkeys(row.question for row in result) or [TOP]:
         rows = [row for row in result if row.question == question]
@@ -54,8 +54,11 @@ def _means(result: Means) -> Iterator[Block]:
         yield heading(titles[question])
         yield labelled(Table(headers, lines, footer), shown)
         footer = []
-    exact = "shares of its measured difference" if result.ends else "for its frozen run"
-    yield note(f"Each prompt's values are exact {exact}. The intervals are estimates.")
+    if any(row.question == SPLIT for row in result):
+        yield note(
+            "A split's names are not patterns. `split` on one prompt shows each row's pattern."
+        )
+    yield note(exact_for_each(contrasted=bool(result.ends)))
     yield from skipped_lines(result.skipped)
     yield from notes_of(result)
 
@@ -71,6 +74,11 @@ def _revisions(result: Revisions) -> Iterator[Block]:
     ]
     totals = [one.total for one in result.results]
     yield Table(["mean", *result.revisions], lines, [["total", *totals]])
+
+
+def exact_for_each(*, contrasted: bool) -> str:
+    how = " shares of its difference from its contrast" if contrasted else f", with its {HELD} held"
+    return f"Each prompt's values are exact{how}. The intervals are estimates."
 
 
 def first_row(model: str, prompts: int, first: First, metric: str) -> Iterator[Block]:

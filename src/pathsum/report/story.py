@@ -10,22 +10,26 @@ from pathsum.report.lines import place
 from pathsum.text import quote
 
 
-def frozen_sentence(result: AboutTarget, path: Path) -> str:
+def frozen_sentence(result: AboutTarget, path: Path, value: float) -> str:
+    """Such as: head 7 of layer 10 moves " Mary" to " to", and that lowers the target by 1.557."""
     words, (source, here), *steps = result._words, *path
-    clauses = [words[here]]
+    carried = words[here]
     if source.kind == "mlp":
-        clauses = [f"what the MLP of layer {source.layer} wrote at {words[here]}"]
+        carried = f"what {_in_words(source)} wrote at {words[here]}"
     elif source.layer >= 0:
-        clauses = [f"{_in_words(source)}, at {words[here]},"]
+        carried = f"{_in_words(source)} at {words[here]}"
+    if not steps:
+        return f"with no head on the way, {carried} {_effect(value, 'the target')}"
+    clauses = []
     for step, position in steps:
-        unit = "the MLP" if step.kind == "mlp" else f"{step.kind} {step.number}"
-        if position == here:
-            clauses.append(f"passes through {unit} of layer {step.layer},")
-        else:
-            clauses.append(f"is moved to {words[position]} by {unit} of layer {step.layer},")
-        here = position
-    ending = "and from there reaches the target" if steps else "reaches the target directly"
-    return " ".join([*clauses, ending])
+        does = f"reads {carried}" if position == here else f"moves {carried} to {words[position]}"
+        clauses.append(f"{_in_words(step)} {does}")
+        carried, here = "that", position
+    return f"{', '.join(clauses)}, and that {_effect(value, 'the target')}"
+
+
+def _effect(value: float, target: str) -> str:
+    return f"{'raises' if value > 0 else 'lowers'} {target} by {abs(value):.3f}"
 
 
 def _in_words(unit: Unit) -> str:
@@ -37,14 +41,13 @@ def _in_words(unit: Unit) -> str:
 
 
 def story_blocks(result: AboutTarget, story: Story, title: str) -> Iterator[Block]:
-    yield heading(f"{title}, in words (with measured attention: prompt | contrast)")
+    yield heading(f"{title}, in words (in brackets, attention on the prompt | on the contrast)")
     sentences = [_start(result, story.path[0]), *(_step(result, step) for step in story.steps)]
-    effect = "raises" if story.value > 0 else "lowers"
     target = "the target"
     if attending := result._attending:
         side = "query" if attending.head.port == "Q" else "keys"
         target = f"the log-odds of that attention, by way of the {side} of {attending.head.whole},"
-    sentences.append(f"That {effect} {target} by {abs(story.value):.3f}.")
+    sentences.append(f"That {_effect(story.value, target)}.")
     for number, sentence in enumerate(sentences, 1):
         yield Line(f"{number}. {sentence}")
     yield Line("")

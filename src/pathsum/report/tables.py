@@ -9,8 +9,9 @@ from pathsum.text import quote
 
 _AXES = {"bigram": ("current", "next"), "ov": ("source", "output"), "qk": ("query", "key")}
 _EMBEDDINGS = {
-    "plain": "Tokens enter by their plain embedding",
-    "effective": "Tokens enter by their effective embedding: after layer 0, attending to themselves",
+    "plain": "A token is its plain embedding",
+    "effective": "A token is what layer 0 makes of it when it attends only to itself: its "
+    "effective embedding",
 }
 
 
@@ -32,20 +33,22 @@ def _own(result: OwnEntries) -> Iterator[Block]:
 
 @blocks_of.register
 def _trigrams(result: Trigrams) -> Iterator[Block]:
-    yield heading(f"Skip-trigrams A ... B -> C of {' > '.join(result.heads)}")
+    yield heading(
+        f"Skip-trigrams of {' > '.join(result.heads)}: at B it looks back at A, and predicts C"
+    )
     lines: list[list[Cell]] = []
     for row in result:
         tokens = quote(row.source), tokens_of(row.queries), tokens_of(row.outputs)
         lines.append([row.queries[0].value, row.outputs[0].value, *tokens])
     yield Table(["QK", "OV", "source A", "queries B", "outputs C"], lines)
-    yield heading("Combinations that the factored form forces, wanted or not")
+    yield heading("Combinations that follow from those, wanted or not")
     yield Table(
         ["QK x OV", "skip-trigram"], [[r.value, r.name] for row in result for r in row.forced]
     )
     yield note(
-        f"QK is the score against {'BOS' if result._has_bos else 'the mean key'}, and sources are "
-        "ranked by QK x OV. What a head moves does not depend on the query, so any B above goes "
-        "with any C beside it."
+        f"QK is how much B prefers A to {'BOS' if result._has_bos else 'the mean key'}, and OV is how "
+        "much A raises C. Rows are ranked by their product. What a head moves does not depend on the "
+        "query, so any B in a row goes with any C in it."
     )
     yield from _closing(result)
 
@@ -61,7 +64,7 @@ def _title(result: AboutTable) -> str:
 def _closing(result: AboutTable) -> Iterator[Block]:
     divisors = "Norm divisors are left out"
     if result.divisors:
-        divisors = "The first norm divides each token by its own divisor, and later ones by none"
+        divisors = "Only the first norm divides, by each token's own divisor"
     distance = "" if result.distance is None else f" The key is {result.distance} before the query."
     yield note(
         f"Exact, from the weights alone. {_EMBEDDINGS[result.embedding]}. {divisors}. Biases and "

@@ -13,8 +13,9 @@ from pathsum.report.lines import (
     labelled,
     opening,
     place,
-    tokens_of,
+    pushed,
     totals,
+    with_patterns,
 )
 
 _ROWS_SHOWN, _POSITIONS_SHOWN = 20, 16
@@ -36,22 +37,24 @@ def _member_split(result: MemberSplit) -> Iterator[Block]:
         others = sum(group.value for group in result.groups) - sum(row.value for row in shown)
         lines.append([others, f"{len(result) - len(shown):,} smaller rows"])
     headers = ["value", key, *(["token"] if by_position else [])]
-    yield labelled(Table(headers, lines, totals(result, "all other paths")), shown)
+    table = Table(headers, lines, totals(result, "all other paths"))
+    yield labelled(with_patterns(table, shown), shown)
     if len(shown) < len(result):
         yield note("`top=` sets how many are listed.")
     if result._overlap:
         yield note(
-            "A layer's neurons add up to all paths through its MLP. A path is in the row of every "
-            "neuron that it passes, so the rows of different layers overlap."
+            "A path is in the row of every neuron that it passes, so rows of different layers overlap."
         )
-    yield from closing(result)
+    yield from closing(result, lists_steps=False)
 
 
 @blocks_of.register
 def _one_unit(result: OneUnit) -> Iterator[Block]:
     yield from opening(result)
     label = f" ({label_cell(result.label)})" if result.label else ""
-    yield heading(f"{result.unit}{label}: its activation (measured), and all paths through it")
+    yield heading(
+        f"{result.unit}{label} at each token: all paths through it, and its activation (measured)"
+    )
     yield _positions(result)
     at = place(result, result.at)
     if result.fed_by:
@@ -63,10 +66,9 @@ def _one_unit(result: OneUnit) -> Iterator[Block]:
     yield _shared(result.feeds, "reader", "all paths through it there")
     if result.up:
         what = "The change in what it writes" if result.contrast else "What it writes"
-        yield Line(f"{what} there, read straight by the logits,")
-        yield Line(f"  pushes up most: {tokens_of(result.up)}")
-        yield Line(f"  pushes down most: {tokens_of(result.down)}")
-    yield from closing(result)
+        yield Line(f"{what} there also goes straight to the logits.")
+        yield from pushed(result.up, result.down)
+    yield from closing(result, lists_steps=False)
 
 
 def _positions(result: OneUnit) -> Table:

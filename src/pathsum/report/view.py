@@ -93,7 +93,7 @@ def _path_data(top: Top, row: PathRow, ribbon: Ribbon) -> dict[str, Any]:
         _, *lines = story_blocks(top, ribbon.story, "")
         story = [line.text for line in lines if isinstance(line, Line) and line.text]
     else:
-        sentence = frozen_sentence(top, row._item)
+        sentence = frozen_sentence(top, row._item, row.value)
         story = [f"{sentence[0].upper()}{sentence[1:]}."]
     pushed = {"up": tokens_of(ribbon.up), "down": tokens_of(ribbon.down)}
     return {**row, "weight": ribbon.weight, "story": story, **pushed}

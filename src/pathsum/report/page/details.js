@@ -83,7 +83,8 @@ function pathPanel(name) {
     .filter((way) => path[way])
     .map((way) => line(`It pushes ${way} most: `, word(path[way])));
   const factors =
-    path.weight > 0 && `weight ${path.weight.toFixed(3)} × OV ${signed(path.value / path.weight)}`;
+    path.weight > 0 &&
+    `Attention ${path.weight.toFixed(3)} × what it moves ${signed(path.value / path.weight)}`;
   return {
     words: name,
     paths: (other) => other === path,
@@ -92,7 +93,7 @@ function pathPanel(name) {
       data.ends && quiet("Attention is given as (on the prompt | on the contrast)."),
       ...path.story.map((sentence) => line(word(sentence))),
       factors && line(`${factors} = ${signed(path.value)}`),
-      parts.length > 1 && line(`Parts: ${parts.join(", ")}`),
+      parts.length > 1 && line(`By what it starts from: ${parts.join(", ")}`),
       ...pushes,
     ],
   };
@@ -181,7 +182,7 @@ function aboutUnit(name, position) {
       element(
         "p",
         { class: "sentence" },
-        `As the last writer, with no later head or MLP, ${name} adds ${signed(direct)}.`,
+        `Straight to the target, with no later head or MLP, ${name} adds ${signed(direct)}.`,
       ),
     ablation(position === undefined ? name : `${name}@${position}`),
     head && !data.ends && whyItLooks(name, to),

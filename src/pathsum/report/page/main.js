@@ -2,9 +2,9 @@
 
 const TABS = ["graph", "paths", "families", "writers"];
 const VIEWS = {
-  carry: "MLPs are inside each value (view carry).",
-  source: "MLPs start paths (view source).",
-  step: "MLPs are steps (view step).",
+  carry: "Paths list only heads, but each value includes what the MLPs do on the way.",
+  source: "Each MLP's output starts paths of its own.",
+  step: "Paths list the MLPs that they pass, as well as the heads.",
 };
 
 let data;
@@ -24,7 +24,7 @@ function showTab(name) {
 
 function sumSentence() {
   const target = `${capital(data.target)}, read at ${place(data.position)},`;
-  const error = `error ${data.error.toExponential(0)}`;
+  const error = `error in adding up ${data.error.toExponential(0)}`;
   if (data.ends) {
     const [own, other] = data.ends.map(signed);
     const ends =
@@ -43,9 +43,13 @@ function drawHeading() {
   const other = data.ends ? `, and on the contrast ${likely(data.contrast_prediction)}` : "";
   fill(byId("title"), word(`${data.model} predicts ${likely(data.prediction)}${other}`));
   fill(byId("sum"), word(sumSentence()));
-  const held = `attention, norm divisors${data.has_mlps ? ", MLP gates" : ""}`;
-  const fixed = `Held fixed: ${data.ends ? "nothing" : held}.`;
-  fill(byId("held"), data.has_mlps ? `${fixed} ${VIEWS[data.mlp]}` : fixed);
+  const held = data.has_mlps
+    ? "attention, norm divisors and MLP gates"
+    : "attention and norm divisors";
+  const method = data.ends
+    ? "Values are exact shares of the difference."
+    : `Values are exact, with ${held} held fixed.`;
+  fill(byId("held"), data.has_mlps ? `${method} ${VIEWS[data.mlp]}` : method);
   const [prompt] = data.texts;
   const brief = prompt.length > 40 ? `…${prompt.slice(-40)}` : prompt;
   document.title = `${brief}${data.ends ? " (contrast)" : ""} · ${data.model} · pathsum`;

@@ -1,7 +1,7 @@
 // The strip of tokens, the tree of families, and the heat map of last writers.
 
 const TOKENS_RANKED = 5;
-const FIRST_POSITION = "Idle heads rest on position 0, so its value says little about its token.";
+const FIRST_POSITION = "Idle heads look at position 0, so its value says little about its token.";
 
 function drawTokens() {
   const largest = Math.max(...data.by_token.map(Math.abs));
