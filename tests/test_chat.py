@@ -73,7 +73,7 @@ def test_an_opening_keeps_its_space_on_a_real_model(real_model):
 def test_a_bos_that_the_tokenizer_would_not_add_is_noted(real_model):
     model = real_model(INSTRUCT)
     (note,) = model.expand("Hello", contrast="Good").split("layer").notes
-    assert '"<|im_start|>" was put first as BOS' in note
+    assert "BOS was put first" in note
     assert model.expand("Hello", bos=False).split("layer").notes == []
 
 

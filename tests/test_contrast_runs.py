@@ -157,7 +157,7 @@ def test_a_stored_run_of_pairs_reopens_and_is_refused_under_other_options(
 def test_a_stopped_run_of_pairs_resumes(tiny_model, tmp_path, monkeypatch):
     model, rows, file = tiny_model("gpt2"), pairs(), tmp_path / "out.csv"
     monkeypatch.setattr(runs, "CHUNK", 3)
-    whole, save = model.run(rows, pairs=True), Store.save
+    whole, save = model.run(rows, pairs=True, output=tmp_path / "whole.csv"), Store.save
 
     def save_and_stop(*arguments):
         save(*arguments)

@@ -84,7 +84,7 @@ def test_a_missing_space_is_noted_once_and_only_where_one_belongs(gpt2, prompt, 
 
 def test_bos_is_noted_unless_the_tokenizer_adds_it_too(tmp_path):
     model = with_tokenizer(tmp_path, bos_token="<s>")
-    assert "put first as BOS" in model.expand("a b").split("head").notes[0]
+    assert "BOS was put first" in model.expand("a b").split("head").notes[0]
     tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.save(str(tmp_path / "tokenizer.json"))

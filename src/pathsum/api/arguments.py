@@ -57,8 +57,7 @@ def prompt_ids(
             ids.insert(0, vocabulary.bos)
             if not vocabulary.adds_bos:
                 notes.append(
-                    f"{quote(vocabulary.label(ids[0]))} was put first as BOS. The tokenizer adds "
-                    "none: `bos=False` does likewise."
+                    "BOS was put first, though the tokenizer adds none. `bos=False` leaves it out."
                 )
         if ids and prompt.endswith(" ") and vocabulary.label(ids[-1]).endswith(" "):
             notes.append(ends_in_a_space(role))

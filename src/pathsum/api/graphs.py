@@ -1,7 +1,6 @@
 """The mean graph of many prompts. One pass over them chooses the nodes, and another joins them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,14 @@ import torch
 from pathsum.answers.about import contrast_tokens
 from pathsum.answers.flows import Flows, Sizes, aligned_positions, covectors_of
 from pathsum.answers.graph import MeanGraph, Measured, chosen
-from pathsum.answers.means import First, no_prompts, sides_of
-from pathsum.api import arguments
+from pathsum.answers.means import First, no_prompts
 from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
 from pathsum.api.cases import linear_run
-from pathsum.api.contrasts import NO_FUNCTIONS
-from pathsum.api.dictionaries import dictionaries_of, target_unit
 from pathsum.api.groups import GroupsLike, check_sizes, groups_of
-from pathsum.api.jobs import Job, aimed
+from pathsum.api.jobs import Job, aimed, job_of, sides_as_read
 from pathsum.api.reading import Many, read_many
 from pathsum.budget import Cost
+from pathsum.circuits.costs import cost_of_passes
 from pathsum.datasets.columns import Columns
 from pathsum.datasets.prompts import Prompts
 from pathsum.datasets.questions import Question
@@ -73,8 +70,10 @@ class MeanGraphs:
         """
         check_sizes(top, neurons)
         model = self._loaded
-        pairs, contrast, blank, at = map(arguments.plain, (pairs, contrast, blank, at))
-        _check_question(pairs, contrast, blank, metric, multi_token)
+        if multi_token == "whole":
+            raise PathsumError(
+                'Each token of an answer has a graph of its own, so give `multi_token="first"`.'
+            )
         question = Question(
             None,
             target,
@@ -89,13 +88,11 @@ class MeanGraphs:
             blank=blank,
             metric=metric,
         )
-        dictionaries = dictionaries_of(model, dictionary)
-        if unit := target_unit(model, question, dictionaries):
-            question = replace(question, target=None)
-        pairs = pairs or contrast is not None
-        job = Job(question, (), (), None, pairs, None, None, None, None, unit, dictionaries)
+        job = job_of(model, question, pairs, dictionary)
         prompts = Path(prompts) if isinstance(prompts, str) else prompts
-        read = read_many(model, prompts, question, columns, multi_token, attending=bool(unit))
+        read = read_many(
+            model, prompts, job.question, columns, multi_token, attending=bool(job.unit)
+        )
         runs = _Runs(model, read, job)
         given = groups_of(groups, model.weights, runs.cases[0], aligned_positions)
         runs.check_cost(2 * top + neurons)
@@ -104,29 +101,6 @@ class MeanGraphs:
             sizes.add(covectors_of(PathSet(run), neurons))
         flows = Flows(chosen(sizes, top, neurons, given), aligned_positions)
         return MeanGraph(model, runs.measure(flows, neurons), flows, given, runs.notes)
-
-
-def _check_question(
-    pairs: object, contrast: object, blank: object, metric: object, multi_token: str | None
-) -> None:
-    if not isinstance(pairs, bool):
-        raise PathsumError(f"pairs is {str(pairs)[:80]!r}, but it must be True or False.")
-    paired = pairs or contrast is not None
-    if paired and blank is not None:
-        raise PathsumError(
-            "`blank=` makes its own contrasts. Leave out `pairs=True` and `contrast=`."
-        )
-    if callable(metric):
-        raise PathsumError(NO_FUNCTIONS)
-    if metric != "logit" and not paired and blank is None:
-        raise PathsumError(
-            f"Only the logit is a sum of paths on single prompts. For {str(metric)[:80]}, give "
-            "`pairs=True` or `blank=`."
-        )
-    if multi_token == "whole":
-        raise PathsumError(
-            'Each token of an answer has a graph of its own, so give `multi_token="first"`.'
-        )
 
 
 class _Runs:
@@ -143,18 +117,12 @@ class _Runs:
                 self.skipped.append((row.line, str(error)))
         if not self.cases:
             raise no_prompts(self.skipped)
-        if not job.contrasted and any(row.contrast is not None for row in read.questions):
-            self.notes.append(
-                "The rows' contrasts were not used. `pairs=True` expands the differences."
-            )
+        self.notes += job.notes_on(read.questions)
 
     def check_cost(self, nodes: int) -> None:
         weights, job = self.model.weights, f"A graph of {plural(len(self.cases), 'prompt')}"
         rows = sum(_PASSES * len(case.ids) + nodes for case in self.cases)
-        announce(
-            job,
-            Cost(2 * rows * len(weights.blocks) * weights.layer_size, 0, weights.device).seconds,
-        )
+        announce(job, cost_of_passes(weights, rows).seconds)
         # Each prompt's edges are kept in float64, for the intervals of groups, and copied twice.
         edges = 3 * 8 * len(self.cases) * nodes**2 * len(WAYS)
         Cost(0, edges, torch.device("cpu")).check(job, "Use fewer prompts, or a lower `top=`.")
@@ -197,11 +165,7 @@ class _Runs:
 def _as_read(run: LinearRun) -> tuple[First, str | None]:
     """The run's first prompt, and its contrast."""
     case, between = run.case, "" if run.model.vocabulary.reads_text else " "
-    target, versus = sides_of(run.model, case, run.readout.tokens[0])
-    if run.target.firing:
-        target, versus = str(run.target.firing.unit), ""
-    elif run.readout.lens and target:
-        target += f" at layer {case.layer}"
+    target, versus = sides_as_read(run, 0)
     prompt, contrast = between.join(case.tokens[case.has_bos :]), contrast_tokens(run)
     first = First(line=case.line, prompt=prompt, target=target, versus=versus)
     return first, None if contrast is None else between.join(contrast[case.has_bos :])

@@ -1,7 +1,7 @@
 """What a run asks of each prompt, and the outcomes of one chunk of prompts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,8 @@ from pathsum.answers.means import sides_of
 from pathsum.answers.outcomes import answer_each
 from pathsum.api import arguments, workers
 from pathsum.api.cases import case_of, linear_run
-from pathsum.api.contrasts import check_contrast
+from pathsum.api.contrasts import NO_FUNCTIONS, check_contrast
+from pathsum.api.dictionaries import dictionaries_of, target_unit
 from pathsum.api.whole_outcomes import joined
 from pathsum.datasets.questions import Question
 from pathsum.datasets.run_format import SKIPPED, Outcome
@@ -24,8 +25,11 @@ from pathsum.linearised.units import Unit
 from pathsum.linearised.whole_answers import steps_of
 from pathsum.model.loading import Loaded
 from pathsum.paths.sets import PathSet
+from pathsum.progress import track
 
-_ROWS = 1024
+_TOKENS_AT_ONCE = 1024
+# A GPU spends a small batch waiting for the next operation, so it gets as much as fills this.
+_BYTES_AT_ONCE_ON_A_GPU = 4e9
 _STORED_OPTIONS = ("target", "versus", "contrast", "at", "mlp", "raw", "bos", "chat")
 _NO_MODEL_YET = workers.Wanted(("", None, "", ""))
 
@@ -35,16 +39,16 @@ class Job:
     """What is asked of every row. With a chunk of rows and a model, it is all that a worker needs."""
 
     question: Question
-    by: tuple[str, ...]
-    sums: tuple[str, ...]
-    top: int | None
     pairs: bool
-    matching: str | None
-    query: str | None
-    key: str | None
-    source: int | str | None
-    unit: Unit | None = None  # a neuron or a feature that is the target
-    dictionaries: tuple[Dictionary, ...] = ()
+    unit: Unit | None  # a neuron or a feature that is the target
+    dictionaries: tuple[Dictionary, ...]
+    by: tuple[str, ...] = ()
+    sums: tuple[str, ...] = ()
+    top: int | None = None
+    matching: str | None = None
+    query: str | None = None
+    key: str | None = None
+    source: int | str | None = None
     rows: Sequence[Question] = ()
     model: workers.Wanted = _NO_MODEL_YET
 
@@ -85,6 +89,37 @@ class Job:
         check_contrast(case)
         return case
 
+    def notes_on(self, rows: Sequence[Question]) -> list[str]:
+        if self.contrasted or all(row.contrast is None for row in rows):
+            return []
+        return ["The rows' contrasts were not used. `pairs=True` expands the differences."]
+
+
+def job_of(model: Loaded, question: Question, pairs: Any, dictionary: Any) -> Job:
+    """The part of a job that `run` and `graph` share, checked."""
+    pairs, contrast, blank, at = map(
+        arguments.plain, (pairs, question.contrast, question.blank, question.at)
+    )
+    if not isinstance(pairs, bool):
+        raise PathsumError(f"pairs is {str(pairs)[:80]!r}, but it must be True or False.")
+    pairs = pairs or contrast is not None
+    if pairs and blank is not None:
+        raise PathsumError(
+            "`blank=` makes its own contrasts. Leave out `pairs=True` and `contrast=`."
+        )
+    if callable(question.metric):
+        raise PathsumError(NO_FUNCTIONS)
+    if question.metric != "logit" and not pairs and blank is None:
+        raise PathsumError(
+            f"The metric {question.metric} is not linear in the logits, so on single prompts it is "
+            "no sum of paths. Its change within a pair is: give `pairs=True` or `blank=`."
+        )
+    dictionaries = dictionaries_of(model, dictionary)
+    unit = target_unit(model, question, dictionaries)
+    target = None if unit else question.target
+    question = replace(question, target=target, contrast=contrast, blank=blank, at=at)
+    return Job(question, pairs, unit, dictionaries)
+
 
 def outcomes_of(job: Job, model: Loaded) -> list[Outcome]:
     revision = job.model.origin[1] or ""
@@ -95,11 +130,20 @@ def outcomes_of(job: Job, model: Loaded) -> list[Outcome]:
             cases += steps_of(model.vocabulary, job.case(model, row))
         except PathsumError as error:
             outcomes.append(skipped(blank, row.line, str(error)))
-    # Each prompt has a margin of its own.
-    rows = 1 if job.query or job.key else _ROWS // 2 if job.contrasted else _ROWS
-    for batch in batches(cases, rows):
+    for batch in track(list(batches(cases, _tokens_at_once(model, job, cases))), "Batches"):
         outcomes += _answer(model, job, batch, blank)
     return joined(model, cases, outcomes)
+
+
+def _tokens_at_once(model: Loaded, job: Job, cases: Sequence[Case]) -> int:
+    if job.query or job.key or not cases:
+        return 1  # A head's attention is explained for one prompt at a time.
+    tokens, weights = _TOKENS_AT_ONCE, model.weights
+    if weights.device.type != "cpu":
+        longest = max(len(case.ids) for case in cases)
+        bytes_a_token = max(1, weights.run_bytes(longest) // longest)
+        tokens = max(tokens, int(_BYTES_AT_ONCE_ON_A_GPU // bytes_a_token))
+    return tokens // 2 if job.contrasted else tokens
 
 
 def _answer(model: Loaded, job: Job, cases: Sequence[Case], blank: Outcome) -> list[Outcome]:
@@ -108,7 +152,7 @@ def _answer(model: Loaded, job: Job, cases: Sequence[Case], blank: Outcome) -> l
         paths = PathSet(aimed(linear_run(model, cases), job))
         _check_finite(model, paths.run.target.totals.tolist())
         answers = list(answer_each(paths, job.matching, job.by, job.sums, job.top))
-        _check_finite(model, [value for answer in answers for _, _, value in answer.rows])
+        _check_finite(model, (value for answer in answers for _, _, value in answer.rows))
     except PathsumError as refusal:
         if len(cases) == 1:
             return [skipped(blank, cases[0].line, str(refusal))]
@@ -117,24 +161,41 @@ def _answer(model: Loaded, job: Job, cases: Sequence[Case], blank: Outcome) -> l
         halves = cases[: len(cases) // 2], cases[len(cases) // 2 :]
         return [outcome for half in halves for outcome in _answer(model, job, half, blank)]
     run, prompts = paths.run, {row.line: row.prompt for row in job.rows}
+    totals, constants = run.target.totals.tolist(), run.target.constants.tolist()
     outcomes = []
     for n, (case, answer) in enumerate(zip(cases, answers, strict=True)):
-        text = prompts[case.line] if isinstance(prompts[case.line], str) else "".join(case.tokens)
-        sides = sides_of(model, case, run.readout.tokens[n])
-        if run.target.attending:
-            sides = target_words(run), ""
-        elif job.unit:
-            sides = str(job.unit), ""
-        elif run.readout.lens and sides[0]:
-            sides = f"{sides[0]} at layer {case.layer}", sides[1]
-        values = float(run.target.totals[n]), float(run.target.constants[n])
-        outcomes.append(Outcome(*blank[:2], case.line, text, *sides, *values, *answer))
+        prompt = prompts[case.line]
+        target, versus = sides_as_read(run, n)
+        outcome = blank._replace(
+            line=case.line,
+            prompt=prompt if isinstance(prompt, str) else "".join(case.tokens),
+            target=target,
+            versus=versus,
+            total=totals[n],
+            constant=constants[n],
+            error=answer.error,
+            rows=answer.rows,
+        )
+        outcomes.append(outcome)
     return outcomes
 
 
-def _check_finite(model: Loaded, numbers: Sequence[float | None]) -> None:
+def sides_as_read(run: LinearRun, prompt: int) -> tuple[str, str]:
+    """The target and the versus of one prompt of a batch, in words."""
+    if run.target.attending:
+        return target_words(run), ""
+    if run.target.firing:
+        return str(run.target.firing.unit), ""
+    case = run.cases[prompt]
+    target, versus = sides_of(run.model, case, run.readout.tokens[prompt])
+    if run.readout.lens and target:
+        target += f" at layer {case.layer}"
+    return target, versus
+
+
+def _check_finite(model: Loaded, numbers: Iterable[float | None]) -> None:
     """One such number would spoil every mean, and the check on its stored row."""
-    if not all(math.isfinite(number) for number in numbers if number is not None):
+    if not math.isfinite(sum(filter(None, numbers))):
         raise PathsumError(f"{model.name} gives numbers that are not finite. Check its weights.")
 
 

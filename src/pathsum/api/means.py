@@ -1,13 +1,14 @@
 """Means of path sums over many prompts."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pathsum.answers.means import Means
 from pathsum.api import arguments, runs
 from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
-from pathsum.api.dictionaries import dictionaries_of, target_unit
+from pathsum.api.jobs import Job, job_of
 from pathsum.api.many import File
 from pathsum.api.reading import Many, read_many
 from pathsum.api.whole_answers import ADVICE
@@ -78,36 +79,18 @@ class FileRuns:
             layer: The logit lens, as in `expand`. The target may also be a neuron or a feature.
             dictionary: As in `expand`. The paths from each one's error are summed too.
         """
-        sums, revisions = (
-            (x,) if isinstance(x, str) else tuple(dict.fromkeys(x)) for x in (sums, revisions)
-        )
+        model, sums, revisions = self._loaded, _each_once(sums), _each_once(revisions)
         for pattern in sums if matching is None else (*sums, matching):
             parse(pattern)
         if top is not None:
             check_count("top", top, MOST_PATHS)
-        keys = parse_keys([by or "head"]) if by is not None or not (sums or top) else ()
+        splits = by is not None or not (sums or top)
+        keys = parse_keys([by or "head"]) if splits else ()
         if multi_token == "whole" and top:
             raise PathsumError(
                 'Each token has largest paths of its own, so `top=` takes `multi_token="first"`.'
             )
-        _check_storable(self._loaded, keys)
-        dictionaries = dictionaries_of(self._loaded, dictionary)
-        aim = Question(None, target, versus, raw=raw, layer=layer, metric=metric)
-        unit = target_unit(self._loaded, aim, dictionaries)
-        if (query or key) and (unit or layer is not None):
-            raise PathsumError(
-                "A head's attention is the target, so it takes no other, and no `layer=`."
-            )
-        target = None if unit else target
-        target, versus = (_in_ids(self._loaded, side, multi_token) for side in (target, versus))
-        pairs, contrast, blank, at = map(arguments.plain, (pairs, contrast, blank, at))
-        if not isinstance(pairs, bool):
-            raise PathsumError(f"pairs is {str(pairs)[:80]!r}, but it must be True or False.")
-        pairs = pairs or contrast is not None
-        if pairs and blank is not None:
-            raise PathsumError(
-                "`blank=` makes its own contrasts. Leave out `pairs=True` and `contrast=`."
-            )
+        _check_storable(model, keys)
         question = Question(
             None,
             target,
@@ -122,28 +105,45 @@ class FileRuns:
             blank=blank,
             metric=metric,
         )
-        prompts = Path(prompts) if isinstance(prompts, str) else prompts
-        attending = bool(query or key or unit)
-        read = read_many(self._loaded, prompts, question, columns, multi_token, attending=attending)
-        if (query and key) or (source is not None and not (query or key)):
-            raise PathsumError("Give one of `query=` and `key=`. A source goes with either.")
-        if (query or key) and metric != "logit":
-            raise PathsumError("A head's attention has no metric. Leave out `metric=`.")
-        query, key = (h and str(arguments.head(self._loaded, h)) for h in (query, key))
-        job = runs.Job(
-            question,
-            keys,
-            sums,
-            top,
-            pairs,
-            matching,
-            query,
-            key,
-            arguments.plain(source),
-            unit,
-            dictionaries,
+        job = job_of(model, question, pairs, dictionary)
+        job = _on_attention(model, job, query, key, source)
+        question = replace(
+            job.question,
+            target=_in_ids(model, job.question.target, multi_token),
+            versus=_in_ids(model, job.question.versus, multi_token),
         )
-        return runs.run(self._loaded, read, job, revisions, _path(output), client)
+        job = replace(job, question=question, by=keys, sums=sums, top=top, matching=matching)
+        prompts = Path(prompts) if isinstance(prompts, str) else prompts
+        attending = bool(job.query or job.key or job.unit)
+        read = read_many(model, prompts, question, columns, multi_token, attending=attending)
+        return runs.run(
+            model, read, job, revisions, None if output is None else Path(output), client
+        )
+
+
+def _each_once(texts: str | Sequence[str]) -> tuple[str, ...]:
+    return (texts,) if isinstance(texts, str) else tuple(dict.fromkeys(texts))
+
+
+def _on_attention(
+    model: Loaded, job: Job, query: str | None, key: str | None, source: int | str | None
+) -> Job:
+    """The job with a head's attention as its target, if a head is named."""
+    head = query or key
+    if (query and key) or (source is not None and not head):
+        raise PathsumError("Give one of `query=` and `key=`. A source goes with either.")
+    if not head:
+        return job
+    if job.unit or job.question.layer is not None:
+        raise PathsumError(
+            "A head's attention is the target, so it takes no other, and no `layer=`."
+        )
+    if job.question.metric != "logit":
+        raise PathsumError("A head's attention has no metric. Leave out `metric=`.")
+    head, source = str(arguments.head(model, head)), arguments.plain(source)
+    return (
+        replace(job, query=head, source=source) if query else replace(job, key=head, source=source)
+    )
 
 
 def _check_storable(model: Loaded, keys: tuple[str, ...]) -> None:
@@ -165,7 +165,3 @@ def _in_ids(model: Loaded, side: Any, multi_token: str | None) -> Any:
     if multi_token is not None and not isinstance(side, Mapping):
         return arguments.plain(arguments.listed_tokens(side))
     return arguments.weighted(model, side) or arguments.token_ids(model, side, advice=ADVICE)[0]
-
-
-def _path(file: File | None) -> Path | None:
-    return None if file is None else Path(file)

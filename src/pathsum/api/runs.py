@@ -13,7 +13,6 @@ from pathsum.answers.means import Means, means_of, no_prompts
 from pathsum.api import resuming, workers
 from pathsum.api.cases import linear_run
 from pathsum.api.chats import is_chat
-from pathsum.api.contrasts import NO_FUNCTIONS
 from pathsum.api.dictionaries import notes_on, stored_as
 from pathsum.api.jobs import Job, aimed, outcomes_of, skipped
 from pathsum.api.opening import unchecked_rows
@@ -25,11 +24,13 @@ from pathsum.errors import PathsumError
 from pathsum.model import loading
 from pathsum.model.fingerprint import fingerprint
 from pathsum.model.loading import Loaded
+from pathsum.paths.splits import MEMBER_KEYS
 from pathsum.progress import track
 
-__all__ = ["Job", "run"]
-
+# Stored runs depend on this. A stopped one knows its chunks by their numbers.
 CHUNK = 64
+# A batch has prompts of one length from one chunk. Larger chunks fill batches where lengths vary.
+_UNSTORED_CHUNK = 512
 
 
 def run(
@@ -46,17 +47,7 @@ def run(
         raise PathsumError("A cluster or revisions need a model that was loaded by name or folder.")
     if revisions and job.dictionaries:
         raise PathsumError("A dictionary is for one set of weights. Give it, or several revisions.")
-    if callable(job.question.metric):
-        raise PathsumError(NO_FUNCTIONS)
-    if not job.contrasted and job.question.metric != "logit":
-        raise PathsumError(
-            f"The metric {job.question.metric} is not linear in the logits, so on single prompts it is "
-            "no sum of paths. Its change within a pair is: give `pairs=True` or `blank=`."
-        )
-    if not job.contrasted and any(row.contrast is not None for row in prompts.questions):
-        prompts.notes.append(
-            "The rows' contrasts were not used. `pairs=True` expands the differences."
-        )
+    prompts.notes += job.notes_on(prompts.questions)
     in_memory = (model.name, None, "", str(model.weights.dtype))
     name, own_revision, device, dtype = model.origin or in_memory
     names = list(revisions) or [own_revision or ""]
@@ -77,9 +68,16 @@ def run(
             models = [
                 _pinned(model, one, store, notes) for one in track(models, "Finding revisions")
             ]
-        outcomes = _Run(model, prompts, job, models, notes).outcomes(store, client)
+        chunk = _chunk_size(job, alone=store is None and client is None)
+        outcomes = _Run(model, prompts, job, models, notes, chunk).outcomes(store, client)
         with closing(outcomes):
             return means_of(Setting(model.name, options), outcomes, notes, labels)
+
+
+def _chunk_size(job: Job, *, alone: bool) -> int:
+    """A chunk's rows are all held at once, and some splits have thousands for each prompt."""
+    many_rows = any(key in (*MEMBER_KEYS, "path", "token") for key in job.by)
+    return _UNSTORED_CHUNK if alone and not many_rows else CHUNK
 
 
 def _notes_on_dictionaries(model: Loaded, prompts: Prompts, job: Job) -> list[str]:
@@ -124,13 +122,14 @@ class _Run:
         job: Job,
         models: list[workers.Wanted],
         notes: list[str],
+        chunk: int,
     ) -> None:
         self.model, self.prompts, self.job, self.notes = model, prompts, job, notes
-        self.fingerprint = models[0].fingerprint
+        self.fingerprint, self.chunk = models[0].fingerprint, chunk
         self.commits = {wanted.origin[1] or "": wanted.commit for wanted in models}
-        starts = range(0, len(prompts.questions), CHUNK)
+        starts = range(0, len(prompts.questions), chunk)
         self.jobs = [
-            replace(job, rows=prompts.questions[start : start + CHUNK], model=wanted)
+            replace(job, rows=prompts.questions[start : start + chunk], model=wanted)
             for wanted in models
             for start in starts
         ]
@@ -174,7 +173,7 @@ class _Run:
                 done = ((number, _work(job, self.model)) for number, job in waiting.items())
             else:
                 done = workers.spread(connection, _work, waiting.items())
-            for number, outcomes in track(done, f"Chunks of {CHUNK} prompts", len(waiting)):
+            for number, outcomes in track(done, f"Chunks of {self.chunk} prompts", len(waiting)):
                 outcomes += [skipped(outcomes[0], *skip) for skip in self.unread.get(number, ())]
                 outcomes.sort(key=lambda outcome: outcome.line)
                 if store:

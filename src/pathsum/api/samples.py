@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pathsum.api.cases import case_of
 from pathsum.api.chats import text_before_target
-from pathsum.budget import Cost
+from pathsum.circuits.costs import cost_of_passes
 from pathsum.datasets.columns import whole_number
 from pathsum.datasets.doubts import number_or_id
 from pathsum.datasets.prompts import Prompts
@@ -124,9 +124,8 @@ def _run(
     weights = model.weights
     for row, case in _cases(model, question, rows):
         ids = case.ids[: case.position + 1]
-        flops = 2 * len(ids) * len(weights.blocks) * weights.layer_size
-        if Cost(flops, weights.run_bytes(len(ids)), weights.device).fits:
+        if cost_of_passes(weights, len(ids), memory=weights.run_bytes(len(ids))).fits:
             with torch.no_grad():
                 normed = forward(weights, model.embed([ids]), Hooks())
                 logits = weights.logits(normed[:, -1])[0, : model.vocabulary.size]
-            yield row, case, logits
+            yield row, case, logits.cpu()

@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import count, groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -31,17 +31,19 @@ _ROUNDING = 1e-6
 
 
 def write_run(path: Path, setting: Setting, chunks: Iterable[list[Outcome]], rows: int) -> None:
-    numbers, model, options = count(1), _encodable(setting.model), setting.text
+    write_table(path, _as_records(setting, chain.from_iterable(chunks), rows))
 
-    def records(outcome: Outcome) -> Iterator[Record]:
-        revision, commit, line, *texts, total, constant, error = outcome[:-1]
-        head: list[Any] = [FORMAT, model, revision, commit, options, line, *map(_encodable, texts)]
-        for question, name, value in outcome.rows:
-            cells = [*head, total, constant, error, question, _encodable(name), value]
-            record = Record._make([*cells, None, next(numbers), rows])
-            yield record._replace(check=round(_check(record), 8))
 
-    write_table(path, ([r for outcome in chunk for r in records(outcome)] for chunk in chunks))
+def _as_records(setting: Setting, outcomes: Iterable[Outcome], rows: int) -> Iterator[Record]:
+    model, options, row = _encodable(setting.model), setting.text, 0
+    for outcome in outcomes:
+        run = FORMAT, model, outcome.revision, outcome.commit, options
+        texts = map(_encodable, (outcome.prompt, outcome.target, outcome.versus))
+        shared = *run, outcome.line, *texts, outcome.total, outcome.constant, outcome.error
+        for question, written, value in outcome.rows:
+            row, name = row + 1, _encodable(written)
+            check = round(_check(outcome, row, question, name, value), 8)
+            yield Record._make((*shared, question, name, value, check, row, rows))
 
 
 class FinishedRun:
@@ -72,7 +74,8 @@ class FinishedRun:
             if record.check is None or not 1 <= record.row <= rows:
                 raise damaged(self.path, "a row has lost its `row`, `rows` or `check`")
             size = 1 + sum(abs(x or 0.0) for x in (record.total, record.constant, record.value))
-            if not abs(_check(record) - record.check) <= _ROUNDING * size < math.inf:
+            check = _check(record, record.row, record.question, record.name, record.value)
+            if not abs(check - record.check) <= _ROUNDING * size < math.inf:
                 raise damaged(self.path, f"row {record.row:,} has been changed or rounded")
             if record.row < turn or record.row in early:
                 raise damaged(self.path, f"row {record.row:,} is there twice")
@@ -119,13 +122,14 @@ def _outcome(record: Record, rows: list[Any]) -> Outcome:
     return Outcome._make([*(getattr(record, field) for field in Outcome._fields[:-1]), rows])
 
 
-def _check(record: Record) -> float:
+def _check(
+    prompt: Outcome | Record, row: int, question: str, name: str, value: float | None
+) -> float:
     # A row with no value has free text for its name, which a spreadsheet may read as a date.
-    name = "" if record.value is None else record.name
-    about = f"{record.row} {record.revision} {record.line} {record.question} {name}"
-    numbers = (record.value, record.total, record.constant, record.error)
+    about = f"{row} {prompt.revision} {prompt.line} {question} {'' if value is None else name}"
+    total, constant, error = prompt.total or 0.0, prompt.constant or 0.0, prompt.error or 0.0
     # Each number has its own factor, so that two cannot change places unseen.
-    weighted = sum((number or 0.0) / factor for factor, number in enumerate(numbers, 1))
+    weighted = (value or 0.0) + total / 2 + constant / 3 + error / 4
     return zlib.crc32(about.encode()) / 2**32 + weighted
 
 
@@ -135,4 +139,4 @@ def _sharing_text(record: Record) -> Record:
 
 def _encodable(text: str) -> str:
     """A byte that was not UTF-8 is written out, as neither format can hold it."""
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -1,10 +1,15 @@
 """Means and their confidence intervals, kept as the values go by."""
 
+import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from operator import itemgetter
+
+import numpy as np
 
 CONFIDENCE = 0.95
 
@@ -31,6 +36,28 @@ class Mean:
         variance = max(self.squares - count * mean * mean, 0) / (count - 1)
         half = student(count - 1) * math.sqrt(variance / count)
         return mean, [mean - half, mean + half]
+
+
+class RowMeans:
+    """A `Mean` for each question and name. A prompt may have 100,000 rows, so they are arrays."""
+
+    def __init__(self) -> None:
+        self._places: dict[tuple[str, str], int] = defaultdict(itertools.count().__next__)
+        self._sums = np.zeros((3, 0))  # of ones, of the values and of their squares
+
+    def add(self, rows: Sequence[tuple[str, str, float]]) -> None:
+        keys = map(itemgetter(0, 1), rows)
+        places = np.fromiter(map(self._places.__getitem__, keys), np.intp)
+        values = np.fromiter(map(itemgetter(2), rows), float)
+        if len(self._places) > self._sums.shape[1]:
+            self._sums = np.pad(self._sums, [(0, 0), (0, len(self._places))])
+        for sums, terms in zip(self._sums, (1.0, values, values * values), strict=True):
+            np.add.at(sums, places, terms)
+
+    def items(self) -> Iterator[tuple[tuple[str, str], Mean]]:
+        """In the order in which they first came."""
+        for key, (count, total, squares) in zip(self._places, self._sums.T.tolist(), strict=False):
+            yield key, Mean(int(count), total, squares)
 
 
 def dominance(values: Sequence[tuple[int, float]], what: str) -> list[str]:

@@ -4,7 +4,7 @@ import csv
 import unicodedata
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from importlib import import_module
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from pathsum.errors import need_extra
 SUFFIXES = (".parquet", ".csv")
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_ROWS_AT_ONCE = 8192
 
 
 class Record(NamedTuple):
@@ -49,8 +50,14 @@ def is_parquet(path: Path) -> bool:
     return path.suffix.lower() == ".parquet"
 
 
-def write_table(path: Path, pieces: Iterable[list[Record]]) -> None:
-    (_write_parquet if is_parquet(path) else _write_csv)(path, pieces)
+def write_table(path: Path, records: Iterator[Record]) -> None:
+    write = _write_parquet if is_parquet(path) else _write_csv
+    write(path, _in_pieces(records))
+
+
+def _in_pieces(records: Iterator[Record]) -> Iterator[list[Record]]:
+    while piece := list(islice(records, _ROWS_AT_ONCE)):
+        yield piece
 
 
 def read_table(path: Path) -> Generator[Record, None, None]:
@@ -110,8 +117,8 @@ def _write_parquet(path: Path, pieces: Iterable[list[Record]]) -> None:
     types = {int: arrow.int64(), float: arrow.float64(), str: arrow.string()}
     schema = arrow.schema([(column, types[kind]) for column, kind in _KINDS.items()])
     with parquet.ParquetWriter(path, schema) as writer:
-        for records in filter(None, pieces):
-            columns = list(map(list, zip(*records, strict=True)))
+        for records in pieces:
+            columns = [list(column) for column in zip(*records, strict=True)]
             writer.write_table(arrow.table(columns, schema=schema))
 
 
@@ -119,7 +126,7 @@ def _read_parquet(path: Path) -> Iterator[Record]:
     need_extra("pyarrow", "parquet", "Reading Parquet")
     with import_module("pyarrow.parquet").ParquetFile(path) as file:
         places = _places(path, file.schema_arrow.names)
-        for batch in file.iter_batches(8192):
+        for batch in file.iter_batches(_ROWS_AT_ONCE):
             blank = [None] * len(batch)
             columns = [blank if place is None else batch[place].to_pylist() for place in places]
             yield from (_record(path, cells, "a row") for cells in zip(*columns, strict=True))
