@@ -7,7 +7,10 @@ import torch
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.linearised.cases import VIEWS
+from pathsum.circuits.margins import Margin, attention_from
+from pathsum.linearised.cases import VIEWS, Case
+from pathsum.linearised.run import freeze
+from pathsum.linearised.units import Unit
 from pathsum.model.forward import record
 
 import plain_model as plain
@@ -165,6 +168,17 @@ def test_the_attended_key_is_explained_apart_from_its_rivals(
     text = " ".join(str(result).split())
     assert f"{result.attended['value']:+.3f} this key" in text
     assert f"{result.rivals['value']:+.3f} the other keys" in text
+
+
+def test_one_prompt_of_a_batch_has_its_own_margin(tiny_model):
+    model, head = tiny_model("gpt2")._loaded, Unit("head", 1, 0)
+    cases = [Case(tuple(ids), (), 3, target=(7,)) for ids in (tiny.IDS, tiny.CONTRAST)]
+    second, alone = freeze(model, cases).only(1), freeze(model, cases[1:])
+    torch.testing.assert_close(attention_from(second, head, 3), attention_from(alone, head, 3))
+    for port in "QK":
+        ours, expected = (Margin(run, head, 3, 1).target(port) for run in (second, alone))
+        torch.testing.assert_close(ours.covectors, expected.covectors)
+        torch.testing.assert_close(ours.totals, expected.totals)
 
 
 def test_an_attended_key_before_the_first_change_has_no_paths(tiny_model):

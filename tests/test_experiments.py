@@ -244,6 +244,9 @@ def test_figures_from_plain_hooks_on_gpt2(gpt2):
         ("M0", {"reverse": True}, "no contrast"),
         ("M0", {"generate": 2, "at": 1}, "after the last position"),
         ("M0", {"generate": 40}, "past the model's 32"),
+        ("input -> L1H0:QA", {}, "does not read input"),
+        ("input > L1H0:QO", {}, "comes after the one before"),
+        ("M0", {"keep": "L0H0 -> M1N3"}, "cannot be part of a circuit"),
     ],
 )
 def test_bad_experiments_are_refused(tiny_model, site, options, message):

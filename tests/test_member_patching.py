@@ -172,6 +172,18 @@ def test_bad_sites_are_refused(tiny_model, site, options, words):
         after(tiny_model("gpt2"), site, **options)
 
 
+def test_a_feature_has_noise_of_its_own_however_it_is_named(tiny_model):
+    model = tiny_model("gpt2")
+    noise = {
+        "ablation": "noise",
+        "scale": 1.0,
+        "dictionary": model.dictionary(torch.eye(12)[:3], "R1"),
+    }
+    together = after(model, "L1F0-2", **noise)
+    assert after(model, "L1F0, L1F1, L1F2", **noise) == pytest.approx(together)
+    assert after(model, "L1F0-1, L1F1-2", **noise) == pytest.approx(together)
+
+
 def test_zeroing_a_neuron_of_gpt2(gpt2):
     result = gpt2.patch(
         "When Anna and Tom met, Tom gave a pen to", "M0N5", target=" Anna", versus=" Tom"

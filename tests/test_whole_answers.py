@@ -92,6 +92,19 @@ def test_what_is_no_sum_over_one_answer_is_refused(tiny_model, options, message)
         tiny_model("gpt2").patch(tiny.IDS, "M0", **WHOLE | {"target": "4 5"} | options)
 
 
+def test_a_circuit_of_whole_answers_gives_the_prompts_own_positions(tiny_model):
+    """The input differs only where the contrast does, however much of the answer follows."""
+    model = tiny_model("gpt2")
+    short = {"prompt": [3, 17, 5], "contrast": [3, 8, 5], "target": "4 9 2 6 1"}
+    longer = {"prompt": [3, 2, 1, 5], "contrast": [3, 2, 7, 5], "target": "7 8 6"}
+    for rows, position in (([short], 1), ([short, longer], -2)):
+        edges = model.circuit(rows, edges=40, **WHOLE).edges
+        assert {edge.position for edge in edges if edge.sender == "input" and edge.value} == {
+            position
+        }
+    assert {row.position for row in model.neurons([short], **WHOLE)} <= {1, 2}
+
+
 def test_a_run_adds_up_the_paths_of_each_token(tiny_model, reference, tmp_path):
     model, options = tiny_model("gpt2"), {"by": "token", "sums": ["input@answer > ..."], **WHOLE}
     means = model.run(ROWS, output=tmp_path / "run.csv", **options)

@@ -101,7 +101,9 @@ def patch_cases(
 
 def check_generating(model: Loaded, cases: Sequence[Case], count: int) -> None:
     check_count("generate", count, MOST_TOKENS, least=0)
-    for case in cases if count else ():
+    if count == 0:
+        return
+    for case in cases:
         if case.answers:
             raise PathsumError(
                 'Tokens are generated with no answer given, so leave out `multi_token="whole"`.'

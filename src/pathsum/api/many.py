@@ -1,6 +1,7 @@
 """Patches and circuits, which take many prompts as readily as one."""
 
 import os
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -175,7 +176,8 @@ class ManyPrompts:
         if faithfulness is not None and (edges is not None or keep is not None):
             raise PathsumError("Give only one of edges, faithfulness and keep.")
         arguments.check_top(edges, "edges")
-        if faithfulness is not None and not 0 < faithfulness <= 1:
+        is_share = isinstance(faithfulness, Real) and 0 < float(faithfulness) <= 1
+        if faithfulness is not None and not is_share:
             raise PathsumError(
                 f"faithfulness is {faithfulness}, but it must be above 0 and at most 1."
             )

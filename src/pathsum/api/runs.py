@@ -82,7 +82,9 @@ def _chunk_size(job: Job, *, alone: bool) -> int:
 
 def _notes_on_dictionaries(model: Loaded, prompts: Prompts, job: Job) -> list[str]:
     """From the first row that can be run."""
-    for row in prompts.questions if job.dictionaries else ():
+    if not job.dictionaries:
+        return []
+    for row in prompts.questions:
         with suppress(PathsumError):
             return notes_on(model, job.dictionaries, job.case(model, row))
     return []

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from jaxtyping import Bool
 from torch import Tensor
 
@@ -19,14 +18,20 @@ def written_circuit(
     """The edges that are named, and all those among the units that are named. Then any note."""
     sites = [site_of(text, graph, weights) for text in texts]
     for site in sites:
-        if site.path or any(place.where or not place.is_output for place in site.places):
+        partial = any(place.where or not place.is_output for place in site.places)
+        if partial or site.path or site.neuron_edges:
             raise PathsumError(
-                f"{site.name[:80]} cannot be part of a circuit, whose edges are in or out at all "
-                "positions. Give heads and MLPs (L9H9, M0), or edges (L8H6 -> L9H9:Q), with no @."
+                f"{site.name[:80]} cannot be part of a circuit, whose edges join whole heads and "
+                "MLPs at all positions. Give heads and MLPs (L9H9, M0), or edges (L8H6 -> L9H9:Q), "
+                "with no @."
             )
-    keep, notes = torch.zeros_like(graph.edges), []
-    for sender, receivers in (edge for site in sites for edge in site.edges):
-        keep[receivers, graph.senders[sender.unit]] = True
+    named = [
+        (receiver, graph.senders[sender.unit])
+        for site in sites
+        for sender, receivers in site.edges
+        for receiver in receivers
+    ]
+    keep, notes = graph.mask(named), []
     units = {place.unit for site in sites for place in site.nodes}
     if units and weights.has_mlps and not any(unit.kind == "mlp" for unit in units):
         units |= {unit for unit in graph.senders if unit.kind == "mlp"}

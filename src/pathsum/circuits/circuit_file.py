@@ -8,7 +8,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -32,8 +31,11 @@ def write_circuit(
     keep: Bool[Tensor, "receiver sender"],
     scores: Float[Tensor, "receiver sender"],
 ) -> None:
-    names, kept, values = _edge_names(graph), keep.tolist(), scores.tolist()
-    edges = {n: {"score": values[r][s], "in_graph": kept[r][s]} for n, (r, s) in names.items()}
+    kept, values = keep.tolist(), scores.tolist()
+    edges = {
+        name: {"score": values[receiver][sender], "in_graph": kept[receiver][sender]}
+        for name, (receiver, sender) in _edge_names(graph).items()
+    }
     used = {end for name, edge in edges.items() if edge["in_graph"] for end in _ends(name)}
     nodes = {name: {"in_graph": name in used} for name in (*map(_node, graph.senders), "logits")}
     circuit = {"pathsum_format": FORMAT, "cfg": _shape(weights), "nodes": nodes, "edges": edges}
@@ -75,10 +77,7 @@ def read_circuit(
             "the logits did not count."
         )
         kept = joined
-    keep = torch.zeros_like(graph.edges)
-    for name in kept:
-        keep[names[name]] = True
-    return keep
+    return graph.mask([names[name] for name in kept])
 
 
 def _entries(path: Path, circuit: dict[str, Any], weights: Transformer) -> tuple[Entries, Entries]:
@@ -92,7 +91,10 @@ def _entries(path: Path, circuit: dict[str, Any], weights: Transformer) -> tuple
             '{"in_graph": true}.'
         )
     if isinstance(nodes, dict):  # In 2024, EAP-IG wrote each node as a boolean.
-        nodes = {n: {"in_graph": e} if isinstance(e, bool) else e for n, e in nodes.items()}
+        nodes = {
+            name: {"in_graph": node} if isinstance(node, bool) else node
+            for name, node in nodes.items()
+        }
     if not _well_formed(nodes):
         raise PathsumError(
             f'{path} has "nodes" that cannot be read. Write each like "a5.h5": {{"in_graph": true}}, '
@@ -197,10 +199,14 @@ def _with_whole_senders(
 def _connected(edges: list[str]) -> list[str]:
     """The edges that are on some route from the input to the logits."""
     while True:
-        ends = list(map(_ends, edges))
-        sending = {"logits", *(sender for sender, _ in ends)}
-        receiving = {"input", *(receiver for _, receiver in ends)}
-        left = [e for e, (s, r) in zip(edges, ends, strict=True) if s in receiving and r in sending]
+        ends = {edge: _ends(edge) for edge in edges}
+        sending = {"logits", *(sender for sender, _ in ends.values())}
+        receiving = {"input", *(receiver for _, receiver in ends.values())}
+        left = [
+            edge
+            for edge, (sender, receiver) in ends.items()
+            if sender in receiving and receiver in sending
+        ]
         if len(left) == len(edges):
             return edges
         edges = left

@@ -1,5 +1,6 @@
 """Interventions on any number of prompts, a batch at a time, in flat memory."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from pathsum.budget import Cost
 from pathsum.circuits import edges, patching
+from pathsum.circuits.costs import cost_of_passes
 from pathsum.circuits.generation import generate
 from pathsum.circuits.gradients import estimated_scores
 from pathsum.circuits.graph import Graph
@@ -29,12 +31,18 @@ _ROWS = 256
 
 Done = TypeVar("Done")
 
+# The final normed stream of a batch when only one circuit is kept, of edges or of neurons.
+Keeping = Callable[["Batch", Tensor], Float[Tensor, "prompt pos d"]]
+
 
 class Measured(NamedTuple):
-    """Each prompt's target with some edges ablated, and its KL divergence from the whole model."""
+    """Each prompt's target with only a circuit kept, and its KL divergence from the whole model."""
 
     targets: Float[Tensor, "prompt"]
     divergences: Float[Tensor, "prompt"]
+
+    def on(self, prompts: list[int]) -> "Measured":
+        return Measured(self.targets[prompts], self.divergences[prompts])
 
 
 def check_room(model: Loaded, graph: Graph, cases: Sequence[Case], *, edges: bool) -> None:
@@ -68,13 +76,24 @@ class Batch:
         # Experiments measure a logit before any softcap, as a frozen run does.
         return run.aimed_at(uncapped_target(run.rules, run.readout))
 
+    def keeping_edges(self, keep: Tensor) -> Float[Tensor, "prompt pos d"]:
+        return patching.kept(self.run, self.graph, keep, self.replacement)
+
+    def counted_back(self, by_position: Float[Tensor, "pos *unit"]) -> Float[Tensor, "back *unit"]:
+        """From the prompt's last position backwards. An answer's own positions count as that one."""
+        backwards, last = by_position.flip(0), _answer_length(self.cases[0]) + 1
+        return torch.cat([backwards[:last].sum(0, keepdim=True), backwards[last:]])
+
 
 # Does some work on each batch of cases elsewhere, and gives the results in order.
 Spread = Callable[[Callable[[Batch], Any], Ablation, list[Sequence[Case]]], Iterator[Any]]
 
 
 class Experiment:
-    """The work that it hands out must not refer to it, as that may be sent to another process."""
+    """Some prompts, and what replaces whatever is removed from them.
+
+    The work that it hands out must not refer to it, as that may be sent to another process.
+    """
 
     def __init__(
         self,
@@ -85,10 +104,15 @@ class Experiment:
         spread: Spread | None = None,
     ) -> None:
         self.model, self.graph, self.cases, self.ablation = model, graph, cases, ablation
-        self._spread, self._batches = spread, list(batches(cases, _ROWS))
+        self._spread, self._batches = spread, _batches(cases)
         self.lines = [case.line for batch in self._batches for case in batch]  # in the order run
         # One batch is kept from pass to pass. More than one would make memory grow with the file.
         self._held = Batch(model, cases, ablation) if len(self._batches) == 1 else None
+
+    @property
+    def prompts(self) -> int:
+        """One that was given no contrast is run against several."""
+        return len(set(self.lines))
 
     @property
     def exact(self) -> bool:
@@ -106,7 +130,7 @@ class Experiment:
         if set(self.lines) <= set(lines):
             return self
         cases = [case for case in self.cases if case.line in lines]
-        return Experiment(self.model, self.graph, cases, self.ablation, self._spread)
+        return type(self)(self.model, self.graph, cases, self.ablation, self._spread)
 
     def patch(
         self, sites: Sequence[Site]
@@ -118,7 +142,7 @@ class Experiment:
             return patching.targets(batch.run), effects
 
         totals, changes = zip(*self.each("Patching prompts", work), strict=True)
-        return torch.cat(totals), torch.cat(changes, -1)
+        return self.by_row(torch.cat(totals)), self.by_row(torch.cat(changes, -1))
 
     def generate(self, site: Site | None, count: int) -> list[tuple[int, ...]]:
         def work(batch: Batch) -> list[tuple[int, ...]]:
@@ -128,33 +152,42 @@ class Experiment:
 
     def scores(self) -> Float[Tensor, "back receiver sender"]:
         """Each edge's mean score, with positions counted back from the end of each prompt."""
-        exact, longest = self.exact, max(len(case.ids) for case in self.cases)
+        exact = self.exact
 
-        def work(batch: Batch) -> Tensor:
+        def scores_of(batch: Batch) -> Tensor:
             if exact:
                 return edges.edge_scores(batch.contrast(), batch.graph)
             return estimated_scores(batch.run, batch.graph, batch.replacement)
 
-        shape, dtype = self.graph.edges.shape, self.model.weights.dtype
-        total = self.graph.edges.new_zeros(longest, *shape, dtype=dtype)
-        for scores in self.each("Scoring edges", work):
-            total[: len(scores)] += scores.flip(0).to(total.device)
-        return total / len(self.cases)
+        return self.mean_by_position("Scoring edges", scores_of, self.graph.edges.shape)
 
-    def measure(self, circuits: Sequence[Tensor]) -> tuple[Float[Tensor, "prompt"], list[Measured]]:
+    def mean_by_position(
+        self, job: str, sums_of: Callable[[Batch], Tensor], shape: Sequence[int]
+    ) -> Float[Tensor, "back *unit"]:
+        """`sums_of` adds up a batch's prompts, at each of its last so many positions."""
+        weights = self.model.weights
+        longest = max(len(case.ids) - _answer_length(case) for case in self.cases)
+        total = torch.zeros(longest, *shape, dtype=weights.dtype, device=weights.device)
+        for sums in self.each(job, lambda batch: batch.counted_back(sums_of(batch))):
+            total[: len(sums)] += sums.to(total.device)
+        return total / len(self.lines)
+
+    def measure(
+        self, circuits: Sequence[Tensor], keeping: Keeping = Batch.keeping_edges
+    ) -> tuple[Float[Tensor, "prompt"], list[Measured]]:
         """The whole model's targets, and what each circuit makes of them."""
 
         def work(batch: Batch) -> tuple[Tensor, Tensor]:
             run, found = batch.run, []
             for keep in circuits:
-                normed = patching.kept(run, batch.graph, keep, batch.replacement)
-                found.append(
-                    torch.stack([patching.targets(run, normed), patching.divergence(run, normed)])
-                )
+                normed = keeping(batch, keep)
+                both = patching.targets(run, normed), patching.divergence(run, normed)
+                found.append(torch.stack(both))
             return patching.targets(run), torch.stack(found)
 
         totals, found = zip(*self.each("Measuring circuits", work), strict=True)
-        return torch.cat(totals), [Measured(*each) for each in torch.cat(found, -1)]
+        measured = [Measured(*both) for both in self.by_row(torch.cat(found, -1))]
+        return self.by_row(torch.cat(totals)), measured
 
     def frozen_sum(self, keep: Tensor) -> float:
         """The mean of the constant and the frozen paths whose every edge is kept."""
@@ -163,7 +196,7 @@ class Experiment:
             normed = patching.kept(batch.run, batch.graph, keep, Zeros(batch.run), HOLDS)
             return float(patching.targets(batch.run, normed).sum())
 
-        return sum(self.each("Summing frozen paths", work)) / len(self.cases)
+        return sum(self.each("Summing frozen paths", work)) / len(self.lines)
 
     def contrast_share(self, keep: Tensor) -> float:
         """The share of the difference from the contrast that is on paths whose every edge is kept."""
@@ -177,22 +210,21 @@ class Experiment:
         return sum(within) / sum(whole)
 
     def check_time(self, sites: Sequence[Site], generated: int) -> None:
-        """Each site runs its later layers twice. A file may take long, but no one prompt of it."""
-        weights, lengths = self.model.weights, [len(case.ids) for case in self.cases]
-        layers = sum(len(weights.blocks) - max(site.first_layer, 0) for site in sites)
-        # Each token that is generated takes the two plain runs and the patched one.
-        row = (
-            2 * (2 * layers + 3 * generated * len(sites) * len(weights.blocks)) * weights.layer_size
-        )
-
-        def cost(rows: int) -> Cost:
-            return Cost(rows * row, 0, weights.device)
-
+        """A file may take long, but no one prompt of it."""
+        weights, longest = self.model.weights, max(len(case.ids) for case in self.cases)
+        layers = max(len(weights.blocks), 1)
+        # Each site runs its later layers twice. Each token that it generates takes three runs.
+        passes = sum(2 * (1 - max(site.first_layer, 0) / layers) + 3 * generated for site in sites)
         job = f"Patching {plural(len(sites), 'site')}"
-        cost(max(lengths)).check(
-            f"{job} on {max(lengths):,} tokens", "Name fewer, or shorten the prompt."
-        )
-        announce(f"{job} in {plural(len(lengths), 'prompt')}", cost(sum(lengths)).seconds)
+        cost = cost_of_passes(weights, passes * longest)
+        cost.check(f"{job} on {longest:,} tokens", "Name fewer, or shorten the prompt.")
+        self.announce(f"{job} in", passes * self.prompts)
+
+    def announce(self, job: str, passes: float, edges: int = 0) -> None:
+        """Say if a job will take minutes. It is so many forward passes of one average prompt."""
+        tokens = passes * sum(len(case.ids) for case in self.cases) / self.prompts
+        cost = cost_of_passes(self.model.weights, tokens, edges=edges)
+        announce(f"{job} {plural(self.prompts, 'prompt')}", cost.seconds)
 
     def by_row(self, values: Float[Tensor, "*batch case"]) -> Float[Tensor, "*batch prompt"]:
         """From a value for each case that was run to one for each of its `lines`."""
@@ -206,6 +238,19 @@ class Experiment:
         else:
             done = (work(Batch(self.model, cases, self.ablation)) for cases in self._batches)
         return track(done, job, len(self._batches))
+
+
+def _batches(cases: Sequence[Case]) -> list[Sequence[Case]]:
+    """The prompts of a batch all end at one position, though some of an answer may follow."""
+    alike = defaultdict(list)
+    for case in cases:
+        alike[_answer_length(case)].append(case)
+    return [batch for some in alike.values() for batch in batches(some, _ROWS)]
+
+
+def _answer_length(case: Case) -> int:
+    """How many tokens of a whole answer follow its prompt."""
+    return len(case.ids) - len((case.written or case).ids)
 
 
 def with_means(model: Loaded, cases: Sequence[Case], spots: Iterable[Replaced]) -> Ablation:

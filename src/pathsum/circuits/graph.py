@@ -5,6 +5,7 @@ value, each MLP, and the logits. Both are numbered in the order that the model r
 receiver's possible senders are all those below some number.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,6 +44,12 @@ class Graph:
         self.edges = torch.zeros(shape, dtype=torch.bool, device=weights.device)
         for group in self.groups.values():
             self.edges[group.receivers, : group.visible] = True
+
+    def mask(self, edges: Sequence[tuple[int, int]]) -> Bool[Tensor, "receiver sender"]:
+        """Of some edges, each given as its receiver and its sender."""
+        mask = torch.zeros_like(self.edges)
+        mask[[receiver for receiver, _ in edges], [sender for _, sender in edges]] = True
+        return mask
 
     def _add(self, receivers: list[Unit], senders: list[Unit], visible: int) -> None:
         def numbered(units: list[Unit], numbers: dict[Unit, int]) -> slice:

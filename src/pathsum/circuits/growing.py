@@ -4,7 +4,6 @@ import heapq
 from collections.abc import Iterator
 from itertools import islice
 
-import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
@@ -31,6 +30,4 @@ def grow(graph: Graph, strengths: Float[Tensor, "receiver sender"]) -> Iterator[
 
 def grown(graph: Graph, strengths: Tensor, size: int) -> Bool[Tensor, "receiver sender"]:
     """The first `size` edges of `grow`."""
-    edges, mask = list(islice(grow(graph, strengths), size)), torch.zeros_like(graph.edges)
-    mask[[receiver for receiver, _ in edges], [sender for _, sender in edges]] = True
-    return mask
+    return graph.mask(list(islice(grow(graph, strengths), size)))

@@ -49,9 +49,11 @@ class Cuts:
             for place in site.nodes:
                 where, units = place.mask(run.cases, run.device), _count_beside(run, place)
                 if place.ignores is not None:
-                    empty = where.new_zeros(*shape, units, run.length)
+                    sublayer = place.unit.sublayer
+                    if sublayer not in cuts.blocked:
+                        cuts.blocked[sublayer] = where.new_zeros(*shape, units, run.length)
                     sources = Place(place.unit, (place.ignores,)).mask(run.cases, run.device)
-                    blocked = cuts.blocked.setdefault(place.unit.sublayer, empty)
+                    blocked = cuts.blocked[sublayer]
                     blocked[number, :, :, place.unit.number] |= where[:, :, None] & sources[:, None]
                 for spot in place.spots:
                     if isinstance(spot, Spot):
@@ -96,6 +98,11 @@ class Patch(Hooks):
         senders = 0 if edges is None or edges.requires_grad else len(graph.senders)
         self.differences: Float[Tensor, "sender prompt pos d"]
         self.differences = stream.new_zeros(senders, *stream.shape)
+        # Which receivers and which senders have an edge that is cut.
+        self.cut_into, self.cut_from = [False] * len(graph.receivers), [False] * len(graph.senders)
+        if edges is not None:
+            cut = edges.reshape(-1, *graph.edges.shape).any(0)
+            self.cut_into, self.cut_from = cut.any(1).tolist(), cut.any(0).tolist()
         self.features = FeaturePatch(cuts.features, replacement)
         self.neuron_edges = NeuronEdges(replacement.run, graph, cuts.neuron_edges)
 
@@ -107,7 +114,7 @@ class Patch(Hooks):
 
     def _by_receiver(self, sublayer: Sublayer, stream: Tensor) -> Tensor:
         receivers, _, visible = self.groups[sublayer]
-        if self.cuts.edges is None or not self.cuts.edges[..., receivers, :].any():
+        if self.cuts.edges is None or not any(self.cut_into[receivers]):
             return stream[None]
         edges = self.cuts.edges[..., receivers, :visible].to(stream.dtype)
         seen = self.differences if visible == len(self.differences) else self.differences[:visible]
@@ -128,28 +135,30 @@ class Patch(Hooks):
             replaced = self.replacement.value(spot, inner)
             inner = torch.where(self.cuts.nodes[spot][..., None], replaced, inner)
         inner = self.features.write(spot, inner)
-        for sender in self.neuron_edges.senders_in(sublayer) if part == NEURONS else ():
-            if sender.is_member:
-                change = neuron_change(
-                    self.replacement.run, sender, self.replacement, inner, frozen=self.frozen
-                )
-                self.neuron_edges.sent[sender] = change.flatten(0, -3)
+        if part == NEURONS:
+            self._send_from_neurons(sublayer, inner)
         return inner
+
+    def _send_from_neurons(self, sublayer: Sublayer, neurons: Tensor) -> None:
+        run = self.replacement.run
+        for sender in self.neuron_edges.senders_in(sublayer):
+            if sender.is_member:
+                change = neuron_change(run, sender, self.replacement, neurons, frozen=self.frozen)
+                self.neuron_edges.sent[sender] = change.flatten(0, -3)
 
     def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
         run = self.replacement.run
         for sender in self.neuron_edges.senders_in(sublayer):
             if not sender.is_member:
                 change = self._difference(sublayer, trace)[sender.units.start]
-                self.neuron_edges.sent[sender] = (
-                    change * sender.mask(run.cases, run.device)[..., None]
-                )
+                where = sender.mask(run.cases, run.device)
+                self.neuron_edges.sent[sender] = change * where[..., None]
         edges, senders = self.cuts.edges, self.groups[sublayer].senders
         if edges is None or sublayer == UNEMBEDDING:
             return
         if edges.requires_grad:
             self.differences = torch.cat([self.differences, self._difference(sublayer, trace)])
-        elif edges[..., senders].any():
+        elif any(self.cut_from[senders]):
             self.differences[senders] = self._difference(sublayer, trace)
 
     def _difference(self, sublayer: Sublayer, trace: SublayerTrace) -> Tensor:

@@ -29,12 +29,12 @@ SIDES = {"Q": "query", "K": "key"}
 
 
 class Margin:
-    """One head, at the position `to`, looking at `source`, in a run of one prompt."""
+    """One head, at the position `to`, looking at `source`, in the run's first prompt."""
 
     def __init__(self, run: LinearRun, head: Unit, to: int, source: int) -> None:
         self.run, self.head, self.to, self.source = run, head, to, source
         self.trace = run.trace.attention[head.layer]
-        self.weights = self.trace.weights
+        self.weights, self.prompt = self.trace.weights, _first_prompt(run)
         self.visible = range(max(0, to + 1 - (self.weights.window or to + 1)), to + 1)
         if head.head in dict(self.weights.given):
             raise PathsumError(f"{head} has a given pattern, so it has no scores to explain.")
@@ -50,8 +50,9 @@ class Margin:
             )
         row = slice(to, to + 1)
         raw = raw_scores(self.weights, self.trace.queries, self.trace.keys, row)
-        self.scores: Float[Tensor, "*runs pos"] = raw[..., 0, head.head, 0, :]
-        self.inputs = softmax_inputs(self.weights, raw.clone(), row)[..., 0, head.head, 0, :]
+        self.scores: Float[Tensor, "*runs pos"] = raw[..., self.prompt, head.head, 0, :]
+        inputs = softmax_inputs(self.weights, raw.clone(), row)
+        self.inputs = inputs[..., self.prompt, head.head, 0, :]
 
     @property
     def attention(self) -> list[float]:
@@ -81,7 +82,7 @@ class Margin:
         """The parts of the margin that no query or key gives."""
         terms, mixture = {}, self._mixture("K")
         if self.weights.slopes:
-            ahead = torch.arange(len(mixture)).to(mixture) - self.to
+            ahead = torch.arange(len(mixture), device=mixture.device).to(mixture) - self.to
             terms[Unit("ALiBi")] = self.weights.slopes[self.head.head] * float(ahead @ mixture)
         if self.weights.sinks is not None:
             terms[Unit("sink")] = float(self.inputs[-1] * self.coefficients[-1])
@@ -133,9 +134,8 @@ class Margin:
         """The part of the query, or of the mixture of keys, that comes from these vectors."""
         linear, columns = self.weights.ports[port][0], self._columns(port)
         projected = written.new_zeros(*written.shape[:-1], linear.weight.shape[1])
-        projected[..., columns] = Chain(self.trace.norm, linear.columns(columns)).forward(
-            written, at
-        )
+        reader = Chain(self.trace.norm, linear.columns(columns))
+        projected[..., columns] = reader.forward(written, at)
         return self._mixed(port, self.trace.ports[port].held.forward(projected, at), at)
 
     def _biases(self, port: str) -> dict[Unit, Float[Tensor, "r"]]:
@@ -145,9 +145,8 @@ class Margin:
         if (bias := Chain(self.trace.norm, matrix).offset(at)) is not None:
             parts["bias"] = bias.expand(len(self._rows(port)), -1)
         if self.weights.positions is not None:
-            parts["position"] = matrix.forward(
-                self.weights.positions[at.positions].to(self.scores), at
-            )
+            positions = self.weights.positions[at.positions].to(self.scores)
+            parts["position"] = matrix.forward(positions, at)
         return {
             Unit(f"{SIDES[port]} {name}"): self._mixed(port, wide, at)
             for name, wide in parts.items()
@@ -166,8 +165,8 @@ class Margin:
     def _other(self, port: str) -> Float[Tensor, "*runs r"]:
         """What one side is multiplied by: the mixture of keys, or the query."""
         if port == "Q":
-            return self._mixture("K") @ self.trace.keys[..., 0, self.head.head, :, :]
-        return self.trace.queries[..., 0, self.head.head, self.to, :]
+            return self._mixture("K") @ self.trace.keys[..., self.prompt, self.head.head, :, :]
+        return self.trace.queries[..., self.prompt, self.head.head, self.to, :]
 
     def _mixture(self, port: str) -> Float[Tensor, "pos"]:
         keys = self.coefficients[: self.scores.shape[-1]]
@@ -178,7 +177,8 @@ class Margin:
         return query
 
     def _rows(self, port: str) -> Int[Tensor, "read"]:
-        read, positions = self.visible if port == "K" else [self.to], self.run.positions
+        read = self.visible if port == "K" else [self.to]
+        positions = self.run.positions
         return self.run.index([positions.index(j) for j in read if j in positions])
 
 
@@ -212,16 +212,23 @@ class MarginChange(Margin):
 
 
 def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "*runs src"]:
-    """A head's weights on the positions up to its own, in the first prompt."""
+    """A head's weights on the positions up to its own, in the run's first prompt."""
     trace = run.trace.attention[head.layer]
     pattern = find_pattern(trace.weights, trace.queries, trace.keys, slice(to, to + 1))
-    return pattern[..., 0, head.head, 0, : to + 1]
+    return pattern[..., _first_prompt(run), head.head, 0, : to + 1]
 
 
 def strongest_source(run: LinearRun, head: Unit, to: int) -> int:
     """On the prompt, and other than BOS if there is another."""
-    first = int(run.case.has_bos and to > 0)
-    return first + int(attention_from(run, head, to).reshape(-1, to + 1)[0, first:].argmax())
+    weights = attention_from(run, head, to)
+    on_prompt = weights[0] if run.contrasted else weights
+    first = 1 if run.case.has_bos and to > 0 else 0
+    return first + int(on_prompt[first:].argmax())
+
+
+def _first_prompt(run: LinearRun) -> int:
+    """Its place in the trace, which may hold a whole batch."""
+    return run.prompts.start or 0
 
 
 def _outputs(run: LinearRun, branch: Branch, at: At) -> Float[Tensor, "head read d"]:

@@ -109,9 +109,8 @@ class FeaturePatch:
         for dictionary in self.cuts:
             sublayer, part = dictionary.reads
             if mlp and sublayer.layer == layer and part in (DIVIDED, NORMED):
-                self._read[dictionary], _ = (mlp.norm.bare if part == DIVIDED else mlp.norm).apply(
-                    stream
-                )
+                norm = mlp.norm.bare if part == DIVIDED else mlp.norm
+                self._read[dictionary], _ = norm.apply(stream)
 
     def write(self, spot: Spot, inner: Activation) -> Activation:
         # A stream is reconstructed before it is read, so an earlier layer's dictionary comes first.
@@ -121,10 +120,8 @@ class FeaturePatch:
             if spot == dictionary.writes:
                 read, cuts = self._read[dictionary], self.cuts[dictionary]
                 vectors = inner.flatten(-2)
-                vectors = vectors.expand(
-                    *torch.broadcast_shapes(read.shape[:-1], vectors.shape[:-1]), -1
-                )
-                read = read.expand(*vectors.shape[:-1], -1)
+                rows = torch.broadcast_shapes(read.shape[:-1], vectors.shape[:-1])
+                read, vectors = read.expand(*rows, -1), vectors.expand(*rows, -1)
                 change = feature_change(dictionary, cuts, self.replacement, read, vectors)
                 inner = inner + change.unflatten(-1, inner.shape[-2:])
         return inner
@@ -148,18 +145,7 @@ class NeuronEdges:
         if not edges:
             return streams
         if any(receiver.is_member for _, receiver in edges):
-            every = range(self.run.model.weights.neurons(sublayer.layer).count)
-            ranges = [every[to.units] if to.is_member else every for _, to in edges]
-            self._variants = disjoint([every, *ranges])
-            seeing = [
-                [
-                    sender
-                    for (sender, _), own in zip(edges, ranges, strict=True)
-                    if piece.start in own
-                ]
-                for piece in self._variants
-            ]
-            return torch.stack([streams[0] + self._added(senders) for senders in seeing])[None]
+            return self._for_each_variant(sublayer.layer, edges, streams[0])[None]
         group = self.graph.groups[sublayer].receivers
         senders_of = defaultdict(list)
         for sender, receiver in edges:
@@ -177,6 +163,19 @@ class NeuronEdges:
             return neurons
         pieces = [neurons[n, ..., own.start : own.stop, :] for n, own in enumerate(variants)]
         return torch.cat(pieces, -2)
+
+    def _for_each_variant(
+        self, layer: int, edges: Sequence[tuple[Place, Place]], stream: Tensor
+    ) -> Float[Tensor, "variant *batch pos d"]:
+        """A variant is a range of neurons that all see the same senders replaced."""
+        every = range(self.run.model.weights.neurons(layer).count)
+        reached = [(sender, every[to.units] if to.is_member else every) for sender, to in edges]
+        self._variants = disjoint([every, *(neurons for _, neurons in reached)])
+        streams = []
+        for variant in self._variants:
+            senders = [sender for sender, neurons in reached if variant.start in neurons]
+            streams.append(stream + self._added(senders))
+        return torch.stack(streams)
 
     def _added(self, senders: Sequence[Place]) -> Tensor | int:
         return sum(self.sent[sender] for sender in dict.fromkeys(senders))

@@ -37,9 +37,7 @@ def targets(
     normed = own if normed is None else normed
     if run.case.metric == "logit":
         return run.readout.measure(normed)
-    logits, whole = (
-        exact(run.model.weights.logits(x[..., run.case.position, :])) for x in (normed, own)
-    )
+    logits, whole = _logits_read(run, normed), _logits_read(run, own)
     each = zip(run.cases, run.readout.tokens, logits.unbind(-2), whole, strict=True)
     return torch.stack([metric_values(*one) for one in each], -1)
 
@@ -64,7 +62,7 @@ def effects(
     before, found = targets(run), dict[int, Tensor]()
     for numbers in track(_together(run, sites), "Patching"):
         some = [sites[number] for number in numbers]
-        changes = [torch.stack([_direct(run, graph, site, replacement) for site in some])]
+        changes = [exact(torch.stack([_direct(run, graph, site, replacement) for site in some]))]
         for hold in (HOLDS, ()):
             hooks = hooks_for(run, graph, some, replacement, frozen=bool(hold))
             normed = rerun(run, hooks, hold, some[0].first_layer)
@@ -87,9 +85,14 @@ def kept(
 
 def divergence(run: LinearRun, normed: Float[Tensor, "prompt pos d"]) -> Float[Tensor, "prompt"]:
     """The KL divergence of another stream's prediction from the run's own, in nats."""
-    both = torch.stack([run.trace.end.output, normed])[:, :, run.case.position]
-    own, other = exact(run.model.weights.logits(both)).log_softmax(-1)
+    own, other = _logits_read(run, torch.stack([run.trace.end.output, normed])).log_softmax(-1)
     return (own.exp() * (own - other)).sum(-1)
+
+
+def _logits_read(
+    run: LinearRun, normed: Float[Tensor, "*batch pos d"]
+) -> Float[Tensor, "*batch vocab"]:
+    return exact(run.model.weights.logits(normed[..., run.case.position, :]))
 
 
 def _together(run: LinearRun, sites: Sequence[Site]) -> list[list[int]]:
@@ -104,14 +107,16 @@ def _together(run: LinearRun, sites: Sequence[Site]) -> list[list[int]]:
     return groups + [[n] for n in sorted(set(range(len(sites))) - set(plain))]
 
 
-def _direct(run: LinearRun, graph: Graph, site: Site, replacement: Replacement) -> Tensor:
+def _direct(
+    run: LinearRun, graph: Graph, site: Site, replacement: Replacement
+) -> Float[Tensor, "prompt"]:
     """What goes straight to the logit. It is NaN where that has no meaning."""
-    total = torch.zeros_like(run.target.totals)
+    total = run.zeros(len(run.cases))
     if site.path or site.neuron_edges or run.case.metric != "logit":
         return total + torch.nan
     if (place := site.only_place) and place.is_member:
         change = change_alone(run, place, replacement, frozen=True)[:, run.target.rows]
-        return exact((change * run.target.covectors).sum((1, 2)))
+        return (change * run.target.covectors).sum((1, 2))
     if not all(place.is_output for place in site.nodes):
         return total + torch.nan
     cuts, position = Cuts.of(run, graph, [site]), run.case.position
@@ -120,10 +125,10 @@ def _direct(run: LinearRun, graph: Graph, site: Site, replacement: Replacement) 
         cut[..., graph.groups[sublayer].senders] = mask[0]
     if cuts.edges is not None:
         cut |= cuts.edges[..., -1, :]
-    for sublayer, (_, senders, _) in graph.groups.items():
-        if cut[:, position, senders].any():
-            clean = Written.at(run.trace, sublayer)
-            change = replacement.written(sublayer, clean).outputs() - clean.outputs()
-            effect = (change[:, position] * run.target.covectors).sum(-1)
-            total += exact((effect * cut[:, position, senders]).sum(-1))
+    replaced = graph.senders if site.keep is not None else [place.unit for place in site.replaced]
+    for sublayer in dict.fromkeys(unit.sublayer for unit in replaced):
+        clean = Written.at(run.trace, sublayer)
+        change = replacement.written(sublayer, clean).outputs() - clean.outputs()
+        effect = (change[:, position] * run.target.covectors).sum(-1)
+        total += (effect * cut[:, position, graph.groups[sublayer].senders]).sum(-1)
     return total

@@ -59,7 +59,7 @@ class Place(NamedTuple):
 
     @property
     def depth(self) -> tuple[int, int]:
-        """As a unit's, but that a feature is as deep as whatever its dictionary stands in for."""
+        """Its layer and its turn there. A feature has those of what its dictionary reconstructs."""
         if self.dictionary is None:
             return self.unit.depth
         kind, layer = self.dictionary.writes.sublayer
@@ -76,6 +76,16 @@ class Place(NamedTuple):
             allowed = list(map(case.positions, self.where))
             rows.append([all(j in some for some in allowed) for j in range(len(case.ids))])
         return torch.tensor(rows, device=device)
+
+    def overlaps(self, other: "Place") -> bool:
+        """Whether they share a unit and a port, at whatever positions."""
+        if self.unit.sublayer != other.unit.sublayer:
+            return False
+        if self.unit.kind != other.unit.kind:  # an MLP and its own neurons
+            return True
+        if self.ports and other.ports and set(self.ports).isdisjoint(other.ports):
+            return False
+        return self.units.start < other.units.stop and other.units.start < self.units.stop
 
     def receivers(self, graph: Graph) -> list[int]:
         units = [self.unit.merged._replace(port=port) for port in self.ports or ("", "Q", "K", "V")]

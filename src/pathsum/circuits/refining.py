@@ -15,8 +15,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.budget import Cost
 from pathsum.circuits import patching
+from pathsum.circuits.costs import cost_of_passes
 from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.growing import grown
 from pathsum.linearised.cases import Case, batches
@@ -34,12 +34,10 @@ _SIZE_SPREAD = 1.3
 
 
 def check_cost(experiment: Experiment, steps: int) -> None:
-    weights, graph = experiment.model.weights, experiment.graph
-    rows = _PROMPTS_A_STEP * sum(len(case.ids) for case in experiment.cases) / len(experiment.cases)
-    layers = len(weights.blocks) * weights.layer_size
-    # Two plain passes, one there and back, and every edge there and twice back.
-    flops = 2 * rows * (4 * layers + 3 * int(graph.edges.sum()) * weights.width)
-    cost = Cost(steps * flops, 0, weights.device)
+    cases, edges = experiment.cases, int(experiment.graph.edges.sum())
+    tokens = steps * _PROMPTS_A_STEP * sum(len(case.ids) for case in cases) / len(cases)
+    # A step is two plain passes, and one there and back. Three of those four carry every edge.
+    cost = cost_of_passes(experiment.model.weights, 4 * tokens, edges=edges * 3 / 4)
     cost.check(f"Refining for {steps:,} steps", "Give fewer `steps=`.")
     announce(f"Refining for {steps:,} steps", cost.seconds)
 
@@ -53,9 +51,9 @@ def refine(
 ) -> Bool[Tensor, "receiver sender"]:
     """A circuit as large as `start`. `scales` are the target's error and the KL with no edges."""
     graph, size, choose = experiment.graph, int(start.sum()), random.Random(0)
-    candidates = start | grown(
-        graph, strengths, max(_CANDIDATES_AN_EDGE * size, _FEWEST_CANDIDATES)
-    )
+    error_scale, divergence_scale = scales[0], max(scales[1], 1e-9)
+    count = max(_CANDIDATES_AN_EDGE * size, _FEWEST_CANDIDATES)
+    candidates = start | grown(graph, strengths, count)
     if int(candidates.sum()) <= size:
         return start
     numbers = strengths[candidates].clamp(min=strengths.max() * 1e-6).log().requires_grad_()
@@ -71,14 +69,12 @@ def refine(
             keep = torch.zeros_like(strengths).masked_scatter(candidates, shares)
             normed = patching.kept(run, graph, keep, replacement)
             error = (patching.targets(run, normed) - patching.targets(run)).abs().mean()
-            loss = error / scales[0] + patching.divergence(run, normed).mean() / max(
-                scales[1], 1e-9
-            )
+            divergence = patching.divergence(run, normed).mean()
+            loss = error / error_scale + divergence / divergence_scale
             (numbers.grad,) = torch.autograd.grad(loss, numbers)
         optimiser.step()
-    chosen = torch.zeros_like(numbers, dtype=torch.bool).index_fill(
-        0, numbers.topk(size).indices, True
-    )
+    chosen = torch.zeros_like(numbers, dtype=torch.bool)
+    chosen[numbers.topk(size).indices] = True
     return torch.zeros_like(start).masked_scatter(candidates, chosen)
 
 

@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -166,7 +166,8 @@ class _Means(Replacement):
         self.means = ablation.means
 
     def value(self, spot: Replaced, now: Activation) -> Activation:
-        return self._mean(spot).to(now.device)[[0] + [1] * (self.run.length - 1)]
+        first, later = self._mean(spot).to(now.device)
+        return torch.stack([first, *[later] * (self.run.length - 1)])
 
     def _mean(self, spot: Replaced) -> Float[Tensor, "2 unit n"]:
         if isinstance(spot, Spot) or spot in self.means:
@@ -174,9 +175,8 @@ class _Means(Replacement):
         # Features that were named in ranges that overlap are replaced in smaller ranges.
         for known, means in self.means.items():
             if isinstance(known, Features) and known.dictionary is spot.dictionary:
-                first, stop = (
-                    n - known.numbers.start for n in (spot.numbers.start, spot.numbers.stop)
-                )
+                first = spot.numbers.start - known.numbers.start
+                stop = first + len(spot.numbers)
                 if first >= 0 and stop <= len(known.numbers):
                     return means[:, first:stop]
         raise KeyError(spot)
@@ -201,12 +201,17 @@ class _Changed(Replacement):
     def written(self, sublayer: Sublayer, now: Written) -> Written:
         return replace(now, inner=self.value(Spot(sublayer), now.inner).expand_as(now.inner))
 
-    def _noise(self, spot: Replaced, shape: torch.Size) -> Float[Tensor, "prompt pos unit n"]:
-        """Each row has a seed of its own, so a prompt's noise is the same in any batch."""
-        random, rows = torch.Generator("cpu"), []
+    def _noise(self, spot: Replaced, shape: Sequence[int]) -> Float[Tensor, "prompt pos unit n"]:
+        """Each row has a seed of its own, so a prompt's noise is the same in any batch.
+
+        It is drawn for a whole dictionary, so a feature's is its own, in any range that names it.
+        """
+        random, rows, units = torch.Generator("cpu"), [], slice(None)
+        if isinstance(spot, Features):
+            shape, units = (spot.dictionary.size, 1), slice(spot.numbers.start, spot.numbers.stop)
         for case in self.run.cases:
             for position in range(self.run.length):
                 name = f"{self.ablation.seed} {case.line} {position} {tuple(spot.sublayer)} {spot.part}"
                 random.manual_seed(zlib.crc32(name.encode()))
-                rows.append(torch.randn(shape, generator=random, device="cpu"))
+                rows.append(torch.randn(shape, generator=random, device="cpu")[units].clone())
         return torch.stack(rows).unflatten(0, (len(self.run.cases), -1))

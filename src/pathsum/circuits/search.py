@@ -13,12 +13,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.budget import Cost
-from pathsum.circuits.experiment import Experiment, Measured
+from pathsum.circuits.experiment import Batch, Experiment, Keeping, Measured
 from pathsum.circuits.growing import grown
 from pathsum.circuits.refining import refine
-from pathsum.progress import announce
-from pathsum.text import plural
 
 FAITHFUL = 0.8
 FEWEST_TO_HOLD_OUT = 24
@@ -26,6 +23,7 @@ FEWEST_TO_HOLD_OUT = 24
 HELPING_WEIGHTS = (1.0, 2.0, 3.0, 6.0)
 _FEWEST_EDGES, _LARGEST_SHARE = 100, 0.05
 MOST_TO_CHOOSE_BY = 48
+PASSES_TO_SCORE = 4  # the prompt and its contrast, and a pass back that costs about two
 # Below this, the edges make no difference, and a share of it means nothing.
 _LEAST_DIFFERENCE = 1e-4
 
@@ -36,7 +34,7 @@ Mask = Bool[Tensor, "receiver sender"]
 class Trial:
     """One circuit on some prompts: the whole model's targets, those with no edges, and its own."""
 
-    keep: Mask
+    keep: Bool[Tensor, "*edge_or_neuron"]
     totals: Float[Tensor, "prompt"]
     empty: Measured
     kept: Measured
@@ -62,8 +60,7 @@ class Trial:
 
     def on(self, prompts: Sequence[int]) -> "Trial":
         index = list(prompts)
-        empty, kept = (Measured(*(x[index] for x in each)) for each in (self.empty, self.kept))
-        return Trial(self.keep, self.totals[index], empty, kept)
+        return Trial(self.keep, self.totals[index], self.empty.on(index), self.kept.on(index))
 
 
 class Wanted(NamedTuple):
@@ -88,7 +85,7 @@ class Circuit(NamedTuple):
 
 def find_circuit(experiment: Experiment, wanted: Wanted) -> Circuit:
     held, others = held_out(experiment, wanted.holdout if wanted.given is None else 0)
-    _announce(experiment, wanted, len(held) + len(others), len(held))
+    _announce(experiment, wanted, len(others))
     training = experiment.part(set(others))
     scores = training.scores()
     if wanted.given is not None:
@@ -97,37 +94,47 @@ def find_circuit(experiment: Experiment, wanted: Wanted) -> Circuit:
     choosing = training.part(set(others[:MOST_TO_CHOOSE_BY]))
     curve, strengths = ladder(choosing, scores.sum(0), wanted)
     reached = wanted.size is not None or curve[-1].within(wanted.faithfulness or FAITHFUL)
-    best = curve[-1] if reached else min(curve, key=lambda trial: trial.miss)
+    best = curve[-1] if reached else curve[nearest(curve)]
     if wanted.refine_steps and best.faithfulness is not None:
         scales = abs(best.difference), float(best.empty.divergences.mean())
         learnt = refine(training, strengths, best.keep, scales, wanted.refine_steps)
-        best = min(best, *trials(choosing, [learnt], best), key=lambda trial: trial.miss)
+        both = [best, *trials(choosing, [learnt], best)]
+        best = both[nearest(both)]
     judged = best if choosing is experiment else trials(experiment, [best.keep])[0]
     judges = judged.on(_where(experiment.lines, set(held))) if held else None
     return Circuit(judged, judges, scores, curve, stopped_short=not reached)
 
 
-def trials(experiment: Experiment, circuits: list[Mask], known: Trial | None = None) -> list[Trial]:
-    """A trial that is `known` on the same prompts spares measuring with no edges again."""
+def trials(
+    experiment: Experiment,
+    circuits: Sequence[Tensor],
+    known: Trial | None = None,
+    keeping: Keeping = Batch.keeping_edges,
+) -> list[Trial]:
+    """A trial that is `known` on the same prompts spares measuring the empty circuit again."""
     if known:
-        totals, found = experiment.measure(circuits)
+        totals, found = experiment.measure(circuits, keeping)
         empty = known.empty
     else:
-        totals, (empty, *found) = experiment.measure([~experiment.graph.edges, *circuits])
+        nothing = torch.zeros_like(circuits[0])
+        totals, (empty, *found) = experiment.measure([nothing, *circuits], keeping)
     return [Trial(keep, totals, empty, kept) for keep, kept in zip(circuits, found, strict=True)]
 
 
-def _announce(experiment: Experiment, wanted: Wanted, prompts: int, held: int) -> None:
-    """The time if every size is tried, in passes that also carry each edge."""
-    weights, edges = experiment.model.weights, int(experiment.graph.edges.sum())
+def nearest(tried: Sequence[Trial]) -> int:
+    """Which is most like the whole model."""
+    misses = [trial.miss for trial in tried]
+    return misses.index(min(misses))
+
+
+def _announce(experiment: Experiment, wanted: Wanted, choosing: int) -> None:
+    """The time if every size is tried."""
+    edges = int(experiment.graph.edges.sum())
     sizes = 0 if wanted.given is not None else len(list(_sizes(edges, wanted)))
-    scoring = 4 * (prompts - held)
-    choosing = sizes * (len(HELPING_WEIGHTS) + 2) * min(prompts - held, MOST_TO_CHOOSE_BY)
-    judging = 10 * prompts
-    rows_a_prompt = sum(len(case.ids) for case in experiment.cases) / prompts
-    flops_a_row = 2 * (len(weights.blocks) * weights.layer_size + edges * weights.width)
-    cost = Cost((scoring + choosing + judging) * rows_a_prompt * flops_a_row, 0, weights.device)
-    announce(f"A circuit for {plural(prompts, 'prompt')}", cost.seconds)
+    scoring = PASSES_TO_SCORE * choosing
+    weighing = sizes * (len(HELPING_WEIGHTS) + 2) * min(choosing, MOST_TO_CHOOSE_BY)
+    judging = 10 * experiment.prompts
+    experiment.announce("A circuit for", scoring + weighing + judging, edges)
 
 
 def held_out(experiment: Experiment, share: float | None) -> tuple[list[int], list[int]]:
@@ -155,7 +162,7 @@ def ladder(experiment: Experiment, scores: Tensor, wanted: Wanted) -> tuple[list
     for size in _sizes(int(graph.edges.sum()), wanted):
         circuits = [grown(graph, each, size) for each in options]
         tried = trials(experiment, circuits, curve[-1] if curve else None)
-        best = min(range(len(tried)), key=lambda index: tried[index].miss)
+        best = nearest(tried)
         curve.append(tried[best])
         if tried[best].within(wanted.faithfulness or FAITHFUL):
             break

@@ -98,41 +98,31 @@ def site_of(
     for place in nodes:
         if place.ports and place.unit.kind != "head":
             raise PathsumError(f"{place.unit} has no :{place.ports}. Only a head has ports.")
-    inner = tuple(pair for pair in pairs if pair[0].is_member or pair[1].is_member)
+    neuron_edges: list[tuple[Place, Place]] = []
     receivers_of: dict[Place, list[int]] = defaultdict(list)
     for sender, receiver in pairs:
-        if not (sender.is_member or receiver.is_member):
+        if sender.is_member or receiver.is_member:
+            neuron_edges.append((sender, receiver))
+            _check_apart(text, sender, receiver, pairs)
+        else:
             receivers_of[sender] += receiver.receivers(graph)
-    _check_apart(text, pairs)
-    return Site(text, tuple(nodes), tuple(receivers_of.items()), neuron_edges=inner)
+    return Site(text, tuple(nodes), tuple(receivers_of.items()), neuron_edges=tuple(neuron_edges))
 
 
-def _check_apart(text: str, pairs: Sequence[tuple[Place, Place]]) -> None:
+def _check_apart(
+    text: str, sender: Place, receiver: Place, pairs: Sequence[tuple[Place, Place]]
+) -> None:
     """An edge of a neuron is patched on top of any other, so none may be named twice."""
-
-    def overlap(a: Place, b: Place) -> bool:
-        if a.unit.sublayer != b.unit.sublayer:
-            return False
-        if a.unit.kind != b.unit.kind:  # an MLP and its own neurons
-            return True
-        ports = not a.ports or not b.ports or bool(set(a.ports) & set(b.ports))
-        return ports and a.units.start < b.units.stop and b.units.start < a.units.stop
-
-    for sender, receiver in (pair for pair in pairs if pair[0].is_member or pair[1].is_member):
-        for other, its_receiver in pairs:
-            # Edges of neurons that have the very same sender are taken once, however they overlap.
-            again = other != sender or not (other.is_member or its_receiver.is_member)
-            elsewhere = other.where and sender.where and other.where != sender.where
-            if (
-                again
-                and not elsewhere
-                and overlap(sender, other)
-                and overlap(receiver, its_receiver)
-            ):
-                raise PathsumError(
-                    f"In {text[:80]}, {sender} -> {receiver} overlaps {other} -> {its_receiver}. Name "
-                    "each edge once."
-                )
+    for other, its_receiver in pairs:
+        if other == sender and (other.is_member or its_receiver.is_member):
+            continue  # Edges of neurons from one sender are taken once, however they overlap.
+        if other.where and sender.where and other.where != sender.where:
+            continue
+        if sender.overlaps(other) and receiver.overlaps(its_receiver):
+            raise PathsumError(
+                f"In {text[:80]}, {sender} -> {receiver} overlaps {other} -> {its_receiver}. Name "
+                "each edge once."
+            )
 
 
 def one_by_one(site: Site, graph: Graph, positions: range) -> list[Site]:
@@ -151,10 +141,10 @@ def one_by_one(site: Site, graph: Graph, positions: range) -> list[Site]:
         )
 
     def singly(place: Place) -> list[Place]:
-        numbers = range(place.units.start, place.units.stop) if place.is_member else ()
-        return [place._replace(unit=place.unit._replace(head=n), size=1) for n in numbers] or [
-            place
-        ]
+        if not place.is_member:
+            return [place]
+        numbers = range(place.units.start, place.units.stop)
+        return [place._replace(unit=place.unit._replace(head=n), size=1) for n in numbers]
 
     def spread(place: Place) -> list[Place]:
         if EACH not in place.where:
@@ -231,12 +221,10 @@ def _senders(pattern: Pattern, known: _Known) -> list[Place]:
 
 def _ignoring(piece: Ignoring, known: _Known) -> list[Place]:
     places = _places(piece.heads, known)
-    for unit, ports in ((place.unit, place.ports) for place in places):
-        if (
-            unit.kind != "head"
-            or ports
-            or unit.head in dict(known.weights.blocks[unit.layer].attention.given)
-        ):
+    for place in places:
+        unit = place.unit
+        whole_head = unit.kind == "head" and not place.ports
+        if not whole_head or unit.head in dict(known.weights.blocks[unit.layer].attention.given):
             raise PathsumError(
                 f"{piece.heads} has no scores to block. Give heads, as in L9H*@-1 ignores @2."
             )
@@ -265,7 +253,7 @@ def _edges(arrow: Arrow, known: _Known) -> list[tuple[Place, Place]]:
 def _path(chain: Chain, known: _Known) -> tuple[Place, ...]:
     path: list[Place] = []
     for item in chain.items:
-        found = (_places if path else _senders)(item, known)
+        found = _places(item, known) if path else _senders(item, known)
         if len(found) != 1 or (path and not _reads(found[0], path[-1], known)):
             raise PathsumError(
                 f"{item} must be one unit that comes after the one before it in the path."
@@ -275,7 +263,8 @@ def _path(chain: Chain, known: _Known) -> tuple[Place, ...]:
 
 
 def _reads(later: Place, earlier: Place, known: _Known) -> bool:
-    if not later.receivers(known.graph) or earlier.unit == LOGITS:
+    # A pattern (A) and an output (O) can be replaced, but do not read the stream.
+    if not later.receivers(known.graph) or set(later.ports) - set(PORTS) or earlier.unit == LOGITS:
         return False
     if later.unit == LOGITS:
         return True

@@ -125,8 +125,8 @@ class Table:
 
 def header_names(given: Mapping[str, str]) -> set[str]:
     """The names by which the header of a table is known."""
-    published = (layout.get("prompt", "") for layout in PUBLISHED)
-    return {*PROMPTS, *(n for s in (*published, given.get("prompt", "")) for n in names_in(s))}
+    sources = [layout.get("prompt", "") for layout in (*PUBLISHED, given)]
+    return set(PROMPTS).union(*map(names_in, sources))
 
 
 def recognise(table: Table, given: Mapping[str, str], *, target_for_all: bool) -> Layout:
@@ -195,9 +195,9 @@ def _answers(table: Table, prompt: str) -> Layout:
         return Layout({"target": target})
     if "target_id" in table.names:
         return Layout({"target_id": "target_id"})
-    for columns in PUBLISHED if "correct_idx" not in table.names else ():
+    for columns in PUBLISHED:
         needed = [source for role, source in columns.items() if role != "contrast"]
-        if all(map(table.has, needed)):
+        if "correct_idx" not in table.names and all(map(table.has, needed)):
             return Layout(columns, published=True)
     for name in filter(table.has, ("correct_idx", "label", "year")):
         if "incorrect_idx" not in table.names and _has_years(table, prompt, name):

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -52,7 +52,7 @@ def read_prompts(path: Path, reading: Reading) -> Prompts:
 
 def listed_prompts(items: Iterable[object], reading: Reading, origin: str = "list") -> Prompts:
     """From texts and dicts in memory: those of a "list", or the rows of a data "frame"."""
-    listed = (keyed(item) if isinstance(item, dict) else {"prompt": item} for item in items)
+    listed = (keyed(item) if isinstance(item, Mapping) else {"prompt": item} for item in items)
     return _prompts(enumerate(listed, 1), reading, origin)
 
 

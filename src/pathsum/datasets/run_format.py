@@ -81,12 +81,15 @@ def read_setting(place: Path, version: object, model: object, options: object) -
     if version not in (1, FORMAT) or not isinstance(model, str) or not isinstance(found, dict):
         raise not_a_run(place, "it does not say which run it is")
     lists = [found.get(key) for key in ("by", "sums", "revisions")]
-    texts = [found.get("mlp"), found.get("metric", "")]
-    texts += [item for some in lists for item in (some if isinstance(some, list) else [None])]
-    whole = all(isinstance(text, str) for text in texts)
+    lists.append([found.get("mlp"), found.get("metric", "")])
+    whole = all(map(_is_list_of_text, lists))
     if not whole or not isinstance(found.get("fingerprint", {}), dict):
         raise not_a_run(place, "its options are damaged")
     return Setting(model, found)
+
+
+def _is_list_of_text(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def adds_up(outcome: Outcome, options: dict[str, Any]) -> bool:

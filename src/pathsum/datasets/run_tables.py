@@ -147,10 +147,9 @@ def _record(path: Path, cells: Sequence[Any], where: str) -> Record:
         elif cell is None or cell == "":
             values.append(0 if kind is int else None)
         else:
+            number = cell.replace(",", ".") if isinstance(cell, str) else cell
             try:
-                values.append(
-                    kind(float(cell.replace(",", ".") if isinstance(cell, str) else cell))
-                )
+                values.append(kind(float(number)))
             except (ValueError, TypeError, OverflowError):
                 raise damaged(path, f"{where} has {str(cell)[:40]!r} as its {column}") from None
     return Record(*values)

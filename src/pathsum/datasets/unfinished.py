@@ -82,10 +82,10 @@ class Folder:
     def load(self, chunk: int) -> list[Outcome] | None:
         """None for a chunk that is missing, damaged, or from another place or run."""
         found = _read(self._file(chunk))
-        if isinstance(found, dict) and found.get("hash") == self._hash(
-            chunk, found.get("outcomes")
-        ):
-            return [Outcome(*outcome) for outcome in found["outcomes"]]
+        if isinstance(found, dict):
+            outcomes = found.get("outcomes", [])
+            if found.get("hash") == self._hash(chunk, outcomes):
+                return [Outcome(*outcome) for outcome in outcomes]
         return None if self.checked else self._unchecked(found)
 
     def save(self, chunk: int, outcomes: list[Outcome]) -> None:

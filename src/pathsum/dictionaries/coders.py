@@ -154,10 +154,8 @@ class Matrices(Coder):
         covectors = column * (1 / divisors).mean(0)
         if len(x) == 2:
             # The divisor changes too, by the change in the squared norm: 2 mean(x) . change(x).
-            middle, freedom = (
-                self._centred(x).mean(0),
-                x.shape[-1] - (self.normalise == "layer_norm"),
-            )
+            middle = self._centred(x).mean(0)
+            freedom = x.shape[-1] - 1 if self.normalise == "layer_norm" else x.shape[-1]
             shrinking = 2 / (freedom * spreads.sum(0) * divisors.prod(0))
             covectors = covectors - (middle @ column)[:, None] * shrinking * middle
         return Preactivation(values, self._centred(covectors))

@@ -68,10 +68,9 @@ class Code:
 
 def code_of(dictionary: Dictionary, trace: Trace) -> Code:
     read = activation(trace, dictionary.reads).flatten(-2)
-    same = dictionary.writes == dictionary.reads
-    return encode(
-        dictionary, read, read if same else activation(trace, dictionary.writes).flatten(-2)
-    )
+    if dictionary.writes == dictionary.reads:
+        return encode(dictionary, read, read)
+    return encode(dictionary, read, activation(trace, dictionary.writes).flatten(-2))
 
 
 def encode(

@@ -77,9 +77,8 @@ def _read(file: Path) -> Any:
 
 
 def _table(text: str) -> list[dict[str, str]]:
-    text = re.sub(
-        r"^\s*(sep=.\s*)?", "", text
-    )  # Excel may name its separator on a line of its own.
+    # Excel may name its separator on a line of its own.
+    text = re.sub(r"^\s*(sep=.\s*)?", "", text)
     separator = max(",;\t", key=text.partition("\n")[0].count)
     lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     header, *rows = [row for row in lines if any(cell.strip() for cell in row)] or [[]]

@@ -17,11 +17,21 @@ _NUMBERS_AT_ONCE = 1 << 24
 _TRIED = 8
 
 
+def _as_it_computes(given: Any, like: Tensor) -> Float[Tensor, ""]:
+    """A zero in the object's precision and on its device, as far as its tensors show them."""
+    held = list(getattr(given, "__dict__", {}).values())
+    if isinstance(given, torch.nn.Module):
+        if (parameter := next(given.parameters(), None)) is not None:
+            return parameter.new_zeros(())
+        held += given.buffers()
+    devices = [value.device for value in held if isinstance(value, Tensor)]
+    return like.new_zeros((), device=devices[0] if devices else like.device)
+
+
 class Live(Coder):
     def __init__(self, given: Any, name: str, like: Float[Tensor, "1 wide"]) -> None:
         self._given, self._name, self._like = given, name, like
-        parameters = given.parameters() if isinstance(given, torch.nn.Module) else iter(())
-        self._own = next(parameters, like).new_zeros(())  # has the object's precision and device
+        self._own = _as_it_computes(given, like)
         self._size = self._call("encode", like).shape[-1]
         self._offset = self._call("decode", like.new_zeros(1, self._size))
         self._decoder = self._stored_decoder()
@@ -80,7 +90,9 @@ class Live(Coder):
 
     def _decoded_alone(self, numbers: Int[Tensor, "some"]) -> Float[Tensor, "some out"]:
         pieces = [self._offset[:0]]
-        for some in numbers.split(max(1, _NUMBERS_AT_ONCE // self._size)) if len(numbers) else ():
+        step = max(1, _NUMBERS_AT_ONCE // self._size)
+        for first in range(0, len(numbers), step):
+            some = numbers[first : first + step]
             # Large, so that the offset's rounding is small beside the direction.
             alone = self._like.new_zeros(len(some), self._size).scatter_(1, some[:, None], 64)
             pieces.append((self._call("decode", alone) - self._offset) / 64)
@@ -89,9 +101,10 @@ class Live(Coder):
     def _stored_decoder(self) -> Tensor | None:
         """The matrix behind decode, if it is under a usual name. It spares decoding each feature."""
         weight = getattr(getattr(self._given, "decoder", None), "weight", None)
+        transposed = weight.T if isinstance(weight, Tensor) else None
         numbers = torch.linspace(0, self._size - 1, _TRIED, device=self._like.device).long()
         decoded = self._decoded_alone(numbers)
-        for matrix in (getattr(self._given, "W_dec", None), weight if weight is None else weight.T):
+        for matrix in (getattr(self._given, "W_dec", None), transposed):
             if not isinstance(matrix, Tensor) or matrix.shape != (self._size, decoded.shape[1]):
                 continue
             if self._same(matrix.detach()[numbers.to(matrix.device)].to(decoded), decoded):

@@ -110,12 +110,8 @@ def _read_array(name: str) -> Any:
 def _directions(given: Any, name: str) -> Saved:
     shape = list(given.shape)
     numeric = not given.is_complex() if isinstance(given, Tensor) else given.dtype.kind in "fiu"
-    if (
-        numeric
-        and len(shape) in (1, 2)
-        and all(shape)
-        and (len(shape) == 1 or shape[0] <= shape[1])
-    ):
+    few_rows = len(shape) == 1 or (len(shape) == 2 and shape[0] <= shape[1])
+    if numeric and few_rows and 0 not in shape:
         matrix = (
             given.detach() if isinstance(given, Tensor) else torch.tensor(np.array(given, "f8"))
         )
@@ -170,7 +166,8 @@ def _spots(model: Loaded, name: str, saved: Saved | None, options: Options) -> t
         )
     source = chosen(options.reads, saved.reads if saved and transcodes else None)
     if source is None:
-        return module_input(writes, name) if transcodes else writes.spot, writes
+        reads = module_input(writes, name) if transcodes else writes.spot
+        return reads, writes
     _check_order(name, source.spot, writes)
     return source.spot, writes
 

@@ -111,16 +111,16 @@ def from_saelens(values: Mapping[str, Any], tensors: Mapping[str, Tensor], name:
     if "topk" in kind and config.flag("rescale_acts_by_decoder_norm", default=False):
         coder = _rescaled(coder)
     held.finish()
-    loading = about.section("model_from_pretrained_kwargs")
+    loading, centred = about.section("model_from_pretrained_kwargs"), None
+    if loading.get("center_writing_weights") is not None:
+        centred = loading.flag("center_writing_weights", default=False)
     return Saved(
         coder,
         transcodes,
         reads=about.text("hook_name", "hook_point", default="") or None,
         writes=about.text("hook_name_out", "out_hook_point", default="") or None,
         model=about.text("model_name", default="") or None,
-        centred=None
-        if loading.get("center_writing_weights") is None
-        else loading.flag("center_writing_weights", default=False),
+        centred=centred,
     )
 
 

@@ -47,13 +47,13 @@ def site_of(text: object, weights: Transformer, name: str) -> Site:
         )
     layer, kind, part = found
     layers = len(weights.blocks)
-    if layer > layers - (kind != "stream"):
+    if layer > (layers if kind == "stream" else layers - 1):
         raise PathsumError(
             f"The site of {name} is {text}, but this model has layers 0-{layers - 1}. It is for "
             "another model."
         )
     if kind in ("stream", _AFTER):
-        return Site(layer, Spot(Sublayer("stream", layer + (kind == _AFTER))))
+        return Site(layer, Spot(Sublayer("stream", layer + 1 if kind == _AFTER else layer)))
     block = weights.blocks[layer]
     if kind in ("mlp", MIDDLE) and block.mlp is None:
         raise PathsumError(f"The site of {name} is {text}, but layer {layer} has no MLP.")

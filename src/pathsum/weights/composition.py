@@ -33,9 +33,8 @@ def composition(
             if only_layer in (None, earlier, later):
                 products = writer.flatten(0, 1) @ readers.flatten(0, 2).T
                 squares = products.square_().view(*writer.shape[:2], -1).sum(1)
-                scores[earlier, later] = (
-                    squares.view(len(writer), *readers.shape[:3]).sum(-1).sqrt()
-                )
+                by_head = squares.view(len(writer), *readers.shape[:3]).sum(-1)
+                scores[earlier, later] = by_head.sqrt()
         writers.append(_unit(_root(value) @ output))
     return scores
 

@@ -46,7 +46,8 @@ def sampled_own_ranks(weights: Transformer, tokens: int, seed: int) -> list[list
         x = embedded[default_embedding(weights, layer)]
         tables = (x @ v @ (o @ unembed) for v, o in zip(value, output, strict=True))
         above = [(table > table.diagonal()[:, None]).sum(1).median() for table in tables]
-        ranks.append([int(count) / max(len(columns) - 1, 1) for count in above])
+        others = max(len(columns) - 1, 1)
+        ranks.append([count / others for count in torch.stack(above).tolist()])
     return ranks
 
 

@@ -12,6 +12,8 @@ from pathsum.progress import track
 
 # A block of the product is used while it is still in the processor's cache.
 _ROWS, _COLUMNS = 1024, 512
+# A GPU is waited for after each block, so it gets few.
+_COLUMNS_ON_A_GPU = 32_768
 _WHOLE_ROWS = 128
 _ROWS_IN_FLOAT64 = 4096
 
@@ -47,14 +49,15 @@ class LowRank:
 
     def __matmul__(self, other: "LowRank | Tensor") -> "LowRank":
         if not isinstance(other, LowRank):
-            return LowRank(self.left, self.right @ other)
-        middle = self.right @ other.left
+            return LowRank(self.left, self.right @ self._beside(other))
+        middle = self.right @ self._beside(other.left)
+        right = self._beside(other.right)
         if middle.shape[0] <= middle.shape[1]:
-            return LowRank(self.left, middle @ other.right)
-        return LowRank(self.left @ middle, other.right)
+            return LowRank(self.left, middle @ right)
+        return LowRank(self.left @ middle, right)
 
     def __rmatmul__(self, other: Tensor) -> "LowRank":
-        return LowRank(other @ self.left, self.right)
+        return LowRank(self._beside(other) @ self.left, self.right)
 
     def norm(self) -> float:
         """The Frobenius norm."""
@@ -81,17 +84,17 @@ class LowRank:
         sorted by norm, whole blocks fall below the k-th best entry and are never multiplied out.
         """
         check_count("k", k, 1_000_000)
-        (row_norms, rows), (column_norms, columns) = (
-            n.sort(descending=True) for n in self._norms()
-        )
+        row_norms, column_norms = self._norms()
+        row_norms, rows = row_norms.sort(descending=True)
+        column_norms, columns = column_norms.sort(descending=True)
         column_norms = column_norms * (1 + 1e-3)  # for rounding in the decomposition
         left, right = self.left[rows], self.right.T[columns]
         best, places = left.new_empty(0), rows.new_empty(0, 2)
-        threshold = -torch.inf
+        threshold, step = -torch.inf, _COLUMNS if left.is_cpu else _COLUMNS_ON_A_GPU
         for top in track(range(0, len(left), _ROWS), "Searching the table"):
             reach = int((column_norms * row_norms[top] > threshold).sum())
-            for start in range(0, reach, _COLUMNS):
-                block = left[top : top + _ROWS] @ right[start : min(start + _COLUMNS, reach)].T
+            for start in range(0, reach, step):
+                block = left[top : top + _ROWS] @ right[start : min(start + step, reach)].T
                 hopeful = (block.amax(1) > threshold).nonzero()[:, 0]
                 if len(hopeful):
                     width = block.shape[1]
@@ -101,6 +104,10 @@ class LowRank:
                     places = torch.cat([places, torch.stack(found, 1)])[kept]
                     threshold = float(best[-1]) if len(best) == k else threshold
         return best, places[:, 0], places[:, 1]
+
+    def _beside(self, other: Tensor) -> Tensor:
+        """On the device of the factors."""
+        return other.to(self.left.device) if isinstance(other, Tensor) else other
 
     def _norms(self) -> tuple[Float[Tensor, "m"], Float[Tensor, "n"]]:
         """Of each row and column of factors that share the singular values evenly: the tightest."""

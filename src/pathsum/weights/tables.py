@@ -133,14 +133,14 @@ class Tables:
             whole = torch.empty(
                 self.tokens, weights.width, dtype=weights.dtype, device=weights.device
             )
-            for some in track(ids.split(_TOKENS_AT_ONCE), "Embedding every token"):
-                whole[some] = over_tokens(weights, some, partial(effective, weights))
+            for first in track(range(0, self.tokens, _TOKENS_AT_ONCE), "Embedding every token"):
+                some = slice(first, first + _TOKENS_AT_ONCE)
+                whole[some] = over_tokens(weights, ids[some], partial(effective, weights))
             self._effective.extend(whole.split(_TOKENS_AT_ONCE))
         return torch.cat(list(map(function, self._effective)))
 
 
 def _turns(attention: Attention, like: Tensor, length: int) -> Float[Tensor, "pos r r"]:
     identity = torch.diag(like.new_ones(attention.head_width))[:, None].expand(-1, length, -1)
-    return (attention.rotary.turn(identity, length) if attention.rotary else identity).transpose(
-        0, 1
-    )
+    turned = attention.rotary.turn(identity, length) if attention.rotary else identity
+    return turned.transpose(0, 1)
