@@ -8,7 +8,10 @@ from hypothesis import HealthCheck, settings
 
 import pathsum
 
+import shapes
 import tiny
+
+shapes.install()
 
 settings.register_profile(
     "seeded",
@@ -21,6 +24,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 collect_ignore = ["peers"]
+
+
+@pytest.fixture(autouse=True)
+def _shapes_checked_afresh():
+    shapes.calls.clear()
 
 
 @pytest.fixture(scope="session")

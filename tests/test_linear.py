@@ -2,6 +2,7 @@ from itertools import product
 
 import pytest
 import torch
+from jaxtyping import TypeCheckError
 
 from pathsum.model import linear
 
@@ -19,3 +20,8 @@ def test_a_product_is_the_same_however_the_weight_is_cut(monkeypatch, threads, s
     ):
         x, weight = torch.randn(*batch, m, generator=random).double(), matrix[:m, :n]
         torch.testing.assert_close(linear.matmul(x, weight), x @ weight.double())
+
+
+def test_the_shapes_in_signatures_are_enforced_in_these_tests():
+    with pytest.raises(TypeCheckError):
+        linear.matmul(torch.ones(2, 3), torch.ones(4, 5))
