@@ -8,11 +8,14 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(
     r"^```(python|console)\n(.*?)^```\n(?:```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE
 )
 NUMBER = re.compile(r"[-+]?\d+\.\d+|-?\de[-+]\d\d")
+LINK = re.compile(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)")
+WITH_EXAMPLES = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
 
 
 def same(shown, printed):
@@ -34,11 +37,13 @@ def assert_shown(shown, printed):
             assert any(same(line, other) for other in lines), f"{line!r} is not in:\n{printed}"
 
 
-def marked(page):
-    return pytest.param(page, marks=[pytest.mark.slow] if page.name == "circuits.md" else [])
+def anchors(page):
+    """What a link may have after its #: each heading, less its punctuation."""
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", list(map(marked, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_print_what_the_page_shows(page, shell, capsys, gpt2, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
@@ -48,19 +53,24 @@ def test_examples_print_what_the_page_shows(page, shell, capsys, gpt2, tmp_path,
             capsys.readouterr()
             exec(code, names)
             assert_shown(shown, capsys.readouterr().out)
+            continue
         for example in re.split(r"^\$ pathsum ", code, flags=re.MULTILINE)[1:]:
-            command, _, shown = example.partition("\n")
+            command, _, shown = example.replace("\\\n", "").partition("\n")
             assert_shown(shown, shell.text(*shlex.split(command)))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+    for file, anchor in LINK.findall(page.read_text("utf-8")):
         target = page.parent / file if file else page
         assert target.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in anchors(target)
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\) \|", README.read_text("utf-8"), re.MULTILINE)
+    assert sorted(ROOT / file for file in listed) == PAGES[1:]
 
 
 def test_a_wrong_figure_would_be_noticed():
