@@ -251,3 +251,10 @@ def test_the_commands_take_dictionaries_neurons_and_a_layer(shell, folder_of, tm
     assert "Give --site" in shell.error("split", *asked, "--dictionary", directions)
     assert "once for each" in shell.error("split", *asked, "--site", "R1")
     assert "Give --dictionary" in shell.error("split", *asked, "--by", "feature")
+
+
+def test_an_array_with_a_damaged_header_is_refused(tiny_model, tmp_path):
+    np.save(file := tmp_path / "directions.npy", np.eye(12)[:2])
+    file.write_bytes(file.read_bytes().replace(b"12), }", b"12 , {"))
+    with pytest.raises(PathsumError, match="cannot be read"):
+        tiny_model("gpt2").dictionary(file, "R1")

@@ -244,6 +244,8 @@ def test_figures_from_plain_hooks_on_gpt2(gpt2):
         ("M0", {"reverse": True}, "no contrast"),
         ("M0", {"generate": 2, "at": 1}, "after the last position"),
         ("M0", {"generate": 40}, "past the model's 32"),
+        ("M0", {"ablation": "add", "vector": torch.full([12], torch.nan)}, "has a NaN"),
+        ("M0", {"ablation": "add", "vector": np.ones(12, complex)}, "real numbers"),
         ("input -> L1H0:QA", {}, "does not read input"),
         ("input > L1H0:QO", {}, "comes after the one before"),
         ("M0", {"keep": "L0H0 -> M1N3"}, "cannot be part of a circuit"),
@@ -252,6 +254,23 @@ def test_figures_from_plain_hooks_on_gpt2(gpt2):
 def test_bad_experiments_are_refused(tiny_model, site, options, message):
     with pytest.raises(PathsumError, match=message):
         tiny_model("gpt2").patch(tiny.IDS, site, **options)
+
+
+def test_a_circuit_is_not_written_over_its_prompts(tiny_model, tmp_path):
+    (file := tmp_path / "prompts.json").write_text('["3 17 5"]')
+    with pytest.raises(PathsumError, match="holds the prompts"):
+        tiny_model("gpt2").circuit(file, output=tmp_path / "." / file.name)
+    assert file.read_text() == '["3 17 5"]'
+
+
+def test_an_option_is_never_passed_over_in_silence(tiny_model):
+    model, own = tiny_model("gpt2"), {"prompt": tiny.IDS, "target": 7}
+    assert "Every row has its own target" in model.run([own], target=2).notes[-1]
+    assert "Every row" not in str(model.run([own, tiny.IDS], target=2).notes)
+    with pytest.raises(PathsumError, match="head"):
+        model.run([own], query="")
+    with pytest.raises(PathsumError, match="none was given"):
+        model.expand(tiny.IDS).graph(groups={"a": "L0F1"})
 
 
 def test_the_heading_says_what_was_done(tiny_model):

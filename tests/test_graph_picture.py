@@ -21,6 +21,8 @@ STORED = Path(__file__).parent / "released" / "graph-1.json"
 HEADS = [f"L{layer}H{head}" for layer in range(4) for head in range(2)]
 ODD = ['a"b\\', "$x$&lt;", "語\x1b[2J", "W" * 90]
 
+needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
+
 
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
@@ -188,12 +190,31 @@ def test_the_export_still_holds_what_its_first_version_did(tmp_path):
             assert facts["value"] == pytest.approx(new[key]["value"])
 
 
-@pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
+def read_by_graphviz(file):
+    return json.loads(
+        subprocess.run(["dot", "-Tjson", file], capture_output=True, check=True).stdout
+    )
+
+
+@needs_graphviz
+def test_the_dot_file_still_holds_what_its_first_version_did(tmp_path):
+    toy_graph().export(tmp_path / "a.dot")
+    files = STORED.with_suffix(".dot"), tmp_path / "a.dot"
+    assert {file.read_text().splitlines()[0] for file in files} == {"// pathsum graph, version 1"}
+    stored, fresh = map(read_by_graphviz, files)
+    for kind in ("objects", "edges"):
+        assert stored[kind]
+        for old, new in zip(stored[kind], fresh[kind], strict=True):
+            assert old.keys() <= new.keys()
+            assert old.get("name") == new.get("name")
+            assert float(old["value"]) == pytest.approx(float(new["value"]))
+
+
+@needs_graphviz
 def test_graphviz_reads_any_token_as_text(tmp_path):
     graph = toy_graph(ODD[:3], groups={ODD[0]: "L0H0", ODD[1]: "L1H0"})
     graph.export(tmp_path / "a.dot")
-    done = subprocess.run(["dot", "-Tjson", tmp_path / "a.dot"], capture_output=True, check=True)
-    read = json.loads(done.stdout)
+    read = read_by_graphviz(tmp_path / "a.dot")
     texts = [[op["text"] for op in node["_ldraw_"] if op["op"] == "T"] for node in read["objects"]]
     assert [lines[0] for lines in texts] == [row.name for row in graph]
     assert sorted(float(edge["value"]) for edge in read["edges"]) == sorted(

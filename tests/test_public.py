@@ -141,6 +141,29 @@ def test_a_stored_run_opens_whole(tmp_path, monkeypatch, name, version):
     assert any("format 1" in note for note in stored.notes) == (version == 1)
 
 
+PAIRS = [
+    {"prompt": "a b", "contrast": "b b", "target": "a"},
+    {"prompt": "= b a", "contrast": "= a a", "target": "b", "versus": "a"},
+]
+PAIRED = {"by": "through,port", "sums": ["input@changed > L0H0:K > ..."], "pairs": True}
+
+
+@pytest.mark.parametrize("name", ["pairs-2.csv", "pairs-2.parquet"])
+def test_a_stored_run_of_pairs_opens_whole(tmp_path, monkeypatch, name):
+    fresh = toy().run(PAIRS, **PAIRED, metric="logprob")
+    monkeypatch.setattr(runs, "_work", None)
+    file = shutil.copy(RELEASED / name, tmp_path)
+    for stored in (
+        pathsum.open_run(file),
+        toy().run(PAIRS, **PAIRED, metric="logprob", output=file),
+    ):
+        values = ({row.name: row.value for row in result} for result in (stored, fresh))
+        assert next(values) == pytest.approx(next(values))
+        assert [*stored.ends, stored.rest] == pytest.approx([*fresh.ends, fresh.rest])
+        assert (stored.first, stored.contrast, stored.metric) == (fresh.first, "b b", "logprob")
+        assert stored["L0H0:K"].value
+
+
 def test_a_stored_circuit_opens_whole():
     circuit = toy().circuit("a b", target="a", contrast="b b", keep=RELEASED / "circuit-1.json")
     edges = {"L0H0 -> logits", "L1H0 -> logits", "input -> L0H0:V", "input -> L0H0:K"}

@@ -1,6 +1,7 @@
 """Words and numbers as they are shown. Text from a prompt or a model never acts on a terminal."""
 
 import unicodedata
+from collections.abc import Sequence
 
 _ESCAPES = {"\n": "\\n", "\t": "\\t", "\r": "\\r"}
 
@@ -24,6 +25,12 @@ def quote(text: str) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some_of(names: Sequence[str], most: int, between: str = ", ") -> str:
+    """The first few, and how many more there are."""
+    shown = between.join(names[:most])
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
 
 
 def big_number(count: int) -> str:

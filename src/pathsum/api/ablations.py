@@ -67,14 +67,28 @@ def check_fits(model: Loaded, ablation: Ablation, spot: Replaced) -> None:
 
 
 def _vector(given: Any, kind: str) -> Tensor:
-    shape = list(getattr(given, "shape", ()))
     if isinstance(given, Tensor):
-        given = given.detach().cpu().double().numpy()
-    if isinstance(given, np.ndarray) and given.dtype.kind in "fiu" and given.size <= _WIDEST:
-        vector = torch.atleast_1d(torch.tensor(given.astype(np.float64)).squeeze())
-        if vector.dim() == 1 and vector.isfinite().all() and (kind != "remove" or vector.any()):
-            return vector
-    raise PathsumError(
-        f"The vector is a {type(given).__name__} of shape {shape}, but it must be a tensor or an array "
-        "with one axis of finite numbers. To be removed, it must not be all zeros."
-    )
+        real = not given.is_complex()
+    else:
+        real = isinstance(given, np.ndarray) and given.dtype.kind in "fiu"
+    if not real:
+        held = getattr(given, "dtype", type(given).__name__)
+        raise PathsumError(
+            f"The vector is of type {held}, but it must be a tensor or an array of real numbers."
+        )
+    size = math.prod(given.shape)
+    if size > _WIDEST or size != max(given.shape, default=1):
+        raise PathsumError(
+            f"The vector has shape {list(given.shape)}, but it must have one axis, as wide as the site."
+        )
+    if isinstance(given, Tensor):
+        vector = given.detach().cpu().double().flatten()
+    else:
+        vector = torch.tensor(given.astype(np.float64)).flatten()
+    if not vector.isfinite().all():
+        raise PathsumError("The vector has a NaN or an infinity, but it must be finite numbers.")
+    if kind == "remove" and not vector.any():
+        raise PathsumError(
+            "The vector is all zeros, so it has no direction to remove. Give another."
+        )
+    return vector

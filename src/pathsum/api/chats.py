@@ -48,8 +48,9 @@ def text_before_target(prompt: object, chat: Chat) -> str:
 def _template(model: Loaded) -> ChatTemplate:
     if model.vocabulary.template is None:
         raise PathsumError(
-            f"{model.name} has no chat template. Leave out `chat=True`. If it should have one and "
-            "came from the hub's cache, load it once with a connection."
+            f"{model.name} has no chat template. Leave out `chat=True`, and any system message or "
+            "opening. If it should have one and came from the hub's cache, load it once with a "
+            "connection."
         )
     return model.vocabulary.template
 

@@ -128,7 +128,8 @@ class Expansion:
                 the result's `suggested`: nodes that read and feed alike.
         """
         check_sizes(top, neurons)
-        given = groups_of(groups, self._run.model.weights, self._run.case, own_positions)
+        run = self._run
+        given = groups_of(groups, run.model.weights, run.dictionaries, run.case, own_positions)
         return PathGraph(self._paths, flows_of(self._paths, top, neurons, given), given)
 
     def view(self, top: int = 30) -> Explanation:

@@ -94,7 +94,7 @@ class MeanGraphs:
             model, prompts, job.question, columns, multi_token, attending=bool(job.unit)
         )
         runs = _Runs(model, read, job)
-        given = groups_of(groups, model.weights, runs.cases[0], aligned_positions)
+        given = groups_of(groups, model.weights, job.dictionaries, runs.cases[0], aligned_positions)
         runs.check_cost(2 * top + neurons)
         sizes = Sizes(aligned_positions)
         for run in runs.each("Choosing nodes"):

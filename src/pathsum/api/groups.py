@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathsum.answers.flows import Placing
 from pathsum.answers.graph import MOST_NODES
 from pathsum.answers.groups import AUTO, Groups, Member
+from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError, check_count
 from pathsum.linearised.cases import Case, Where
 from pathsum.linearised.units import DICTIONARY_KINDS
@@ -26,7 +27,11 @@ def check_sizes(top: object, neurons: object) -> None:
 
 
 def groups_of(
-    given: GroupsLike, weights: Transformer, case: Case, placing: Placing
+    given: GroupsLike,
+    weights: Transformer,
+    dictionaries: Sequence[Dictionary],
+    case: Case,
+    placing: Placing,
 ) -> Groups | str:
     """Positions are read on this case, which of many prompts is the first."""
     if given is None or (isinstance(given, str) and given == AUTO):
@@ -47,7 +52,9 @@ def groups_of(
         groups[title] = []
         for piece in (piece for text in texts for piece in parse_site(text)):
             for name, where in _names(piece, None):
-                if name.kind not in DICTIONARY_KINDS:
+                if name.kind in DICTIONARY_KINDS:
+                    meaning.dictionaries_of(name, dictionaries)
+                else:
                     meaning.check_name(name, weights)
                 at = None if where is None else {places[j] for j in case.positions(where)}
                 text = str(name if where is None else Placed(name, where))

@@ -192,6 +192,10 @@ class ManyPrompts:
         ablation = "contrast" if ablation is None else ablation
         check_choice("ablation for a circuit", ablation, ABLATIONS)
         file = None if output is None else check_output(output, ".json")
+        if file and isinstance(prompts, os.PathLike) and _same_file(file, prompts):
+            raise PathsumError(
+                f"{file} holds the prompts, which would be lost. Give another output."
+            )
         question = Question(
             None, target, versus, contrast, at=at, raw=raw, bos=bos, chat=chat, metric=metric
         )
@@ -208,3 +212,7 @@ class ManyPrompts:
             if file:
                 write_circuit(file, weights, graph, found.judged.keep, found.scores.sum(0))
             return FoundCircuit(experiment, read, found)
+
+
+def _same_file(one: File, other: File) -> bool:
+    return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)

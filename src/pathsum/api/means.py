@@ -129,10 +129,10 @@ def _on_attention(
     model: Loaded, job: Job, query: str | None, key: str | None, source: int | str | None
 ) -> Job:
     """The job with a head's attention as its target, if a head is named."""
-    head = query or key
-    if (query and key) or (source is not None and not head):
+    head = key if query is None else query
+    if (query is not None and key is not None) or (source is not None and head is None):
         raise PathsumError("Give one of `query=` and `key=`. A source goes with either.")
-    if not head:
+    if head is None:
         return job
     if job.unit or job.question.layer is not None:
         raise PathsumError(

@@ -1,7 +1,7 @@
 """Many prompts, from a file, a data frame or a list, with their reading checked on the model."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -57,8 +57,20 @@ def read_many(
     if measures_target:
         samples.check_numbers(model, read, question)
         read.notes += samples.unlikely_targets(model, read, question)
-    read.notes += notes
+    read.notes += [*notes, *_overruled(read.questions, question)]
     return read
+
+
+def _overruled(rows: Sequence[Question], question: Question) -> Iterator[str]:
+    """A row's own target, versus and contrast come before those that are given for all."""
+    every_row_has = {
+        "target": all(row.target for row in rows),
+        "versus": all(row.versus for row in rows),
+        "contrast": all(row.contrast is not None for row in rows),
+    }
+    for side, has in every_row_has.items():
+        if rows and has and getattr(question, side) is not None:
+            yield f"Every row has its own {side}, so the one given for all rows was not used."
 
 
 def _read(prompts: Many, reading: Reading) -> Prompts:

@@ -1,6 +1,5 @@
 """Answers of several tokens: cut to their first, or kept whole."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -9,18 +8,17 @@ from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError
 from pathsum.linearised.cases import Case
 from pathsum.model.loading import Loaded
+from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
 from pathsum.text import quote
 
 ADVICE = 'Give `multi_token="first"` to count its first token, or `multi_token="whole"` for all.'
 
-_MOST_CHARACTERS = 1000
-
 
 def pieces_of(model: Loaded, token: Any) -> list[int]:
     """The tokens of an answer, which may also be one id."""
-    if isinstance(token, str) and not re.fullmatch(r"#[0-9]+", token):
-        if len(token) >= _MOST_CHARACTERS:
-            raise PathsumError(f"An answer is under {_MOST_CHARACTERS:,} characters. Shorten it.")
+    if isinstance(token, str) and not is_written_id(token):
+        if len(token) >= MOST_IN_AN_ANSWER:
+            raise PathsumError(f"An answer is under {MOST_IN_AN_ANSWER:,} characters. Shorten it.")
         if pieces := model.vocabulary.pieces(token):
             return list(map(model.vocabulary.checked_id, pieces))
     return [model.vocabulary.token(token)]
@@ -43,10 +41,7 @@ def first_tokens(model: Loaded, question: Question, answers: list[Any]) -> list[
 def with_whole_answers(model: Loaded, question: Question, case: Case) -> Case:
     if question.multi_token != "whole" or case.weights or case.direction is not None:
         return case
-    targets, rivals = (
-        [] if side is None else [pieces_of(model, one) for one in arguments.listed_tokens(side)]
-        for side in (question.target, question.versus)
-    )
+    targets, rivals = _answers(model, question.target), _answers(model, question.versus)
     longest = max(map(len, targets + rivals), default=1)
     if len(targets) != 1 or len(rivals) > 1 or case.position != len(case.ids) - 1:
         if longest == 1:
@@ -61,3 +56,7 @@ def with_whole_answers(model: Loaded, question: Question, case: Case) -> Case:
             "Shorten it."
         )
     return replace(case, answers=(tuple(targets[0]), tuple(rivals[0]) if rivals else ()))
+
+
+def _answers(model: Loaded, side: Any) -> list[list[int]]:
+    return [] if side is None else [pieces_of(model, one) for one in arguments.listed_tokens(side)]

@@ -19,6 +19,7 @@ from pathsum.datasets.columns import (
     whole_number,
 )
 from pathsum.errors import PathsumError, did_you_mean
+from pathsum.text import some_of
 
 PROMPTS = ("prompt", "clean", "text", "prompts", "clean_prefix", "clean_prompt", "clean_text")
 CONTRASTS = ("contrast", "corrupted", "corrupt")
@@ -153,9 +154,7 @@ def recognise(table: Table, given: Mapping[str, str], *, target_for_all: bool) -
 
 
 def listing(names: Iterable[str]) -> str:
-    listed = [name[:40] for name in names if name]
-    shown = ", ".join(listed[:_NAMES_SHOWN])
-    return f"{shown} and {len(listed) - _NAMES_SHOWN:,} more" if listed[_NAMES_SHOWN:] else shown
+    return some_of([name[:40] for name in names if name], _NAMES_SHOWN)
 
 
 def year_in(prompt: object, value: object) -> int | None:

@@ -14,6 +14,7 @@ from pathsum.errors import PathsumError
 from pathsum.model.checkpoint import read_tensors
 from pathsum.model.config import read_json
 from pathsum.model.hub import Hub
+from pathsum.text import some_of
 
 _CONFIG, _SAELENS, _SPARSIFY = "cfg.json", "sae_weights.safetensors", "sae.safetensors"
 _LISTED = 6
@@ -80,8 +81,7 @@ def _not_one(name: str, files: Iterable[str]) -> PathsumError:
         return PathsumError(
             f"{name} has no {_CONFIG}. Give a folder that SAELens or sparsify saved."
         )
-    more = f" and {len(folders) - _LISTED:,} more" if len(folders) > _LISTED else ""
     return PathsumError(
-        f"{name} has its dictionaries in folders: {', '.join(folders[:_LISTED])}{more}. Give one, as "
+        f"{name} has its dictionaries in folders: {some_of(folders, _LISTED)}. Give one, as "
         f"in {name.rstrip('/')}/{folders[0]}."
     )

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,25 +103,26 @@ def _read_array(name: str) -> Any:
     try:
         # Mapped, so that a wrong and huge file is refused by its shape without being read.
         return np.lib.format.open_memmap(name, "r")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SyntaxError, TokenError) as error:  # A header is parsed as Python.
         cause = getattr(error, "strerror", None) or "it is not an array of numbers"
         raise PathsumError(f"{name} cannot be read: {cause}. Write it with numpy.save.") from None
 
 
 def _directions(given: Any, name: str) -> Saved:
     shape = list(given.shape)
-    numeric = not given.is_complex() if isinstance(given, Tensor) else given.dtype.kind in "fiu"
+    real = not given.is_complex() if isinstance(given, Tensor) else given.dtype.kind in "fiu"
+    if not real:
+        raise PathsumError(f"{name} holds {given.dtype}, but directions are made of real numbers.")
     few_rows = len(shape) == 1 or (len(shape) == 2 and shape[0] <= shape[1])
-    if numeric and few_rows and 0 not in shape:
-        matrix = (
-            given.detach() if isinstance(given, Tensor) else torch.tensor(np.array(given, "f8"))
+    if not few_rows or 0 in shape:
+        raise PathsumError(
+            f"{name} has shape {shape}, but it must have a direction in each row, and no more rows "
+            "than columns. More directions than that need an encoder to choose among them."
         )
-        if matrix.isfinite().all():
-            return Saved(Matrices.of_directions(torch.atleast_2d(matrix)), False, centred=False)
-    raise PathsumError(
-        f"{name} has shape {shape}, but it must be finite numbers with a direction in each row, and "
-        "no more rows than columns. More directions than that need an encoder to choose among them."
-    )
+    matrix = given.detach() if isinstance(given, Tensor) else torch.tensor(np.array(given, "f8"))
+    if not matrix.isfinite().all():
+        raise PathsumError(f"{name} has a NaN or an infinity, but it must be finite numbers.")
+    return Saved(Matrices.of_directions(torch.atleast_2d(matrix)), False, centred=False)
 
 
 def _check_model(

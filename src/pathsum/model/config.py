@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pathsum.errors import PathsumError
+from pathsum.text import some_of
 
 # Bookkeeping, and settings for training or generation. None changes a forward pass.
 _HARMLESS = re.compile(
@@ -167,9 +168,7 @@ class Config:
             elif not _HARMLESS.fullmatch(key):
                 stray.append(key)
         if stray:
-            named = ", ".join(key[:60] for key in stray[:_MOST_NAMED])
-            if len(stray) > _MOST_NAMED:
-                named += f" and {len(stray) - _MOST_NAMED} more"
+            named = some_of([key[:60] for key in stray], _MOST_NAMED)
             self.notes.append(
                 f"{self.where} sets {named}, which pathsum ignores, as {_TRANSFORMERS} does in "
                 "this family."

@@ -172,6 +172,7 @@ class Hub:
 
     def explain(self, error: BaseException, name: str | None = None) -> PathsumError:
         error, status = _cause(error), _status(error)
+        on_disk = isinstance(error, OSError) and not isinstance(error, ConnectionError)
         if isinstance(error, GatedRepoError):
             cause = "it is gated. Accept its terms on huggingface.co, then run `hf auth login`"
         elif isinstance(error, RevisionNotFoundError):
@@ -188,12 +189,8 @@ class Hub:
             )
         elif status is not None:
             cause = f"the hub answered {status}. Try again later, or give a local folder"
-        elif (
-            isinstance(error, OSError) and error.strerror and not isinstance(error, ConnectionError)
-        ):
-            cause = (
-                f"{error.strerror}. Free some space, or set HF_HOME to a folder you can write to"
-            )
+        elif on_disk and (fault := getattr(error, "strerror", None)):
+            cause = f"{fault}. Free some space, or set HF_HOME to a folder you can write to"
         elif constants.HF_HUB_OFFLINE:
             cause = "it is not in the cache and HF_HUB_OFFLINE is set. Unset it, or give a folder"
         else:

@@ -20,6 +20,7 @@ from pathsum.model.forward import record
 from pathsum.model.maps import At
 from pathsum.model.transformer import Transformer
 from pathsum.model.watching import hooked_modules
+from pathsum.text import some_of
 
 _TEST_TOKENS = 9
 
@@ -40,9 +41,8 @@ def state_of(model: torch.nn.Module) -> State:
     inner = getattr(model, "original_model", model)
     notes = []
     if hooked := hooked_modules(model):
-        more = f" and {len(hooked) - 1} more" if len(hooked) > 1 else ""
         notes.append(
-            f"The model has hooks, on {hooked[0]}{more}. They did not change its logits on a few "
+            f"The model has hooks, on {some_of(hooked, 1)}. They did not change its logits on a few "
             "test tokens, and these numbers are for the model without them."
         )
     if hasattr(getattr(inner, "config", None), "model_type"):
@@ -117,10 +117,8 @@ def _hooked_names(tensors: dict[str, Tensor], head_width: int) -> Iterator[tuple
     for name, tensor in tensors.items():
         module, _, kind = name.rpartition(".")
         owner, _, part = module.rpartition(".")
-        letter, matrix = (
-            ("W" if kind == "weight" else "b"),
-            tensor.T if tensor.dim() == 2 else tensor,
-        )
+        letter = "W" if kind == "weight" else "b"
+        matrix = tensor.T if tensor.dim() == 2 else tensor
         if module in ("embed", "pos_embed"):
             yield f"{module}.W_{'E' if module == 'embed' else 'pos'}", tensor
         elif re.fullmatch(r"ln\w*", part):
@@ -128,14 +126,10 @@ def _hooked_names(tensors: dict[str, Tensor], head_width: int) -> Iterator[tuple
         elif module == "unembed":
             yield f"unembed.{letter}_U", matrix
         elif part == "o":
-            yield (
-                f"{owner}.{letter}_O",
-                matrix.unflatten(0, (-1, head_width)) if letter == "W" else matrix,
-            )
+            by_head = matrix.unflatten(0, (-1, head_width)) if letter == "W" else matrix
+            yield f"{owner}.{letter}_O", by_head
         elif part in ("q", "k", "v"):
-            yield (
-                f"{owner}.{letter}_{part.upper()}",
-                matrix.unflatten(-1, (-1, head_width)).movedim(-2, 0),
-            )
+            by_head = matrix.unflatten(-1, (-1, head_width)).movedim(-2, 0)
+            yield f"{owner}.{letter}_{part.upper()}", by_head
         else:
             yield f"{owner}.{letter}_{part}", matrix

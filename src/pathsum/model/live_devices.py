@@ -4,14 +4,14 @@ Weights on other devices are copied to that one if they fit. Offloaded weights h
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
 from pathsum.budget import free_memory
 from pathsum.errors import PathsumError
-from pathsum.text import byte_size
+from pathsum.text import byte_size, some_of
 
 _NAMES_SHOWN = 2
 
@@ -63,10 +63,5 @@ def _whereabouts(tensors: Mapping[str, Tensor]) -> str:
     names: dict[torch.device, list[str]] = defaultdict(list)
     for name, tensor in tensors.items():
         names[tensor.device].append(name)
-    places = [f"on {device} ({_some_of(own)})" for device, own in names.items()]
+    places = [f"on {device} ({some_of(own, _NAMES_SHOWN)})" for device, own in names.items()]
     return "weights " + " and ".join(places)
-
-
-def _some_of(names: Sequence[str]) -> str:
-    shown = ", ".join(name[:80] for name in names[:_NAMES_SHOWN])
-    return f"{shown} and {len(names) - _NAMES_SHOWN:,} more" if names[_NAMES_SHOWN:] else shown

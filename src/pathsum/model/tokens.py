@@ -22,6 +22,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 # After these a word goes straight on: a bracket, a currency sign, an opening quote or a hyphen.
 _OPEN_END = re.compile(r"""([\s(\[{$£€“‘]|\s["']|\w[-/_])\Z""")  # noqa: RUF001
 EACH_PIECE = "To explain each piece in turn, use `Model.expand_answer`."
+MOST_IN_AN_ANSWER = 1000  # characters
 
 
 class Vocabulary:
@@ -77,9 +78,9 @@ class Vocabulary:
         """
         if not isinstance(token, str):
             return self.checked_id(token)
-        if re.fullmatch(r"#[0-9]{1,9}", token):
+        if is_written_id(token):
             return self.checked_id(int(token[1:]))
-        pieces = self.pieces(token) if len(token) < 1000 else []
+        pieces = self.pieces(token) if len(token) < MOST_IN_AN_ANSWER else []
         if len(pieces) == 1:
             return self.checked_id(pieces[0])
         if not pieces:
@@ -171,6 +172,11 @@ class Subwords(Vocabulary):
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def is_written_id(text: str) -> bool:
+    """Whether it is like "#123", which stands for the token of that id."""
+    return re.fullmatch(r"#[0-9]{1,9}", text) is not None
 
 
 def needs_space(before: str, word: str) -> bool:

@@ -138,9 +138,8 @@ class SavedAdapter:
             raise self._misfit(f"changes {module}, which layers_to_transform leaves out")
         if excluded and self._names(excluded, module, "exclude_modules"):
             raise self._misfit(f"changes {module}, which exclude_modules leaves out")
-        if targets not in (None, "all-linear") and not self._names(
-            targets, module, "target_modules"
-        ):
+        listed = targets not in (None, "all-linear")
+        if listed and not self._names(targets, module, "target_modules"):
             raise self._misfit(f"changes {module}, which target_modules leaves out")
 
     def _names(self, modules: object, module: str, key: str) -> bool:

@@ -43,7 +43,7 @@ def adapted(
     tensors, base = _plainly(names, tensors), _plainly(names, adapter.base)
     embed, head = f"{names.embed}.weight", f"{_HEAD}.weight"
     table = tensors.get(embed)
-    if layout.tied and table is not None and torch.equal(tensors.get(head, table), table):
+    if layout.tied and table is not None and _same(tensors.get(head, table), table):
         # Under two names, either twin can be changed without the other.
         shared = base.get(embed, base.get(head, table))
         base |= {embed: shared, head: shared}
@@ -56,14 +56,16 @@ def adapted(
             )
     matrices = [tensors[f"{module}.weight"] for module in updates]
     if matrices:
-        cost = Cost(
-            0, sum(matrix.numel() for matrix in matrices) * dtype.itemsize, matrices[0].device
-        )
-        cost.check("Merging the adapter", MERGE_FIRST)
+        memory = sum(matrix.numel() for matrix in matrices) * dtype.itemsize
+        Cost(0, memory, matrices[0].device).check("Merging the adapter", MERGE_FIRST)
     for module in track(updates, "Merging the adapter"):
         stored_in_out = names.transposed and module != _HEAD
         _change(tensors, module, updates[module], dtype, stored_in_out=stored_in_out)
     return tensors
+
+
+def _same(head: Tensor, table: Tensor) -> bool:
+    return torch.equal(head.to(table.device), table)
 
 
 def _change(
@@ -95,7 +97,8 @@ def _change(
                     f"The adapter sets lora_bias, but {module} has no bias to add that to. Use an "
                     "adapter without it."
                 )
-            tensors[f"{module}.bias"] = bias.to(dtype) + update.scale * update.bias.to(dtype)
+            added = update.scale * update.bias.to(bias.device, dtype)
+            tensors[f"{module}.bias"] = bias.to(dtype) + added
     weight = merged(weight, updates, dtype)
     tensors[f"{module}.weight"] = weight.T if turned else weight
 

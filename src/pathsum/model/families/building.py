@@ -97,12 +97,8 @@ class _Layer:
     def attention(self) -> Attention:
         layout, names, sizes = self.layout, self.names, self.sizes
         query, key, value = self.qkv()
-        query_norm, key_norm = (
-            self.norm(
-                name, linear.weight.shape[1] if layout.qk_norm_across_heads else sizes.head_width
-            )
-            for name, linear in zip(names.qk_norms or (None, None), (query, key), strict=True)
-        )
+        query_name, key_name = names.qk_norms or (None, None)
+        query_norm, key_norm = self.qk_norm(query_name, query), self.qk_norm(key_name, key)
         return Attention(
             query=query,
             key=key,
@@ -124,6 +120,10 @@ class _Layer:
             slopes=alibi_slopes(sizes.heads) if layout.alibi else None,
             sinks=self.take(names.sinks, sizes.heads) if names.sinks else None,
         )
+
+    def qk_norm(self, name: str | None, linear: Linear) -> Norm:
+        across_heads = self.layout.qk_norm_across_heads
+        return self.norm(name, linear.weight.shape[1] if across_heads else self.sizes.head_width)
 
     def qkv(self) -> list[Linear]:
         sizes = self.sizes
@@ -156,15 +156,12 @@ class _Layer:
         names = [f"{fused.rpartition('.')[0]}.{part}" for part in parts]
         if not self.checkpoint.has_extra(f"{self.prefix}{names[0]}.weight"):
             return []
-        return [
-            Linear(
-                self.take(f"{name}.weight", wide, self.sizes.width).T,
-                self.take(f"{name}.bias", wide)
-                if self.checkpoint.has(f"{self.prefix}{name}.bias")
-                else None,
-            )
-            for name, wide in zip(names, widths, strict=True)
-        ]
+        pieces = []
+        for name, wide in zip(names, widths, strict=True):
+            weight = self.take(f"{name}.weight", wide, self.sizes.width).T
+            biased = self.checkpoint.has(f"{self.prefix}{name}.bias")
+            pieces.append(Linear(weight, self.take(f"{name}.bias", wide) if biased else None))
+        return pieces
 
     def experts(self, mixture: Mixture) -> Experts:
         width, activation = self.sizes.width, self.layout.activation
@@ -233,9 +230,8 @@ class _Layer:
             weight = self.take(f"{name}.weight", reads, writes)
         else:
             weight = self.take(f"{name}.weight", writes, reads).T
-        biased = kind in self.layout.biases or self.checkpoint.has_extra(
-            f"{self.prefix}{name}.bias"
-        )
+        added_later = self.checkpoint.has_extra(f"{self.prefix}{name}.bias")
+        biased = kind in self.layout.biases or added_later
         return Linear(weight, self.take(f"{name}.bias", writes) if biased else None)
 
     def take(self, name: str, *shape: int) -> Float[Tensor, "*shape"]:

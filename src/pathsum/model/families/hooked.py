@@ -4,6 +4,8 @@ There is one matrix a head, stored [in, out]. The configs are mostly training se
 keys pass. A missing bias is zero and a missing gain is one, whatever the config calls the norm.
 """
 
+import re
+
 from jaxtyping import Float
 from torch import Tensor
 
@@ -66,9 +68,7 @@ class _Reader:
         # The oldest files say norm for ln, and the smaller of them store matrices [out, in].
         self.old = any(".norm1." in name for name in checkpoint.names)
         if self.old:
-            checkpoint.rename(
-                lambda name: name.replace("norm.", "ln_final.", name.startswith("norm."))
-            )
+            checkpoint.rename(lambda name: re.sub(r"^norm\.", "ln_final.", name))
             checkpoint.rename(lambda name: name.replace("norm", "ln"))
         self.kind = config.get("positional_embedding_type") or "standard"
         self.shortformer = config.flag("shortformer_pos", default=self.kind == "shortformer")
@@ -115,12 +115,11 @@ class _Reader:
         )
 
     def projection(self, name: str, letter: str) -> Linear:
-        shared = "_" * self.checkpoint.has(f"{name}._W_{letter}")
-        heads = (
-            self.heads
-            if letter == "Q"
-            else self.config.size("n_key_value_heads", default=self.heads)
-        )
+        # Keys and values that several heads share have an underscore before their names.
+        shared = "_" if self.checkpoint.has(f"{name}._W_{letter}") else ""
+        heads = self.heads
+        if letter != "Q":
+            heads = self.config.size("n_key_value_heads", default=heads)
         weight = self.matrix(f"{name}.{shared}W_{letter}", heads, self.width, self.head_width)
         bias = self.optional(f"{name}.{shared}b_{letter}", heads, self.head_width)
         return Linear(weight.transpose(0, 1).flatten(1), None if bias is None else bias.flatten())
