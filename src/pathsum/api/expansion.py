@@ -51,7 +51,7 @@ class Expansion:
 
     @property
     def total(self) -> float:
-        """The target in the ordinary forward pass. With a contrast, the first end less the second."""
+        """The target in the ordinary forward pass. With a contrast, the difference of `ends`."""
         return float(self._run.target.totals)
 
     @property
@@ -67,18 +67,21 @@ class Expansion:
 
     @property
     def constant(self) -> float:
-        """The part of the total that is on no path."""
+        """The part of the total that is on no path: the last norm's and the unembedding's biases."""
         return float(self._run.target.constants)
 
     @property
     def error(self) -> float:
-        """The total, less the constant, less all paths summed through the linear stages."""
+        """The total, minus the constant and all paths. Near zero, it shows that the paths add up."""
         return self.total - self.constant - float(self._paths.sums)
 
     def explain(
         self, top: int = 10, *, prove: bool | None = None, matching: str | None = None
     ) -> Explanation:
-        """The prediction, what each source token adds, and the `top` largest paths."""
+        """The prediction, what each token of the prompt adds, and the `top` largest paths.
+
+        `prove` is as in `top`. `matching` keeps to the paths of a pattern, such as "... > L9H9".
+        """
         check_count("top", top, MOST_PATHS)
         return Explanation(self._paths.matching(matching), top, prove)
 
@@ -94,10 +97,16 @@ class Expansion:
     def split(
         self, *by: str, matching: str | None = None, top: int | None = None
     ) -> Split | Terms | MemberSplit:
-        """The target by one or two of: head, token, source, order, layer, through, path, port.
+        """The paths added up in rows, by one or two of these keys.
 
-        Or by neuron or feature, either of which may go with position.
-        `top` keeps only that many of the largest rows.
+        head, layer       the last one on the path, which writes straight to the target
+        token, source     the position and the kind of input where the path starts
+        through           each head anywhere on the path, so the rows overlap
+        port              whether a head is entered by its query, a key or a value
+        order, path       the number of heads on the path, or the heads themselves
+        neuron, feature   each one on the path. Either goes alone, or with the key position.
+
+        `matching` keeps to the paths of a pattern, and `top` to that many of the largest rows.
         """
         keys = parse_keys(by or ["head"])
         arguments.check_top(top)
@@ -113,7 +122,7 @@ class Expansion:
         return Sums(self._paths, patterns)
 
     def tree(self, top: int = 20) -> Tree:
-        """At most `top` disjoint families that add up to all paths, nested from the target back."""
+        """All paths in at most `top` sets that do not overlap, as a tree from the target back."""
         check_count("top", top, MOST_FAMILIES)
         return Tree(self._paths, top)
 
@@ -137,7 +146,7 @@ class Expansion:
         return with_page(self._paths, top)
 
     def path(self, path: str) -> Anatomy:
-        """One path or term, such as "input > L0H8 > L9H9", taken apart by source token."""
+        """One route, such as "input > L0H8 > L9H9", with what each token sends along it."""
         return Anatomy(self._paths, route(parse(path), self._run))
 
     def unit(self, unit: str, *, top: int = 8) -> OneUnit:
@@ -166,7 +175,7 @@ class Expansion:
         return self._tensors.activation(site, contrast=contrast)
 
     def covector(self, site: str) -> Tensor:
-        """What each entry of an `activation` is worth to the target, along all paths. It has its shape.
+        """What each entry of an `activation` is worth to the target along all paths, like a gradient.
 
         In a contrast, multiply it by the activation's change between the two prompts.
         """
@@ -180,10 +189,13 @@ class Expansion:
         source: int | str | None = None,
         top: int = 8,
     ) -> AttentionMargin:
-        """Why a head at `to` looked at `source`: by query-side writer, by key-side writer and by pair.
+        """Why a head at position `to` looked at position `source`.
 
-        Each is a position or a token. By default they are the position that is read, and the head's
-        strongest source there other than BOS.
+        What is explained is the margin: how far that score is above the others in its row. It is
+        divided among what wrote to the query, what wrote to the keys, and pairs of the two.
+
+        Give each position as a number or a token. By default `to` is where the target is read, and
+        `source` is where the head looks most from there, other than BOS.
         """
         check_count("top", top, 100_000)
         self._need_frozen(
@@ -205,7 +217,10 @@ class Expansion:
         return self._side("K", arguments.margin(self._run, head, to, source))
 
     def swap(self, old: int | str, new: int | str, *, top: int = 5) -> Swap:
-        """Put the token `new` in place of `old`, a position or a token, both frozen and for real."""
+        """Put the token `new` in place of `old`, which is a position or a token.
+
+        The result has the effect with attention held as it was, beside that on the real model.
+        """
         self._need_frozen("A swap")
         self._need_logits("A swap")
         self._need_no_dictionary("A swap")
@@ -221,7 +236,10 @@ class Expansion:
         return Swap(self._paths, position, token, top)
 
     def importance(self, *patterns: str) -> Importance:
-        """The loss on the prompt with only a pattern's paths kept, or else those up to each order."""
+        """The next-token loss on the prompt when only a pattern's paths are kept.
+
+        With no pattern, it keeps the paths through no head, then those through at most one, and so on.
+        """
         self._need_frozen("A loss")
         self._need_logits("A loss")
         return Importance(self._paths, patterns)

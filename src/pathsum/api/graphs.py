@@ -63,10 +63,10 @@ class MeanGraphs:
         columns: Columns | None = None,
         multi_token: str | None = None,
     ) -> MeanGraph:
-        """The mean of many prompts' graphs, with intervals. Here a lone text is a file's name.
+        """The mean of many prompts' graphs, with confidence intervals.
 
-        `top`, `neurons` and `groups` are as in `Expansion.graph`. The rest is as in `run`, and so is
-        the way that positions are aligned.
+        `top`, `neurons` and `groups` are as in `Expansion.graph`, and the other arguments are as in
+        `run`. Positions are matched across prompts by their names, or else counted from the end.
         """
         check_sizes(top, neurons)
         model = self._loaded

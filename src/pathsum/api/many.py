@@ -78,7 +78,9 @@ class ManyPrompts:
         multi_token: str | None = None,
         dictionary: Any = None,
     ) -> Patches:
-        """Intervene on the real model, and on the frozen one. Each row's value is the measured change.
+        """Replace parts of the model's run. Each row's value is the measured change in the target.
+
+        Its `frozen` is the change with attention patterns, norms' divisors and MLP gates held fixed.
 
         Args:
             sites: One experiment each: units ("L9H9@-1", "L9H9:Q", "R5@7", "M10N2326"), blocked
@@ -96,7 +98,7 @@ class ManyPrompts:
             keep: A circuit, as in `circuit`. Every edge outside it is replaced.
             generate: Also continue each prompt greedily by this many tokens, with and without each site.
             client: A Dask client, or a scheduler's address, to run the batches on.
-            mlp: In view carry, a change along a path also passes through the MLPs on its way.
+            mlp: With "carry", a change along a path also passes through the MLPs on its way.
             metric: What is measured: the target's "logit", "logprob" or "prob", the "kl" divergence
                 from the untouched model, or a function of one prompt's logits at the position read.
             dictionary: As in `expand`. Sites may then name its features, such as "L8F12@-1".
@@ -161,15 +163,16 @@ class ManyPrompts:
             contrast: As in `patch`. With none, contrasts are made by changing single tokens.
             ablation: What the edges outside the circuit carry: "contrast", "mean" or "zero".
             edges: The size of the circuit.
-            faithfulness: Or else double its size until it is this near to 1, from either side. By
-                default that is 0.8, and the search stops at a twentieth of all edges.
+            faithfulness: Or else double its size until it does this share of what the whole model
+                does, and overshoots by no more: 0.8 accepts 0.8 to 1.2. That is the default, which
+                also stops at a twentieth of all edges.
             keep: Or else measure this circuit: a file, or heads, MLPs and edges such as
                 ["L9H9", "L8H6 -> L9H9:Q"]. With a file, `edges` takes that many by its scores.
             output: Write the circuit here, in the JSON of MIB and EAP-IG.
             refine: Then learn which edges to keep, for the target and the KL divergence together.
             steps: The budget for that, in steps of four prompts. The default is 200.
-            holdout: The share of the prompts that only judge the circuit. The default is a third, if
-                there are 24 or more.
+            holdout: The share of the prompts that is kept out of the search, to test the circuit.
+                The default is a third, if there are 24 or more.
             client: As in `patch`. Refining runs here.
             metric: As in `patch`.
         """

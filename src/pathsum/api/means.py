@@ -59,9 +59,13 @@ class FileRuns:
         layer: int | None = None,
         dictionary: Any = None,
     ) -> Means:
-        """Means over many prompts. Here a lone text is a file's name. The default is a split by head.
+        """Expand many prompts, and give means with confidence intervals. The default is by head.
+
+        Arguments that are not listed are as in `expand`, and apply to each row with none of its own.
 
         Args:
+            prompts: A file's name, a data frame, or a list of texts or of dicts with prompt, target,
+                versus and contrast.
             by: One or two keys to split by, as in `Expansion.split`.
             sums: Patterns to sum. They may use named positions, as in "input@target > ...".
             top: Find this many of each prompt's largest paths, and list those that recur.
@@ -76,6 +80,8 @@ class FileRuns:
             query: Explain this head's attention instead, by the paths into its query.
             key: Or by the paths into its keys.
             source: What that head looks at, such as "@target". The default is each prompt's strongest.
+            columns: What the columns mean, as in {"prompt": "sentence", "target": "good"}.
+            multi_token: Count an answer of several tokens by its "first", or as a "whole".
             layer: The logit lens, as in `expand`. The target may also be a neuron or a feature.
             dictionary: As in `expand`. The paths from each one's error are summed too.
         """

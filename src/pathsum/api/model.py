@@ -38,7 +38,7 @@ from pathsum.paths.sets import PathSet
 
 
 class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
-    """A language model in pathsum's normal form. Get one from `load` or `from_matrices`."""
+    """A language model, ready to be asked about. Get one from `load` or `from_matrices`."""
 
     def expand(
         self,
@@ -57,7 +57,11 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
         metric: str = "logit",
         dictionary: Any = None,
     ) -> Expansion:
-        """The target as a sum of paths: on one frozen run, or its difference between two prompts.
+        """Write one number of the model's prediction, the target, as a sum of paths.
+
+        On one prompt, the attention patterns, the norms' divisors and the MLPs' gates are held at
+        their values for it. That is a frozen run. With a `contrast`, the paths add up to the target's
+        difference between the two prompts, including what comes from changes in attention.
 
         Args:
             prompt: Text, or token ids that are used as given.
@@ -66,17 +70,18 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
                 default is the model's top prediction.
             versus: A token or a list of tokens whose mean logit is subtracted.
             at: The position that is read, or its token. Positions count from 0, BOS included.
-            mlp: How paths treat MLPs: "carry", "source" or "step".
+            mlp: How MLPs show. With "carry", paths list only heads, and what the MLPs do is included
+                in each value. With "step" they are listed too, and with "source" paths start at them.
             raw: With no `versus`, do not subtract the mean logit.
             bos: Put BOS before a text, if the model has one and the text does not.
             chat: Wrap the text, or a list of messages, in the model's chat template. A dict also gives
                 a "system" message, the "opening" of the reply, and options such as "enable_thinking".
             layer: Read the target from the stream that enters this layer. Tokens are read through
                 the final norm, which is the logit lens. A direction is read as it is.
-            contrast: A prompt of as many tokens. What is expanded is then the target on the prompt
-                less the target on this, and paths enter heads by their queries and keys too.
-            blank: Or else the contrast is the prompt with the mean token embedding here: a position,
-                a range such as "2..5", some text of the prompt, a list of those, or "all".
+            contrast: A second prompt of as many tokens. The paths then add up to the target on the
+                prompt minus the target on this, and enter heads by their queries and keys too.
+            blank: Make a contrast from the prompt, by putting the mean token embedding here: at a
+                position, a range such as "2..5", some of its text, a list of those, or "all".
             metric: With a contrast, "logit", "logprob" or "prob" of the target, or "kl".
             dictionary: One from `Model.dictionary`, or a list with one for each of some layers. Paths
                 then start at its features. A folder or a hub id may be given as it is.
@@ -119,9 +124,10 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
         layer: int | None = None,
         dictionary: Any = None,
     ) -> list[Expansion]:
-        """An expansion for each token of an answer, given the true ones before it, from one run.
+        """One expansion for each token of an answer, predicted from the prompt and the tokens before.
 
-        A contrast is one for the prompt alone: the same answer follows both.
+        The other arguments are as in `expand`. Give a contrast without the answer, which is added to
+        both prompts.
         """
         model = self._loaded
         question = Question(
@@ -178,8 +184,9 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
                 a hook's name such as "blocks.8.hook_resid_pre".
             reads: What a transcoder reads, such as "blocks.8.ln2.hook_normalized".
             labels: Words for its features: a dict by number, a list, or a JSON or CSV file.
-            centred: Whether it was trained on vectors less their own mean, as in TransformerLens.
-            any_model: Use it although it records another model's name.
+            centred: Whether it was trained on vectors with their own mean subtracted, as
+                TransformerLens gives them by default.
+            any_model: Use it even if its files say that it was trained on another model.
         """
         return dictionary_of(self._loaded, source, Options(site, reads, labels, centred, any_model))
 
@@ -189,7 +196,7 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
         return self._loaded.weights.embed_tokens(ids)
 
     def info(self, length: int | None = None) -> Info:
-        """The model as it was read, with its paths and memory for a prompt of `length` tokens."""
+        """The model's sizes, and how many paths and how much memory `length` tokens would take."""
         context = self._loaded.weights.context
         length = min(15, context) if length is None else length
         check_count("length", length, context)
@@ -219,7 +226,8 @@ def load(
 
     Args:
         model: An alias such as "gpt2", a hub id such as "EleutherAI/pythia-70m", a folder, or a
-            model from transformers or TransformerLens, whose memory is then shared.
+            model from transformers or TransformerLens, whose memory is then shared. If that is
+            spread over several devices, it is copied to the one that holds most of it.
         tokenizer: One from transformers or tokenizers, or a name, in place of the model's own.
         revision: A branch, tag or commit on the hub.
         device: "auto" (CUDA if there is one, or else the CPU), "cpu", "cuda", "cuda:1" or "mps".

@@ -43,14 +43,16 @@ class NeuronCircuits:
         columns: Columns | None = None,
         multi_token: str | None = None,
     ) -> FoundNeurons:
-        """The few neurons that carry a contrast, with how faithful they are on the real model.
+        """Find the few neurons that make the difference between prompts and their contrasts.
+
+        They are then tested on the real model: with only them kept, and with only them replaced.
 
         Every prompt needs a contrast. The other arguments are as in `circuit`.
 
         Args:
             top: How many neurons to choose. The default is 100. Smaller numbers are measured too.
             ablation: What the other neurons hold: their "contrast" values, their "mean" or "zero".
-            holdout: The share of the prompts that only judge. The default is a third, from 24 prompts.
+            holdout: The share of the prompts that is kept for the test, as in `circuit`.
         """
         model = self._loaded
         count = sum(model.weights.neuron_counts().values())

@@ -123,7 +123,11 @@ class FromWeights:
         return Composition(self._loaded, unit, kinds, top)
 
     def heads(self, sort: str = "induction", *, top: int | None = None, seed: int = 0) -> Heads:
-        """Every head's induction, previous, duplicate, copying and own_rank, sorted by one."""
+        """Scores of every head, sorted by one of them.
+
+        "induction", "previous" and "duplicate" are where it looks in repeated random tokens.
+        "copying" and "own_rank" are how far its weights favour the token that it reads.
+        """
         check_choice("column to sort by", sort, SORTS)
         check_count("seed", seed, 2**32, least=0)
         arguments.check_top(top)
