@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 
 from pathsum.answers.about import AboutModel, weighted_words
 from pathsum.answers.result import Result, Row
-from pathsum.datasets.means import Mean, dominance
+from pathsum.datasets.means import Mean, RowMeans, dominance
 from pathsum.datasets.run_format import (
     CONTRAST,
     END,
@@ -63,7 +63,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.commit = ""
-        self.means: dict[tuple[str, str], Mean] = defaultdict(Mean)
+        self.means = RowMeans()
         self.total, self.constant, self.error = Mean(), Mean(), 0.0
         self.totals: list[tuple[int, float]] = []
         self.skipped: list[tuple[int, str]] = []
@@ -81,9 +81,7 @@ class Tally:
         self.totals.append((outcome.line, outcome.total))
         if self.first is None or outcome.line < self.first.line:
             self.first = outcome
-        for question, name, value in outcome.rows:
-            if question != CONTRAST:
-                self.means[question, name].add(value)
+        self.means.add([row for row in outcome.rows if row[0] != CONTRAST])
 
 
 class Means(AboutModel[MeanRow]):

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import compress, repeat
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,8 +41,12 @@ def answer_each(
     plain = by == ("head",) and not (sums or top or matching or run.target.attending or run.codes)
     all_paths = wholes if plain else paths.sums
     rests: list[Tensor | None] = []
+    member_rows: list[list[Any]] = [[] for _ in run.cases]
     if by and by[0] in MEMBER_KEYS:
-        rests.append(all_paths - _split_by_member(matched, by, tables))
+        members = Members(matched, by[0])
+        member_rows = _member_rows(members, by_position=OWN_POSITION in by)
+        every = [torch.ones_like(block.values, dtype=torch.bool) for block in members.blocks]
+        rests.append(all_paths - members.paths_in(every))
     elif by:
         rests.append(all_paths - _split(matched, by, tables))
     if sums:
@@ -61,7 +66,7 @@ def answer_each(
     for prompt, (rows, error) in enumerate(zip(tables, errors, strict=True)):
         if rests[0] is not None:
             rows[REST, REST] = float(rests[0][prompt])
-        listed: list[tuple[str, str, float | None]] = [(*key, value) for key, value in rows.items()]
+        listed = member_rows[prompt] + [(*key, value) for key, value in rows.items()]
         if run.target.ends is not None:
             on_prompt, on_contrast = run.target.ends[:, prompt].tolist()
             listed += [(END, "prompt", on_prompt), (END, "contrast", on_contrast)]
@@ -92,22 +97,30 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[Rows]) -> Tensor:
     return run.target.totals.new_tensor(sum(groups.values()))
 
 
-def _split_by_member(paths: PathSet, by: tuple[str, ...], tables: list[Rows]) -> Tensor:
-    """A row is stored for each neuron, and for each feature that is active."""
-    run, members = paths.run, Members(paths, by[0])
-    aligners = [aligner_of(case) if OWN_POSITION in by else None for case in run.cases]
+def _member_rows(members: Members, *, by_position: bool) -> list[list[Any]]:
+    """For each prompt, a row for each neuron or feature whose value is not zero."""
+    run = members.paths.run
+    listed: list[list[Any]] = [[] for _ in run.cases]
     for kind, layer, numbers, values in members.blocks:
         names = [str(Unit(kind, layer, number)) for number in numbers.tolist()]
-        by_prompt = values if OWN_POSITION in by else values.sum(1, keepdim=True)
-        for rows, aligner, own in zip(tables, aligners, by_prompt, strict=True):
-            for (row, column), value in zip(
-                own.nonzero().tolist(), own[own != 0].tolist(), strict=True
-            ):
-                at = f"@{aligner(run.positions[row])}" if aligner else ""
-                rows[SPLIT, names[column] + at] += value
-    return members.paths_in(
-        [torch.ones_like(block.values, dtype=torch.bool) for block in members.blocks]
-    )
+        values = exact(values if by_position else values.sum(1))
+        for case, rows, own in zip(run.cases, listed, values, strict=True):
+            if by_position:
+                rows += _by_aligned_position(names, own, aligner_of(case), run.positions)
+            else:
+                each = own.tolist()
+                rows += compress(zip(repeat(SPLIT), names, each), each)
+    return listed
+
+
+def _by_aligned_position(
+    names: Sequence[str], values: Tensor, aligner: PositionName, positions: range
+) -> list[tuple[str, str, float]]:
+    sums: dict[str, float] = defaultdict(float)
+    places = values.nonzero().tolist()
+    for (row, column), value in zip(places, values[values != 0].tolist(), strict=True):
+        sums[f"{names[column]}@{aligner(positions[row])}"] += value
+    return [(SPLIT, name, value) for name, value in sums.items()]
 
 
 def _largest(paths: PathSet, top: int, tables: list[Rows]) -> Tensor:
