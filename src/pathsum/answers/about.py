@@ -68,7 +68,7 @@ class AboutTarget(AboutPrompt[AnyRow]):
         if run.target.ends is not None:
             self.ends = run.target.ends[:, 0].tolist()
         self._changed, self._attending = run.case.changed, run.target.attending
-        self._between = "" if run.model.vocabulary.reads_text else " "
+        self._between = between_tokens(run.model)
         self._paths = paths
         self._has_mlps = run.model.weights.has_mlps
 
@@ -123,6 +123,11 @@ def experts_notes(model: Loaded) -> list[str]:
     if len(model.weights.neuron_counts()) == mlps:
         return []
     return ["Layers with experts are left whole, as pathsum does not tell their neurons apart."]
+
+
+def between_tokens(model: Loaded) -> str:
+    """What joins tokens into a prompt. With no tokenizer they are numbers, which need a space."""
+    return "" if model.vocabulary.reads_text else " "
 
 
 def position_of(run: LinearRun) -> int:

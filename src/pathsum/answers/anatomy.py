@@ -39,10 +39,11 @@ class Anatomy(AboutTarget[SourceRow]):
         # In a contrast, a query or a key has no weight of its own to set apart.
         attention = None if run.contrasted else route.attention()
         weights = None if attention is None else attention[run.target.rows].sum(0).tolist()
+        read = {run.positions[row] for row in run.target.rows.tolist()}
         rows = []
         for position, value in route.contributions().items():
             weight = None if weights is None else weights[position]
-            if route.steps or run.positions.index(position) in run.target.rows:
+            if route.steps or position in read:
                 details = {"weight": weight, "ov": value / weight if weight else None}
                 name, token = f"{route.source}@{position}", run.case.tokens[position]
                 rows.append(SourceRow(name, value, position=position, token=token, **details))
@@ -71,9 +72,7 @@ def _ov_table(route: Route, rows: list[SourceRow], vector: torch.Tensor) -> OvTa
     for row in sources:
         added = vector if len(rows) == 1 else route.vector(row.position)
         column = added[None] / (row.weight or 1)
-        logits, (up,) = (
-            centred_logits(run, column)[0, tokens].tolist(),
-            pushes(run, column, _PUSHES),
-        )
+        logits = centred_logits(run, column)[0, tokens].tolist()
+        (up,) = pushes(run, column, _PUSHES)
         table.append(OvRow(row.name, row.ov, position=row.position, logits=logits, up=up))
     return OvTable(tokens=list(map(vocabulary.label, tokens)), rows=table)

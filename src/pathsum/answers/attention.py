@@ -20,10 +20,10 @@ class Side(TypedDict):
 class AttentionMargin(AboutPrompt[PairRow]):
     def __init__(self, margin: Margin, top: int) -> None:
         queries, keys, pairs = margin.pairs()
-        rows = []
+        pairs, rows = pairs.cpu(), []
         for index in pairs.abs().flatten().topk(min(top, pairs.numel())).indices.tolist():
-            query, key = str(queries[index // len(keys)]), str(keys[index % len(keys)])
-            value = float(pairs.flatten()[index])
+            row, column = divmod(index, len(keys))
+            query, key, value = str(queries[row]), str(keys[column]), float(pairs[row, column])
             rows.append(PairRow(f"{query} x {key}", value, query=query, key=key))
 
         def side(writers: list[Unit], values: list[float]) -> Side:

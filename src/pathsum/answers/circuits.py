@@ -81,8 +81,6 @@ class FoundCircuit(AboutExperiment[SenderRow]):
                 f"On these prompts all edges together make a difference of {judged.difference:+.3f}, "
                 "which cannot be told from zero. A share of that means little, so go by the KL."
             )
-        lengths = {len(case.ids) for case in experiment.cases}
-        self._one_prompt = self.prompts == 1 and lengths == {len(self.tokens)}
         self._list(experiment, circuit)
 
     def _list(self, experiment: Experiment, circuit: Circuit) -> None:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.answers.about import AboutModel, metric_name
+from pathsum.answers.about import AboutModel, between_tokens, metric_name
 from pathsum.answers.means import First, Total, sides_of, skips_of
 from pathsum.answers.result import AnyRow, Row
 from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.sites import Site
 from pathsum.datasets.means import Mean, dominance
 from pathsum.datasets.prompts import Prompts
+from pathsum.errors import PathsumError
 from pathsum.linearised.units import INPUT, Unit
 from pathsum.linearised.whole_answers import whole_sides
 
@@ -33,11 +34,14 @@ class AboutExperiment(AboutModel[AnyRow]):
         self.tokens = list(case.written.tokens if whole and case.written else case.tokens)
         self.prompts = len({case.line for case in experiment.cases})
         target, versus = whole or sides_of(experiment.model, case, experiment.first_target)
+        between = between_tokens(experiment.model)
         self.first = First(
-            line=case.line, prompt="".join(self.tokens), target=target, versus=versus
+            line=case.line, prompt=between.join(self.tokens), target=target, versus=versus
         )
         label, other = experiment.model.vocabulary.label, case.contrast or ()
-        self._contrast = "".join(map(label, other[: len(self.tokens)]))  # for a figure's caption
+        self._contrast = between.join(
+            map(label, other[: len(self.tokens)])
+        )  # for a figure's caption
         self.skipped = skips_of(read.skipped)
         self.ablation = experiment.ablation.kind
         self.total = float(totals.mean())
@@ -91,7 +95,7 @@ class Patches(AboutExperiment[PatchRow]):
         ranked: bool,
         reverse: bool,
     ) -> None:
-        totals, changes = experiment.patch(sites)
+        totals, changes = (values.cpu() for values in experiment.patch(sites))
         # Prompts are run by length, and listed by line.
         order = sorted(range(len(totals)), key=experiment.lines.__getitem__)
 
@@ -103,6 +107,11 @@ class Patches(AboutExperiment[PatchRow]):
 
         rows = []
         for site, (direct, frozen, measured) in zip(sites, changes, strict=True):
+            if not measured.isfinite().all() or not frozen.isfinite().all():
+                raise PathsumError(
+                    f"With {site.name} patched, the target is not a finite number. If there is a "
+                    "`scale=` or a `vector=`, make it smaller."
+                )
             row = PatchRow(
                 SiteName.of(site),
                 float(measured.mean()),

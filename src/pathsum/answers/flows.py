@@ -168,7 +168,8 @@ class Flows:
     def word(self, place: Place) -> str | None:
         """The token as it is shown, if all prompts have the same one there."""
         words = self.words[place]
-        return words[0] if words == words[:1] * len(self.values) else None
+        in_every_prompt = len(words) == len(self.values)
+        return words[0] if in_every_prompt and len(set(words)) == 1 else None
 
     def reading(self, heads: Sequence[int]) -> Reading:
         """Of some sites together. For a query it is where attention shifts most, other than BOS."""
@@ -195,7 +196,8 @@ class Flows:
         for prompt, case in enumerate(run.cases):
             places = self._placing(case)
             self.ends.append(places[end])
-            self.bos.update(places[: case.has_bos])
+            if case.has_bos:
+                self.bos.add(places[0])
             for place, positions in _by_place(places).items():
                 self._positions[place].append(positions[0] - len(places))
                 self.words[place].append(_words(case, positions))

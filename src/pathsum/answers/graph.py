@@ -1,7 +1,6 @@
 """The mechanism as a graph: the largest nodes, and the exact sum of the paths along each edge."""
 
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NamedTuple, TypedDict
@@ -58,10 +57,9 @@ class _Graph:
             for p in flows.places
         ]
         titles = suggested_titles(flows)
-        self.suggested: dict[str, list[str]] = defaultdict(list)
+        self.suggested: dict[str, list[str]] = {}
         for site, title in titles.items():
-            self.suggested[title].append(str(site))
-        self.suggested = dict(self.suggested)
+            self.suggested.setdefault(title, []).append(str(site))
         if not isinstance(groups, str):
             titles = by_hand(flows.sites, groups)
         pooled = Pooled(flows, titles)

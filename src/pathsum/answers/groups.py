@@ -104,20 +104,20 @@ def _title(flows: Flows, members: list[int]) -> str:
     title = "MLPs" if kind == "mlp" else f"{kind}s"
     if kind == "head":
         port, ((place, weights), *_) = flows.reading(members)
-        away = PORTS[port] == "Q" and weights[0] < weights[1]
-        word = flows.word(place)
-        where = (
-            f"{place}:{word}"
-            if word
-            else f"the {place} token"
-            if isinstance(place, str)
-            else f"position {place}"
-        )
-        stays = PORTS[port] == "V" and place == flows.sites[members[0]].place
-        verb = "look away from" if away else "read" if stays else _VERBS[PORTS[port]]
-        title = f"{verb} {where}"
+        verb = _VERBS[PORTS[port]]
+        if PORTS[port] == "Q" and weights[0] < weights[1]:
+            verb = "look away from"
+        elif PORTS[port] == "V" and place == flows.sites[members[0]].place:
+            verb = "read"
+        title = f"{verb} {_in_words(flows, place)}"
     helps = sum(values[members].sum() for values in flows.values) > 0
     return title if helps else f"{title}, against"
+
+
+def _in_words(flows: Flows, place: Place) -> str:
+    if word := flows.word(place):
+        return f"{place}:{word}"
+    return f"the {place} token" if isinstance(place, str) else f"position {place}"
 
 
 def _suggested(flows: Flows) -> list[list[int]]:

@@ -31,7 +31,9 @@ class Info(AboutModel[CountRow]):
         self.head_width = max((layer.head_width for layer in attention), default=0)
         self.mlps = sorted({block.mlp.neurons.description for block in weights.blocks if block.mlp})
         self.parallel = any(block.parallel for block in weights.blocks)
-        self.norm = "none" if norm.eps is None else "LayerNorm" if norm.centre else "RMSNorm"
+        self.norm = "none"
+        if norm.eps is not None:
+            self.norm = "LayerNorm" if norm.centre else "RMSNorm"
         self.positions = sorted(positions.union(*(layer.position_kinds for layer in attention)))
         self.context = weights.context
         self.softcap = weights.softcap

@@ -82,9 +82,10 @@ class Explanation(Top):
         self._story = None
         if paths.run.contrasted:
             self.steps = _largest_steps(paths, max(k, _FEWEST_STEPS))
-            long = [row for row in self.rows if len(row._item) > 2]
-            for row in (long or self.rows)[:1]:
-                self._story = story_of(paths.run, row._item, row.value)
+            of_several_steps = [row for row in self.rows if len(row._item) > 2]
+            if self.rows:
+                told = (of_several_steps or self.rows)[0]
+                self._story = story_of(paths.run, told._item, told.value)
         attending = paths.run.target.attending
         if attending and attending.head.port == "K":
             self.attended, self.rivals = _by_key(paths, attending.source, k, prove)
@@ -92,7 +93,8 @@ class Explanation(Top):
 
 def _largest_steps(paths: PathSet, most: int) -> list[StepRow]:
     rows = []
-    for branch, (values,) in through_each_step(paths):
+    for branch, by_prompt in through_each_step(paths):
+        values = by_prompt[0].cpu()
         for index in values.abs().flatten().topk(min(most, values.numel())).indices.tolist():
             row, number = divmod(index, len(branch.units))
             node = paths.run.node(branch.units[number], row)

@@ -8,17 +8,22 @@ from pathsum.answers.result import Row
 from pathsum.linearised.run import LinearRun
 from pathsum.model.tokens import Vocabulary
 
-_VECTORS_AT_ONCE = 256
+VECTORS_AT_ONCE = 256  # Each makes a row as long as the vocabulary.
 
 
 class TokenRow(Row):
     id: int
 
 
-def top_tokens(vocabulary: Vocabulary, values: Float[Tensor, "vocab"], most: int) -> list[TokenRow]:
-    top = values[: vocabulary.size].topk(min(most, vocabulary.size))
-    pairs = zip(top.indices.tolist(), top.values.tolist(), strict=True)
-    return [TokenRow(vocabulary.label(token), value, id=token) for token, value in pairs]
+def top_tokens(
+    vocabulary: Vocabulary, values: Float[Tensor, "row vocab"], most: int
+) -> list[list[TokenRow]]:
+    """For each row of values, its largest."""
+    top = values[:, : vocabulary.size].topk(min(most, vocabulary.size))
+    return [
+        [TokenRow(vocabulary.label(n), value, id=n) for n, value in zip(ids, largest, strict=True)]
+        for ids, largest in zip(top.indices.tolist(), top.values.tolist(), strict=True)
+    ]
 
 
 def logits_of(run: LinearRun, position: int) -> Float[Tensor, "*runs vocab"]:
@@ -27,7 +32,7 @@ def logits_of(run: LinearRun, position: int) -> Float[Tensor, "*runs vocab"]:
 
 def predictions(run: LinearRun, logits: Float[Tensor, "vocab"], most: int) -> list[TokenRow]:
     """The likeliest tokens, with their probabilities as values."""
-    return top_tokens(run.model.vocabulary, logits.softmax(-1), most)
+    return top_tokens(run.model.vocabulary, logits.softmax(-1)[None], most)[0]
 
 
 def centred_logits(run: LinearRun, vectors: Float[Tensor, "term d"]) -> Float[Tensor, "term vocab"]:
@@ -49,7 +54,7 @@ def pushes(run: LinearRun, vectors: Float[Tensor, "term d"], most: int) -> list[
     if not run.reads_logits:
         return [[] for _ in vectors]
     return [
-        [row for row in top_tokens(run.model.vocabulary, logits, most) if row.value > 0]
-        for some in vectors.split(_VECTORS_AT_ONCE)
-        for logits in centred_logits(run, some)
+        [row for row in largest if row.value > 0]
+        for some in vectors.split(VECTORS_AT_ONCE)
+        for largest in top_tokens(run.model.vocabulary, centred_logits(run, some), most)
     ]

@@ -48,7 +48,7 @@ class RankedRows(Sequence[MemberRow]):
         tables = [block.values[0] if by_position else block.values.sum(1) for block in blocks]
         self.values = torch.cat([run.zeros(0), *(table.flatten() for table in tables)]).cpu()
         self.starts = list(accumulate((table.numel() for table in tables), initial=0))
-        self.blocks = [(block.kind, block.layer, block.numbers.cpu()) for block in blocks]
+        self.blocks = [(block.kind, block.layer, block.numbers.cpu().numpy()) for block in blocks]
         self._positions = run.positions if by_position else None
         self._tokens = run.case.tokens
         self._labels = {dictionary.layer: dictionary.labels for dictionary in run.dictionaries}
@@ -99,7 +99,7 @@ class RankedRows(Sequence[MemberRow]):
             if kind in ("offset", "error") and name == str(Unit(kind, layer)):
                 yield from range(start, stop)
             elif member and (member.kind, member.layer) == (kind, layer):
-                for column in (numbers == member.number).nonzero()[:, 0].tolist():
+                for column in (numbers == member.number).nonzero()[0].tolist():
                     yield from range(start + column, stop, len(numbers))
 
     def _lists(self, index: int) -> bool:
@@ -119,11 +119,12 @@ class RankedRows(Sequence[MemberRow]):
         }
         if kind != "neuron":
             details["label"] = self._labels[layer].get(unit.number)
+        value = float(self.values.numpy()[index])  # NumPy is the quicker to index.
         if self._positions is None:
-            return MemberRow(unit, float(self.values[index]), **details)
+            return MemberRow(unit, value, **details)
         position = self._positions[row]
         details |= {"position": position, "token": self._tokens[position]}
-        return MemberRow(Node(unit, position), float(self.values[index]), **details)
+        return MemberRow(Node(unit, position), value, **details)
 
 
 class MemberSplit(AboutTarget[MemberRow]):

@@ -1,8 +1,8 @@
 """A circuit of neurons, and how faithful its largest few are."""
 
+from bisect import bisect_right
+from itertools import accumulate
 from typing import TypedDict
-
-import torch
 
 from pathsum.answers.about import experts_notes
 from pathsum.answers.circuits import LocatedRow, faithfulness_interval, located
@@ -47,23 +47,17 @@ class FoundNeurons(AboutExperiment[NeuronRow]):
         self.faithfulness = whole.faithfulness
         counts = experiment.model.weights.neuron_counts()
         self.neurons = sum(counts.values())
-        layers = torch.tensor(list(counts)).repeat_interleave(torch.tensor(list(counts.values())))
-        numbers = torch.cat([torch.arange(count) for count in counts.values()])
-        scores, ranked = circuit.scores[:, circuit.ranked], circuit.ranked
-        each = (
-            x.tolist()
-            for x in (layers[ranked], numbers[ranked], scores.sum(0), scores.abs().argmax(0))
-        )
-        self.rows = tuple(
-            NeuronRow(
-                Unit("neuron", layer, number),
-                value,
-                layer=layer,
-                number=number,
-                **located(self, back),
-            )
-            for layer, number, value, back in zip(*each, strict=True)
-        )
+        # The scores have every layer's neurons, end to end.
+        layers, starts = list(counts), list(accumulate(counts.values(), initial=0))
+        scores = circuit.scores[:, circuit.ranked]
+        values, backs = scores.sum(0).tolist(), scores.abs().argmax(0).tolist()
+        rows = []
+        for index, value, back in zip(circuit.ranked.tolist(), values, backs, strict=True):
+            block = bisect_right(starts, index) - 1
+            layer, number = layers[block], index - starts[block]
+            unit = Unit("neuron", layer, number)
+            rows.append(NeuronRow(unit, value, layer=layer, number=number, **located(self, back)))
+        self.rows = tuple(rows)
 
 
 def _measured(size: Size) -> SizeMeasured:

@@ -60,6 +60,7 @@ class NodeRow(Row):
     other_in: float
     other_out: float
     _units: list[Unit]
+    _is_source: bool  # whether paths only start at it
 
 
 class EdgeRow(Row):
@@ -97,9 +98,10 @@ class Pooled:
         for n, (name, own) in enumerate(self.members.items()):
             starting = [m for m in own if self.flows.sites[m] in self.flows.sources]
             starts = float(self.site_values[:, starting].sum(1).mean())
-            others = {
+            others: dict[str, object] = {
                 "starts": starts,
                 "other_in": 0.0 if starting == own else means[n] - starts - entering[n],
+                "_is_source": starting == own,
                 "other_out": means[n] - leaving[n],
             }
             details = self._details(n, own)
@@ -116,6 +118,7 @@ class Pooled:
             ports=None,
             reads=None,
             _units=[],
+            _is_source=False,
             starts=0.0,
             other_in=means[-1] - entering[-1],
             other_out=0.0,

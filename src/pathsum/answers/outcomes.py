@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pathsum.answers.about import contrast_tokens
+from pathsum.answers.about import between_tokens, contrast_tokens
 from pathsum.answers.families import rest_of
 from pathsum.answers.row_patterns import any_source
 from pathsum.answers.splits import Group, through_any
@@ -70,7 +70,7 @@ def answer_each(
         if run.target.ends is not None:
             on_prompt, on_contrast = run.target.ends[:, prompt].tolist()
             listed += [(END, "prompt", on_prompt), (END, "contrast", on_contrast)]
-            between = "" if run.model.vocabulary.reads_text else " "
+            between = between_tokens(run.model)
             tokens = contrast_tokens(run.only(prompt)) or []
             listed.append((CONTRAST, between.join(tokens[run.cases[prompt].has_bos :]), None))
         yield Answered(error, listed)
@@ -80,9 +80,10 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[Rows]) -> Tensor:
     """Adds the rows, and gives the sum of the paths in them. So does `_largest`."""
     run, source = paths.run, any_source(paths.run)
     if by == ("path",):
-        found = terms(paths).items()
-        sums = {(term,): exact(x * run.target.covectors).sum((1, 2)).numpy() for term, x in found}
-        groups = {Group(by, parts, source): values for parts, values in sums.items()}
+        found = terms(paths)
+        vectors = torch.stack(list(found.values())) if found else run.target.covectors[None][:0]
+        sums = exact(vectors * run.target.covectors).sum((2, 3)).numpy()
+        groups = {Group(by, (term,), source): each for term, each in zip(found, sums, strict=True)}
     else:
         groups = {Group(by, parts, source): values for parts, values in split(paths, by).items()}
     aligners = [aligner_of(case) if "token" in by else None for case in run.cases]

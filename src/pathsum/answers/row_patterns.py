@@ -14,7 +14,7 @@ from typing import Any
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.units import BIAS, INPUT, PARTS, POSITION, Node, Term, Unit
 from pathsum.paths.meaning import faults
-from pathsum.paths.patterns import EVERYTHING, And, Not, Or, Pattern
+from pathsum.paths.patterns import EVERYTHING, And, Name, Not, Or, Pattern, name_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import Part, port_owner
 
@@ -26,7 +26,7 @@ class RowPatterns:
         run = paths.run
         self.view = run.case.view
         self.any_source = any_source(run)
-        self.any_step = any_step(run)
+        self.any_step = _one_of(step_names(run))
         branches = [branch for stage in run.stages for branch in stage.branches]
         self.sublayers = [Unit(*branch.units[0].sublayer) for branch in branches]
         self.sources = list(dict.fromkeys(source.merged for source in run.sources))
@@ -122,13 +122,13 @@ def any_source(run: LinearRun) -> Unit:
     return INPUT if len(kinds) == 1 else Unit(f"({'|'.join(kinds)})")
 
 
-def any_step(run: LinearRun) -> str:
-    """MLPs go by layer in view carry, where only those that a pattern names are steps."""
+def step_names(run: LinearRun) -> list[Name]:
+    """Names that cover every step. MLPs go by layer in view carry, where only some are steps."""
     names = []
     for kind, layer in (branch.units[0].sublayer for branch in run.steps):
         by_layer = kind == "mlp" and run.case.view == "carry"
-        names.append(str(Unit(kind, layer)) if by_layer else kind)
-    return _one_of(list(dict.fromkeys(names)))
+        names.append(name_of(Unit(kind, layer)) if by_layer else Name(kind))
+    return list(dict.fromkeys(names))
 
 
 def _without_faults(pattern: Pattern, run: LinearRun) -> Pattern:

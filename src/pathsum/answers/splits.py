@@ -8,11 +8,11 @@ from torch import Tensor
 
 from pathsum.answers.about import AboutTarget
 from pathsum.answers.result import Row, largest_rows
-from pathsum.answers.row_patterns import RowPatterns, any_source
+from pathsum.answers.row_patterns import RowPatterns, any_source, step_names
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.units import INPUT, PARTS, Node, PositionName, Unit
 from pathsum.model.attention import PORTS
-from pathsum.paths.patterns import EVERYTHING, And, Chain, Choice, Name, name_of
+from pathsum.paths.patterns import EVERYTHING, And, Chain, Choice, name_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import Part, port_owner, split
 
@@ -113,15 +113,12 @@ def through_any(paths: PathSet, groups: Iterable[Group] | None) -> Float[Tensor,
     With no groups, these are the paths through any step at all.
     """
     if groups is None:
-        # By layer, as in view carry only the MLPs that the pattern names are steps.
-        layers = dict.fromkeys(branch.units[0].sublayer for branch in paths.run.steps)
-        kinds = {kind for kind, _ in layers if kind == "head" or paths.run.case.view == "step"}
-        names = tuple(map(Name, kinds))
-        names += tuple(name_of(Unit(kind, layer)) for kind, layer in layers if kind not in kinds)
+        names = step_names(paths.run)
     else:
         steps = dict.fromkeys(group.parts[group.keys.index("through")] for group in groups)
-        names = tuple(name_of(step) for step in steps if isinstance(step, Unit))
-    return paths.subset(And((Chain((EVERYTHING, Choice(names), EVERYTHING)), paths.pattern))).sums
+        names = [name_of(step) for step in steps if isinstance(step, Unit)]
+    through = Chain((EVERYTHING, Choice(tuple(names)), EVERYTHING))
+    return paths.subset(And((through, paths.pattern))).sums
 
 
 def first_position_groups(run: LinearRun, rows: Sequence[Row]) -> list[Row]:

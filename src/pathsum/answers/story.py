@@ -1,7 +1,10 @@
 """One path of a contrast, with the measured attention that says what each of its steps did."""
 
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import pairwise, starmap
 from typing import NamedTuple
+
+import torch
 
 from pathsum.circuits.margins import attention_from
 from pathsum.linearised.run import LinearRun
@@ -32,18 +35,36 @@ class Story(NamedTuple):
 
 
 def story_of(run: LinearRun, path: Path, value: float) -> Story:
-    steps = []
-    for before, node in pairwise(path):
-        weights = []
-        if node.unit.kind == "head":
-            rows = attention_from(run, node.unit, node.position).T.tolist()
-            weights = [Weights(position, *both) for position, both in enumerate(rows)]
-            if node.unit.port == "Q":
-                weights = largest_shifts(weights[1:] if run.case.has_bos and rows[1:] else weights)
-            else:
-                weights = [weights[before.position]]
-        steps.append(Step(node, weights))
-    return Story(path, value, steps)
+    return stories_of(run, [(path, value)])[0]
+
+
+def stories_of(run: LinearRun, paths: Sequence[tuple[Path, float]]) -> list[Story]:
+    """For some paths, each with its value."""
+    attention = _attention_of(run, (node for path, _ in paths for node in path))
+
+    def step(before: Node, node: Node) -> Step:
+        if node.unit.kind != "head":
+            return Step(node, [])
+        weights = attention[node]
+        if node.unit.port != "Q":
+            return Step(node, [weights[before.position]])
+        skips_bos = run.case.has_bos and len(weights) > 1
+        return Step(node, largest_shifts(weights[1:] if skips_bos else weights))
+
+    return [Story(path, value, list(starmap(step, pairwise(path)))) for path, value in paths]
+
+
+def _attention_of(run: LinearRun, nodes: Iterable[Node]) -> dict[Node, list[Weights]]:
+    """Where each head among some nodes looks. It all leaves the device at once."""
+    heads = list(dict.fromkeys(node for node in nodes if node.unit.kind == "head"))
+    if not heads:
+        return {}
+    rows = [attention_from(run, *head).T for head in heads]
+    on_host = torch.cat(rows).cpu().split([len(row) for row in rows])
+    return {
+        head: [Weights(position, *both) for position, both in enumerate(row.tolist())]
+        for head, row in zip(heads, on_host, strict=True)
+    }
 
 
 def largest_shifts(weights: list[Weights]) -> list[Weights]:

@@ -13,7 +13,7 @@ from pathsum.answers.logits import TokenRow, logits_of, predictions
 from pathsum.answers.result import Row
 from pathsum.circuits.margins import attention_from
 from pathsum.linearised.run import LinearRun, freeze
-from pathsum.linearised.units import PARTS, Unit
+from pathsum.linearised.units import Unit
 from pathsum.model.forward import HOLDS, Hooks, forward
 from pathsum.paths.patterns import pattern_of
 from pathsum.paths.sets import PathSet
@@ -69,7 +69,8 @@ class Swap(AboutTarget[SwapRow]):
                 f"{quote(new)} has no leading space, and {quote(old)} has one. After another word, "
                 f"the token is {quote(' ' + new)}."
             )
-        if run.sources != PARTS:
+        self._holds_mlp_outputs = any(source.kind == "mlp" for source in run.sources)
+        if self._holds_mlp_outputs:
             notes.append(
                 "As MLP outputs start paths here, they are held too: no frozen change passes an MLP."
             )
@@ -118,6 +119,6 @@ class Swap(AboutTarget[SwapRow]):
             for n, kind in enumerate(order):
                 change = holding(frozenset(order[n + 1 :])) - holding(frozenset(order[n:]))
                 gap[kind] += change / len(orders)
-        if run.sources != PARTS:
+        if self._holds_mlp_outputs:
             gap["mlp_outputs"] = holding(frozenset(HOLDS)) - self.frozen
         return gap

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from pathsum.answers.about import AboutModel
-from pathsum.answers.logits import TokenRow, top_tokens
+from pathsum.answers.logits import VECTORS_AT_ONCE, TokenRow, top_tokens
 from pathsum.answers.result import AnyRow, Row
 from pathsum.linearised.units import Unit
 from pathsum.model.loading import Loaded
@@ -108,19 +108,27 @@ class Trigrams(AboutTable[TrigramRow]):
             sources = (best_qk.clamp(min=0) * best_ov).topk(min(top, len(best_qk))).indices.tolist()
         else:
             sources = [source]
-        super().__init__(choice, [_trigram(vocabulary, drawn, ov, token) for token in sources])
+        labels = map(vocabulary.label, sources)
+        queries, outputs = (_best_columns(vocabulary, table, sources) for table in (drawn, ov))
+        super().__init__(choice, map(_trigram, labels, queries, outputs))
         self._has_bos = vocabulary.bos is not None
 
 
-def _trigram(vocabulary: Vocabulary, drawn: LowRank, ov: LowRank, source: int) -> TrigramRow:
-    queries, outputs = (top_tokens(vocabulary, t.row(source), _ALTERNATIVES) for t in (drawn, ov))
-    token = vocabulary.label(source)
+def _best_columns(vocabulary: Vocabulary, table: LowRank, rows: list[int]) -> list[list[TokenRow]]:
+    found = []
+    for some in table.left[rows].split(VECTORS_AT_ONCE):
+        found += top_tokens(vocabulary, some @ table.right, _ALTERNATIVES)
+    return found
 
+
+def _trigram(token: str, queries: list[TokenRow], outputs: list[TokenRow]) -> TrigramRow:
     def trigram(query: Row, output: Row) -> Row:
         name = f"{quote(token)} ... {quote(query.name)} -> {quote(output.name)}"
         return Row(name, query.value * output.value)
 
     best = trigram(queries[0], outputs[0])
-    forced = list(map(trigram, queries[:2], outputs[1::-1])) if len(queries) > 1 else []
+    forced = []
+    if len(queries) > 1:
+        forced = [trigram(queries[0], outputs[1]), trigram(queries[1], outputs[0])]
     details = {"queries": queries, "outputs": outputs, "forced": forced}
     return TrigramRow(best.name, best.value, source=token, **details)

@@ -2,7 +2,7 @@
 
 import re
 from functools import cached_property
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, repeat
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from pathsum.answers.groups import AUTO
 from pathsum.answers.largest import Explanation, Top
 from pathsum.answers.logits import TokenRow, pushes
 from pathsum.answers.row_patterns import any_source
-from pathsum.answers.story import Story, story_of
+from pathsum.answers.story import Story, stories_of
 from pathsum.circuits.margins import Margin
 from pathsum.errors import PathsumError
 from pathsum.linearised.branches import Branch
@@ -64,9 +64,8 @@ class HeadView(NamedTuple):
     whole: bool
     # One for each run. A byte is the square root of a weight, which keeps small ones apart.
     patterns: list[bytes]
-    norms: list[
-        float
-    ]  # in a frozen run: of what it would write if it attended wholly to each position
+    # In a frozen run: the size of what it would write if it attended wholly to each position.
+    norms: list[float]
     attends: tuple[int, int] | None  # from where to where, on its largest listed path
     why: AttentionMargin | None
 
@@ -84,7 +83,8 @@ class View:
         case, vocabulary = self.run.case, self.run.model.vocabulary
         texts = []
         for ids in filter(None, (case.ids, case.contrast)):
-            own = ids[case.has_bos and ids[0] == case.ids[0] :]
+            starts_with_bos = case.has_bos and ids[0] == case.ids[0]
+            own = ids[1:] if starts_with_bos else ids
             stretches = groupby(own, lambda token: token == BLANK)
             pieces = [
                 " ".join("<blank>" for _ in some) if blank else vocabulary.text(list(some))
@@ -118,11 +118,12 @@ class View:
         run, paths = top._paths.run, [row._item for row in top]
         found = PathVectors(run, paths)
         pushed = pushes(run, torch.cat([found.vectors, -found.vectors]), _TOKENS_PUSHED)
-        each = []
-        for n, row in enumerate(top):
-            weight = None if run.contrasted else float(found.weights[n])
-            story = story_of(run, row._item, row.value) if run.contrasted else None
-            each.append(Ribbon(weight, story, pushed[n], pushed[len(top) + n]))
+        ups, downs = pushed[: len(top)], pushed[len(top) :]
+        if run.contrasted:
+            stories = stories_of(run, [(row._item, row.value) for row in top])
+            each = list(map(Ribbon, repeat(None), stories, ups, downs))
+        else:
+            each = list(map(Ribbon, found.weights.tolist(), repeat(None), ups, downs))
         nodes = {node: None for path in paths for node in path if node.unit.layer >= 0}
         return Ribbons(top, each, self._through_nodes(list(nodes), PathSet(run)))
 
@@ -175,10 +176,10 @@ class View:
         paths = PathSet(opened(self.run, Detail(steps=layers)))
         found: dict[Unit, Tensor] = {}
         for branch, (values,) in through_each_step(paths):
-            found |= dict(zip(branch.units, values.T, strict=True))
+            found |= dict(zip(branch.units, values.cpu().T, strict=True))
         if self.run.case.view == "source":
             for shares in from_each_source(paths, ("mlp",)):
-                found[Unit("mlp", shares.layer)] = shares.values[0, :, 0]
+                found[Unit("mlp", shares.layer)] = shares.values[0, :, 0].cpu()
         return found
 
     def _through_nodes(self, nodes: list[Node], paths: PathSet) -> dict[Node, float]:
@@ -186,9 +187,10 @@ class View:
         by_unit = dict(self._through)
         if neurons := {node.unit for node in nodes if node.unit.kind == "neuron"}:
             for shares in through_each_neuron(paths):
+                values = shares.values[0].cpu()
                 for column, number in enumerate(shares.numbers.tolist()):
                     if (unit := Unit("neuron", shares.layer, number)) in neurons:
-                        by_unit[unit] = shares.values[0, :, column]
+                        by_unit[unit] = values[:, column]
         row_of = self.run.positions.index
         return {node: float(by_unit[node.unit][row_of(node.position)]) for node in nodes}
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 import pathsum
-from pathsum.cli import experiments, models, opening, pages, paths
+from pathsum.cli import circuits, models, pages, patching, paths, runs
 from pathsum.cli.spelling import with_flags
 from pathsum.errors import PathsumError
 from pathsum.text import visible
@@ -44,8 +44,9 @@ _CONTRAST_FLAGS = ("--contrast", "--blank", "--metric")
 _COMMANDS: tuple[Callable[..., None], ...] = (
     *paths.COMMANDS,
     *pages.COMMANDS,
-    *experiments.COMMANDS,
-    *opening.COMMANDS,
+    *circuits.COMMANDS,
+    *patching.COMMANDS,
+    *runs.COMMANDS,
     *models.COMMANDS,
 )
 for order, command in enumerate(_COMMANDS):
@@ -58,13 +59,7 @@ def run(arguments: Sequence[str] | None = None) -> int:
         app(arguments, exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except CycloptsError as error:
-        if isinstance(error, UnknownOptionError) and error.token.value in _CONTRAST_FLAGS:
-            return _fail(
-                f"This command takes no {error.token.value}. The commands that expand a contrast are "
-                "explain, graph, split, tree, path, sum, unit, view and run. For a change in "
-                "attention, give any but view --query or --key."
-            )
-        return _fail(f"{error} See pathsum --help.")
+        return _fail(_usage_message(error))
     except PathsumError as error:
         return _fail(with_flags(str(error)))
     except (MemoryError, RuntimeError) as error:
@@ -90,6 +85,21 @@ def main() -> NoReturn:
     status = run()
     gc.freeze()
     sys.exit(status)
+
+
+def _usage_message(error: CycloptsError) -> str:
+    command = "".join(error.command_chain or ())
+    if isinstance(error, UnknownOptionError):
+        flag = (error.token.keyword or error.token.value).partition("=")[0]
+        if flag == "--blank" and command in ("patch", "circuit", "neurons"):
+            return f"{command} takes no --blank. Give --contrast a prompt with a word changed."
+        if flag in _CONTRAST_FLAGS:
+            return (
+                f"{command} takes no {flag}. The commands that explain a contrast are explain, graph, "
+                "split, tree, path, sum, unit, view and run. For a change in attention, give explain "
+                "--query or --key."
+            )
+    return f"{error} See {f'pathsum {command}'.strip()} --help."
 
 
 def _fail(message: str) -> int:

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Annotated, Any
+from typing import Any
 
 from cyclopts import Group, Parameter
 
 import pathsum
+from pathsum.cli.arguments import Flag, Repeated
 from pathsum.errors import PathsumError
-
-Repeated = Annotated[tuple[str, ...], Parameter(show_default=False)]
 
 
 @Parameter(name="*", group=Group("Dictionaries", sort_key=2.5))
@@ -34,9 +33,11 @@ class DictionaryFlags:
     dictionary: Repeated = ()
     site: Repeated = ()
     labels: Repeated = ()
-    any_model: Annotated[bool, Parameter(show_default=False)] = False
+    any_model: Flag = False
 
     def __post_init__(self) -> None:
+        if self.any_model and not self.dictionary:
+            raise PathsumError("--any-model goes with --dictionary. Give one, or leave it out.")
         for flag, given in (("--site", self.site), ("--labels", self.labels)):
             if given and len(given) != len(self.dictionary):
                 raise PathsumError(

@@ -1,13 +1,12 @@
 """The command that draws the mechanism, for one prompt or a file of them."""
 
 from operator import methodcaller
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import Parameter
-
-from pathsum.cli.experiments import ROW_FLAGS, PromptOrFile, RowFlags, prompts_of
-from pathsum.cli.options import COMMON, EXPAND_FLAGS, Common, ExpandFlags, Flag, ModelName, Output
+from pathsum.cli.arguments import Flag, Integer, ModelName, Output, Repeated
+from pathsum.cli.common import COMMON, Common
+from pathsum.cli.many import ROW_FLAGS, PromptOrFile, RowFlags, check_not_read, file_of, is_file
+from pathsum.cli.options import EXPAND_FLAGS, ExpandFlags
 from pathsum.errors import PathsumError
 from pathsum.files import check_output
 
@@ -17,9 +16,9 @@ def graph(
     prompt: PromptOrFile,
     /,
     *,
-    top: int = 20,
-    neurons: int = 0,
-    groups: Annotated[tuple[str, ...], Parameter(show_default=False)] = (),
+    top: Integer = 20,
+    neurons: Integer = 0,
+    groups: Repeated = (),
     output: Output = None,
     pairs: Flag = False,
     flags: ExpandFlags = EXPAND_FLAGS,
@@ -42,25 +41,22 @@ def graph(
     pairs
         For a file: explain the difference between each prompt and the contrast in its row.
     """
-    asked = {"top": top, "neurons": neurons, "groups": _groups(groups)}
+    asked: dict[str, Any] = {"top": top, "neurons": neurons, "groups": _groups(groups)}
     if output:
         check_output(output, ".dot", ".json")
+        check_not_read(output, prompt, *flags.dictionaries.labels)
     if flags.answer is not None and (output or common.figure):
         raise PathsumError(
             "--answer gives a graph for each token, and --output and --figure take one. Put the "
             "answer's first tokens in the prompt, and give the next as --target."
         )
-    # Standard input can be read only once.
-    file = None if prompt == "-" or flags.ids else prompts_of(prompt, None, flags)[0]
     result: Any
-    if isinstance(file, Path):
-        if flags.answer or flags.query or flags.key or flags.source:
+    if is_file(prompt):
+        if flags.answer is not None or flags.query or flags.key:
             raise PathsumError("--answer, --query, --key and --from are for one prompt.")
-        loaded = common.load(model)
-        options: dict[str, Any] = asked | flags.options | rows.options
-        options |= {"pairs": pairs, "mlp": flags.mlp, "layer": flags.layer}
-        options["dictionary"] = flags.dictionaries.load(loaded)
-        result = loaded.graph(file, **options)
+        file, loaded = file_of(prompt, flags), common.load(model)
+        options = flags.path_options(loaded) | rows.options
+        result = loaded.graph(file, pairs=pairs, **asked, **options)
     elif pairs or rows != ROW_FLAGS:
         raise PathsumError("--pairs, --columns and --multi-token are for a file of prompts.")
     else:
@@ -71,12 +67,14 @@ def graph(
 
 
 def _groups(texts: tuple[str, ...]) -> dict[str, list[str]] | str | None:
-    if texts in ((), ("auto",)):
-        return texts[0] if texts else None
+    if not texts:
+        return None
+    if texts == ("auto",):
+        return "auto"
     groups: dict[str, list[str]] = {}
     for text in texts:
         name, equals, members = text.partition("=")
-        if not equals:
+        if not equals or not members.strip():
             raise PathsumError(
                 f'--groups is {text[:80]!r}, but it must be like "name movers=L9H9,L9H6", or else '
                 "auto with no other."

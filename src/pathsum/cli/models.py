@@ -1,16 +1,13 @@
 """Commands about a model, with no prompt."""
 
-from typing import Annotated, Literal
-
-from cyclopts import Parameter
+from typing import Literal
 
 import pathsum
-from pathsum.cli.options import COMMON, Common, Flag, ModelName
+from pathsum.cli.arguments import Flag, Integer, ModelName, Text
+from pathsum.cli.common import COMMON, Common
 
-Token = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
 
-
-def info(model: ModelName, /, *, length: int | None = None, common: Common = COMMON) -> None:
+def info(model: ModelName, /, *, length: Integer | None = None, common: Common = COMMON) -> None:
     """Describe a model and the memory that it needs, without downloading its weights.
 
     Parameters
@@ -29,14 +26,14 @@ def table(
     kind: Literal["bigram", "ov", "qk", "trigram"],
     /,
     *heads: str,
-    row: Token = None,
-    column: Token = None,
-    top: int = 20,
+    row: Text = None,
+    column: Text = None,
+    top: Integer = 20,
     smallest: Flag = False,
     own: Flag = False,
     embedding: Literal["plain", "effective"] | None = None,
     no_divisors: Flag = False,
-    distance: int | None = None,
+    distance: Integer | None = None,
     common: Common = COMMON,
 ) -> None:
     """Read a table from tokens to tokens off the weights, with no prompt.
@@ -89,7 +86,7 @@ def compose(
     /,
     *,
     kind: str | None = None,
-    top: int | None = None,
+    top: Integer | None = None,
     common: Common = COMMON,
 ) -> None:
     """Score how much each head's query, keys and values read of earlier heads, by the weights alone.
@@ -111,8 +108,8 @@ def heads(
     /,
     *,
     sort: str = "induction",
-    top: int | None = None,
-    seed: int = 0,
+    top: Integer | None = None,
+    seed: Integer = 0,
     common: Common = COMMON,
 ) -> None:
     """Score each head as an induction, previous-token, duplicate-token or copying head.

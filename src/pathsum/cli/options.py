@@ -1,99 +1,31 @@
-"""The arguments and options that commands share."""
+"""The options that say what is asked. Each class adds some to the one before."""
 
 import json
-import re
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
 import pathsum
+from pathsum.cli.arguments import (
+    Flag,
+    Integer,
+    Repeated,
+    Source,
+    Text,
+    Words,
+    place,
+    standard_input,
+)
 from pathsum.cli.dictionaries import DICTIONARY_FLAGS, DictionaryFlags
-from pathsum.cli.figures import figure_options
-from pathsum.cli.spelling import with_flags
-from pathsum.errors import PathsumError, need_extra
-from pathsum.files import FIGURES, check_output
+from pathsum.errors import PathsumError
 
-_MOST_INPUT_BYTES = 1 << 24
-
-ModelName = Annotated[
-    str, Parameter(help="A short name such as gpt2, a Hugging Face id, or a folder.")
-]
-PromptText = Annotated[
-    str, Parameter(help="The text, or - to read it from standard input.", allow_leading_hyphen=True)
-]
-Matching = Annotated[
-    str | None,
-    Parameter(
-        help='Count only the paths that match a pattern, such as "... > L9H9". See sum --help.'
-    ),
-]
-Words = Annotated[tuple[str, ...], Parameter(allow_leading_hyphen=True, show_default=False)]
-Output = Annotated[Path | None, Parameter(name=["--output", "-o"])]
-Flag = Annotated[bool, Parameter(show_default=False)]
+_EXPLAINED = Group("What is explained", sort_key=1)
+_OF_THE_PROMPT = Parameter(group=Group("How the prompt is read", sort_key=2))
 
 
-@Parameter(name="*", group=Group("Model and output", sort_key=3))
-@dataclass(frozen=True, kw_only=True)
-class Common:
-    """
-    Parameters
-    ----------
-    revision
-        A branch, tag or commit of the model on Hugging Face.
-    device
-        auto, cpu, cuda, cuda:N or mps.
-    dtype
-        float32 or float64. The printed error shows only that the paths add up. To see how many digits
-        are right, compare the two.
-    json
-        Print one JSON object, not tables.
-    figure
-        Also draw the result, in an .svg, .png or .pdf file.
-    figure_option
-        A setting for --figure, such as edges=15, top=30, kind=bars or caption=false. Repeat for more.
-    """
-
-    revision: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
-    device: str = "auto"
-    dtype: str = "float32"
-    json: Flag = False
-    figure: Path | None = None
-    figure_option: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
-
-    def __post_init__(self) -> None:
-        figure_options(self.figure, self.figure_option)
-        if self.figure:
-            check_output(self.figure, *FIGURES)
-            need_extra("matplotlib", "figures", "Drawing a figure")
-
-    @property
-    def only_revision(self) -> str | None:
-        if self.revision[1:]:
-            raise PathsumError("Only `run` takes several revisions. Give --revision once.")
-        return self.revision[0] if self.revision else None
-
-    def load(self, model: str) -> "pathsum.Model":
-        return pathsum.load(
-            model, revision=self.only_revision, device=self.device, dtype=self.dtype
-        )
-
-    def show(self, result: "pathsum.Result") -> None:
-        from pathsum.report import blocks_of, terminal
-        from pathsum.report.blocks import reworded
-
-        if self.figure:
-            result.save(self.figure, **figure_options(self.figure, self.figure_option))
-        if self.json:
-            print(json.dumps(result.to_dict()))
-        else:
-            terminal.show(reworded(blocks_of(result), with_flags))
-
-
-@Parameter(name="*", group=Group("The prompt", sort_key=1))
+@Parameter(name="*", group=_EXPLAINED)
 @dataclass(frozen=True, kw_only=True)
 class PromptFlags:
     """
@@ -117,12 +49,12 @@ class PromptFlags:
     """
 
     mlp: Literal["carry", "source", "step"] = "carry"
-    no_bos: Flag = False
-    chat: Flag = False
-    system: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
-    opening: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
-    template_option: Annotated[tuple[str, ...], Parameter(show_default=False)] = ()
-    ids: Flag = False
+    no_bos: Annotated[Flag, _OF_THE_PROMPT] = False
+    chat: Annotated[Flag, _OF_THE_PROMPT] = False
+    system: Annotated[Text, _OF_THE_PROMPT] = None
+    opening: Annotated[Text, _OF_THE_PROMPT] = None
+    template_option: Annotated[Repeated, _OF_THE_PROMPT] = ()
+    ids: Annotated[Flag, _OF_THE_PROMPT] = False
 
     @property
     def options(self) -> dict[str, Any]:
@@ -135,14 +67,14 @@ class PromptFlags:
     def prompt(self, text: str) -> str | list[int]:
         from pathsum.model.tokens import parse_ids
 
-        text = _standard_input() if text == "-" else text
+        text = standard_input() if text == "-" else text
         return parse_ids(text, "--ids was given") if self.ids else text
 
     def expand(self, model: "pathsum.Model", prompt: str) -> "pathsum.Expansion":
         return model.expand(self.prompt(prompt), mlp=self.mlp, **self.options)
 
 
-@Parameter(name="*", group=Group("What is explained", sort_key=2))
+@Parameter(name="*", group=_EXPLAINED)
 @dataclass(frozen=True, kw_only=True)
 class TargetFlags(PromptFlags):
     """
@@ -172,7 +104,7 @@ class TargetFlags(PromptFlags):
         return super().options | sides | {"at": place(self.at), "raw": self.raw}
 
 
-@Parameter(name="*", group=Group("What is explained", sort_key=2))
+@Parameter(name="*", group=_EXPLAINED)
 @dataclass(frozen=True, kw_only=True)
 class ContrastFlags(TargetFlags):
     """
@@ -190,7 +122,7 @@ class ContrastFlags(TargetFlags):
         divergence between the two whole predictions.
     """
 
-    contrast: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
+    contrast: Text = None
     blank: Words = ()
     metric: Literal["logit", "logprob", "prob", "kl"] = "logit"
 
@@ -201,14 +133,12 @@ class ContrastFlags(TargetFlags):
         return super().options | chosen
 
 
-@Parameter(name="*", group=Group("What is explained", sort_key=2))
+@Parameter(name="*", group=_EXPLAINED)
 @dataclass(frozen=True, kw_only=True)
-class ExpandFlags(ContrastFlags):
+class PathFlags(ContrastFlags):
     """
     Parameters
     ----------
-    answer
-        In place of --target: text of several tokens, each of which is explained in turn.
     query
         In place of --target: explain why this head looks where it does, by the paths into its query.
     key
@@ -219,62 +149,76 @@ class ExpandFlags(ContrastFlags):
         Read the target from the residual stream that enters this layer (the logit lens).
     """
 
-    answer: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None
     query: str | None = None
     key: str | None = None
-    source: Annotated[str | None, Parameter(name="--from")] = None
-    layer: int | None = None
+    source: Source = None
+    layer: Integer | None = None
     dictionaries: DictionaryFlags = DICTIONARY_FLAGS
 
+    def __post_init__(self) -> None:
+        # Such as from a shell variable that was never set. It must not pass for an option left out.
+        for flag, text in (("--query", self.query), ("--key", self.key), ("--from", self.source)):
+            if text == "":
+                wanted = "a position or a token" if flag == "--from" else "a head, such as L9H9"
+                raise PathsumError(f"{flag} is empty. Give it {wanted}, or leave it out.")
+
+    def path_options(self, model: "pathsum.Model") -> dict[str, Any]:
+        """For the library, with any dictionaries loaded."""
+        dictionaries = self.dictionaries.load(model)
+        return self.options | {"mlp": self.mlp, "layer": self.layer, "dictionary": dictionaries}
+
+
+@Parameter(name="*", group=_EXPLAINED)
+@dataclass(frozen=True, kw_only=True)
+class ExpandFlags(PathFlags):
+    """
+    Parameters
+    ----------
+    answer
+        In place of --target: text of several tokens, each of which is explained in turn.
+    """
+
+    answer: Text = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = {
+            "--target" if self.target else "--versus": bool(self.target or self.versus),
+            "--answer": self.answer is not None,
+            "--query": self.query is not None,
+            "--key": self.key is not None,
+        }
+        aims = [flag for flag, is_given in given.items() if is_given]
+        if len(aims) > 1:
+            raise PathsumError(f"{' and '.join(aims)} each say what is explained. Give only one.")
+        if self.source is not None and self.query is None and self.key is None:
+            raise PathsumError("--from is what a head looks at. Give the head as --query or --key.")
+        if self.answer is not None and self.at != "-1":
+            raise PathsumError("--answer follows the whole prompt, so leave out --at.")
+
     def ask(
-        self,
-        model: "pathsum.Model",
-        prompt: str,
-        ask: Callable[["pathsum.Expansion"], Any],
+        self, model: "pathsum.Model", prompt: str, ask: Callable[["pathsum.Expansion"], Any]
     ) -> "pathsum.Result":
         from pathsum.answers.pieces import Pieces
 
-        head = self.query or self.key
-        aims = [self.target or self.versus, self.answer is not None, self.query, self.key]
-        stray = (self.source and not head) or (self.answer and self.at != "-1")
-        if stray or sum(map(bool, aims)) > 1:
-            raise PathsumError(
-                "Give only one of --target (with --versus), --answer, --query and --key. --from goes "
-                "with the last two, and --at does not go with --answer."
-            )
-        options: dict[str, Any] = self.options | {"mlp": self.mlp, "layer": self.layer}
-        options["dictionary"] = self.dictionaries.load(model)
+        options = self.path_options(model)
         if self.answer is not None:
-            options = {k: v for k, v in options.items() if k not in ("target", "versus", "at")}
+            del options["target"], options["versus"], options["at"]
             each = model.expand_answer(self.prompt(prompt), self.answer, **options)
             return Pieces(list(map(ask, each)))
         paths = model.expand(self.prompt(prompt), **options)
-        if head:
-            paths = (paths.query if self.query else paths.key)(head, source=place(self.source))
+        if self.query:
+            return ask(paths.query(self.query, source=place(self.source)))
+        if self.key:
+            return ask(paths.key(self.key, source=place(self.source)))
         return ask(paths)
 
 
-COMMON, PROMPT_FLAGS, TARGET_FLAGS, EXPAND_FLAGS = (
-    Common(),
-    PromptFlags(),
-    TargetFlags(),
-    ExpandFlags(),
-)
+PROMPT_FLAGS = PromptFlags()
+TARGET_FLAGS = TargetFlags()
 CONTRAST_FLAGS = ContrastFlags()
-
-
-def place(text: str | None) -> Any:
-    """A position if the text is a number, and otherwise a token."""
-    return int(text) if text and re.fullmatch("-?[0-9]{1,9}", text) else text
-
-
-def check_patterns(*patterns: str | None) -> None:
-    """Report a slip in a pattern before any model is loaded."""
-    from pathsum.paths.parser import parse
-
-    for pattern in patterns:
-        if pattern is not None:
-            parse(pattern)
+PATH_FLAGS = PathFlags()
+EXPAND_FLAGS = ExpandFlags()
 
 
 def _template_option(text: str) -> tuple[str, Any]:
@@ -290,15 +234,3 @@ def _template_option(text: str) -> tuple[str, Any]:
         return name, json.loads(in_json)
     except (ValueError, RecursionError):
         return name, value
-
-
-def _standard_input() -> str:
-    data = sys.stdin.buffer.read(_MOST_INPUT_BYTES + 1)
-    if len(data) > _MOST_INPUT_BYTES:
-        raise PathsumError("Standard input holds over 16 MB, far more than any prompt. Shorten it.")
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise PathsumError("Standard input is not UTF-8 or UTF-16 text. Convert it.") from None
-    # The last line break belongs to the file, not to the prompt.
-    return text.replace("\r\n", "\n").removesuffix("\n")

@@ -3,16 +3,15 @@
 import sys
 from pathlib import Path
 
-from pathsum.cli.options import (
-    COMMON,
-    CONTRAST_FLAGS,
-    Common,
-    ContrastFlags,
+from pathsum.cli.arguments import (
     Flag,
+    Integer,
     ModelName,
     Output,
     PromptText,
 )
+from pathsum.cli.common import COMMON, Common
+from pathsum.cli.options import CONTRAST_FLAGS, ContrastFlags
 from pathsum.errors import PathsumError, check_count, need_extra
 from pathsum.files import check_output
 
@@ -26,8 +25,8 @@ def view(
     *,
     output: Output = None,
     serve: Flag = False,
-    port: int = 0,
-    top: int = 30,
+    port: Integer = 0,
+    top: Integer = 30,
     flags: ContrastFlags = CONTRAST_FLAGS,
     common: Common = COMMON,
 ) -> None:

@@ -5,21 +5,24 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from pathsum.cli.arguments import (
+    Integer,
+    Matching,
+    ModelName,
+    PromptText,
+    Source,
+    check_patterns,
+    place,
+)
+from pathsum.cli.common import COMMON, Common
 from pathsum.cli.graphs import graph
 from pathsum.cli.options import (
-    COMMON,
     EXPAND_FLAGS,
     PROMPT_FLAGS,
     TARGET_FLAGS,
-    Common,
     ExpandFlags,
-    Matching,
-    ModelName,
     PromptFlags,
-    PromptText,
     TargetFlags,
-    check_patterns,
-    place,
 )
 
 
@@ -28,7 +31,7 @@ def explain(
     prompt: PromptText,
     /,
     *,
-    top: int = 10,
+    top: Integer = 10,
     prove: Annotated[bool | None, Parameter(negative="--no-prove")] = None,
     matching: Matching = None,
     flags: ExpandFlags = EXPAND_FLAGS,
@@ -62,7 +65,7 @@ def split(
     /,
     *,
     by: str = "head",
-    top: int | None = None,
+    top: Integer | None = None,
     matching: Matching = None,
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
@@ -100,7 +103,7 @@ def tree(
     prompt: PromptText,
     /,
     *,
-    top: int = 20,
+    top: Integer = 20,
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
@@ -169,7 +172,7 @@ def unit(
     unit: str,
     /,
     *,
-    top: int = 8,
+    top: Integer = 8,
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
 ) -> None:
@@ -194,7 +197,7 @@ def swap(
     new: Annotated[str, Parameter(allow_leading_hyphen=True)],
     /,
     *,
-    top: int = 5,
+    top: Integer = 5,
     flags: TargetFlags = TARGET_FLAGS,
     common: Common = COMMON,
 ) -> None:
@@ -244,8 +247,8 @@ def attention(
     /,
     *,
     to: str | None = None,
-    source: Annotated[str | None, Parameter(name="--from")] = None,
-    top: int = 8,
+    source: Source = None,
+    top: Integer = 8,
     flags: PromptFlags = PROMPT_FLAGS,
     common: Common = COMMON,
 ) -> None:

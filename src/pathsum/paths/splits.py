@@ -172,15 +172,18 @@ def _sources(plan: Plan, *, by_position: bool) -> Shares:
             vectors = entering(plan, source, state, run.everywhere)
             values = 0 if vectors is None else (crossing.before[stream] * vectors).sum(-1)
             sums[label._replace(source=source.unit.merged)] += values
+    if not sums:
+        return
     visible = run.positions[: int(run.target.rows.max()) + 1]
-    for label, by_row in sums.items():
+    on_host = _values(torch.stack(list(sums.values())))
+    for label, by_row in zip(sums, on_host, strict=True):
         if by_position:
             starts = {j for case in run.cases for j in run.starts(label.source or INPUT, case)}
-            for position, shares in zip(visible, _values(by_row.T), strict=False):
+            for position, shares in zip(visible, by_row.T, strict=False):
                 if position in starts:
                     yield label._replace(position=position), shares
         else:
-            yield label, _values(by_row.sum(1))
+            yield label, by_row.sum(1)
 
 
 def _writers(plan: Plan) -> Shares:

@@ -59,7 +59,9 @@ def _one_prompt(result: AboutPrompt) -> Iterator[str]:
     between, bos = getattr(result, "_between", ""), result._words[0] == "BOS"
 
     def text(tokens: Sequence[str]) -> str:
-        return "BOS + " * bos + _clipped(between.join(tokens[bos:]))
+        if bos:
+            return f"BOS + {_clipped(between.join(tokens[1:]))}"
+        return _clipped(between.join(tokens))
 
     yield f"Prompt: {text(result.tokens)}"
     if not isinstance(result, AboutTarget):
@@ -68,7 +70,8 @@ def _one_prompt(result: AboutPrompt) -> Iterator[str]:
         yield f"Contrast: {text(result.contrast)}"
         if len(between.join(result.contrast)) > _LONGEST_PROMPT:  # The cut may have hidden them.
             changes = [f"{j}:{quote(result.contrast[j])}" for j in result._changed]
-            yield f"It differs at {' '.join(changes[:_CHANGES])}{' …' * (len(changes) > _CHANGES)}"
+            more = " …" if len(changes) > _CHANGES else ""
+            yield f"It differs at {' '.join(changes[:_CHANGES])}{more}"
     value = f"{result.total:+.3f}"
     if result.ends and result.metric != "kl":
         value = f"{result.ends[0]:+.3f} against {result.ends[1]:+.3f}, a difference of {value}"

@@ -22,8 +22,8 @@ from pathsum.answers.pieces import Pieces
 from pathsum.answers.result import Result, Row
 from pathsum.answers.swap import Swap
 from pathsum.answers.tables import Entries, OwnEntries, Trigrams
-from pathsum.datasets.means import CONFIDENCE
 from pathsum.report.graph_figure import DOWN, QUIET, UP
+from pathsum.report.runs import INTERVAL
 from pathsum.text import plural, quote, visible
 
 Axes = Any
@@ -32,7 +32,6 @@ Cell = tuple[int, int]
 MLP = -1
 
 _LABEL, _LABEL_LINES, _NAMED = 48, 4, 3
-_INTERVAL = f"{CONFIDENCE:.0%} interval"
 
 
 def bars(figure: Any, result: Result, top: int = 20) -> str:
@@ -49,7 +48,7 @@ def bars(figure: Any, result: Result, top: int = 20) -> str:
         for bar, value in zip(drawn, values, strict=True)
     }
     if spread := [(n, *row["interval"]) for n, row in enumerate(rows) if row.get("interval")]:
-        key[_INTERVAL] = axes.hlines(*zip(*spread, strict=True), color="black", linewidth=1.2)
+        key[INTERVAL] = axes.hlines(*zip(*spread, strict=True), color="black", linewidth=1.2)
     axes.set_yticks(range(len(rows)), labels)
     axes.invert_yaxis()
     axes.axvline(0, color="black", linewidth=0.8)
@@ -77,7 +76,8 @@ def heads(figure: Any, result: Result) -> str:
     figure.set_size_inches(2 + 0.3 * max(grid.shape[1], 10), 1.2 + 0.25 * max(layers, 6))
     axes = figure.add_subplot(xlabel="head", ylabel="layer")
     figure.colorbar(_heat(axes, grid), label=_measure(result))
-    axes.set_xticks(range(grid.shape[1]), [*map(str, range(numbers)), *["MLP"] * has_mlps])
+    columns = [str(number) for number in range(numbers)] + (["MLP"] if has_mlps else [])
+    axes.set_xticks(range(len(columns)), columns)
     axes.set_yticks(range(layers))
     if has_mlps:
         axes.axvline(numbers - 0.5, color="black", linewidth=0.8)
@@ -116,7 +116,7 @@ def _doubts(axes: Axes, cells: Mapping[Cell, Row]) -> str:
     intervals = {cell: row["interval"] for cell, row in cells.items() if row.get("interval")}
     doubtful = [cell for cell, (low, high) in intervals.items() if low < 0 < high]
     axes.scatter([x for _, x in doubtful], [y for y, _ in doubtful], 3, QUIET)
-    return f"A dot marks a mean whose {_INTERVAL} holds zero." if intervals else ""
+    return f"A dot marks a mean whose {INTERVAL} holds zero." if intervals else ""
 
 
 def _not_drawn(rows: Sequence[Row]) -> str:
@@ -173,8 +173,9 @@ def revisions(figure: Any, result: Revisions, top: int = 8) -> str:
     axes.set_xticks(range(len(tables)), list(map(visible, result.revisions)))
     axes.legend(frameon=False)
     some = f"The first {top:,} of {len(rows):,} rows. " if top < len(rows) else ""
-    bands = f"A band is a row's {_INTERVAL}, over the mean of all paths." * (result.prompts > 1)
-    return (some + bands).strip()
+    if result.prompts > 1:
+        return f"{some}A band is a row's {INTERVAL}, over the mean of all paths."
+    return some.strip()
 
 
 def _rows(result: Result) -> list[Row]:
@@ -187,7 +188,7 @@ def _measure(result: Result) -> str:
     """What a row's value is."""
     if isinstance(result, Heads):
         return "induction" if result.sort == "name" else result.sort
-    mean = "mean " * (getattr(result, "prompts", 1) > 1)
+    mean = "mean " if getattr(result, "prompts", 1) > 1 else ""
     if isinstance(result, Patches):
         return f"{mean}measured change in the target"
     measures = {

@@ -161,8 +161,7 @@ def _of_circuit(result: FoundCircuit, edges: Sequence[CircuitEdge]) -> Diagram:
 
 def _circuit_rows(result: FoundCircuit, boxes: Iterable[Box]) -> list[TokenRow]:
     """Positions count from the end if there are many prompts, whose tokens then differ."""
-    first, words = min(int(box.position) for box in boxes), list(map(quote, result.tokens))
     if result.prompts > 1:
+        first = min(int(box.position) for box in boxes)
         return [TokenRow(position, None) for position in range(first, 0)]
-    before = [TokenRow(position, None) for position in range(first, 0)]
-    return before + [TokenRow(position, word) for position, word in enumerate(words)]
+    return [TokenRow(position, quote(token)) for position, token in enumerate(result.tokens)]

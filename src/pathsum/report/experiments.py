@@ -6,10 +6,9 @@ from pathsum.answers.circuits import FoundCircuit, LocatedRow
 from pathsum.answers.experiments import AboutExperiment, Patches
 from pathsum.answers.neurons import FoundNeurons
 from pathsum.answers.result import largest_rows
-from pathsum.datasets.means import CONFIDENCE
 from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
 from pathsum.report.lines import HELD, blocks_of, labelled, notes_of, token_line
-from pathsum.report.runs import first_row, interval_text, skipped_lines, target_of
+from pathsum.report.runs import INTERVAL, first_row, interval_text, skipped_lines, target_of
 from pathsum.text import plural, quote
 
 _REPLACEMENTS = {
@@ -43,7 +42,7 @@ def _patches(result: Patches) -> Iterator[Block]:
         lines.append([row.name, direct, total + row.frozen, row.after, row.value])
     headers = ["site", "direct", "frozen", "measured", "measured change"]
     if result.prompts > 1:
-        headers.append(f"{CONFIDENCE:.0%} interval")
+        headers.append(INTERVAL)
         lines = [
             [*line, interval_text(row.interval)] for line, row in zip(lines, shown, strict=True)
         ]
@@ -141,7 +140,7 @@ def _neurons(result: FoundNeurons) -> Iterator[Block]:
         lines.append(
             [size["neurons"], *kept, Figure(size["kl"], ".3f"), Figure(size["lost"], "z.1%")]
         )
-    headers = ["neurons", "faithfulness", f"{CONFIDENCE:.0%} interval", "KL", "lost without them"]
+    headers = ["neurons", "faithfulness", INTERVAL, "KL", "lost without them"]
     yield Table(headers, lines, [[0, Figure(0, ".1%"), "", Figure(result.empty_kl, ".3f")]])
     yield heading("The top neurons: all paths through each, as a mean over the prompts (exact)")
     lines = [[row.value, row.name, _at(row)] for row in result.rows[:_CIRCUIT_SHOWN]]
@@ -174,13 +173,13 @@ def _faithfulness(result: FoundCircuit) -> Table:
     if held := result.held_out:
         figures = held["faithfulness"], held["interval"], held["kl"], held["empty_kl"]
         lines.insert(0, line(f"{held['prompts']:,} held out", *figures))
-    interval = [f"{CONFIDENCE:.0%} interval"] if many else []
+    interval = [INTERVAL] if many else []
     return Table(["prompts", "faithfulness", *interval, "KL", "KL with no edges"], lines)
 
 
 def _opening(result: AboutExperiment) -> Iterator[Block]:
     if result.prompts > 1:
-        yield from first_row(result.model, result.prompts, result.first, result.metric)
+        yield from first_row(result)
     else:
         yield token_line(result.tokens)
         yield Line(f"{result.model}. Target: {target_of(result.first, result.metric)}.")

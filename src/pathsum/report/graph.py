@@ -7,11 +7,8 @@ from pathsum.answers.flows import Place
 from pathsum.answers.graph import Graph, MeanGraph, PathGraph
 from pathsum.answers.nodes import TARGET, Attended, EdgeRow, NodeRow, Reads
 from pathsum.answers.result import largest_rows
-from pathsum.datasets.means import CONFIDENCE
-from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
+from pathsum.report.blocks import Block, Cell, Line, Table, heading, note
 from pathsum.report.lines import (
-    CONSTANT,
-    ERROR,
     blocks_of,
     closing,
     labelled,
@@ -20,13 +17,19 @@ from pathsum.report.lines import (
     opening,
     totals,
 )
-from pathsum.report.runs import exact_for_each, first_row, interval_text, skipped_lines
+from pathsum.report.runs import (
+    INTERVAL,
+    exact_for_each,
+    first_row,
+    interval_text,
+    mean_totals,
+    skipped_lines,
+)
 from pathsum.text import plural, quote
 
 _EDGES_SHOWN, _SENTENCES = 15, 3
 _PORTS = {"Q": "query", "K": "key", "V": "value"}
 _INSIDE, _OUTSIDE = "paths wholly within these nodes", "paths that leave them on the way"
-_INTERVAL = f"{CONFIDENCE:.0%} interval"
 
 
 @blocks_of.register
@@ -38,17 +41,12 @@ def _one_graph(result: PathGraph) -> Iterator[Block]:
 
 @blocks_of.register
 def _mean_graph(result: MeanGraph) -> Iterator[Block]:
-    yield from first_row(result.model, result.prompts, result.first, result.metric)
+    yield from first_row(result, result.contrast)
     footer: list[list[Cell]] = [
         [result.inside, _INSIDE, interval_text(result.inside_interval)],
         [result.rest, f"rest: {_OUTSIDE}"],
-        [result.constant, CONSTANT],
-        [result.total, "total (measured)", interval_text(result.interval)],
-        [Figure(result.error, ".0e"), f"{ERROR}: the largest among the prompts"],
+        *mean_totals(result, "the prompts"),
     ]
-    if result.contrast is not None:
-        yield Line(f"against the contrast {quote(result.contrast[:300])}")
-        footer[2:4] = [[result.total, "total: the difference (measured)", footer[3][2]]]
     yield from _body(result, footer)
     yield note(
         f"{exact_for_each(contrasted=result.contrast is not None)} The nodes were chosen on the same "
@@ -63,26 +61,27 @@ def _body(result: Graph, sums: list[list[Cell]]) -> Iterator[Block]:
     yield heading(
         "Nodes: all paths through each, and how much of that comes from, or goes to, nodes not listed"
     )
+    intervals = [INTERVAL] if many else []
+
+    def line(row: NodeRow | EdgeRow) -> list[Cell]:
+        return [row.value, row.name, interval_text(row.interval)] if many else [row.value, row.name]
+
     nodes: list[list[Cell]] = []
     for row in result:
-        others = [None if row.starts == row.value else row.other_in, row.other_out]
-        interval = [interval_text(row.interval)] * many
-        nodes.append([row.value, row.name, *interval, *others[: 1 if row.kind == TARGET else 2]])
-    yield labelled(
-        Table(["value", "node", *[_INTERVAL] * many, "from others", "to others"], nodes),
-        result.rows,
-    )
+        from_others = None if row._is_source else row.other_in
+        to_others = None if row.kind == TARGET else row.other_out
+        nodes.append([*line(row), from_others, to_others])
+    headers = ["value", "node", *intervals, "from others", "to others"]
+    yield labelled(Table(headers, nodes), result.rows)
     for row in (row for row in result if row.group):
         yield Line([f"{row.name}:", *(member.name for member in row.members)])
     yield heading("Edges: all paths that go straight from one node to the next")
     shown = result.edges[:_EDGES_SHOWN]
-    edges: list[list[Cell]] = [
-        [e.value, e.name, *[interval_text(e.interval)] * many] for e in shown
-    ]
-    edges += left_out(result.edges, shown, "smaller edges")
-    yield Table(["value", "edge", *[_INTERVAL] * many], edges)
+    edges = [*map(line, shown), *left_out(result.edges, shown, "smaller edges")]
+    yield Table(["value", "edge", *intervals], edges)
     yield heading(share_sentence(result))
-    yield Table(["value", "paths", *[_INTERVAL] * many], [], [line[: 2 + many] for line in sums])
+    headers = ["value", "paths", *intervals]
+    yield Table(headers, [], [cells[: len(headers)] for cells in sums])
     steps = [row for row in result if row.members and row._units[0].layer >= 0]
     if steps:
         yield heading("The largest nodes in words")
@@ -108,7 +107,7 @@ def node_pattern(row: NodeRow) -> str | None:
     if len(row.members) != 1:
         return None
     name = row.members[0].name
-    return f"{name} > ..." if row.starts and row.starts == row.value else f"... > {name} > ..."
+    return f"{name} > ..." if row._is_source else f"... > {name} > ..."
 
 
 def node_sentence(result: Graph, row: NodeRow) -> str:
@@ -146,10 +145,9 @@ def _what_it_reads(result: Graph, row: NodeRow) -> str:
         return f"The input at {at} is the token, its position and the biases."
     if row.kind == "routing":
         return f"At {at} the two runs share the work differently among the experts."
-    if row.starts == row.value:
-        return (
-            f"Paths start at {'the change in ' * bool(result.contrast)}what {name} writes at {at}."
-        )
+    if row._is_source:
+        what = "the change in what" if result.contrast else "what"
+        return f"Paths start at {what} {name} writes at {at}."
     return f"{name} works on the stream at {at}."
 
 

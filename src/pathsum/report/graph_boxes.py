@@ -67,11 +67,14 @@ class Node:
     def _port_heights(self) -> list[float]:
         """Each port's, and last the stub's."""
         heights = [sum(e.entry for e in edges) + 2 for edges in self.entering.values()]
-        return [*(max(height, TAB) for height in heights), self.stubs[0] and self.stubs[0] + 5]
+        return [
+            *(max(height, TAB) for height in heights),
+            self.stubs[0] + 5 if self.stubs[0] else 0,
+        ]
 
     def _exit_heights(self) -> list[float]:
         widths = [*(edge.width for edge in self.leaving), self.stubs[1]]
-        return [width and width + _OUT_GAP for width in widths]
+        return [width + _OUT_GAP if width else 0 for width in widths]
 
     def share_out(self) -> None:
         """Give each edge its height on the box, in the order of where it comes from or goes to."""

@@ -41,7 +41,9 @@ def columns_of(nodes: Sequence[Node]) -> list[list[Node]]:
 
 def _in_order(nodes: Sequence[Node]) -> Iterator[Node]:
     """By depth, but after their senders. Among groups that feed each other, the least edge runs back."""
-    waiting = sorted(nodes, key=lambda node: fmean(a + b / 3 for a, b in node.box.depths))
+    waiting = sorted(
+        nodes, key=lambda node: fmean(layer + part / 3 for layer, part in node.box.depths)
+    )
     unmet = {node: {e for edges in node.entering.values() for e in edges} for node in nodes}
     while waiting:
         # Only what begins before the earliest ends can come first.

@@ -10,7 +10,6 @@ from typing import Any
 
 from pathsum.answers.circuits import FoundCircuit
 from pathsum.answers.graph import Graph
-from pathsum.datasets.means import CONFIDENCE
 from pathsum.errors import check_count
 from pathsum.report.diagram import LAST, Diagram, TokenRow, diagram_of
 from pathsum.report.graph_boxes import STUB, TAB, THINNEST, Edge, Node
@@ -29,6 +28,7 @@ from pathsum.report.marks import (
     stub,
     text_width,
 )
+from pathsum.report.runs import INTERVAL
 from pathsum.report.tracks import lay_tracks
 from pathsum.text import visible
 
@@ -150,7 +150,8 @@ class _Picture:
                 text = str(first) if first == last else f"{first}\N{EN DASH}{last}"
                 if all(depth[1] == 1 for node in nodes for depth in node.box.depths):
                     text += " MLP"
-                text = text if named else f"layer{'s' * (first < last)} {text}"
+                if not named:
+                    text = f"layer {text}" if first == last else f"layers {text}"
                 yield label((left + right) / 2, y, text, _SMALL, "middle", "quiet")
                 named = True
 
@@ -188,9 +189,8 @@ def _numbers(rows: Sequence[TokenRow]) -> str:
     first, last = rows[0].position, rows[-1].position
     if len(rows) == 1:
         return fitted(visible(str(first)), _SMALL, _WORD_ROOM)
-    is_range = isinstance(first, int) and [row.position for row in rows] == [
-        first + n for n in range(len(rows))
-    ]
+    positions = [row.position for row in rows]
+    is_range = isinstance(first, int) and positions == list(range(first, first + len(rows)))
     return f"{first}..{last}" if is_range else "…"
 
 
@@ -237,7 +237,7 @@ class _Key:
             x = self._entry(STUB, "all other ways in or out")
             self.strokes.append(stub((x, self.y), STUB, unit * scale, "up"))
         if any(box.interval for box in diagram.boxes):
-            self._entry(0, f"± {CONFIDENCE:.0%} interval of the mean")
+            self._entry(0, f"± {INTERVAL} of the mean")
 
     def _entry(self, mark: float, words: str) -> float:
         """Write the words, and say where their mark goes."""

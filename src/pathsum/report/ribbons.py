@@ -64,7 +64,7 @@ def ribbon_layout(paths: Top, words: Sequence[str]) -> dict[str, Any]:
     rest_y = bottom + 10 + max(rest_width, _LINE) / 2
     ends = _ends([path.value for path in paths], scale, bottom)
     for index in sorted(range(len(paths)), key=lambda n: points[n][-1][1]):
-        end = ends[paths[index].value < 0]
+        end = ends[1] if paths[index].value < 0 else ends[0]
         points[index].append([right, end["y"] + end["height"] + widths[index] / 2])
         end["height"] += widths[index]
     sum_height = abs(paths.matched) * scale

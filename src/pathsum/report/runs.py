@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
+from pathsum.answers.experiments import AboutExperiment
+from pathsum.answers.graph import MeanGraph
 from pathsum.answers.means import First, Means, Revisions, Skip
 from pathsum.datasets.means import CONFIDENCE
 from pathsum.datasets.run_format import SPLIT, SUM, TOP
 from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
 from pathsum.report.lines import CONSTANT, ERROR, HELD, blocks_of, labelled, left_out, notes_of
 from pathsum.text import plural, quote
+
+INTERVAL = f"{CONFIDENCE:.0%} interval"
 
 _SHOWN, _SKIPS_SHOWN = 20, 10
 
@@ -18,22 +22,13 @@ def _means(result: Means) -> Iterator[Block]:
         yield Line(
             "This run has NOT finished. These means are of the prompts that are done so far."
         )
-    yield from first_row(result.model, result.prompts, result.first, result.metric)
-    footer: list[list[Cell]] = [
-        [result.constant, CONSTANT],
-        [result.total, "total (measured)", interval_text(result.interval)],
-        [Figure(result.error, ".0e"), f"{ERROR}: the largest among the prompts checked"],
-    ]
-    if result.ends and result.contrast is not None:
-        yield Line(f"against the contrast {quote(result.contrast[:300])}")
-        footer[:2] = [
-            [result.total, "total: the difference (measured)", interval_text(result.interval)]
-        ]
-        if result.metric != "kl":
-            yield Line(
-                f"On average the target is {result.ends[0]:+.3f} on the prompts and "
-                f"{result.ends[1]:+.3f} on the contrasts (measured)."
-            )
+    yield from first_row(result, result.contrast)
+    footer = mean_totals(result, "the prompts checked")
+    if result.ends and result.metric != "kl":
+        yield Line(
+            f"On average the target is {result.ends[0]:+.3f} on the prompts and "
+            f"{result.ends[1]:+.3f} on the contrasts (measured)."
+        )
     titles = {
         SPLIT: f"Mean split by {','.join(result.by)}",
         SUM: "Mean sums",
@@ -42,7 +37,7 @@ def _means(result: Means) -> Iterator[Block]:
     for question in dict.fromkeys(row.question for row in result) or [TOP]:
         rows = [row for row in result if row.question == question]
         shown = rows if question == SUM else rows[:_SHOWN]
-        headers = ["mean", "name", f"{CONFIDENCE:.0%} interval"]
+        headers = ["mean", "name", INTERVAL]
         lines: list[list[Cell]] = [
             [row.value, row.name, interval_text(row.interval)] for row in shown
         ]
@@ -81,9 +76,23 @@ def exact_for_each(*, contrasted: bool) -> str:
     return f"Each prompt's values are exact{how}. The intervals are estimates."
 
 
-def first_row(model: str, prompts: int, first: First, metric: str) -> Iterator[Block]:
-    yield Line(f"{model}, {plural(prompts, 'prompt')}. Line {first['line']} was read as:")
-    yield Line(f"{quote(first['prompt'][:300])}, with the target {target_of(first, metric)}")
+def first_row(
+    result: Means | MeanGraph | AboutExperiment, contrast: str | None = None
+) -> Iterator[Block]:
+    first, prompts = result.first, plural(result.prompts, "prompt")
+    yield Line(f"{result.model}, {prompts}. Line {first['line']} was read as:")
+    yield Line(f"{quote(first['prompt'][:300])}, with the target {target_of(first, result.metric)}")
+    if contrast is not None:
+        yield Line(f"against the contrast {quote(contrast[:300])}")
+
+
+def mean_totals(result: Means | MeanGraph, checked: str) -> list[list[Cell]]:
+    """The last lines of a table of means. `checked` says which prompts the error is of."""
+    interval = interval_text(result.interval)
+    error: list[Cell] = [Figure(result.error, ".0e"), f"{ERROR}: the largest among {checked}"]
+    if result.contrast is not None:
+        return [[result.total, "total: the difference (measured)", interval], error]
+    return [[result.constant, CONSTANT], [result.total, "total (measured)", interval], error]
 
 
 def target_of(first: First, metric: str) -> str:
