@@ -109,7 +109,6 @@ def test_each_side_adds_up_to_the_margin_that_transformers_has(tiny_model, name)
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("side", ["query", "key"])
 @pytest.mark.parametrize("name", ["gpt2-deep", "llama-biases", "shortformer"])
-@pytest.mark.slow
 def test_a_margin_is_a_target_like_any_other(tiny_model, name, side, view):
     head = "L2H1" if name == "gpt2-deep" else "L1H1"
     paths = tiny_model(name).expand(tiny.IDS, mlp=view)
@@ -220,7 +219,6 @@ def test_a_huge_key_bias_that_no_softmax_sees_costs_float32_no_digits(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "head"), [("gpt2", 9), ("pythia-70m", 2), ("smollm2-135m", 18)])
-@pytest.mark.slow
 def test_margins_match_transformers_on_real_models(real_model, name, head):
     from transformers import AutoModelForCausalLM
 

@@ -54,7 +54,6 @@ def test_an_edges_score_is_the_sum_of_the_paths_that_take_it(tiny_model, name):
 
 
 @pytest.mark.parametrize("name", tiny.SMALL)
-@pytest.mark.slow
 def test_scores_are_conserved_at_every_node_over_a_batch(tiny_model, name):
     circuit = tiny_model(name).circuit(pairs(5), **AIM, edges=EVERY_EDGE)
     entering, leaving = defaultdict(float), defaultdict(float)
@@ -116,7 +115,6 @@ def test_the_default_search_stops_early_and_says_so(tiny_model, monkeypatch):
     assert len(model.circuit(tiny.IDS, **AIM, contrast=OTHER, faithfulness=0.999).edges) > 8
 
 
-@pytest.mark.slow
 def test_refining_finds_a_nearer_circuit_of_the_same_size(tiny_model):
     def miss(circuit):
         return abs(1 - circuit.faithfulness) + circuit.kl / circuit.empty_kl

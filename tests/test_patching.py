@@ -228,7 +228,6 @@ def test_published_effect_of_zeroing_a_name_mover(gpt2):
     )
 
 
-@pytest.mark.slow
 def test_the_published_indirect_object_circuit_is_found(gpt2):
     rows = indirect_object.prompts(18)
     heads, classes, _ = indirect_object.published(gpt2.circuit(rows, edges=400, bos=False))

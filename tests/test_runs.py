@@ -194,7 +194,6 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
-@pytest.mark.slow
 def test_a_killed_run_resumes_on_a_cluster_that_then_loses_a_worker(shell, folder_of, tmp_path):
     from distributed import Client
 

@@ -216,7 +216,6 @@ def test_published_heads_of_gpt2(gpt2):
     assert gpt2.compose("L5H5")["L4H11 -> L5H5:K"].value == pytest.approx(0.0972, abs=1e-4)
 
 
-@pytest.mark.slow
 def test_published_copy_suppression(gpt2):
     """From McDougall et al. (2023)."""
     own = gpt2.table("ov", "L10H7", own=True)
@@ -254,7 +253,6 @@ def test_bad_tables_are_refused(tiny_model, arguments, options, message):
         tiny_model("gpt2").table(*arguments, **options)
 
 
-@pytest.mark.slow
 def test_the_example_trains_an_induction_circuit_that_pathsum_finds(tmp_path, capsys):
     example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train_induction.py"))
     torch.manual_seed(0)

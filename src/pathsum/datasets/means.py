@@ -51,8 +51,10 @@ class RowMeans:
         values = np.fromiter(map(itemgetter(2), rows), float)
         if len(self._places) > self._sums.shape[1]:
             self._sums = np.pad(self._sums, [(0, 0), (0, len(self._places))])
-        for sums, terms in zip(self._sums, (1.0, values, values * values), strict=True):
-            np.add.at(sums, places, terms)
+        counts, totals, squares = self._sums
+        np.add.at(counts, places, 1.0)
+        np.add.at(totals, places, values)
+        np.add.at(squares, places, values * values)
 
     def items(self) -> Iterator[tuple[tuple[str, str], Mean]]:
         """In the order in which they first came."""
