@@ -14,6 +14,7 @@ from contextlib import ExitStack
 import pandas
 import polars
 import pytest
+import torch
 from test_hub import hub  # noqa: F401
 
 import pathsum
@@ -251,3 +252,11 @@ def test_a_missing_extra_gives_its_install_command(tiny_model, tmp_path, monkeyp
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(PathsumError, match=r'pip install "\.\[parquet\]"'):
         tiny_model("gpt2").run(prompts(1), output=tmp_path / "out.parquet")
+
+
+def test_a_direction_and_a_token_in_one_file_are_each_read_in_their_own_way(tiny_model):
+    model, direction = tiny_model("gpt2"), torch.linspace(-1, 1, 12)
+    rows = [{"prompt": tiny.IDS}, {"prompt": tiny.CONTRAST, "target": 7}]
+    alone = model.expand(tiny.IDS, direction, layer=1), model.expand(tiny.CONTRAST, 7, layer=1)
+    mean = model.run(rows, target=direction, layer=1).total
+    assert mean == pytest.approx(sum(paths.total for paths in alone) / 2)

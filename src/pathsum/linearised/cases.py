@@ -163,11 +163,14 @@ def position_index(position: object, length: int) -> int:
 
 
 def batches(cases: Sequence[Case], rows: int) -> Iterator[Sequence[Case]]:
-    """Batches of about `rows` tokens. Each has one length and one position read: none is padded."""
+    """Batches of about `rows` tokens. None is padded.
+
+    Each has one length, one position read, and one kind of target: tokens or a direction.
+    """
     groups = defaultdict(list)
     for case in cases:
-        groups[len(case.ids), case.position].append(case)
-    for (length, _), alike in groups.items():
+        groups[len(case.ids), case.position, case.direction is None].append(case)
+    for (length, *_), alike in groups.items():
         size = max(1, rows // length)
         for start in range(0, len(alike), size):
             yield alike[start : start + size]
