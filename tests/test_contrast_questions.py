@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_patterns import summed
 
-from pathsum import PathsumError
+from pathsum import PathsumError, budget
 from pathsum.paths import bounds
 
 import tiny
@@ -243,3 +243,21 @@ def test_the_bounds_are_the_sum_of_squares_at_every_port(tiny_model, monkeypatch
     for kind, added, tolerance in ((bounds.Moments, 0, 1e-9), (bounds.Probes, anywhere, 0.15)):
         squares = kind(run, paths.automaton).squares(branch, g, wanted)[0, 0]
         torch.testing.assert_close(squares, expected + added, rtol=tolerance, atol=0)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt_oss"])
+@pytest.mark.parametrize("contrast", [None, tiny.CONTRAST])
+def test_a_run_with_no_room_to_keep_anything_gives_the_same(
+    tiny_model, monkeypatch, name, contrast
+):
+    def values():
+        paths = tiny_model(name).expand(tiny.IDS, 7, contrast=contrast)
+        results = paths.top(prove=False), paths.top(prove=True), paths.split("through,port")
+        return [{row.name: row.value for row in result} for result in results], paths._run
+
+    expected, _ = values()
+    monkeypatch.setattr(budget, "_ALWAYS_KEPT", 0)
+    monkeypatch.setattr(budget, "_ROOM_TO_KEEP", float("inf"))
+    found, run = values()
+    assert found == [pytest.approx(each, abs=1e-12) for each in expected]
+    assert run.trace.attention[0].pattern is not run.trace.attention[0].pattern

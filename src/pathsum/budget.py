@@ -14,6 +14,9 @@ from pathsum.text import byte_size
 _FLOPS_PER_THREAD = 5e10
 _FLOPS_PER_GPU = 5e12
 _DEFAULT_MINUTES = 5.0
+# What one layer keeps, every layer will, and the question itself needs room after that.
+_ROOM_TO_KEEP = 128
+_ALWAYS_KEPT = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,11 @@ def max_seconds() -> float:
     if not minutes > 0:
         raise PathsumError(f"PATHSUM_MAX_MINUTES is {setting!r}, but it must be a positive number.")
     return 60 * minutes
+
+
+def room_to_keep(layer_bytes: int, device: torch.device) -> bool:
+    """Whether a layer should keep something that it could also work out again on each use."""
+    return layer_bytes < _ALWAYS_KEPT or _ROOM_TO_KEEP * layer_bytes < free_memory(device)
 
 
 def free_memory(device: torch.device) -> int:

@@ -12,8 +12,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pathsum.model.linear import matmul
 from pathsum.model.maps import At, Map
+from pathsum.model.products import matmul
 
 
 @dataclass(frozen=True, eq=False)

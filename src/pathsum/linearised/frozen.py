@@ -5,6 +5,7 @@ a zero stream is a bias.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from jaxtyping import Float
 from torch import Tensor
@@ -93,7 +94,7 @@ class Frozen(Rules):
             return (trace.output[at] if offset is None else trace.output[at] - offset).unsqueeze(-2)
 
         branch = mlp_branch(layer, held, len(self.positions), self.trace.weights.width)
-        return Linearised(branch, (bias,), Measured(written, written))
+        return Linearised(branch, (replace(bias, bias_of=branch),), Measured(written, written))
 
     def _bias(self, offset: Callable[[At], Tensor | None]) -> Source:
         stream = self.trace.start.input

@@ -179,13 +179,13 @@ def freeze(model: Loaded, cases: Sequence[Case]) -> LinearRun:
 def contrast(model: Loaded, cases: Sequence[Case]) -> LinearRun:
     """Run such a batch beside its contrasts, in one pass, and take the secants between them."""
     both = [[case.ids for case in cases], [case.contrast or case.ids for case in cases]]
-    trace = _recorded(model, torch.stack(list(map(model.embed, both))))
     first = min([cases[0].position, *(position for case in cases for position in case.changed)])
+    trace = _recorded(model, torch.stack(list(map(model.embed, both))), shared=first)
     return _linear_run(model, cases, Contrast(trace, first))
 
 
-def _recorded(model: Loaded, embeddings: Float[Tensor, "*batch pos d"]) -> Trace:
-    trace = record(model.weights, embeddings)
+def _recorded(model: Loaded, embeddings: Float[Tensor, "*batch pos d"], shared: int = 0) -> Trace:
+    trace = record(model.weights, embeddings, shared)
     # The mean column stands for the unembedding. Its bias may be minus infinity, to rule a token out.
     parts, bias = [trace.end.output, model.weights.mean_unembed], model.weights.unembed.bias
     finite = trace.end.input.isfinite().all() and all(part.isfinite().all() for part in parts)

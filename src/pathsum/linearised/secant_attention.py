@@ -11,7 +11,7 @@ Rows before the first changed token are the same in both runs. They are attended
 among the j of u and k̄, but no change is read from them or written to them.
 """
 
-from functools import cached_property
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from torch import Tensor
 from pathsum.linearised.mixing import ByPattern, Inner, Mixing, Moments, Pulled
 from pathsum.linearised.secants import logarithmic_mean, mean, secant
 from pathsum.model.attention import AttentionTrace, raw_scores, softmax_inputs
-from pathsum.model.maps import At
+from pathsum.model.maps import At, Deferred
 
 
 class _Softmax(NamedTuple):
@@ -33,11 +33,6 @@ class _Softmax(NamedTuple):
     queries: Float[Tensor, "*prompt head dst r"]
     keys: Float[Tensor, "*prompt head src r"]
     values: Float[Tensor, "*prompt head src r"]
-
-    def at(self, at: At) -> "_Softmax":
-        *by_dst, keys, values = (tensor[at.prompts] for tensor in self)
-        pattern, slopes, centres, queries = (tensor[..., at.positions, :] for tensor in by_dst)
-        return _Softmax(pattern, slopes, centres, queries, keys, values)
 
     def moved_by(self, scores: Float[Tensor, "*batch head dst _"]) -> Tensor:
         """What a change in the scores of the last sources does to the heads' outputs."""
@@ -56,6 +51,8 @@ class _Softmax(NamedTuple):
 
 
 class _MeanPattern(ByPattern):
+    """The values' way, at the rows that the softmax was taken for."""
+
     def __init__(self, softmax: _Softmax) -> None:
         self._pattern = softmax.pattern
 
@@ -64,7 +61,7 @@ class _MeanPattern(ByPattern):
         return (self._pattern.shape[-1],)
 
     def pattern(self, at: At) -> Float[Tensor, "*prompt head dst src"]:
-        return self._pattern[at.prompts][..., at.positions, :]
+        return self._pattern
 
 
 class SecantAttention(Mixing):
@@ -72,6 +69,7 @@ class SecantAttention(Mixing):
 
     def __init__(self, trace: AttentionTrace, rows: slice) -> None:
         self.trace, self.rows = trace, rows
+        self._by_row = Deferred(partial(_secant_rows, trace, rows))
 
     @property
     def reaches(self) -> tuple[int, ...]:
@@ -79,24 +77,24 @@ class SecantAttention(Mixing):
         return 1, reach, reach
 
     def forward(self, x: Inner, prompts: int | slice) -> Inner:
-        softmax, (q, k, v) = self._softmax.at(At(prompts)), x.chunk(3, -2)
+        softmax, (q, k, v) = self._softmax(At(prompts)), x.chunk(3, -2)
         by_query = softmax.moved_by(torch.einsum("...ihr,...hjr->...hij", q, softmax.keys))
         by_key = softmax.moved_by(torch.einsum("...hir,...jhr->...hij", softmax.queries, k))
-        return torch.cat([by_query, by_key, self._values.forward(v, prompts)], -2)
+        return torch.cat([by_query, by_key, _MeanPattern(softmax).forward(v, prompts)], -2)
 
     def transpose(self, g: Inner, prompts: int | slice) -> Inner:
-        softmax, (q, k, v) = self._softmax.at(At(prompts)), g.chunk(3, -2)
+        softmax, (q, k, v) = self._softmax(At(prompts)), g.chunk(3, -2)
         queries = torch.einsum(
             "...hij,...hjr->...ihr", softmax.on_scores(q, slice(None)), softmax.keys
         )
         keys = torch.einsum(
             "...hij,...hir->...jhr", softmax.on_scores(k, self.rows), softmax.queries
         )
-        return torch.cat([queries, keys, self._values.transpose(v, prompts)], -2)
+        return torch.cat([queries, keys, _MeanPattern(softmax).transpose(v, prompts)], -2)
 
     def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
-        softmax, (q, k, v) = self._softmax.at(at), g.chunk(3, -2)
-        by_value = self._values.pull(v, at)
+        softmax, (q, k, v) = self._softmax(at), g.chunk(3, -2)
+        by_value = _MeanPattern(softmax).pull(v, at)
         on_queries = softmax.on_scores(q, slice(None)) @ softmax.keys
         rows = torch.arange(by_value.weights.shape[1], device=g.device)
         own_row = (rows[at.positions, None] == rows)[..., None].expand_as(by_value.weights)
@@ -105,7 +103,7 @@ class SecantAttention(Mixing):
         return Pulled(torch.cat(weights, -1), torch.cat(covectors, -2))
 
     def moments(self, moments: Moments, prompt: int) -> Moments:
-        softmax, (q, k, v) = self._softmax.at(At(prompt)), moments.chunk(3, -3)
+        softmax, (q, k, v) = self._softmax(At(prompt)), moments.chunk(3, -3)
         by_query, by_key = torch.empty_like(q), torch.empty_like(k)
         # One head at a time, as u has a vector for every pair of positions.
         for head, (_, slopes, centres, queries, keys, values) in enumerate(
@@ -116,25 +114,32 @@ class SecantAttention(Mixing):
             by_query[:, :, head] = from_query.mT @ q[:, :, head] @ from_query
             squares = torch.einsum("ia,sjab,ib->sij", queries, k[:, :, head], queries).clamp_(min=0)
             by_key[:, :, head] = (u[:, self.rows] * squares[..., None]).mT @ u[:, self.rows]
-        return torch.cat([by_query, by_key, self._values.moments(v, prompt)], -3)
+        return torch.cat([by_query, by_key, _MeanPattern(softmax).moments(v, prompt)], -3)
 
-    @cached_property
-    def _values(self) -> _MeanPattern:
-        return _MeanPattern(self._softmax)
+    def _softmax(self, at: At) -> _Softmax:
+        pattern, slopes, centres, queries = (x.transpose(-3, -2) for x in self._by_row[at])
+        keys, values = mean(self.trace.keys[:, at.prompts]), mean(self.trace.values[:, at.prompts])
+        return _Softmax(pattern, slopes, centres, queries, keys, values.transpose(-3, -2))
 
-    @cached_property
-    def _softmax(self) -> _Softmax:
-        trace, weights, rows = self.trace, self.trace.weights, self.rows
-        length, values = trace.keys.shape[-2], mean(trace.values).transpose(-3, -2)
-        scores = raw_scores(weights, trace.queries, trace.keys, rows)
-        scale = weights.scale * secant(weights.capped, scores) if weights.softcap else weights.scale
-        log_patterns = softmax_inputs(weights, scores, rows).log_softmax(-1)
-        # A sink takes its share of the weights, and has no value and no score that can change.
-        shares = logarithmic_mean(log_patterns)
-        centres = shares[..., :length] @ values / shares.sum(-1, keepdim=True)
-        slopes = shares[..., :length].mul_(scale)
-        pattern = mean(log_patterns[..., :length][..., rows].exp())
-        for head, given in weights.given:
-            pattern[:, head], slopes[:, head] = given[:length, :length][rows, rows], 0
-        queries = mean(trace.queries[..., rows, :])
-        return _Softmax(pattern, slopes, centres, queries, mean(trace.keys), values)
+
+def _secant_rows(
+    trace: AttentionTrace, rows: slice, at: At
+) -> tuple[Float[Tensor, "*prompt dst head _"], ...]:
+    """The pattern, slopes, centres and queries of a `_Softmax`, at some of the run's rows."""
+    weights, length = trace.weights, trace.keys.shape[-2]
+    queries, keys = trace.queries[:, at.prompts], trace.keys[:, at.prompts]
+    values = mean(trace.values[:, at.prompts]).transpose(-3, -2)
+    positions = torch.arange(length, device=keys.device)[rows][at.positions]
+    scores = raw_scores(weights, queries, keys, positions)
+    scale = weights.scale * secant(weights.capped, scores) if weights.softcap else weights.scale
+    log_patterns = softmax_inputs(weights, scores, positions).log_softmax(-1)
+    # A sink takes its share of the weights, and has no value and no score that can change.
+    shares = logarithmic_mean(log_patterns)
+    centres = shares[..., :length] @ values / shares.sum(-1, keepdim=True)
+    slopes = shares[..., :length].mul_(scale)
+    pattern = mean(log_patterns[..., :length][..., rows].exp())
+    for head, given in weights.given:
+        pattern[..., head, :, :] = given[:length, :length][positions][:, rows]
+        slopes[..., head, :, :] = 0
+    by_head = pattern, slopes, centres, mean(queries[..., positions, :])
+    return tuple(x.transpose(-3, -2) for x in by_head)

@@ -51,6 +51,7 @@ class Source:
     vectors: Callable[[At], Tensor | None]
     basis: Basis | None = None
     beside: str = ""  # "head" or "mlp", if it is part of what that sublayer adds
+    bias_of: Branch | None = None  # an MLP, if it is the offset of that branch's reader
 
     @classmethod
     def of(cls, unit: Unit, vectors: Float[Tensor, "prompt pos d"] | None) -> "Source":

@@ -48,6 +48,10 @@ class Target:
     def moment(self) -> Moment:
         return Moment(self.layer, self.phase)
 
+    def of_stream(self, stream: Float[Tensor, "prompt pos d"]) -> Float[Tensor, "prompt"]:
+        """What a stream adds to the target."""
+        return exact(stream[:, self.rows] * self.covectors).sum((1, 2))
+
     def of(self, prompts: slice) -> "Target":
         ends = None if self.ends is None else self.ends[:, prompts]
         return replace(

@@ -1,7 +1,7 @@
 """One layer of attention heads: its weights, and what a run leaves behind."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -9,7 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, clamp_gate
+from pathsum.budget import room_to_keep
+from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, Product, clamp_gate
 from pathsum.model.maps import At, Chain, Map, Scale
 from pathsum.model.rotary import QueryGrowth, Rotary
 
@@ -158,14 +159,20 @@ class AttentionTrace:
     values: Float[Tensor, "*#batch pos head r"]
     mixed: Float[Tensor, "*#batch pos head r"]
     out_norm: FrozenNorm
+    _kept: dict[str, Tensor] = field(default_factory=dict, init=False, repr=False)
 
-    @cached_property
+    @property
     def pattern(self) -> Float[Tensor, "*batch head pos pos"]:
-        """Worked out when it is first read, as many questions need only a row of it."""
-        return find_pattern(self.weights, self.queries, self.keys)
+        """Worked out when it is read, as many questions need only a row of it."""
+        pattern = self._kept.get("pattern")
+        if pattern is None:
+            pattern = find_pattern(self.weights, self.queries, self.keys)
+            if room_to_keep(pattern.nbytes, pattern.device):
+                self._kept["pattern"] = pattern
+        return pattern
 
     def pattern_rows(self, at: At) -> Float[Tensor, "*prompt head dst src"]:
-        if at.every_position or "pattern" in self.__dict__:
+        if at.every_position or "pattern" in self._kept:
             return self.pattern[at.prompts][..., at.positions, :]
         queries, keys = self.queries[at.prompts], self.keys[at.prompts]
         return find_pattern(self.weights, queries, keys, at.positions)
@@ -176,6 +183,7 @@ def attend(
     streams: Float[Tensor, "receiver *batch pos d"],
     rewrite: Rewrite,
     opened: bool,
+    product: Product,
     patterns: AttentionTrace | None = None,
     divisors: AttentionTrace | None = None,
     gates: AttentionTrace | None = None,
@@ -199,7 +207,7 @@ def attend(
         if apart:
             heads[port] = _project_apart(weights, port, by_port[port], *held)
         else:
-            heads[port], ports[port] = _project(weights, port, read, *held)
+            heads[port], ports[port] = _project(weights, port, read, *held, product)
     values = rewrite(heads["V"], "V")
     if patterns:
         queries, keys = patterns.queries, patterns.keys
@@ -213,7 +221,7 @@ def attend(
         )
         mixed = _mix(weights, queries, keys, by_head, rewrite if opened else None)
     mixed = rewrite(rewrite(mixed, ""), "O")
-    output = weights.output.affine(mixed.flatten(-2))
+    output = product(weights.output, mixed.flatten(-2))
     output, out_norm = weights.out_norm.apply(output, divisors.out_norm if divisors else None)
     trace = AttentionTrace(weights, streams[0], norm, ports, queries, keys, values, mixed, out_norm)
     return output, trace
@@ -235,12 +243,17 @@ def finish_port(
 
 
 def _project(
-    weights: Attention, port: str, read: Tensor, norm: FrozenNorm | None, clamp: Scale | None
+    weights: Attention,
+    port: str,
+    read: Tensor,
+    norm: FrozenNorm | None,
+    clamp: Scale | None,
+    product: Product = Linear.affine,
 ) -> tuple[Float[Tensor, "*batch pos head r"], PortTrace]:
     if port != "V" and weights.positions is not None:
         read = read + weights.positions[: read.shape[-2]]
     norm = norm or _growth(weights, port, read)
-    wide, trace = finish_port(weights, port, weights.ports[port][0].affine(read), norm, clamp)
+    wide, trace = finish_port(weights, port, product(weights.ports[port][0], read), norm, clamp)
     return weights.by_head(wide), trace
 
 

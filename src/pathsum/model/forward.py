@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pathsum.model.attention import AttentionTrace, Rewrite, attend
 from pathsum.model.experts import ExpertsTrace
-from pathsum.model.linear import FrozenNorm
+from pathsum.model.linear import FrozenNorm, Linear, Product
 from pathsum.model.maps import At
 from pathsum.model.mlp import Neurons, NeuronsTrace
 from pathsum.model.transformer import Mlp, Transformer
@@ -107,6 +107,9 @@ class Hooks:
         """Whether `write` may change this layer's keys, scores or pattern."""
         return False
 
+    def product(self, linear: Linear, x: Float[Tensor, "*batch pos m"]) -> Tensor:
+        return linear.affine(x)
+
     def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
         pass
 
@@ -136,14 +139,18 @@ def forward(
         x = _written(hooks, Sublayer("stream", layer), x)
         kept = (run.attention[layer] if run else None for run in (patterns, divisors, gates))
         rewrite = partial(hooks.write, here), hooks.looks_inside(here)
-        written, heads = attend(block.attention, hooks.read(here, x), *rewrite, *kept)
+        written, heads = attend(
+            block.attention, hooks.read(here, x), *rewrite, hooks.product, *kept
+        )
         hooks.ran(here, heads)
         after = x + _written(hooks, here, written, ADDED)
         if block.mlp:
             here, after = Sublayer("mlp", layer), _written(hooks, Sublayer(MIDDLE, layer), after)
             read = hooks.read(here, x if block.parallel else after)[0]
             kept_mlps = (run.mlps[layer] if run else None for run in (divisors, gates))
-            mlp = feed_forward(block.mlp, read, partial(hooks.write, here), *kept_mlps)
+            mlp = feed_forward(
+                block.mlp, read, partial(hooks.write, here), hooks.product, *kept_mlps
+            )
             mlp = replace(mlp, output=_written(hooks, here, mlp.output))
             hooks.ran(here, mlp)
             after = after + mlp.output
@@ -163,6 +170,7 @@ def feed_forward(
     weights: Mlp,
     x: Float[Tensor, "*rows d"],
     rewrite: Rewrite = lambda inner, _: inner,
+    product: Product = Linear.affine,
     divisors: MlpTrace | None = None,
     gates: MlpTrace | None = None,
 ) -> MlpTrace:
@@ -173,8 +181,9 @@ def feed_forward(
         if gates and isinstance(gates.neurons, NeuronsTrace):
             hidden, neurons = gates.neurons.gated.affine(read), gates.neurons
         else:
-            hidden, neurons = weights.neurons.activate(read)
-        output = weights.neurons.output.affine(rewrite(hidden.unsqueeze(-1), NEURONS).squeeze(-1))
+            hidden, neurons = weights.neurons.activate(read, product)
+        hidden = rewrite(hidden.unsqueeze(-1), NEURONS).squeeze(-1)
+        output = product(weights.neurons.output, hidden)
     elif gates:
         output, neurons = gates.neurons.held.affine(read), gates.neurons
     else:
@@ -197,10 +206,21 @@ def held_logits(
 
 
 class _Recorder(Hooks):
-    def __init__(self) -> None:
+    def __init__(self, shared: int) -> None:
+        self.shared = shared
         self.attention: list[AttentionTrace] = []
         self.mlps: dict[int, MlpTrace] = {}
         self.ends: list[EndTrace] = []
+
+    def product(self, linear: Linear, x: Float[Tensor, "*batch pos m"]) -> Tensor:
+        if not self.shared:
+            return linear.affine(x)
+        length, shared = x.shape[-2], self.shared
+        rows = linear.affine(torch.cat([x[0], x[1, :, shared:]], -2))
+        first, second = rows[:, :length], rows[:, length:]
+        both = first.new_empty(2, *first.shape)
+        both[0], both[1, :, :shared], both[1, :, shared:] = first, first[:, :shared], second
+        return both
 
     def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
         if isinstance(trace, AttentionTrace):
@@ -211,8 +231,14 @@ class _Recorder(Hooks):
             self.ends.append(trace)
 
 
-def record(weights: Transformer, embeddings: Float[Tensor, "*batch pos d"]) -> Trace:
-    """Run the model as it is, and keep everything."""
-    seen = _Recorder()
+def record(
+    weights: Transformer, embeddings: Float[Tensor, "*batch pos d"], shared: int = 0
+) -> Trace:
+    """Run the model as it is, and keep everything.
+
+    Two runs, as [2, prompt, pos, d], may have their first `shared` positions in common. Those are
+    then multiplied by the weights only once.
+    """
+    seen = _Recorder(shared)
     forward(weights, embeddings, seen)
     return Trace(weights, seen.ends[0], tuple(seen.attention), seen.mlps, seen.ends[1])

@@ -1,5 +1,6 @@
 """The two maps that everything else is built from: a matrix and a norm."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -7,45 +8,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.model.maps import EVERYWHERE, At, Map
-
-_WIDENED_AT_ONCE = 1 << 20
-_FEW_ROWS, _LARGE_WEIGHT = 128, 1 << 16
-
-
-def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "*batch n"]:
-    """x @ weight in the precision of x. A narrower weight is widened a piece at a time."""
-    if weight.dtype == x.dtype:
-        few = 0 < x.numel() <= _FEW_ROWS * len(weight) and weight.numel() >= _LARGE_WEIGHT
-        if few and x.is_cpu and torch.get_num_threads() > 1:
-            return _by_thread(x.reshape(-1, len(weight)), weight).view(*x.shape[:-1], -1)
-        return x @ weight
-    # Cut across the axis that is outermost in memory, so that each piece is contiguous.
-    if weight.stride(0) == 1:
-        pieces = weight.split(max(1, _WIDENED_AT_ONCE // weight.shape[0]), 1)
-        return torch.cat([matmul(x, piece.to(x.dtype)) for piece in pieces], -1)
-    step = max(1, _WIDENED_AT_ONCE // weight.shape[1])
-    total = x.new_zeros(*x.shape[:-1], weight.shape[1])
-    for part, piece in zip(x.split(step, -1), weight.split(step), strict=True):
-        total += matmul(part, piece.to(x.dtype))
-    return total
-
-
-def _by_thread(x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "rows n"]:
-    """Each thread takes one stretch of the weight's memory.
-
-    With few rows, the time goes on reading the weight, and the BLAS does not share that out well.
-    """
-    threads = torch.get_num_threads()
-    if weight.stride(0) != 1:
-        # Each thread leaves a partial sum, and together those must be small beside the weight.
-        if len(weight) % threads or 2 * threads * len(x) > len(weight):
-            return x @ weight
-        parts = x.unflatten(1, (threads, -1)).transpose(0, 1)
-        return torch.bmm(parts, weight.unflatten(0, (threads, -1))).sum(0)
-    even = weight.shape[1] - weight.shape[1] % threads
-    slabs = weight[:, :even].unflatten(1, (threads, even // threads)).transpose(0, 1)
-    parts = torch.bmm(x.expand(threads, -1, -1), slabs)
-    return torch.cat([*parts, x @ weight[:, even:]], 1)
+from pathsum.model.products import matmul as matmul
+from pathsum.model.products import sparse_matmul
 
 
 def clamp_gate(x: Float[Tensor, "*shape"], limit: float) -> Float[Tensor, "*shape"]:
@@ -72,6 +36,9 @@ class Linear(Map):
     ) -> Float[Tensor, "*rows m"]:
         return matmul(g, self.weight.T)
 
+    def sparse_transpose(self, g: Float[Tensor, "rows n"], at: At, block: int) -> Tensor:
+        return sparse_matmul(g, self.weight.T, block)
+
     def offset(self, at: At = EVERYWHERE) -> Float[Tensor, "n"] | None:
         return self.bias
 
@@ -91,6 +58,10 @@ class Linear(Map):
 
     def columns(self, which: slice) -> "Linear":
         return Linear(self.weight[:, which], None if self.bias is None else self.bias[which])
+
+
+# Applies a matrix and its bias to every row of a pass. It may know of rows that are the same.
+Product = Callable[[Linear, Tensor], Tensor]
 
 
 @dataclass(frozen=True, eq=False)

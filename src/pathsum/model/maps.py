@@ -19,6 +19,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pathsum.budget import room_to_keep
+
 
 class At(NamedTuple):
     """Which rows of a run some vectors stand at: an index into its axes prompt and pos.
@@ -55,6 +57,10 @@ class Map(ABC):
     @abstractmethod
     def transpose(self, g: Float[Tensor, "*rows n"], at: At = EVERYWHERE) -> Tensor: ...
 
+    def sparse_transpose(self, g: Float[Tensor, "rows n"], at: At, block: int) -> Tensor:
+        """The same, for rows that are likely to be zero outside one block of entries, such as a head."""
+        return self.transpose(g, at)
+
     def offset(self, at: At = EVERYWHERE) -> Tensor | None:
         """What the map's biases add. None stands for zeros."""
         return None
@@ -86,6 +92,11 @@ class Chain(Map):
     def transpose(self, g: Tensor, at: At = EVERYWHERE) -> Tensor:
         for each in reversed(self.maps):
             g = each.transpose(g, at)
+        return g
+
+    def sparse_transpose(self, g: Tensor, at: At, block: int) -> Tensor:
+        for each in reversed(self.maps):
+            g = each.sparse_transpose(g, at, block)
         return g
 
     def offset(self, at: At = EVERYWHERE) -> Tensor | None:
@@ -127,6 +138,11 @@ class Beside(Map):
         first, *others = (each.transpose(part, at) for each, part in parts)
         return sum(others, first)
 
+    def sparse_transpose(self, g: Tensor, at: At, block: int) -> Tensor:
+        parts = zip(self.maps, g.chunk(len(self.maps), -1), strict=True)
+        first, *others = (each.sparse_transpose(part, at, block) for each, part in parts)
+        return sum(others, first)
+
     def matrix(self, at: At, identity: Tensor) -> Tensor:
         return torch.cat([each.matrix(at, identity) for each in self.maps], -1)
 
@@ -145,7 +161,7 @@ class Scale(Map):
 class Deferred:
     """Tensors over the rows of a run, worked out when they are read: many questions need one row.
 
-    They are kept once every position has been asked for.
+    They are kept once every position has been asked for, if there is room.
     """
 
     def __init__(self, compute: Callable[[At], tuple[Tensor, ...]]) -> None:
@@ -153,8 +169,11 @@ class Deferred:
         self._whole: tuple[Tensor, ...] | None = None
 
     def __getitem__(self, at: At) -> tuple[Tensor, ...]:
-        if self._whole is None:
+        whole = self._whole
+        if whole is None:
             if not at.every_position:
                 return self._compute(at)
-            self._whole = self._compute(EVERYWHERE)
-        return tuple(tensor[at] for tensor in self._whole)
+            whole = self._compute(EVERYWHERE)
+            if room_to_keep(sum(tensor.nbytes for tensor in whole), whole[0].device):
+                self._whole = whole
+        return whole if at.every_row else tuple(tensor[at] for tensor in whole)

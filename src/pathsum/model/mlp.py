@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, clamp_gate
+from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, Product, clamp_gate
 from pathsum.model.maps import EVERYWHERE, At, Chain, Deferred, Map
 
 
@@ -87,10 +87,10 @@ class Neurons:
         return hidden
 
     def activate(
-        self, x: Float[Tensor, "*rows d"]
+        self, x: Float[Tensor, "*rows d"], product: Product = Linear.affine
     ) -> tuple[Float[Tensor, "*rows neuron"], "NeuronsTrace"]:
         """The activations, which are what the output matrix reads: after any inner norm."""
-        preactivations = tuple(linear.affine(x) for linear in self.inputs)
+        preactivations = tuple(product(linear, x) for linear in self.inputs)
         hidden, inner_norm = self.inner_norm.apply(self.activated(preactivations))
         return hidden, NeuronsTrace(self, preactivations, inner_norm)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 from jaxtyping import Float
@@ -32,12 +32,26 @@ class Rotary:
         back: bool = False,
     ) -> Float[Tensor, "*batch pos r"]:
         """Turn rows that stand at these positions of a prompt. `back` gives the transpose."""
-        cos, sin = (half.to(x.dtype).to(x.device)[positions] for half in self.table(length))
+        cos, sin = (half[positions] for half in self._table_for(x, length))
         pairs, axis = cos.shape[1], -1 if self.adjacent else -2
         sines = torch.stack([sin, -sin] if back else [-sin, sin], axis)
         paired, still = x[..., : 2 * pairs].unflatten(-1, sines.shape[1:]), x[..., 2 * pairs :]
         turned = (paired * cos.unsqueeze(axis)).addcmul_(paired.flip(axis), sines).flatten(-2)
         return torch.cat([turned, still], -1) if still.shape[-1] else turned
+
+    def _table_for(self, x: Tensor, length: int) -> Table:
+        """In the precision of x and on its device, where copying it each time would hold a GPU up."""
+        key = length, x.dtype, x.device
+        table = self._latest.get(key)
+        if table is None:
+            cos, sin = (half.to(x.dtype).to(x.device) for half in self.table(length))
+            self._latest.clear()
+            table = self._latest[key] = cos, sin
+        return table
+
+    @cached_property
+    def _latest(self) -> dict[object, Table]:
+        return {}
 
 
 @dataclass(frozen=True)

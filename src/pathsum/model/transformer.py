@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pathsum.budget import room_to_keep
 from pathsum.errors import PathsumError
 from pathsum.model.attention import Attention
 from pathsum.model.experts import Experts
@@ -98,15 +99,16 @@ class Transformer:
         return torch.stack(sums).sum(0) / self.unembed.weight.shape[1]
 
     def run_bytes(self, length: int) -> int:
-        """About how much memory a run holds: its patterns, its gates and a few streams a layer."""
-        numbers = sum(
-            block.attention.heads * length * length
-            + 4 * block.attention.query.weight.shape[1] * length
-            + 4 * self.width * length
-            + (2 * block.mlp.neurons.size // self.width * length if block.mlp else 0)
-            for block in self.blocks
-        )
-        return numbers * self.dtype.itemsize
+        """About how much memory a run holds. It keeps its patterns and gates if there is room."""
+        total, row_bytes = 0, length * self.dtype.itemsize
+        for block in self.blocks:
+            attention = block.attention
+            neurons = block.mlp.neurons.size // self.width if block.mlp else 0
+            total += row_bytes * (4 * attention.query.weight.shape[1] + 4 * self.width + neurons)
+            kept = row_bytes * (attention.heads * length + neurons)
+            if room_to_keep(kept, self.device):
+                total += kept
+        return total
 
     def embed_tokens(
         self, ids: Sequence[int] | Sequence[Sequence[int]]

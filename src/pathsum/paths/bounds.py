@@ -18,10 +18,10 @@ from torch import Tensor
 from pathsum.budget import Cost
 from pathsum.linearised.branches import Branch
 from pathsum.linearised.run import LinearRun
-from pathsum.linearised.stages import Source, Walk
+from pathsum.linearised.stages import Source, Stage, Walk
 from pathsum.model.maps import At
 from pathsum.paths.automaton import Automaton
-from pathsum.paths.tails import Inputs
+from pathsum.paths.tails import Inputs, Level
 from pathsum.progress import track
 
 PROBES = 3
@@ -41,16 +41,31 @@ class Bounds(Walk[None]):
         self.run, self.automaton, self.at = run, automaton, run.at()
         self.starts = run.index([automaton.starts_of(unit)[0] for unit in automaton.gathered])
         self.starts = self.starts.view(len(automaton.gathered), run.length)
-        self.inputs = self._inputs()
+        # The inputs cost a pass, so they are carried only at the rows where a matching path can start.
+        self.input_rows = (self.starts < automaton.states).any(0).nonzero()[:, 0]
+        some_rows = self.input_rows if len(self.input_rows) < run.length else None
+        self.inputs = Inputs(run, automaton.gathered, some_rows).seen
         # What each step reads. It is missing where no beginning has arrived yet.
         self.seen: dict[Branch, Tensor] = {}
         self.stream: Tensor | None = None
         if run.steps:
             last = max(n for n, stage in enumerate(run.stages) if stage.steps)
-            self.walk(track(run.stages[:last], "Bounding paths"))
+            for stage in track(run.stages[:last], "Bounding paths"):
+                self._cross(stage)
             for branch in run.stages[last].steps:
                 self.read(branch)
         self.stream = None
+
+    def inputs_everywhere(self, branch: Branch | None) -> Float[Tensor, "source pos unit r"]:
+        some = self.inputs[branch]
+        if len(self.input_rows) == self.run.length:
+            return some
+        zeros = self.run.zeros(len(some), self.run.length, *some.shape[2:])
+        return zeros.index_copy_(1, self.input_rows, some)
+
+    def remaining(self, level: Level) -> Float[Tensor, "tail state"] | None:
+        """A bound on g' C g in the stream after a stage, if one is known there."""
+        return None
 
     def read(self, branch: Branch) -> None:
         if self.stream is not None:
@@ -90,16 +105,8 @@ class Bounds(Walk[None]):
     @abstractmethod
     def _enter(self, source: Source, states: Int[Tensor, "pos"], stream: Tensor) -> None: ...
 
-    def _inputs(self) -> dict[Branch | None, Tensor]:
-        """They cost a pass, so they are carried only at the rows where a matching path can start."""
-        run, sources = self.run, self.automaton.gathered
-        rows = (self.starts < self.automaton.states).any(0).nonzero()[:, 0]
-        if len(rows) == run.length:
-            return Inputs(run, sources).seen
-        return {
-            branch: run.zeros(len(sources), run.length, *some.shape[2:]).index_copy_(1, rows, some)
-            for branch, some in Inputs(run, sources, rows).seen.items()
-        }
+    def _cross(self, stage: Stage) -> None:
+        self.walk([stage])
 
     def _begun(self) -> Tensor:
         if self.stream is None:
@@ -122,13 +129,16 @@ class Probes(Bounds):
 
     def __init__(self, run: LinearRun, automaton: Automaton) -> None:
         self._random = torch.Generator("cpu").manual_seed(0)
+        self._after: dict[Stage, Tensor] = {}
+        self._lengths: dict[Branch, Float[Tensor, "state pos unit"]] = {}
         super().__init__(run, automaton)
 
     @staticmethod
     def cost(run: LinearRun, automaton: Automaton) -> Cost:
         rows = (PROBES * automaton.states + len(automaton.gathered)) * run.length
         read = sum(len(branch.units) * branch.width for branch in run.steps)
-        memory = rows * (read + 16 * run.width) * run.model.weights.dtype.itemsize
+        wires = sum(stage.wire is not None for stage in run.stages)
+        memory = rows * (read + (16 + wires) * run.width) * run.model.weights.dtype.itemsize
         return Cost(rows * run.row_flops, memory, run.device)
 
     def squares(
@@ -138,20 +148,37 @@ class Probes(Bounds):
         squares = torch.einsum("nhr,spjhr->nspjh", g, probes).square_().mean(2)
         # Beginnings may cancel along g by chance, but seldom in every direction. So what a random
         # direction of g's length would find is added.
-        squares += g.square().mean(-1)[:, None, None] * probes.square().sum(-1).mean(1)
-        return squares * WIDENING**2
+        squares += g.square().mean(-1)[:, None, None] * self._lengths[branch]
+        return squares.mul_(WIDENING**2)
+
+    def remaining(self, level: Level) -> Float[Tensor, "tail state"] | None:
+        if level.stage not in self._after:
+            return None
+        probes, g = self._after[level.stage][:, :, level.at.positions], level.covectors
+        along = (probes * g).sum(-1).square_()
+        any_direction = g.square().mean(-1) * probes.square().sum(-1)
+        return (along + any_direction).mean(1).T * WIDENING**2
+
+    def _cross(self, stage: Stage) -> None:
+        super()._cross(stage)
+        # A wire is most of what it costs to carry a tail, so that is where one may be dropped.
+        if stage.wire and self.stream is not None:
+            self._after[stage] = self.stream.clone()
 
     def _zeros(self) -> Tensor:
         return self.run.zeros(self.automaton.states, PROBES, self.run.length, self.run.width)
 
     def _read(self, branch: Branch, stream: Tensor) -> Tensor:
-        return branch.read(stream, self.at)
+        probes = branch.read(stream, self.at)
+        self._lengths[branch] = probes.square().sum(-1).mean(1)
+        return probes
 
     def _carry(self, wire: Branch, stream: Tensor) -> None:
         stream += wire.write(wire.read(stream, self.at), self.at)
 
     def _step(self, branch: Branch, onward: Int[Tensor, "state pos unit"], stream: Tensor) -> None:
-        first = self.inputs[branch][:, None] * self._signs(len(self.starts), PROBES, 1, 1, 1)
+        signs = self._signs(len(self.starts), PROBES, 1, 1, 1)
+        first = self.inputs_everywhere(branch)[:, None] * signs
         arriving = self._route(first, self.starts[:, None])
         if branch in self.seen:
             arriving += self.seen[branch]
@@ -194,10 +221,11 @@ class Moments(Bounds):
     ) -> Float[Tensor, "tail state src unit"]:
         moments = self.seen[branch]
         squares = self.run.zeros(len(g), *moments.shape[:3])
-        for row in wanted.any(0).nonzero()[:, 0].tolist():
-            tails = wanted[:, row]
-            some = g[tails].transpose(0, 1)
-            squares[tails, :, row] = (some @ moments[:, row] * some).sum(-1).permute(2, 0, 1)
+        by_row = wanted.T.nonzero()[:, 1].split(wanted.sum(0).tolist())
+        for row, tails in enumerate(by_row):
+            if len(tails):
+                some = g[tails].transpose(0, 1)
+                squares[tails, :, row] = (some @ moments[:, row] * some).sum(-1).permute(2, 0, 1)
         traces = moments.diagonal(dim1=-2, dim2=-1).sum(-1)
         rounding = _ROUNDINGS * torch.finfo(g.dtype).eps * g.square().sum(-1)
         return squares.clamp_(min=0) + rounding[:, None, None] * traces
@@ -224,7 +252,7 @@ class Moments(Bounds):
             stream[:, row] = _symmetric(matrix, stream[:, row] @ matrix)
 
     def _step(self, branch: Branch, onward: Int[Tensor, "state pos unit"], stream: Tensor) -> None:
-        first = self.inputs[branch]
+        first = self.inputs_everywhere(branch)
         arriving = self._route(first[..., None] * first[..., None, :], self.starts)
         if branch in self.seen:
             arriving += self.seen[branch]

@@ -9,8 +9,8 @@ from pathsum.linearised.stages import Stage
 from pathsum.model.forward import ADDED, NEURONS, UNNORMED
 from pathsum.model.spots import Spot
 from pathsum.paths.flow import flow
-from pathsum.paths.plan import Plan
 from pathsum.paths.sets import PathSet
+from pathsum.paths.through import backward_plan
 
 # The parts of heads, and then those of an MLP.
 _IN_ORDER = ("Q", "K", "V", "A", "O", ADDED, NEURONS, UNNORMED, "")
@@ -21,7 +21,7 @@ class Covectors:
 
     def __init__(self, paths: PathSet) -> None:
         self.run = paths.all.run
-        plan = Plan(self.run, paths.all.automaton, backward=True)
+        plan = backward_plan(paths.all)
         self.after: dict[Stage, Float[Tensor, "prompt pos d"]]
         self.after = {crossing.leg.stage: crossing.before.sum(0) for crossing in flow(plan)}
 

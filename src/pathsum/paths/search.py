@@ -12,7 +12,7 @@ from itertools import count
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn import functional
 
@@ -85,7 +85,7 @@ class _Search:
     def __init__(self, run: LinearRun, bounds: Bounds, k: int) -> None:
         self.run, self.bounds, self.automaton, self.k = run, bounds, bounds.automaton, k
         self.best: list[tuple[float, int, float, Unit, Tail]] = []
-        self.frontier: list[tuple[float, int, Tail, Tensor]] = []
+        self.frontier: list[tuple[float, int, _Longer, int]] = []
         self.opened = 0
         self.order = count()
 
@@ -103,23 +103,31 @@ class _Search:
         most = max(1, min(_LARGEST_ROUND, _MOST_EXTENSIONS // (widest * self.run.length)))
         size = min(_FIRST_ROUND, most)
         while len(self.frontier) < _MOST_OPEN_TAILS and self._seconds() < max_seconds():
-            chosen: list[tuple[float, int, Tail, Tensor]] = []
+            chosen: list[tuple[Tail, Tensor]] = []
             while self.frontier and -self.frontier[0][0] > self.threshold and len(chosen) < size:
-                chosen.append(heapq.heappop(self.frontier))
+                _, _, longer, index = heapq.heappop(self.frontier)
+                chosen.append((longer.tail(index), longer.states[index]))
             if not chosen:
                 return
-            yield [entry[2] for entry in chosen], torch.stack([entry[3] for entry in chosen])
+            yield [tail for tail, _ in chosen], torch.stack([states for _, states in chosen])
             size = min(2 * size, most)
 
     def open(self, tails: list[Tail], states: Bool[Tensor, "tail state"]) -> None:
         self.opened += len(tails)
         states = functional.pad(states, (0, 1))  # the dead state
         extensions = []
-        for level in descend(self.run, tails):
-            here = [tails[index] for index in level.tails]
-            self._source_paths(level, here, states[level.tails])
+
+        def hopeful(level: Level) -> Tensor | None:
+            """What the stages above could add has been counted, and the rest may be too small."""
+            if (squares := self.bounds.remaining(level)) is None:
+                return None
+            return (squares * states[level.tails, :-1]).sum(1) > self.threshold**2
+
+        for level in descend(self.run, tails, hopeful):
+            here, own_states = [tails[index] for index in level.tails], states[level.tails]
+            self._source_paths(level, here, own_states)
             for branch in level.stage.steps:
-                extension = _Extension(self.automaton, branch, level, here, states[level.tails])
+                extension = _Extension(self.automaton, branch, level, here, own_states)
                 self._input_paths(extension)
                 extensions.append(extension)
         # Bounds come last, when the threshold has risen as far as this round can take it.
@@ -159,7 +167,8 @@ class _Search:
 
     def _direct_paths(self, tails: list[Tail], accepting: Bool[Tensor, "state"]) -> None:
         rows = self.run.target.rows
-        values = (self.bounds.inputs[None][:, rows, 0] * self.run.target.covectors).sum(-1)
+        inputs = self.bounds.inputs_everywhere(None)[:, rows, 0]
+        values = (inputs * self.run.target.covectors).sum(-1)
         values = values * functional.pad(accepting, (0, 1))[self.bounds.starts[:, rows]]
         for part, row in zip(self.automaton.gathered, values.tolist(), strict=True):
             for tail, value in zip(tails, row, strict=True):
@@ -183,28 +192,45 @@ class _Search:
         return hopeful[values[*hopeful.T].abs().topk(min(self.k, len(hopeful))).indices]
 
     def _input_paths(self, extension: "_Extension") -> None:
-        starts, read = self.bounds.starts, self.bounds.inputs[extension.branch]
+        rows, read = self.bounds.input_rows, self.bounds.inputs[extension.branch]
         values = torch.einsum("nhr,pjhr->npjh", extension.covectors, read)
-        values = values * extension.weights[:, None] * extension.states[:, starts]
-        rows, parts, sources, units = self._hopeful(values).T
-        picked = values[rows, parts, sources, units].tolist()
-        longer = extension.tails(rows, sources, units)
-        for value, part, tail in zip(picked, parts.tolist(), longer, strict=True):
-            self._offer(value, self.automaton.gathered[part], tail)
+        values *= (
+            extension.weights[:, None, rows] * extension.states[:, self.bounds.starts[:, rows]]
+        )
+        tails, parts, sources, units = self._hopeful(values).T
+        if not len(tails):
+            return
+        picked = values[tails, parts, sources, units].tolist()
+        longer = extension.pick(tails, rows[sources], units)
+        for index, (value, part) in enumerate(zip(picked, parts.tolist(), strict=True)):
+            if abs(value) > self.threshold:
+                self._offer(value, self.automaton.gathered[part], longer.tail(index))
 
     def _longer_tails(self, extension: "_Extension") -> None:
         weights, states = extension.weights, extension.states[:, :-1]
-        squares = self.bounds.squares(extension.branch, extension.covectors, (weights != 0).any(-1))
-        limits = (squares * states[:, :, None]).sum(1).sqrt_() * weights.abs()
-        rows, sources, units = (limits > self.threshold).nonzero().T
-        entries = zip(
-            limits[rows, sources, units].tolist(),
-            extension.tails(rows, sources, units),
-            states[rows, :, units],
-            strict=True,
-        )
-        for limit, tail, live in entries:
-            heapq.heappush(self.frontier, (-limit, next(self.order), tail, live))
+        squares = self.bounds.squares(extension.branch, extension.covectors, weights.any(-1))
+        limits = squares.mul_(states[:, :, None]).sum(1).sqrt_().mul_(weights).abs_()
+        tails, sources, units = (limits > self.threshold).nonzero().T
+        if len(tails):
+            longer = extension.pick(tails, sources, units)
+            for index, limit in enumerate(limits[tails, sources, units].tolist()):
+                heapq.heappush(self.frontier, (-limit, next(self.order), longer, index))
+
+
+@dataclass(frozen=True, eq=False)
+class _Longer:
+    """Tails that are one step longer than some others. Most are never opened, and so never built."""
+
+    run: LinearRun
+    branch: Branch
+    shorter: list[Tail]
+    picks: list[list[int]]  # for each: its shorter tail, the row that it reads, and its unit
+    covectors: Float[Tensor, "pick r"]
+    states: Bool[Tensor, "pick state"]
+
+    def tail(self, index: int) -> Tail:
+        shorter, row, unit = self.picks[index]
+        return self.shorter[shorter].longer(self.run, self.branch, unit, row, self.covectors[index])
 
 
 class _Extension:
@@ -224,10 +250,10 @@ class _Extension:
         before = states.gather(1, onward.flatten(1)).view(onward.shape)
         self.states: Bool[Tensor, "tail state unit"] = functional.pad(before, (0, 0, 0, 1))
 
-    def tails(self, rows: Tensor, sources: Tensor, units: Tensor) -> list[Tail]:
-        covectors = self.covectors[rows, units] * self.weights[rows, sources, units, None]
-        chosen = zip(rows.tolist(), sources.tolist(), units.tolist(), covectors, strict=True)
-        return [
-            self._shorter[row].longer(self._run, self.branch, unit, source, covector)
-            for row, source, unit, covector in chosen
-        ]
+    def pick(self, tails: Tensor, sources: Tensor, units: Tensor) -> _Longer:
+        covectors = self.covectors[tails, units] * self.weights[tails, sources, units, None]
+        picks, states = (
+            torch.stack([tails, sources, units], 1).tolist(),
+            self.states[tails, :-1, units],
+        )
+        return _Longer(self._run, self.branch, self._shorter, picks, covectors, states)

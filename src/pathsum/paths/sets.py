@@ -8,7 +8,6 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.linearised.opening import opened
 from pathsum.linearised.run import LinearRun
-from pathsum.linearised.targets import exact
 from pathsum.paths import meaning
 from pathsum.paths.automaton import Automaton, compile_pattern
 from pathsum.paths.bounds import Bounds, Moments
@@ -18,6 +17,7 @@ from pathsum.paths.parser import parse
 from pathsum.paths.patterns import EVERYTHING, Pattern
 from pathsum.paths.plan import Plan
 from pathsum.paths.search import Largest, choose_bounds, largest
+from pathsum.paths.total import whole_stream
 
 
 class PathSet:
@@ -53,8 +53,7 @@ class PathSet:
     @cached_property
     def sums(self) -> Float[Tensor, "prompt"]:
         """Taken through the linear stages, and so apart from the target's measured total."""
-        read = self.stream()[:, self.run.target.rows]
-        return exact(read * self.run.target.covectors).sum((1, 2))
+        return self.run.target.of_stream(self.stream())
 
     @cached_property
     def count(self) -> int:
@@ -84,6 +83,8 @@ class PathSet:
 
     def stream(self) -> Float[Tensor, "prompt pos d"]:
         """What these paths add to the stream, at every position."""
+        if self.pattern is EVERYTHING:
+            return whole_stream(self.run)
         plan = Plan(self.run, self.automaton)
         plan.cost.check("This sum", "Use a simpler pattern or a shorter prompt.")
         return final_streams(plan).sum(0)

@@ -4,10 +4,11 @@ A tail's value is one covector at one position, so following it back costs a sin
 All of this is for the first prompt of a run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from jaxtyping import Float, Int
+import torch
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from pathsum.linearised.branches import Branch
@@ -68,29 +69,44 @@ def roots(run: LinearRun) -> list[Tail]:
     return [Tail((), row, covector) for row, covector in ends]
 
 
-def descend(run: LinearRun, tails: Sequence[Tail]) -> Iterator[Level]:
-    """Carry the tails back along the wire to the first stage, all together."""
+def descend(
+    run: LinearRun,
+    tails: Sequence[Tail],
+    going_on: Callable[[Level], Bool[Tensor, "tail"] | None] = lambda level: None,
+) -> Iterator[Level]:
+    """Carry the tails back along the wire to the first stage, all together.
+
+    Before each stage, `going_on` may say which of them are still worth carrying.
+    """
     waiting: dict[Branch | None, list[int]] = {}
     for index, tail in enumerate(tails):
         waiting.setdefault(tail.branch, []).append(index)
-    rows = run.index([tail.row for tail in tails])
-    covectors = run.zeros(len(tails), run.width)
-    active = waiting.get(None, [])
-    for index in active:
-        covectors[index] = tails[index].covector
+    active: list[int] = []
+    rows, g = run.index([]), run.zeros(0, run.width)
+
+    def join(branch: Branch | None) -> tuple[list[int], Tensor, Tensor]:
+        joining = [tails[index] for index in waiting[branch]]
+        own_rows = run.index([tail.row for tail in joining])
+        covectors = torch.stack([tail.covector for tail in joining])
+        if branch:
+            units = run.index([tail.unit for tail in joining])
+            covectors = branch.unit_transposed(covectors, units, run.at(own_rows))
+        return active + waiting[branch], torch.cat([rows, own_rows]), torch.cat([g, covectors])
+
+    if None in waiting:
+        active, rows, g = join(None)
     for stage in reversed(run.stages):
+        if active and (kept := going_on(Level(stage, active, run.at(rows), g))) is not None:
+            places = kept.nonzero()[:, 0]
+            active, rows, g = [active[place] for place in places.tolist()], rows[places], g[places]
         if active:
-            g, at = covectors[active], run.at(rows[active])
+            at = run.at(rows)
             yield Level(stage, active, at, g)
             if wire := stage.wire:
-                covectors[active] += wire.read_transposed(wire.write_transposed(g, at), at)
+                g = g + wire.read_transposed(wire.write_transposed(g, at), at)
         for branch in stage.steps:
-            if joining := waiting.get(branch):
-                inner = run.zeros(len(joining), len(branch.units), branch.width)
-                for row, index in enumerate(joining):
-                    inner[row, tails[index].unit] = tails[index].covector
-                covectors[joining] = branch.read_transposed(inner, run.at(rows[joining]))
-                active = active + joining
+            if branch in waiting:
+                active, rows, g = join(branch)
 
 
 class Inputs(Walk[None]):

@@ -19,7 +19,7 @@ from pathsum.linearised.stages import Source, Stage
 from pathsum.linearised.targets import exact
 from pathsum.linearised.units import DICTIONARY_KINDS
 from pathsum.model.maps import Chain, Scale
-from pathsum.paths.flow import Crossing, final_streams, flow
+from pathsum.paths.flow import Crossing, flow
 from pathsum.paths.plan import Plan
 from pathsum.paths.sets import PathSet
 
@@ -61,7 +61,7 @@ def through_each_neuron(paths: PathSet) -> Iterator[Shares]:
 
 
 def from_each_source(paths: PathSet, kinds: tuple[str, ...]) -> Iterator[Shares]:
-    for crossing in flow(_back(paths)):
+    for crossing in flow(backward_plan(paths)):
         yield from _from_sources(paths, crossing, kinds)
 
 
@@ -109,13 +109,12 @@ def _avoiding(
 
     run = paths.run
     quiet = replace(run, every_stage=tuple(map(without, run.every_stage)), measured={})
-    read = final_streams(Plan(quiet, paths.automaton)).sum(0)[:, run.target.rows]
-    return exact(read * run.target.covectors).sum((1, 2))
+    return PathSet(quiet, paths.pattern).sums
 
 
-def _back(paths: PathSet) -> Plan:
+def backward_plan(paths: PathSet) -> Plan:
     plan = Plan(paths.run, paths.automaton, backward=True)
-    plan.cost.check("This split", "Use a simpler pattern or a shorter prompt.")
+    plan.cost.check("This pass back from the target", "Use a simpler pattern or a shorter prompt.")
     return plan
 
 
@@ -123,7 +122,7 @@ def _through_branches(
     paths: PathSet, among: Callable[[Stage], Iterable[Branch]]
 ) -> Iterator[tuple[Crossing, dict[Branch, ByUnit]]]:
     """Each stage on the way back, with the paths through each unit of some of its branches."""
-    run, back, at = paths.run, _back(paths), paths.run.everywhere
+    run, back, at = paths.run, backward_plan(paths), paths.run.everywhere
 
     def wanted(crossing: Crossing) -> list[Branch]:
         return [branch for branch in among(crossing.leg.stage) if branch in crossing.handed]

@@ -4,24 +4,34 @@ import pytest
 import torch
 from jaxtyping import TypeCheckError
 
-from pathsum.model import linear
+from pathsum.model import products
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3])
 @pytest.mark.parametrize("stored", [torch.float64, torch.bfloat16])
 def test_a_product_is_the_same_however_the_weight_is_cut(monkeypatch, threads, stored):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr(linear, "_LARGE_WEIGHT", 1)
-    monkeypatch.setattr(linear, "_WIDENED_AT_ONCE", 200)
+    monkeypatch.setattr(products, "_LARGE_WEIGHT", 1)
+    monkeypatch.setattr(products, "_WIDENED_ON_CPU", 200)
     random = torch.Generator().manual_seed(0)
     whole = torch.randn(50, 50, generator=random).to(stored)
     for matrix, m, n, batch in product(
         (whole, whole.T), (48, 49), (1, 7, 12), ([], [0], [2, 3], [200])
     ):
         x, weight = torch.randn(*batch, m, generator=random).double(), matrix[:m, :n]
-        torch.testing.assert_close(linear.matmul(x, weight), x @ weight.double())
+        torch.testing.assert_close(products.matmul(x, weight), x @ weight.double())
 
 
 def test_the_shapes_in_signatures_are_enforced_in_these_tests():
     with pytest.raises(TypeCheckError):
-        linear.matmul(torch.ones(2, 3), torch.ones(4, 5))
+        products.matmul(torch.ones(2, 3), torch.ones(4, 5))
+
+
+@pytest.mark.parametrize("blocks_a_row", [0, 1, 2])
+def test_a_product_by_blocks_is_the_whole_product(blocks_a_row):
+    random = torch.Generator().manual_seed(0)
+    used = torch.rand(9, 5, generator=random).argsort(1) < blocks_a_row
+    used[3] = False
+    x = (torch.randn(9, 5, 4, generator=random) * used[..., None]).flatten(1)
+    weight = torch.randn(20, 6, generator=random)
+    torch.testing.assert_close(products.sparse_matmul(x, weight, 4), x @ weight)

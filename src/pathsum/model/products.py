@@ -1,0 +1,97 @@
+"""The product of some rows with a weight matrix, which is where nearly all of the time goes."""
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+# A CPU wants each widened piece to stay in its cache. A GPU wants few pieces.
+_WIDENED_ON_CPU, _WIDENED_ON_GPU = 1 << 20, 1 << 26
+_FEW_ROWS, _LARGE_WEIGHT = 128, 1 << 16
+
+
+def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "*batch n"]:
+    """x @ weight in the precision of x. The weight may be stored in a lower one."""
+    if weight.dtype == x.dtype:
+        few = 0 < x.numel() <= _FEW_ROWS * len(weight) and weight.numel() >= _LARGE_WEIGHT
+        if few and x.is_cpu and torch.get_num_threads() > 1:
+            return _by_thread(x.reshape(-1, len(weight)), weight).view(*x.shape[:-1], -1)
+        return x @ weight
+    if _suits_tensor_cores(x, weight):
+        return _in_thirds(x.reshape(-1, len(weight)), weight).view(*x.shape[:-1], weight.shape[1])
+    return _widened(x, weight)
+
+
+def sparse_matmul(
+    x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"], block: int
+) -> Float[Tensor, "rows n"]:
+    """x @ weight. If each row of x is zero outside one block, only that block is multiplied."""
+    by_block = x.unflatten(1, (-1, block)).transpose(0, 1)
+    used = by_block.any(-1)
+    blocks, rows = used.nonzero().T
+    if len(rows) > len(x):
+        return matmul(x, weight)
+    total = x.new_zeros(len(x), weight.shape[1])
+    pairs = zip(
+        by_block[blocks, rows].split(used.sum(1).tolist()), weight.split(block), strict=True
+    )
+    found = [matmul(part, piece) for part, piece in pairs if len(part)]
+    return total.index_add_(0, rows, torch.cat(found)) if found else total
+
+
+def _widened(
+    x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]
+) -> Float[Tensor, "*batch n"]:
+    """The weight is widened a piece at a time."""
+    at_once = _WIDENED_ON_CPU if x.is_cpu else _WIDENED_ON_GPU
+    if weight.numel() <= at_once:
+        return matmul(x, weight.to(x.dtype))
+    # Cut across the axis that is outermost in memory, so that each piece is contiguous.
+    if weight.stride(0) == 1:
+        pieces = weight.split(max(1, at_once // weight.shape[0]), 1)
+        return torch.cat([matmul(x, piece.to(x.dtype)) for piece in pieces], -1)
+    step = max(1, at_once // weight.shape[1])
+    total = x.new_zeros(*x.shape[:-1], weight.shape[1])
+    for part, piece in zip(x.split(step, -1), weight.split(step), strict=True):
+        total += matmul(part, piece.to(x.dtype))
+    return total
+
+
+def _suits_tensor_cores(x: Tensor, weight: Tensor) -> bool:
+    if not x.is_cuda or (x.dtype, weight.dtype) != (torch.float32, torch.bfloat16):
+        return False
+    # torch has this product from 2.8, for NVIDIA's cards from Ampere on, and with no gradient.
+    supported = torch.version.hip is None and hasattr(torch.ops.aten.mm, "dtype")
+    return supported and not x.requires_grad and torch.cuda.get_device_capability(x.device)[0] >= 8
+
+
+def _in_thirds(x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "rows n"]:
+    """A float32 is exactly the sum of three bfloat16s, as each holds 8 of its 24 binary digits.
+
+    A GPU multiplies those by a bfloat16 weight with no rounding and adds them up in float32. That
+    is several times quicker than a product in float32, and the weight is never widened.
+    """
+    thirds = weight.new_empty(3, *x.shape)
+    thirds[0] = x
+    rest = x - thirds[0]
+    thirds[1] = rest
+    torch.sub(rest, thirds[1], out=thirds[2])
+    products = torch.mm(thirds.flatten(0, 1), weight, out_dtype=x.dtype)
+    return products.unflatten(0, (3, len(x))).sum(0)
+
+
+def _by_thread(x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "rows n"]:
+    """Each thread takes one stretch of the weight's memory.
+
+    With few rows, the time goes on reading the weight, and the BLAS does not share that out well.
+    """
+    threads = torch.get_num_threads()
+    if weight.stride(0) != 1:
+        # Each thread leaves a partial sum, and together those must be small beside the weight.
+        if len(weight) % threads or 2 * threads * len(x) > len(weight):
+            return x @ weight
+        parts = x.unflatten(1, (threads, -1)).transpose(0, 1)
+        return torch.bmm(parts, weight.unflatten(0, (threads, -1))).sum(0)
+    even = weight.shape[1] - weight.shape[1] % threads
+    slabs = weight[:, :even].unflatten(1, (threads, even // threads)).transpose(0, 1)
+    parts = torch.bmm(x.expand(threads, -1, -1), slabs)
+    return torch.cat([*parts, x @ weight[:, even:]], 1)
