@@ -1,20 +1,23 @@
 PYTHON ?= python3
 BIN = .venv/bin
+GPU_RUN = HF_HUB_OFFLINE=1 PYTHONPATH=src:$$PYTHONPATH $(or $(GPU_PYTHON),$(BIN)/python)
 PEERS = .venv-peers4/installed .venv-peers3/installed
 PROMPT = "When Mary and John went to the store, John gave a drink to"
 CONTRAST = "When Mary and John went to the store, Mary gave a drink to"
 
-.PHONY: demo test test-slow lint lint-page wheel picture test-peers test-firefox bench
+.PHONY: demo test test-gpu lint lint-page wheel picture test-peers test-firefox bench
 
-demo: .venv/installed
+demo: .venv/pathsum
 	$(BIN)/pathsum explain gpt2 $(PROMPT) --contrast $(CONTRAST) --target " Mary" --versus " John"
 
 # Most tests are too small to use a second thread, so two run at a time.
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-slow: .venv/installed
-	$(BIN)/pytest -m slow
+# It needs no network. To use an environment that you have: make test-gpu GPU_PYTHON=python
+test-gpu: $(if $(GPU_PYTHON),,.venv/installed)
+	PATHSUM_TEST_DEVICE=cuda OMP_NUM_THREADS=1 $(GPU_RUN) -m pytest --numprocesses auto --maxprocesses 12 tests/test_device.py
+	$(GPU_RUN) benchmarks/run.py gpu
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -46,10 +49,16 @@ test-firefox: .venv/installed
 bench: .venv/installed $(PEERS)
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
+# The package alone, and then the development tools as well.
+.venv/pathsum: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
-	touch $@
+	touch .venv/pathsum $@
 
 .venv-peers%/installed: tests/peers/requirements-%.txt
 	$(PYTHON) -m venv $(@D)

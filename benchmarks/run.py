@@ -17,6 +17,7 @@ NAMES = (
     "page",
     "memory",
     "large",
+    "gpu",
 )
 
 for name in sys.argv[1:] or NAMES:

@@ -1,0 +1,271 @@
+"""Every question gives on a GPU what it gives on the CPU.
+
+The GPU is simulated, unless PATHSUM_TEST_DEVICE names a real one, as `make test-gpu` does.
+"""
+
+import contextlib
+import math
+import os
+
+import pytest
+import torch
+
+import pathsum
+from pathsum.linearised.targets import exact
+from pathsum.model import products
+
+import tiny
+from autoencoders import Autoencoder
+from simulated_gpu import simulated_gpu
+
+REAL = os.environ.get("PATHSUM_TEST_DEVICE")
+
+
+class Asker:
+    """Questions about one model and pair of prompts, in groups. Each yields names and answers."""
+
+    def __init__(self, model, prompt=tiny.IDS, other=tiny.CONTRAST):
+        self.model, self.prompt, self.other = model, list(prompt), list(other)
+        self.width = model.info().width
+        self.rows = [
+            {"prompt": self.prompt, "contrast": self.other, "target": 7, "versus": 2},
+            {"prompt": self.other, "contrast": self.prompt, "target": 2, "versus": 7},
+        ]
+        self.vector = torch.linspace(-1, 1, self.width)
+
+    def frozen(self, target=7, **options):
+        return self.model.expand(self.prompt, target, **options)
+
+    def contrast(self, target=7, **options):
+        return self.model.expand(self.prompt, target, contrast=self.other, **options)
+
+    def patch(self, *sites, **options):
+        return self.model.patch(self.prompt, *sites, target=7, **options)
+
+    def circuit(self, **options):
+        return self.model.circuit(self.prompt, target=7, edges=6, **options)
+
+    def basics(self):
+        """Between them, these use every map that a family has."""
+        yield "frozen explain", self.frozen().explain(3, prove=False)
+        yield "contrast explain", self.contrast().explain(3, prove=False)
+        yield "contrast proof", self.contrast(metric="logprob").top(3, prove=True)
+        yield "patch", self.patch("L0H1 -> L1H0:K", "L1H1:A", contrast=self.other)
+
+    def paths(self):
+        for kind, paths in (("frozen", self.frozen()), ("contrast", self.contrast())):
+            yield f"{kind} proof", paths.top(3, prove=True, matching="token > ... > L1H0")
+            for keys in ("head", "token,order", "source", "layer", "through,port", "path"):
+                yield f"{kind} split by {keys}", paths.split(keys)
+            yield f"{kind} narrowed split", paths.split("through", matching="... > L1H0")
+            yield f"{kind} sum", paths.sum("input@1 > ... > L1H0", "...")
+            yield f"{kind} tree", paths.tree(4)
+            yield f"{kind} graph", paths.graph(3, groups="auto")
+            yield f"{kind} path", paths.path("L0H0:V > L1H1:V")
+            yield f"{kind} query", paths.query("L1H0").explain(2, prove=False)
+            yield f"{kind} key", paths.key("L1H0").explain(2, prove=False)
+            yield f"{kind} activation", paths.activation("L*H*:A")
+            yield f"{kind} covector", paths.covector("L0H*:V")
+            yield f"{kind} page", paths.view(2)
+
+    def targets(self):
+        for metric in ("prob", "kl"):
+            target = None if metric == "kl" else 7
+            yield metric, self.contrast(target, metric=metric).split("head")
+        for view in ("source", "step"):
+            yield f"view {view}", self.frozen(mlp=view).explain(3, prove=True)
+            yield f"contrast in view {view}", self.contrast(mlp=view).explain(3, prove=False)
+        yield "prediction", self.frozen(None).split("head")
+        yield "weighted tokens", self.frozen({7: 1, 2: -0.5}).split("head")
+        yield "direction", self.frozen(self.vector, layer=1).split("head")
+        yield "lens", self.contrast(layer=1).split("head")
+        yield "blank", self.frozen(blank=1).split("head")
+        yield "answer", self.model.expand_answer(self.prompt, [4, 5])[1].split("head")
+
+    def frozen_only(self):
+        paths = self.frozen()
+        yield "attention", paths.attention("L1H0")
+        yield "swap", paths.swap(1, 2)
+        yield "importance", paths.importance()
+        yield "other embeddings", paths.frozen(self.model.embed(self.other).cpu())
+
+    def neurons(self):
+        for kind, paths in (("frozen", self.frozen()), ("contrast", self.contrast())):
+            yield f"{kind} neurons", paths.split("neuron,position", top=4)
+            yield f"{kind} unit", paths.unit("M0N1")
+            yield f"{kind} through a neuron", paths.top(2, matching="... > M0N1 > ...")
+            yield f"{kind} graph of neurons", paths.graph(2, neurons=2)
+        yield "neuron as target", self.contrast("M1N2").explain(2, prove=False)
+        yield "neuron patch", self.patch("M0N1", "M1N*", ablation="zero")
+        yield "neuron circuit", self.model.neurons(self.rows, top=3)
+        yield "mean of neurons", self.model.run(self.rows, by="neuron", pairs=True)
+
+    def features(self):
+        live = self.model.dictionary(Autoencoder(self.width), "R1")
+        directions = self.model.dictionary(torch.eye(self.width)[:3], "R1")
+        for kind, dictionary in (("autoencoder", live), ("directions", directions)):
+            yield f"{kind} split", self.frozen(dictionary=dictionary).split("feature")
+            yield f"{kind} explain", self.contrast(dictionary=dictionary).explain(2, prove=False)
+            yield f"{kind} unit", self.frozen(dictionary=dictionary).unit("L1F1")
+            yield f"{kind} patch", self.patch("L1F1", ablation="zero", dictionary=dictionary)
+
+    def weights(self):
+        model = self.model
+        yield "ov", model.table("ov", "L0H0", top=3)
+        yield "own", model.table("ov", "L1H0", own=True, top=3)
+        yield "qk", model.table("qk", "L0H0", top=3)
+        yield "trigram", model.table("trigram", "L0H0", top=3)
+        yield "matrix", model.matrix("ov", "L0H0", "L1H1").dense()
+        yield "compose", model.compose()
+        yield "heads", model.heads()
+
+    def experiments(self):
+        yield "sweep", self.patch(contrast=self.other)
+        yield "means", self.model.patch(self.rows, "L0H0", "L1H1:V@2", ablation="mean")
+        yield "steering", self.patch("R1", ablation="add", vector=self.vector, generate=2)
+        yield "kept paths", self.patch("L0H0", contrast=self.other, reverse=True, metric="prob")
+        yield "circuit", self.circuit(contrast=self.other)
+        yield "circuit with no contrast", self.circuit()
+        yield "refined circuit", self.circuit(contrast=self.other, refine=True, steps=2)
+
+    def files(self):
+        yield "run", self.model.run(self.rows, by="head", sums=["... > L1H0"], top=2)
+        yield "pairs", self.model.run(self.rows, by="through,port", pairs=True)
+        yield "mean graph", self.model.graph(self.rows, pairs=True, top=3)
+
+
+GROUPS = [name for name in vars(Asker) if name[0] != "_"][4:]
+NEED_NEURONS = ("neurons",)
+
+
+def plain(answer):
+    """Printing it too, as that may read what its JSON does not."""
+    if isinstance(answer, torch.Tensor):
+        return answer.tolist()
+    assert str(answer)
+    return answer.to_dict()
+
+
+def flattened(value, place=""):
+    """Rows go by their names, as rounding decides the order of those that tie."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from flattened(item, f"{place}.{key}")
+    elif isinstance(value, list):
+        names = [item.get("name") if isinstance(item, dict) else None for item in value]
+        keys = names if all(names) and len(set(names)) == len(names) else range(len(value))
+        for key, item in zip(keys, value, strict=True):
+            yield from flattened(item, f"{place}[{key}]")
+    else:
+        yield place, value
+
+
+def answers(model, group):
+    return dict(flattened({name: plain(found) for name, found in getattr(Asker(model), group)()}))
+
+
+def differences(found, expected, tolerance):
+    def agree(a, b):
+        if isinstance(a, float) and isinstance(b, float):
+            return math.isclose(a, b, rel_tol=tolerance, abs_tol=tolerance)
+        return a == b
+
+    pairs = {place: (found.get(place), expected.get(place)) for place in found | expected}
+    return [f"{place}: {a}, not {b}" for place, (a, b) in pairs.items() if not agree(a, b)]
+
+
+def gpu():
+    return contextlib.nullcontext() if REAL else simulated_gpu()
+
+
+def cases():
+    """A real GPU is asked everything of every family. The simulation is slow, and is asked less."""
+    for name in tiny.SMALL:
+        has_neurons = name not in (*tiny.WITH_EXPERTS, "attn-only", "shortformer")
+        for group in GROUPS:
+            if group in NEED_NEURONS and not has_neurons:
+                continue
+            if REAL or group == "basics" or name in ("gpt2", "gpt_oss"):
+                yield name, group
+
+
+@pytest.mark.parametrize(("name", "group"), list(cases()))
+def test_a_gpu_gives_what_the_cpu_gives(folder_of, tiny_model, name, group):
+    expected = answers(tiny_model(name), group)
+    with gpu():
+        model = pathsum.load(folder_of(name), device=REAL or "auto", dtype="float64")
+        assert "on cuda" in repr(model)
+        found = answers(model, group)
+    assert not differences(found, expected, 1e-7)
+
+
+@pytest.mark.parametrize("group", GROUPS if REAL else ["basics", "experiments"])
+def test_a_live_bfloat16_model_stays_on_its_gpu_and_gives_float32s_digits(group):
+    live = tiny.reference_model("llama").bfloat16()
+    expected = answers(pathsum.load(live, dtype="float64"), group)
+    with gpu():
+        moved = {name: tensor.to(REAL or "cuda") for name, tensor in live.state_dict().items()}
+        for name, tensor in [*moved.items(), *live.named_buffers()]:
+            owner, _, own = name.rpartition(".")
+            place = live.get_submodule(owner)
+            store = place._parameters if own in place._parameters else place._buffers
+            store[own] = tensor.to(REAL or "cuda")
+        model = pathsum.load(live)
+        assert "on cuda" in repr(model)
+        found = answers(model, group)
+    assert not differences(found, expected, 1e-3)
+
+
+def test_a_product_with_a_bfloat16_weight_loses_no_digits():
+    random = torch.Generator().manual_seed(0)
+    x = torch.randn(5, 256, generator=random) * torch.logspace(-20, 20, 5)[:, None]
+    weight = torch.randn(256, 64, generator=random).bfloat16()
+    expected = x.double() @ weight.double()
+    with gpu():
+        found = products.matmul(x.to(REAL or "cuda"), weight.to(REAL or "cuda")).cpu()
+    # With two of the three parts of x, this would be over 2e-6.
+    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-6
+
+
+def transfers(folder, length, group):
+    prompt = [*tiny.IDS, *range(length - len(tiny.IDS))]
+    with simulated_gpu() as counted:
+        model = pathsum.load(folder, dtype="float64")
+        counted.clear()
+        for _, answer in getattr(Asker(model, prompt, [*tiny.CONTRAST, *prompt[4:]]), group)():
+            plain(answer)
+    return counted
+
+
+@pytest.fixture(scope="module")
+def wide_folder(tmp_path_factory):
+    return tiny.save("gpt2", tmp_path_factory.mktemp("wide"), num_attention_heads=12, n_inner=60)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_transfers_to_the_host_do_not_grow_with_units_or_positions(folder_of, wide_folder, group):
+    """Each one makes the host wait for the GPU. Here there are six times as many of everything."""
+    few, many = transfers(folder_of("gpt2"), 4, group), transfers(wide_folder, 24, group)
+    assert few
+    # How often a line runs also depends a little on what a search happens to find.
+    growing = {line: (few[line], many[line]) for line in many if many[line] > 2 * few[line] + 4}
+    assert not growing
+
+
+def test_the_simulation_refuses_and_counts_what_a_gpu_would():
+    with simulated_gpu() as counted:
+        there, here = torch.ones(3, device="cuda") * 2, torch.ones(3)
+        for mistake in (
+            lambda: there + here,
+            lambda: there.sum() * here,
+            lambda: torch.cat([here, there]),
+            lambda: here[there > 0],
+            lambda: torch.rand(3, device="cuda", generator=torch.Generator()),
+        ):
+            with pytest.raises(RuntimeError, match="CPU"):
+                mistake()
+        with pytest.raises(TypeError, match="NumPy"):
+            there.numpy()
+        assert (there[torch.tensor([0, 1])] * here.sum()).tolist() == [6, 6]
+        assert exact(there).numpy().tolist() == [2, 2, 2]
+        assert counted.total() == 1  # Only pathsum's own are counted.
