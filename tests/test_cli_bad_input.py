@@ -34,6 +34,7 @@ def model(folder_of):
         ("neurons", ["--blank", "1"], "neurons takes no --blank. Give --contrast"),
         ("attention", ["L1H0", "--contrast", IDS], "attention takes no --contrast"),
         ("importance", ["--blank=1"], "importance takes no --blank"),
+        ("explain", ["--ids", "--system", "Hi"], "a chat is made from text"),
         ("explain", ["--nothing"], "See pathsum explain --help"),
         ("patch", ["L1H0", "--ablation", "noise", "--scale", "1e38"], "not a finite number"),
     ],

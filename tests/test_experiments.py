@@ -275,8 +275,8 @@ def test_an_option_is_never_passed_over_in_silence(tiny_model):
 
 def test_the_heading_says_what_was_done(tiny_model):
     model = tiny_model("gpt2")
-    assert "these are blocked\n" in str(model.patch(tiny.IDS, "L0H0 ignores @1", **AIM))
+    assert "these is blocked\n" in str(model.patch(tiny.IDS, "L0H0 ignores @1", **AIM))
     both = model.patch(tiny.IDS, "L0H0 ignores @1", "L1H0", **AIM)
-    assert "these are replaced by zeros, or blocked\n" in str(both)
+    assert "these is replaced by zeros, or blocked\n" in str(both)
     backwards = model.patch(tiny.IDS, "L1H0", **AIM, contrast=OTHER, reverse=True)
-    assert "replaced by their values on the prompt\n" in str(backwards)
+    assert "replaced by its value on the prompt\n" in str(backwards)

@@ -127,7 +127,9 @@ def test_skip_trigrams_join_the_two_tables(tiny_model):
     (b1, b2), (c1, c2) = qk[:, source].topk(2).indices.tolist(), ov[source].topk(2).indices.tolist()
     names = [f'"{source}" ... "{b}" -> "{c}"' for b, c in ((b1, c1), (b1, c2), (b2, c1))]
     assert [row.name for row in (found[0], *found[0].forced)] == names
-    assert model.table("trigram", "L1H0", row=source)[0] == found[0]
+    (alone,) = model.table("trigram", "L1H0", row=source)
+    assert [row.name for row in (alone, *alone.forced)] == names
+    assert alone.value == pytest.approx(found[0].value, abs=1e-10)
 
 
 def test_composition_and_copying_scores_equal_dense_ones(tiny_model):

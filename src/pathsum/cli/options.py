@@ -62,6 +62,11 @@ class PromptFlags:
         messages = {"system": self.system, "opening": self.opening}
         chat = dict(map(_template_option, self.template_option))
         chat |= {key: text for key, text in messages.items() if text is not None}
+        if self.ids and (chat or self.chat):
+            raise PathsumError(
+                "--ids are used as given, and a chat is made from text. Leave out --ids, or else "
+                "--chat, --system, --opening and --template-option."
+            )
         return {"bos": not self.no_bos, "chat": chat or self.chat}
 
     def prompt(self, text: str) -> str | list[int]:

@@ -89,12 +89,12 @@ def _circuit(result: FoundCircuit) -> Iterator[Block]:
     yield Table(["target", "with"], lines)
     if result.path_share is not None:
         yield Line(
-            f"Paths wholly within the circuit carry {result.path_share:.1%} of the difference (exact)."
+            f"Paths wholly within the circuit carry {result.path_share:z.1%} of the difference (exact)."
         )
     if len(result.curve) > 1:
         yield heading("The sizes tried, on the prompts that chose the circuit (measured)")
         lines = [
-            [t["edges"], Figure(t["faithfulness"], ".1%"), Figure(t["kl"], ".3f")]
+            [t["edges"], Figure(t["faithfulness"], "z.1%"), Figure(t["kl"], ".3f")]
             for t in result.curve
         ]
         yield Table(["edges", "faithfulness", "KL"], lines)
@@ -163,7 +163,7 @@ def _faithfulness(result: FoundCircuit) -> Table:
     def line(
         name: str, share: float | None, interval: list[float] | None, *kls: float
     ) -> list[Cell]:
-        shown = "undefined" if share is None else Figure(share, ".1%")
+        shown = "undefined" if share is None else Figure(share, "z.1%")
         spread = [_share_interval(interval)] if many else []
         return [name, shown, *spread, *(Figure(kl, ".3f") for kl in kls)]
 

@@ -22,7 +22,7 @@ _DIFFERENCES = {
 def _top(result: Top) -> Iterator[Block]:
     yield from opening(result)
     yield from _paths(result)
-    yield from closing(result, claim=_claim(result))
+    yield from _closing(result)
 
 
 @blocks_of.register
@@ -43,7 +43,7 @@ def _explanation(result: Explanation) -> Iterator[Block]:
             else "The largest path"
         )
         yield from story_blocks(result, result._story, title)
-    yield from closing(result, claim=_claim(result))
+    yield from _closing(result)
     if not result.contrast:
         yield note(
             "To see why a word matters, give `contrast=` a prompt with it changed, or `blank=` the word."
@@ -115,10 +115,11 @@ def _parts_shown(rows: Sequence[PathRow]) -> list[str]:
     return ["token", *parts] if parts else []
 
 
-def _claim(result: Top) -> str:
+def _closing(result: Top) -> Iterator[Block]:
+    claim = "Probably no larger path was missed (estimated): `prove=True` checks."
     if result.proven:
-        return "No larger path was missed (proven)."
-    return "Probably no larger path was missed (estimated): `prove=True` checks."
+        claim = "No larger path was missed (proven)."
+    return closing(result, explain_view=not result._some_mlps_are_steps, claim=claim)
 
 
 def _steps(result: Explanation) -> Iterator[Block]:

@@ -81,8 +81,8 @@ def _marked(result: AboutTarget, tokens: Sequence[str]) -> str:
     return result._between.join(pieces)
 
 
-def closing(result: AboutTarget, *, lists_steps: bool = True, claim: str = "") -> Iterator[Block]:
-    """`lists_steps` is false for a table that is the same whether or not MLPs are steps."""
+def closing(result: AboutTarget, *, explain_view: bool = True, claim: str = "") -> Iterator[Block]:
+    """`explain_view` is false where saying whether MLPs are steps would not help to read the table."""
     if result.contrast:
         method = (
             "Values are exact shares of the difference, not what patching each path would give."
@@ -90,7 +90,7 @@ def closing(result: AboutTarget, *, lists_steps: bool = True, claim: str = "") -
     else:
         held = HELD if result._has_mlps else "attention patterns and norm divisors"
         method = f"Values are exact, with {held} held fixed: a frozen run."
-    if result._has_mlps and (lists_steps or result.mlp == "source"):
+    if result._has_mlps and (explain_view or result.mlp == "source"):
         method += f" {_VIEWS[result.mlp]}"
     yield note(f"{method} {claim}".rstrip())
     yield from map(_dictionary_line, result.dictionaries)

@@ -59,7 +59,7 @@ def _split(result: Split) -> Iterator[Block]:
     if result.groups:
         others = result.groups[1].value
         yield note(f"Without position 0, where idle heads look, the tokens add {others:+.3f}.")
-    yield from closing(result, lists_steps=not _BY_STEPS.isdisjoint(result.by))
+    yield from closing(result, explain_view=not _BY_STEPS.isdisjoint(result.by))
 
 
 @blocks_of.register

@@ -45,7 +45,7 @@ def _member_split(result: MemberSplit) -> Iterator[Block]:
         yield note(
             "A path is in the row of every neuron that it passes, so rows of different layers overlap."
         )
-    yield from closing(result, lists_steps=False)
+    yield from closing(result, explain_view=False)
 
 
 @blocks_of.register
@@ -68,7 +68,7 @@ def _one_unit(result: OneUnit) -> Iterator[Block]:
         what = "The change in what it writes" if result.contrast else "What it writes"
         yield Line(f"{what} there also goes straight to the logits.")
         yield from pushed(result.up, result.down)
-    yield from closing(result, lists_steps=False)
+    yield from closing(result, explain_view=False)
 
 
 def _positions(result: OneUnit) -> Table:
