@@ -1,5 +1,7 @@
 """Models that are already in memory, chat templates, and answers of several tokens."""
 
+import re
+
 import pytest
 import torch
 
@@ -9,6 +11,7 @@ from pathsum.model.chat import ChatTemplate
 
 import tiny
 from enumeration import assert_same, values_of
+from simulated_gpu import simulated_gpu
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -53,6 +56,60 @@ def test_offloaded_weights_are_refused_by_name(tmp_path, elsewhere):
         pathsum.load(model)
     with pytest.raises(PathsumError, match=f"has changed since it was loaded.*{message}"):
         loaded.expand(tiny.IDS, 7)
+
+
+def spread_llama():
+    """With its layers on the GPU and the rest on the CPU, joined as accelerate joins two GPUs."""
+    from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+
+    model = tiny.reference_model("llama-biases")
+    for layer in model.model.layers:
+        for module in layer.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                module._parameters[name] = parameter.to("cuda")
+        hook = add_hook_to_module(layer, AlignDevicesHook(io_same_device=True))._hf_hook
+        hook.execution_device = "cuda:0"
+    return model
+
+
+@pytest.mark.parametrize(("device", "used"), [("auto", "cuda:0"), ("cpu", "cpu")])
+def test_a_model_on_two_devices_is_copied_to_one(tiny_model, device, used):
+    expected = values_of(tiny_model("llama-biases").expand(tiny.IDS, 7).split("through"))
+    with simulated_gpu():
+        model = pathsum.load(spread_llama(), device=device)
+        split = model.expand(tiny.IDS, 7).split("through")
+        assert_same(values_of(split), expected, 1e-4)
+    (note,) = split.notes
+    assert re.search(rf"on cpu \(model.embed.* on cuda:0 \(model.layers.0.*copied to {used}", note)
+
+
+def test_a_model_on_two_devices_that_fits_on_neither_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr("pathsum.model.live_devices.free_memory", lambda device: 100)
+    message = r'on cpu \(model.embed.* on cuda:0 \(model.layers.0.*needs 2.3 kB.*device="cpu"'
+    with simulated_gpu(), pytest.raises(PathsumError, match=message):
+        pathsum.load(spread_llama())
+
+
+def test_what_a_caller_holds_on_the_cpu_serves_a_model_on_a_gpu(folder_of, tiny_model):
+    class Plain:
+        def __init__(self):
+            self.directions = torch.eye(12, dtype=torch.float64)[:3]
+
+        def encode(self, x):
+            return x @ self.directions.T
+
+        def decode(self, activations):
+            return activations @ self.directions
+
+    def answers(model):
+        paths = model.expand(tiny.IDS, 7, dictionary=model.dictionary(Plain(), "R1"))
+        ones = torch.ones(tiny.VOCAB, tiny.VOCAB, dtype=torch.float64)
+        table = ones @ model.matrix("ov", "L0H0") @ ones
+        return values_of(paths.split("feature")) | {"norm": table.norm()}
+
+    expected = answers(tiny_model("gpt2"))
+    with simulated_gpu():
+        assert_same(answers(pathsum.load(folder_of("gpt2"), dtype="float64")), expected)
 
 
 def test_an_active_hook_is_an_error_and_not_a_wrong_answer():

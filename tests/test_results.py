@@ -1,10 +1,13 @@
 """Results are typed, and errors speak the language of whoever called."""
 
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import pathsum
 from pathsum import PathsumError, Result, Row
 
 import tiny
@@ -23,8 +26,14 @@ paths.top()[0].share
 
 def test_a_type_checker_knows_each_results_facts(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", tmp_path / "program.py"]
-    said = subprocess.run(command, capture_output=True, text=True).stdout.replace("builtins.", "")
+    # Reading torch's types would take most of a minute, and none of these facts needs them.
+    only_ours = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
+    command = [sys.executable, "-m", "mypy", *only_ours, "program.py"]
+    source = {"MYPYPATH": str(Path(pathsum.__file__).parents[1])}
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | source
+    )
+    said = done.stdout.replace("builtins.", "")
     for kind in ("bool", "dict[str, float]", "int"):
         assert f'Revealed type is "{kind}"' in said
     assert '"Tree" has no attribute "proven"' in said

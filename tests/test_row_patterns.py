@@ -36,7 +36,6 @@ def test_the_pattern_of_a_row_sums_to_it_for_every_key_and_pair(tiny_model, turn
         check(paths, *keys, most=1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("matching", [None, *MATCHING])
 @pytest.mark.parametrize("run", RUNS)
 def test_patterns_hold_for_every_key_and_pair_in_every_run(tiny_model, run, matching):

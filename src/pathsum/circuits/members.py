@@ -11,12 +11,13 @@ from torch import Tensor
 from pathsum.circuits.graph import Graph
 from pathsum.circuits.places import Place
 from pathsum.circuits.replacements import Features, Replacement
-from pathsum.dictionaries.codes import encode
+from pathsum.dictionaries.codes import Code, encode
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.sites import neurons_spot, writer
 from pathsum.model.forward import Sublayer
-from pathsum.model.linear import FrozenNorm, matmul
+from pathsum.model.linear import FrozenNorm
+from pathsum.model.products import matmul
 from pathsum.model.spots import DIVIDED, NORMED, Activation, Spot, activation
 
 # Some features, and the experiments and positions in which they are replaced.
@@ -24,15 +25,10 @@ FeatureCut = tuple[range, Bool[Tensor, "*experiment prompt pos"]]
 
 
 def feature_change(
-    dictionary: Dictionary,
-    cuts: Sequence[FeatureCut],
-    replacement: Replacement,
-    read: Float[Tensor, "*batch pos wide"],
-    vectors: Float[Tensor, "*batch pos out"],
+    code: Code, cuts: Sequence[FeatureCut], replacement: Replacement
 ) -> Float[Tensor, "*any pos out"]:
     """What replacing some features adds to the vectors. The others, and the error, stay as they are."""
-    code = encode(dictionary, read, vectors)
-    change = torch.zeros_like(vectors)
+    dictionary, change = code.dictionary, torch.zeros_like(code.vectors)
     # Ranges that overlap are cut apart, so that no feature is replaced twice.
     for piece in disjoint([numbers for numbers, _ in cuts]):
         where = torch.stack([mask for numbers, mask in cuts if piece.start in numbers]).any(0)
@@ -69,11 +65,10 @@ def change_alone(
     if (dictionary := place.dictionary) is None:
         now = activation(run.trace, neurons_spot(place.unit.layer))
         return neuron_change(run, place, replacement, now, frozen=frozen)
-    read = activation(run.trace, dictionary.reads).flatten(-2)
-    vectors = activation(run.trace, dictionary.writes).flatten(-2)
+    code = replacement.untouched.code(dictionary)
     cut = range(place.units.start, place.units.stop), place.mask(run.cases, run.device)
-    change = feature_change(dictionary, [cut], replacement, read, vectors)
-    return _in_stream(run, dictionary.writes, vectors, change, frozen=frozen)
+    change = feature_change(code, [cut], replacement)
+    return _in_stream(run, dictionary.writes, code.vectors, change, frozen=frozen)
 
 
 def _in_stream(
@@ -122,7 +117,7 @@ class FeaturePatch:
                 vectors = inner.flatten(-2)
                 rows = torch.broadcast_shapes(read.shape[:-1], vectors.shape[:-1])
                 read, vectors = read.expand(*rows, -1), vectors.expand(*rows, -1)
-                change = feature_change(dictionary, cuts, self.replacement, read, vectors)
+                change = feature_change(encode(dictionary, read, vectors), cuts, self.replacement)
                 inner = inner + change.unflatten(-1, inner.shape[-2:])
         return inner
 

@@ -51,9 +51,12 @@ class Activations:
     def __getitem__(self, spot: Replaced) -> Activation:
         if isinstance(spot, Spot):
             return activation(self.trace, spot)
-        if spot.dictionary not in self._codes:
-            self._codes[spot.dictionary] = code_of(spot.dictionary, self.trace)
-        return self._codes[spot.dictionary].dense(spot.numbers).unsqueeze(-1)
+        return self.code(spot.dictionary).dense(spot.numbers).unsqueeze(-1)
+
+    def code(self, dictionary: Dictionary) -> Code:
+        if dictionary not in self._codes:
+            self._codes[dictionary] = code_of(dictionary, self.trace)
+        return self._codes[dictionary]
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,7 @@ class Replacement(ABC):
 
     def __init__(self, run: LinearRun) -> None:
         self.run = run
+        self.untouched = Activations(run.trace)
 
     @abstractmethod
     def value(self, spot: Replaced, now: Activation) -> Activation: ...

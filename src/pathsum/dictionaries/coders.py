@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.model.linear import matmul
+from pathsum.model.products import matmul
 
 _LAYER_NORM_EPS = 1e-5
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
 from pathsum.model.forward import Trace
-from pathsum.model.linear import matmul
+from pathsum.model.products import matmul
 from pathsum.model.spots import activation
 
 _NUMBERS_AT_ONCE = 1 << 24
@@ -60,10 +60,11 @@ class Code:
 
     def dense(self, numbers: range) -> Float[Tensor, "*batch pos some"]:
         """The activations of a range of features, inactive ones included."""
-        found = self.activations.new_zeros(*self.activations.shape[:-1], len(numbers))
+        # Features outside the range land in one spare column. Picking them out would stall a GPU.
+        found = self.activations.new_zeros(*self.activations.shape[:-1], len(numbers) + 1)
         inside = (self.numbers >= numbers.start) & (self.numbers < numbers.stop)
-        found[..., self.numbers[inside] - numbers.start] = self.activations[..., inside]
-        return found
+        columns = torch.where(inside, self.numbers - numbers.start, len(numbers))
+        return found.index_add(-1, columns, self.activations)[..., :-1]
 
 
 def code_of(dictionary: Dictionary, trace: Trace) -> Code:
