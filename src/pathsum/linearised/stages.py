@@ -96,6 +96,16 @@ class Stage:
         return (*self.steps, self.wire) if self.wire else self.steps
 
 
+def with_own_bias(stages: Iterable[Stage]) -> set[Branch]:
+    """The MLPs whose bias enters beside them. Applied with it, they cost a third less than apart."""
+    return {
+        branch
+        for stage in stages
+        for branch in stage.branches
+        if any(source.bias_of is branch for source in stage.sources)
+    }
+
+
 class Measured(NamedTuple):
     """What all paths together bring to a branch's units, before and after the mixing.
 

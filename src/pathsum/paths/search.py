@@ -19,7 +19,7 @@ from torch.nn import functional
 from pathsum.budget import Cost, max_seconds
 from pathsum.linearised.branches import Branch
 from pathsum.linearised.run import LinearRun
-from pathsum.linearised.units import INPUT, PARTS, TOKEN, Path, Unit
+from pathsum.linearised.units import BIAS, INPUT, PARTS, POSITION, TOKEN, Path, Unit
 from pathsum.paths.automaton import Automaton
 from pathsum.paths.bounds import Bounds, Moments, Probes
 from pathsum.paths.tails import Inputs, Level, Tail, descend, roots
@@ -138,20 +138,20 @@ class _Search:
     def found(self) -> list[Found]:
         best = sorted(self.best, key=lambda entry: (-entry[0], -entry[1]))
         starts = sorted({tail.row for *_, source, tail in best if source == INPUT})
-        rows = self.run.index(starts)
         # Taking inputs apart costs a pass, which a model with no positions or biases is spared.
         mixed = starts and any(
-            source.unit in PARTS[1:] and source.vectors(self.run.at(rows)) is not None
+            source.unit in PARTS[1:] and source.vectors(self.run.at(slice(1))) is not None
             for stage in self.run.stages
             for source in stage.sources
         )
-        read = Inputs(self.run, PARTS, rows).seen if mixed else {}
+        read = Inputs(self.run, (TOKEN, POSITION), self.run.index(starts)).seen if mixed else {}
         found = []
         for _, _, value, source, tail in best:
             parts = {}
             if source == INPUT and mixed:
                 values = read[tail.branch][:, starts.index(tail.row), tail.unit] @ tail.covector
-                parts = dict(zip(PARTS, values.tolist(), strict=True))
+                token, position = values.tolist()
+                parts = {TOKEN: token, POSITION: position, BIAS: value - token - position}
             elif source in (INPUT, *PARTS) and not self.run.contrasted:
                 parts = dict.fromkeys(PARTS, 0.0) | {TOKEN if source == INPUT else source: value}
             found.append(Found(tail.from_source(self.run, source), value, parts))

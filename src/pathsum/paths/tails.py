@@ -14,7 +14,7 @@ from torch import Tensor
 from pathsum.linearised.branches import Branch
 from pathsum.linearised.mixing import Pulled
 from pathsum.linearised.run import LinearRun
-from pathsum.linearised.stages import Source, Stage, Walk
+from pathsum.linearised.stages import Source, Stage, Walk, with_own_bias
 from pathsum.linearised.units import INPUT, Node, Path, Unit
 from pathsum.model.maps import At
 
@@ -116,11 +116,15 @@ class Inputs(Walk[None]):
     """
 
     def __init__(
-        self, run: LinearRun, sources: Sequence[Unit], rows: Int[Tensor, "some"] | None = None
+        self, run: LinearRun, sources: tuple[Unit, ...], rows: Int[Tensor, "some"] | None = None
     ) -> None:
         self.sources, self.at = sources, run.at() if rows is None else run.at(rows)
         self.x = run.zeros(len(sources), run.length if rows is None else len(rows), run.width)
         self.seen: dict[Branch | None, Float[Tensor, "source pos unit r"]] = {}
+        # If all of the input is one stream, the biases of the wires can travel with it.
+        self.with_bias = (
+            with_own_bias(run.stages) - set(run.steps) if sources == (INPUT,) else set()
+        )
         self.walk(run.stages)
         self.seen[None] = self.x.unsqueeze(-2)
 
@@ -128,13 +132,16 @@ class Inputs(Walk[None]):
         self.seen[branch] = branch.read(self.x, self.at)
 
     def carry(self, wire: Branch) -> None:
-        self.x += wire.write(wire.read(self.x, self.at), self.at)
+        if wire in self.with_bias:
+            self.x += wire.reader.affine(self.x, self.at)
+        else:
+            self.x += wire.write(wire.read(self.x, self.at), self.at)
 
     def write(self, branch: Branch, read: None) -> None:
         pass
 
     def enter(self, source: Source) -> None:
         unit = source.unit if source.unit in self.sources else INPUT
-        if source.gathered and unit in self.sources:
+        if source.gathered and unit in self.sources and source.bias_of not in self.with_bias:
             vectors = source.vectors(self.at)
             self.x[self.sources.index(unit)] += 0 if vectors is None else vectors

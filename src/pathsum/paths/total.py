@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pathsum.linearised.branches import Branch
 from pathsum.linearised.run import LinearRun
-from pathsum.linearised.stages import Source, Stage, Walk
+from pathsum.linearised.stages import Source, Stage, Walk, with_own_bias
 from pathsum.linearised.targets import exact
 from pathsum.model.maps import At
 from pathsum.progress import track
@@ -36,12 +36,7 @@ class _Total(Walk[Tensor]):
     def __init__(self, run: LinearRun, stages: Sequence[Stage], at: At) -> None:
         self.at = at
         self.stream = run.zeros(len(run.cases), run.length, run.width)[:, at.positions]
-        self.with_bias = {
-            source.bias_of
-            for stage in stages
-            for source in stage.sources
-            if source.bias_of in stage.branches
-        }
+        self.with_bias = with_own_bias(stages)
 
     def read(self, branch: Branch) -> Float[Tensor, "prompt pos d"]:
         """What the branch adds to the stream."""
