@@ -209,4 +209,4 @@ def test_an_answer_on_the_command_line(shell, gpt2):
     )
     assert [row["name"] for row in answer["rows"]] == [" E", "iff", "el", " Tower"]
     assert [one["total"] for one in answer["results"]] == [row["value"] for row in answer["rows"]]
-    assert "only one of" in shell.error("split gpt2 a --answer b --target c")
+    assert "Give only one" in shell.error("split gpt2 a --answer b --target c")
