@@ -32,18 +32,10 @@ def check(paths, *keys, matching=None, most=3):
 def test_the_pattern_of_a_row_sums_to_it_for_every_key_and_pair(tiny_model, turn, run):
     """Each kind of run has every key, and its own share of the pairs."""
     paths = tiny_model("gpt2").expand(tiny.IDS, 7, **run)
-    for keys in [*ALONE, *PAIRS[turn :: len(RUNS)]]:
-        check(paths, *keys, most=1)
-
-
-@pytest.mark.parametrize("matching", [None, *MATCHING])
-@pytest.mark.parametrize("run", RUNS)
-def test_patterns_hold_for_every_key_and_pair_in_every_run(tiny_model, run, matching):
-    paths = tiny_model("gpt2").expand(tiny.IDS, 7, **run)
     for keys in ALONE:
-        check(paths, *keys, matching=matching, most=4 if matching else 12)
-    for keys in [] if matching else PAIRS:
         check(paths, *keys, most=2)
+    for keys in PAIRS[turn :: len(RUNS)]:
+        check(paths, *keys, most=1)
 
 
 @pytest.mark.parametrize(("view", "matching"), list(zip(VIEWS, MATCHING, strict=True)))

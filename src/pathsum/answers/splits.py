@@ -15,6 +15,7 @@ from pathsum.model.attention import PORTS
 from pathsum.paths.patterns import EVERYTHING, And, Chain, Choice, name_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import Part, port_owner, split
+from pathsum.paths.total import stepless_sums
 
 _IN_OWN_ORDER = {"token", "source", "order", "layer", "port"}
 
@@ -112,6 +113,8 @@ def through_any(paths: PathSet, groups: Iterable[Group] | None) -> Float[Tensor,
 
     With no groups, these are the paths through any step at all.
     """
+    if groups is None and paths.pattern is EVERYTHING:
+        return paths.sums - stepless_sums(paths.run)  # This saves a pass.
     if groups is None:
         names = step_names(paths.run)
     else:
