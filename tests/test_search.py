@@ -89,7 +89,7 @@ def test_a_proof_is_given_unasked_only_where_it_is_cheap(tiny_model, mary):
 
 
 def test_a_search_that_is_cut_short_says_so(tiny_model, monkeypatch):
-    monkeypatch.setattr(search, "_MOST_OPEN_TAILS", 1)
+    monkeypatch.setattr(search, "_MOST_FRONTIER_BYTES", 1)
     top = tiny_model("gpt2-deep").expand(tiny.IDS).top(50, prove=True)
     assert not top.proven
     assert "reached its limit" in top.notes[0]

@@ -124,39 +124,48 @@ def readout_of(
         logits = weights.logits(normed[:, position])
         predictions = logits[:, : model.vocabulary.size].argmax(-1).tolist()
         tokens = [given or (best,) for given, best in zip(tokens, predictions, strict=True)]
-    found = [_direction(weights, case, own) for case, own in zip(cases, tokens, strict=True)]
+    named = [
+        token for case, own in zip(cases, tokens, strict=True) for token in (*own, *case.versus)
+    ]
+    logits_of = _Unembedding(weights, named)
+    found = [logits_of.target(case, own) for case, own in zip(cases, tokens, strict=True)]
     directions = torch.stack([direction for direction, _ in found])
     offsets = directions.new_tensor([offset for _, offset in found])
     lens = layer is not None and cases[0].direction is None
     return Readout(position, layer, tokens, directions, offsets, lens)
 
 
-def _direction(
-    weights: Transformer, case: Case, tokens: Sequence[int]
-) -> tuple[Float[Tensor, "d"], float]:
-    """The mean logit of `tokens`, less that of the versus, or else of all rows unless raw.
+class _Unembedding:
+    """The columns and biases of some tokens, brought to the CPU together."""
 
-    A weighted target is the weighted sum of its tokens' own targets.
-    """
-    if case.direction is not None:
-        return exact(case.direction), 0.0
-    bias = weights.unembed.bias
+    def __init__(self, weights: Transformer, tokens: Sequence[int]) -> None:
+        distinct, bias = sorted(set(tokens)), weights.unembed.bias
+        self.weights, self.places = weights, {token: n for n, token in enumerate(distinct)}
+        self.columns = exact(weights.unembed.weight[:, distinct])
+        self.bias = None if bias is None else exact(bias)
 
-    def summed(rows: Sequence[int], shares: Sequence[float] = ()) -> tuple[Tensor, float]:
+    def target(self, case: Case, tokens: Sequence[int]) -> tuple[Float[Tensor, "d"], float]:
+        """The mean logit of `tokens`, less that of the versus, or else of all rows unless raw.
+
+        A weighted target is the weighted sum of its tokens' own targets.
+        """
+        if case.direction is not None:
+            return exact(case.direction), 0.0
+        direction, offset = self._summed(tokens, case.weights)
+        if case.versus:
+            other, other_offset = self._summed(case.versus)
+            return direction - other, offset - other_offset
+        if case.raw:
+            return direction, offset
+        mean_bias = 0.0 if self.bias is None else float(self.bias.mean())
+        share = sum(case.weights) if case.weights else 1.0
+        return direction - share * self.weights.mean_unembed, offset - share * mean_bias
+
+    def _summed(self, tokens: Sequence[int], shares: Sequence[float] = ()) -> tuple[Tensor, float]:
         """With no shares, the mean."""
-        columns = exact(weights.unembed.weight[:, list(rows)])
-        each = columns.new_tensor(shares or [1 / len(rows)] * len(rows))
-        return columns @ each, 0.0 if bias is None else float(exact(bias[list(rows)]) @ each)
-
-    direction, offset = summed(tokens, case.weights)
-    if case.versus:
-        other, other_offset = summed(case.versus)
-        return direction - other, offset - other_offset
-    if case.raw:
-        return direction, offset
-    mean_bias = 0.0 if bias is None else float(exact(bias).mean())
-    share = sum(case.weights) if case.weights else 1.0
-    return direction - share * weights.mean_unembed, offset - share * mean_bias
+        each = self.columns.new_tensor(shares or [1 / len(tokens)] * len(tokens))
+        direction = self.columns[:, [self.places[token] for token in tokens]] @ each
+        return direction, 0.0 if self.bias is None else float(self.bias[list(tokens)] @ each)
 
 
 def exact(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:

@@ -8,8 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.model.maps import EVERYWHERE, At, Map
-from pathsum.model.products import matmul as matmul
-from pathsum.model.products import sparse_matmul
+from pathsum.model.products import matmul, sparse_matmul
 
 
 def clamp_gate(x: Float[Tensor, "*shape"], limit: float) -> Float[Tensor, "*shape"]:

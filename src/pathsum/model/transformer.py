@@ -95,8 +95,8 @@ class Transformer:
     def mean_unembed(self) -> Float[Tensor, "d"]:
         """The mean column, in float64 on the CPU: some models' logits share an offset of 1,000."""
         pieces = self.unembed.weight.split(1024, 1)
-        sums = [piece.to(self.dtype).sum(1).cpu().double() for piece in pieces]
-        return torch.stack(sums).sum(0) / self.unembed.weight.shape[1]
+        sums = torch.stack([piece.to(self.dtype).sum(1) for piece in pieces])
+        return sums.cpu().double().sum(0) / self.unembed.weight.shape[1]
 
     def run_bytes(self, length: int) -> int:
         """About how much memory a run holds. It keeps its patterns and gates if there is room."""

@@ -8,27 +8,27 @@ So the values are exact whatever the bounds are, and with true bounds no larger 
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 from torch.nn import functional
 
 from pathsum.budget import Cost, max_seconds
-from pathsum.linearised.branches import Branch
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.units import BIAS, INPUT, PARTS, POSITION, TOKEN, Path, Unit
 from pathsum.paths.automaton import Automaton
 from pathsum.paths.bounds import Bounds, Moments, Probes
+from pathsum.paths.frontier import Extension, Frontier, Picks
 from pathsum.paths.tails import Inputs, Level, Tail, descend, roots
 from pathsum.progress import track
 
 MOST_PATHS = 100_000
 
 _CHEAP_PROOF_FLOPS = 3e10
-_MOST_OPEN_TAILS = 1_000_000
+_MOST_FRONTIER_BYTES = 1e9
 _FIRST_ROUND, _LARGEST_ROUND = 32, 512
 _MOST_EXTENSIONS = 1 << 24
 
@@ -71,7 +71,7 @@ def largest(run: LinearRun, bounds: Bounds, k: int) -> Largest:
     search = _Search(run, bounds, k)
     for tails, states in track(search.rounds(), "Searching"):
         search.open(tails, states)
-    finished = not search.frontier or -search.frontier[0][0] <= search.threshold
+    finished = not search.frontier
     return Largest(search.found(), bounds.proves and finished, finished, search.opened)
 
 
@@ -85,7 +85,7 @@ class _Search:
     def __init__(self, run: LinearRun, bounds: Bounds, k: int) -> None:
         self.run, self.bounds, self.automaton, self.k = run, bounds, bounds.automaton, k
         self.best: list[tuple[float, int, float, Unit, Tail]] = []
-        self.frontier: list[tuple[float, int, _Longer, int]] = []
+        self.frontier = Frontier()
         self.opened = 0
         self.order = count()
 
@@ -102,13 +102,8 @@ class _Search:
         widest = max((len(branch.units) for branch in self.run.steps), default=1)
         most = max(1, min(_LARGEST_ROUND, _MOST_EXTENSIONS // (widest * self.run.length)))
         size = min(_FIRST_ROUND, most)
-        while len(self.frontier) < _MOST_OPEN_TAILS and self._seconds() < max_seconds():
-            chosen: list[tuple[Tail, Tensor]] = []
-            while self.frontier and -self.frontier[0][0] > self.threshold and len(chosen) < size:
-                _, _, longer, index = heapq.heappop(self.frontier)
-                chosen.append((longer.tail(index), longer.states[index]))
-            if not chosen:
-                return
+        while self.frontier and self._within_limits():
+            chosen = list(islice(self.frontier.best(self.threshold), size))
             yield [tail for tail, _ in chosen], torch.stack([states for _, states in chosen])
             size = min(2 * size, most)
 
@@ -127,13 +122,14 @@ class _Search:
             here, own_states = [tails[index] for index in level.tails], states[level.tails]
             self._source_paths(level, here, own_states)
             for branch in level.stage.steps:
-                extension = _Extension(self.automaton, branch, level, here, own_states)
+                extension = Extension(self.automaton, branch, level, here, own_states)
                 self._input_paths(extension)
                 extensions.append(extension)
         # Bounds come last, when the threshold has risen as far as this round can take it.
         for extension in extensions:
             if extension.branch in self.bounds.seen:
                 self._longer_tails(extension)
+        self.frontier.prune(self.threshold)
 
     def found(self) -> list[Found]:
         best = sorted(self.best, key=lambda entry: (-entry[0], -entry[1]))
@@ -157,8 +153,9 @@ class _Search:
             found.append(Found(tail.from_source(self.run, source), value, parts))
         return found
 
-    def _seconds(self) -> float:
-        return Cost(self.opened * self.run.row_flops, 0, self.run.device).seconds
+    def _within_limits(self) -> bool:
+        seconds = Cost(self.opened * self.run.row_flops, 0, self.run.device).seconds
+        return seconds < max_seconds() and self.frontier.bytes < _MOST_FRONTIER_BYTES
 
     def _offer(self, value: float, source: Unit, tail: Tail) -> None:
         if abs(value) > self.threshold:
@@ -191,7 +188,7 @@ class _Search:
         hopeful = (values.abs() > self.threshold).nonzero()
         return hopeful[values[*hopeful.T].abs().topk(min(self.k, len(hopeful))).indices]
 
-    def _input_paths(self, extension: "_Extension") -> None:
+    def _input_paths(self, extension: Extension) -> None:
         rows, read = self.bounds.input_rows, self.bounds.inputs[extension.branch]
         values = torch.einsum("nhr,pjhr->npjh", extension.covectors, read)
         values *= (
@@ -201,59 +198,14 @@ class _Search:
         if not len(tails):
             return
         picked = values[tails, parts, sources, units].tolist()
-        longer = extension.pick(tails, rows[sources], units)
+        longer = Picks(extension, tails, rows[sources], units)
         for index, (value, part) in enumerate(zip(picked, parts.tolist(), strict=True)):
             if abs(value) > self.threshold:
-                self._offer(value, self.automaton.gathered[part], longer.tail(index))
+                tail, _ = longer[index]
+                self._offer(value, self.automaton.gathered[part], tail)
 
-    def _longer_tails(self, extension: "_Extension") -> None:
+    def _longer_tails(self, extension: Extension) -> None:
         weights, states = extension.weights, extension.states[:, :-1]
         squares = self.bounds.squares(extension.branch, extension.covectors, weights.any(-1))
         limits = squares.mul_(states[:, :, None]).sum(1).sqrt_().mul_(weights).abs_()
-        tails, sources, units = (limits > self.threshold).nonzero().T
-        if len(tails):
-            longer = extension.pick(tails, sources, units)
-            for index, limit in enumerate(limits[tails, sources, units].tolist()):
-                heapq.heappush(self.frontier, (-limit, next(self.order), longer, index))
-
-
-@dataclass(frozen=True, eq=False)
-class _Longer:
-    """Tails that are one step longer than some others. Most are never opened, and so never built."""
-
-    run: LinearRun
-    branch: Branch
-    shorter: list[Tail]
-    picks: list[list[int]]  # for each: its shorter tail, the row that it reads, and its unit
-    covectors: Float[Tensor, "pick r"]
-    states: Bool[Tensor, "pick state"]
-
-    def tail(self, index: int) -> Tail:
-        shorter, row, unit = self.picks[index]
-        return self.shorter[shorter].longer(self.run, self.branch, unit, row, self.covectors[index])
-
-
-class _Extension:
-    """Some tails, each made longer by any unit of one branch, reading any position."""
-
-    def __init__(
-        self,
-        automaton: Automaton,
-        branch: Branch,
-        level: Level,
-        tails: list[Tail],
-        states: Bool[Tensor, "tail state"],
-    ) -> None:
-        self.branch, self._shorter, self._run = branch, tails, automaton.run
-        self.weights, self.covectors = level.pull(branch)
-        onward = automaton.table(branch.units)[:, 0, level.at.positions].transpose(0, 1)
-        before = states.gather(1, onward.flatten(1)).view(onward.shape)
-        self.states: Bool[Tensor, "tail state unit"] = functional.pad(before, (0, 0, 0, 1))
-
-    def pick(self, tails: Tensor, sources: Tensor, units: Tensor) -> _Longer:
-        covectors = self.covectors[tails, units] * self.weights[tails, sources, units, None]
-        picks, states = (
-            torch.stack([tails, sources, units], 1).tolist(),
-            self.states[tails, :-1, units],
-        )
-        return _Longer(self._run, self.branch, self._shorter, picks, covectors, states)
+        self.frontier.add(extension, limits, self.threshold)
