@@ -104,7 +104,7 @@ class Sizes:
         ]
         found.sort(key=lambda each: -each[0])
         return {
-            Site(unit._replace(head=number), place): size
+            Site(unit._replace(number=number), place): size
             for size, (unit, place), number in found[:most]
         }
 
@@ -266,5 +266,5 @@ def _attention(run: LinearRun, nodes: Sequence[Node]) -> Float[Tensor, "node run
     found = run.zeros(len(nodes), 2 if run.contrasted else 1, len(run.case.ids))
     for n, (unit, position) in enumerate(nodes):
         if unit.kind == "head":
-            found[n] = _pattern_row(run, unit.layer, position)[..., unit.head, 0, :]
+            found[n] = _pattern_row(run, unit.layer, position)[..., unit.number, 0, :]
     return exact(found)

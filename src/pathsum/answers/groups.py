@@ -32,7 +32,7 @@ class Member(NamedTuple):
     @property
     def unit(self) -> Unit | None:
         """The only one that it names, if it is no range."""
-        kind, layers, numbers = self.name.kind, self.name.layers, self.name.heads
+        kind, layers, numbers = self.name.kind, self.name.layers, self.name.numbers
         if layers is None or layers[0] != layers[1]:
             return None
         if kind == "mlp":

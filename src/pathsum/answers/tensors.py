@@ -72,11 +72,11 @@ class Tensors:
         if where is not None:
             x = x[sorted(self.run.case.positions(where))]
         # Features come narrowed already, as there may be a million.
-        if name.heads and name.kind != "feature":
-            x = x[:, name.heads[0] : name.heads[1] + 1]
+        if name.numbers and name.kind != "feature":
+            x = x[:, name.numbers[0] : name.numbers[1] + 1]
         if name.kind in ("neuron", "feature"):
             x = x.squeeze(2)
-        if _is_single(name.heads) or name.kind not in ("head", "neuron", "feature"):
+        if _is_single(name.numbers) or name.kind not in ("head", "neuron", "feature"):
             x = x.squeeze(1)
         if not isinstance(where, Named | str) and _is_single(where):
             return x[0]
@@ -177,7 +177,7 @@ def _is_single(span: Span | None) -> bool:
 
 
 def _numbers(name: Name, count: int) -> range:
-    return range(count) if name.heads is None else range(name.heads[0], name.heads[1] + 1)
+    return range(count) if name.numbers is None else range(name.numbers[0], name.numbers[1] + 1)
 
 
 def _spot(name: Name, layer: int) -> Spot:

@@ -55,7 +55,7 @@ class Terms(AboutTarget[TermRow]):
 
 def _rank(term: Term) -> tuple[object, ...]:
     kind = {TOKEN: 0, POSITION: 2, BIAS: 3}.get(term[0], 1)
-    return kind, len(term), [(unit.depth, unit.head) for unit in term]
+    return kind, len(term), [(unit.depth, unit.number) for unit in term]
 
 
 def _group(term: Term) -> str:

@@ -231,5 +231,5 @@ def _ends(edge: str) -> list[str]:
 
 
 def _node(unit: Unit) -> str:
-    names = {"head": f"a{unit.layer}.h{unit.head}", "mlp": f"m{unit.layer}"}
+    names = {"head": f"a{unit.layer}.h{unit.number}", "mlp": f"m{unit.layer}"}
     return names.get(unit.kind, unit.kind) + (f"<{unit.port.lower()}>" if unit.port else "")

@@ -196,7 +196,7 @@ class Along(Hooks):
         place = self.steps[sublayer]
         streams = clean.repeat(len(PORTS), trace.attention[layer].weights.heads, 1, 1, 1)
         for port in place.ports or "V":
-            streams[PORTS.index(port), place.unit.head] += self.change
+            streams[PORTS.index(port), place.unit.number] += self.change
         return streams.flatten(0, 1)
 
     def write(self, sublayer: Sublayer, inner: Tensor, part: str = "") -> Tensor:

@@ -65,7 +65,7 @@ def _scores(pattern: Float[Tensor, "head pos pos"], period: int) -> Float[Tensor
 
 def _feeder(run: LinearRun, head: Unit, period: int) -> tuple[Unit, float]:
     # The places where it looks most as an induction head should.
-    pattern = run.trace.attention[head.layer].pattern[0, head.head]
+    pattern = run.trace.attention[head.layer].pattern[0, head.number]
     places = pattern.diagonal(1 - period)[-period:].topk(min(_PLACES, period)).indices
     margins: Counter[Unit] = Counter()
     for to in (places + run.length - period).tolist():

@@ -36,7 +36,7 @@ class Margin:
         self.trace = run.trace.attention[head.layer]
         self.weights, self.prompt = self.trace.weights, _first_prompt(run)
         self.visible = range(max(0, to + 1 - (self.weights.window or to + 1)), to + 1)
-        if head.head in dict(self.weights.given):
+        if head.number in dict(self.weights.given):
             raise PathsumError(f"{head} has a given pattern, so it has no scores to explain.")
         if source not in self.visible:
             raise PathsumError(
@@ -50,9 +50,9 @@ class Margin:
             )
         row = slice(to, to + 1)
         raw = raw_scores(self.weights, self.trace.queries, self.trace.keys, row)
-        self.scores: Float[Tensor, "*runs pos"] = raw[..., self.prompt, head.head, 0, :]
+        self.scores: Float[Tensor, "*runs pos"] = raw[..., self.prompt, head.number, 0, :]
         inputs = softmax_inputs(self.weights, raw.clone(), row)
-        self.inputs = inputs[..., self.prompt, head.head, 0, :]
+        self.inputs = inputs[..., self.prompt, head.number, 0, :]
 
     @property
     def attention(self) -> list[float]:
@@ -83,7 +83,7 @@ class Margin:
         terms, mixture = {}, self._mixture("K")
         if self.weights.slopes:
             ahead = torch.arange(len(mixture), device=mixture.device).to(mixture) - self.to
-            terms[Unit("ALiBi")] = self.weights.slopes[self.head.head] * float(ahead @ mixture)
+            terms[Unit("ALiBi")] = self.weights.slopes[self.head.number] * float(ahead @ mixture)
         if self.weights.sinks is not None:
             terms[Unit("sink")] = float(self.inputs[-1] * self.coefficients[-1])
         return terms
@@ -107,7 +107,7 @@ class Margin:
         run, rows = self.run, self._rows(port)
         shares = self._mixture(port)[run.positions.start :][rows, None] * self.weights.scale
         by_head = run.zeros(len(rows), self.weights.heads, self.weights.head_width)
-        by_head[:, self.head.head] = shares * other
+        by_head[:, self.head.number] = shares * other
         reader = Chain(run.rules.norm(self.trace.norm), run.rules.port(self.trace, port))
         covectors = reader.transpose(by_head.flatten(-2), run.at(rows))
         head = self.head._replace(port=port)
@@ -158,15 +158,15 @@ class Margin:
         return self._mixture(port)[at.positions] @ turned.squeeze(-2)
 
     def _columns(self, port: str) -> slice:
-        head, width = self.head.head, self.weights.head_width
+        head, width = self.head.number, self.weights.head_width
         first = (head if port == "Q" else head // self.weights.group) * width
         return slice(first, first + width)
 
     def _other(self, port: str) -> Float[Tensor, "*runs r"]:
         """What one side is multiplied by: the mixture of keys, or the query."""
         if port == "Q":
-            return self._mixture("K") @ self.trace.keys[..., self.prompt, self.head.head, :, :]
-        return self.trace.queries[..., self.prompt, self.head.head, self.to, :]
+            return self._mixture("K") @ self.trace.keys[..., self.prompt, self.head.number, :, :]
+        return self.trace.queries[..., self.prompt, self.head.number, self.to, :]
 
     def _mixture(self, port: str) -> Float[Tensor, "pos"]:
         keys = self.coefficients[: self.scores.shape[-1]]
@@ -215,7 +215,7 @@ def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "*runs 
     """A head's weights on the positions up to its own, in the run's first prompt."""
     trace = run.trace.attention[head.layer]
     pattern = find_pattern(trace.weights, trace.queries, trace.keys, slice(to, to + 1))
-    return pattern[..., _first_prompt(run), head.head, 0, : to + 1]
+    return pattern[..., _first_prompt(run), head.number, 0, : to + 1]
 
 
 def strongest_source(run: LinearRun, head: Unit, to: int) -> int:

@@ -144,7 +144,7 @@ def one_by_one(site: Site, graph: Graph, positions: range) -> list[Site]:
         if not place.is_member:
             return [place]
         numbers = range(place.units.start, place.units.stop)
-        return [place._replace(unit=place.unit._replace(head=n), size=1) for n in numbers]
+        return [place._replace(unit=place.unit._replace(number=n), size=1) for n in numbers]
 
     def spread(place: Place) -> list[Place]:
         if EACH not in place.where:
@@ -198,7 +198,7 @@ def _members(name: Name, known: _Known) -> list[Place]:
         raise PathsumError(f"{name} does not exist: only a head has ports.")
 
     def place(layer: int, size: int, dictionary: Dictionary | None = None) -> Place:
-        first, last = name.heads or (0, size - 1)
+        first, last = name.numbers or (0, size - 1)
         return Place(Unit(name.kind, layer, first), size=last + 1 - first, dictionary=dictionary)
 
     if name.kind == "feature":
@@ -224,7 +224,7 @@ def _ignoring(piece: Ignoring, known: _Known) -> list[Place]:
     for place in places:
         unit = place.unit
         whole_head = unit.kind == "head" and not place.ports
-        if not whole_head or unit.head in dict(known.weights.blocks[unit.layer].attention.given):
+        if not whole_head or unit.number in dict(known.weights.blocks[unit.layer].attention.given):
             raise PathsumError(
                 f"{piece.heads} has no scores to block. Give heads, as in L9H*@-1 ignores @2."
             )

@@ -24,12 +24,8 @@ class Unit(NamedTuple):
 
     kind: str
     layer: int = -1
-    head: int = -1
+    number: int = -1
     port: str = ""
-
-    @property
-    def number(self) -> int:
-        return self.head
 
     @property
     def whole(self) -> "Unit":

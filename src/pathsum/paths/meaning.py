@@ -43,11 +43,11 @@ def check_name(name: Name, weights: Transformer) -> None:
     elif name.kind == "neuron" and not (name.layers and name.layers[1] >= layers):
         for layer in name.in_layers(layers):
             count = weights.neurons(layer).count
-            if name.heads and name.heads[1] >= count:
+            if name.numbers and name.numbers[1] >= count:
                 raise PathsumError(
                     f"{name} does not exist: the MLP of layer {layer} has neurons 0-{count - 1}."
                 )
-    elif (name.layers and name.layers[1] >= layers) or (name.heads and name.heads[1] >= heads):
+    elif (name.layers and name.layers[1] >= layers) or (name.numbers and name.numbers[1] >= heads):
         raise PathsumError(
             f"{name} does not exist: this model has layers 0-{layers - 1} and heads 0-{heads - 1}."
         )
@@ -66,7 +66,7 @@ def dictionaries_of(name: Name, dictionaries: Sequence[Dictionary]) -> list[Dict
             f"{name} does not exist: the layers that have a dictionary are {layers}."
         )
     for one in named:
-        if name.heads and name.heads[1] >= one.size:
+        if name.numbers and name.numbers[1] >= one.size:
             raise PathsumError(f"{name} does not exist: {one.name} has features 0-{one.size - 1}.")
     return named
 
@@ -91,7 +91,7 @@ def covered_steps(name: Name, run: LinearRun) -> list[Unit]:
     found = []
     for units in (branch.units for branch in run.steps):
         if units.kind == "neuron":
-            first, last = name.heads or (0, units.count - 1)
+            first, last = name.numbers or (0, units.count - 1)
             found += [units[number] for number in {first, last} if number < units.count]
         else:
             found += units

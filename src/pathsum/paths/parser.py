@@ -122,8 +122,8 @@ def parse_unit(text: object) -> Unit | None:
         name = parse(text)
     except PathsumError:
         return None
-    if isinstance(name, Name) and name.layers and name.heads:
-        return Unit(name.kind, name.layers[0], name.heads[0])
+    if isinstance(name, Name) and name.layers and name.numbers:
+        return Unit(name.kind, name.layers[0], name.numbers[0])
     return None
 
 
@@ -135,8 +135,8 @@ def parse_heads(text: object) -> list[Unit]:
         pattern = EVERYTHING
     heads = []
     for name in pattern.items if isinstance(pattern, Chain) else [pattern]:
-        if isinstance(name, Name) and name.layers and name.heads:
-            heads.append(Unit("head", name.layers[0], name.heads[0]))
+        if isinstance(name, Name) and name.layers and name.numbers:
+            heads.append(Unit("head", name.layers[0], name.numbers[0]))
         if not heads or str(name) != str(heads[-1]):
             raise PathsumError(f"{str(text)[:80]!r} is not one head. Write a head like L9H9.")
     return heads

@@ -14,7 +14,7 @@ class Name:
 
     kind: str
     layers: Span | None = None
-    heads: Span | None = None  # or the numbers of neurons or features
+    numbers: Span | None = None  # of heads, neurons or features
     ports: str = ""
 
     def covers(self, unit: Unit) -> bool:
@@ -25,22 +25,22 @@ class Name:
             return False
         if self.kind == "mlp":
             unit = unit.merged
-        pairs = ((self.layers, unit.layer), (self.heads, unit.head))
+        pairs = ((self.layers, unit.layer), (self.numbers, unit.number))
         return self.kind == unit.kind and all(s is None or s[0] <= n <= s[1] for s, n in pairs)
 
     @property
     def cuts(self) -> tuple[int, ...]:
         """The numbers before which it tells the units of a layer apart."""
-        return (self.heads[0], self.heads[1] + 1) if self.heads else ()
+        return (self.numbers[0], self.numbers[1] + 1) if self.numbers else ()
 
     def in_layers(self, layers: int) -> range:
         return range(layers) if self.layers is None else range(self.layers[0], self.layers[1] + 1)
 
     def __str__(self) -> str:
-        if self.layers is None and self.heads is None:
+        if self.layers is None and self.numbers is None:
             name = self.kind
         else:
-            name = spell(self.kind, _span(self.layers, "-"), _span(self.heads, "-"))
+            name = spell(self.kind, _span(self.layers, "-"), _span(self.numbers, "-"))
         return f"{name}:{self.ports}" if self.ports else name
 
 
@@ -135,8 +135,8 @@ class Ignoring:
 
 
 def name_of(unit: Unit) -> Name:
-    layers, heads = (None if n < 0 else (n, n) for n in (unit.layer, unit.head))
-    return Name(unit.kind, layers, heads, unit.port)
+    layers, numbers = (None if n < 0 else (n, n) for n in (unit.layer, unit.number))
+    return Name(unit.kind, layers, numbers, unit.port)
 
 
 def pattern_of(path: Path) -> Pattern:

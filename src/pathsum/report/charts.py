@@ -60,7 +60,7 @@ def bars(figure: Any, result: Result, top: int = 20) -> str:
 def cell_of(row: Row) -> Cell | None:
     """A stored run holds only names, so an MLP is known by its own."""
     if (unit := row._unit) and unit.kind == "head":
-        return unit.layer, unit.head
+        return unit.layer, unit.number
     mlp = re.fullmatch(r"M([0-9]+)", str(unit or row.name))
     return (int(mlp[1]), MLP) if mlp else None
 

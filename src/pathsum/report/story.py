@@ -76,7 +76,7 @@ def _step(result: AboutTarget, step: Step) -> str:
     (unit, position), at = step.node, place(result, step.node.position)
     if unit.kind != "head":
         return f"That changes what {_in_words(unit)} writes at {at}."
-    head = f"head {unit.head} of layer {unit.layer}"
+    head = f"head {unit.number} of layer {unit.layer}"
     if unit.port == "Q":
         shifts = [
             f"{'more' if each.prompt > each.contrast else 'less'} at {weights(each)}"

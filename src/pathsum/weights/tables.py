@@ -67,13 +67,13 @@ class Tables:
         """Rows are the last head's query token. Columns are its key token, by way of any others."""
         *earlier, head = heads
         attention = self.weights.blocks[head.layer].attention
-        if head.head in dict(attention.given):
+        if head.number in dict(attention.given):
             raise PathsumError(f"{head} has a given pattern, so it has no QK table.")
         query, key, _, _ = factors(self.weights, head.layer)
         queries = self._scorers(head, query, "Q", embedding, divisors)
         if earlier:
             values, output = self._moved(earlier, embedding, divisors)
-            keys = values @ (output @ key[head.head])
+            keys = values @ (output @ key[head.number])
         else:
             keys = self._scorers(head, key, "K", embedding, divisors)
         if attention.rotary:
@@ -86,11 +86,11 @@ class Tables:
     ) -> tuple[Float[Tensor, "token r"], Float[Tensor, "r d"]]:
         first, *others = heads
         _, _, value, output = factors(self.weights, first.layer)
-        values = self._seen(first, value[first.head], embedding, divisors)
-        written = output[first.head]
+        values = self._seen(first, value[first.number], embedding, divisors)
+        written = output[first.number]
         for head in others:
             _, _, value, output = factors(self.weights, head.layer)
-            written = written @ value[head.head] @ output[head.head]
+            written = written @ value[head.number] @ output[head.number]
         return values, written
 
     def _scorers(
@@ -100,12 +100,12 @@ class Tables:
         attention = self.weights.blocks[head.layer].attention
         linear, norm = attention.ports[port]
         if not divisors or norm.eps is None:
-            return self._seen(head, matrices[head.head], embedding, divisors)
+            return self._seen(head, matrices[head.number], embedding, divisors)
 
         def normed(x: Tensor) -> Tensor:
             projected = linear.forward(attention.norm.freeze(x).forward(x))
             _, after = finish_port(attention, port, projected)
-            return attention.by_head(after.held.forward(projected))[:, head.head]
+            return attention.by_head(after.held.forward(projected))[:, head.number]
 
         scale = attention.scale if port == "Q" else 1.0
         return self._each(embedding or default_embedding(self.weights, head.layer), normed) * scale
