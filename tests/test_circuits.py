@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pathsum import PathsumError, budget
-from pathsum.circuits import search
+from pathsum.circuits import experiment, search
 from pathsum.datasets.means import dominance
 
 import tiny
@@ -199,3 +199,30 @@ def test_long_experiments_say_so_first_and_a_long_sweep_is_refused(tiny_model, m
     assert "A circuit for 3 prompts will take about" in capsys.readouterr().err
     model.patch(rows, **AIM)
     assert "Patching 4 sites in 3 prompts will take about" in capsys.readouterr().err
+
+
+def test_a_prompts_several_contrasts_count_once_in_the_interval(tiny_model):
+    """With two prompts there is one degree of freedom, whose quantile is 12.706."""
+    rows, model = [{"prompt": tiny.IDS}, {"prompt": OTHER}], tiny_model("gpt2")
+    both = model.circuit(rows, **AIM, edges=4)
+    keep = [edge.name for edge in both.edges]
+    alone = [model.circuit([row], **AIM, keep=", ".join(keep)) for row in rows]
+    first, second = (
+        (one.kept - one.empty) - both.faithfulness * (one.total - one.empty) for one in alone
+    )
+    half = 12.706 * abs(first - second) / 2 / abs(both.total - both.empty)
+    expected = [both.faithfulness - half, both.faithfulness + half]
+    assert both.interval == pytest.approx(expected, rel=1e-3)
+
+
+def test_batches_shrink_to_the_memory_that_is_free(tiny_model, monkeypatch):
+    rows = [{"prompt": tiny.IDS, "contrast": OTHER}, {"prompt": OTHER, "contrast": tiny.CONTRAST}]
+    expected, sizes = tiny_model("gpt2").circuit(rows, **AIM, edges=4), set()
+    contrast = experiment.contrast
+    monkeypatch.setattr(experiment, "free_memory", lambda device: 0)
+    monkeypatch.setattr(
+        experiment, "contrast", lambda model, cases: sizes.add(len(cases)) or contrast(model, cases)
+    )
+    found = tiny_model("gpt2").circuit(rows, **AIM, edges=4)
+    assert sizes == {1}
+    assert found.kept == pytest.approx(expected.kept, abs=1e-12)

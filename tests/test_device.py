@@ -4,6 +4,7 @@ The GPU is simulated, unless PATHSUM_TEST_DEVICE names a real one, as `make test
 """
 
 import contextlib
+import inspect
 import math
 import os
 
@@ -134,8 +135,7 @@ class Asker:
         yield "mean graph", self.model.graph(self.rows, pairs=True, top=3)
 
 
-GROUPS = [name for name in vars(Asker) if name[0] != "_"][4:]
-NEED_NEURONS = ("neurons",)
+GROUPS = [name for name, member in vars(Asker).items() if inspect.isgeneratorfunction(member)]
 
 
 def plain(answer):
@@ -183,7 +183,7 @@ def cases():
     for name in tiny.SMALL:
         has_neurons = name not in (*tiny.WITH_EXPERTS, "attn-only", "shortformer")
         for group in GROUPS:
-            if group in NEED_NEURONS and not has_neurons:
+            if group == "neurons" and not has_neurons:
                 continue
             if REAL or group == "basics" or name in ("gpt2", "gpt_oss"):
                 yield name, group
@@ -204,12 +204,10 @@ def test_a_live_bfloat16_model_stays_on_its_gpu_and_gives_float32s_digits(group)
     live = tiny.reference_model("llama").bfloat16()
     expected = answers(pathsum.load(live, dtype="float64"), group)
     with gpu():
-        moved = {name: tensor.to(REAL or "cuda") for name, tensor in live.state_dict().items()}
-        for name, tensor in [*moved.items(), *live.named_buffers()]:
-            owner, _, own = name.rpartition(".")
-            place = live.get_submodule(owner)
-            store = place._parameters if own in place._parameters else place._buffers
-            store[own] = tensor.to(REAL or "cuda")
+        # Module.to would keep the simulation's old tensors, and only change their data.
+        for module in live.modules():
+            for held in (module._parameters, module._buffers):
+                held |= {name: x.to(REAL or "cuda") for name, x in held.items() if x is not None}
         model = pathsum.load(live)
         assert "on cuda" in repr(model)
         found = answers(model, group)

@@ -58,7 +58,7 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         self.held_out = None
         if held_out:
             self.held_out = HeldOut(
-                prompts=round(self.prompts * len(held_out.totals) / len(judged.totals)),
+                prompts=len(set(held_out.lines)),
                 faithfulness=held_out.faithfulness,
                 interval=faithfulness_interval(held_out),
                 kl=float(held_out.kept.divergences.mean()),
@@ -75,7 +75,7 @@ class FoundCircuit(AboutExperiment[SenderRow]):
                 f"No circuit of up to {self.curve[-1]['edges']:,} edges came near enough to "
                 "the whole model, so this is the nearest. `edges=` or `faithfulness=` goes further."
             )
-        spread = interval_of(judged.totals - judged.empty.targets) if self.prompts > 1 else None
+        spread = interval_of(judged.by_line(judged.totals - judged.empty.targets))
         if self.faithfulness is not None and spread and spread[0] < 0 < spread[1]:
             self.notes.append(
                 f"On these prompts all edges together make a difference of {judged.difference:+.3f}, "
@@ -125,6 +125,5 @@ def faithfulness_interval(trial: Trial) -> list[float] | None:
     if trial.faithfulness is None:
         return None
     recovered, whole = (each - trial.empty.targets for each in (trial.kept.targets, trial.totals))
-    return interval_of(
-        trial.faithfulness + (recovered - trial.faithfulness * whole) / trial.difference
-    )
+    residuals = (recovered - trial.faithfulness * whole) / trial.difference
+    return interval_of(trial.by_line(trial.faithfulness + residuals))

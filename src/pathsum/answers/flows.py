@@ -14,11 +14,12 @@ from torch import Tensor
 
 from pathsum.answers.outcomes import aligner_of
 from pathsum.answers.story import Weights, largest_shifts
+from pathsum.circuits.margins import attention_from
 from pathsum.linearised.cases import Case
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.targets import exact
 from pathsum.linearised.units import Node, Unit
-from pathsum.model.attention import PORTS, find_pattern
+from pathsum.model.attention import PORTS
 from pathsum.paths.covectors import Covectors
 from pathsum.paths.edges import among, node_shares
 from pathsum.paths.sets import PathSet
@@ -256,15 +257,9 @@ def _by_place(places: Iterable[Place]) -> dict[Place, list[int]]:
     return positions
 
 
-def _pattern_row(run: LinearRun, layer: int, position: int) -> Float[Tensor, "*runs head 1 src"]:
-    trace, prompt = run.trace.attention[layer], run.at().prompts
-    queries, keys = (x[..., prompt, :, :, :] for x in (trace.queries, trace.keys))
-    return find_pattern(trace.weights, queries, keys, slice(position, position + 1))
-
-
 def _attention(run: LinearRun, nodes: Sequence[Node]) -> Float[Tensor, "node run pos"]:
     found = run.zeros(len(nodes), 2 if run.contrasted else 1, len(run.case.ids))
     for n, (unit, position) in enumerate(nodes):
         if unit.kind == "head":
-            found[n] = _pattern_row(run, unit.layer, position)[..., unit.number, 0, :]
+            found[n, :, : position + 1] = attention_from(run, unit, position)
     return exact(found)

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.budget import Cost
+from pathsum.budget import Cost, free_memory
 from pathsum.circuits import edges, patching
 from pathsum.circuits.costs import cost_of_passes
 from pathsum.circuits.generation import generate
@@ -28,6 +28,8 @@ from pathsum.text import plural
 
 # Edges keep a vector for every sender and receiver at each position, so their batches are small.
 _ROWS = 256
+# How many times over those vectors, and each position's scores, are held at the peak.
+_COPIES = 4
 
 Done = TypeVar("Done")
 
@@ -46,12 +48,20 @@ class Measured(NamedTuple):
 
 
 def check_room(model: Loaded, graph: Graph, cases: Sequence[Case], *, edges: bool) -> None:
+    """Batches shrink to fit, down to one prompt."""
     weights, longest = model.weights, max(len(case.ids) for case in cases)
-    vectors = 4 * (len(graph.receivers) + len(graph.senders)) if edges else 0
-    rows = max(longest, min(_ROWS, 4 * longest * len(cases)))
-    memory = rows * vectors * weights.width * weights.dtype.itemsize
-    cost = Cost(0, memory + 3 * weights.run_bytes(longest), weights.device)
-    cost.check(f"This experiment on {longest:,} tokens", "Use shorter prompts.")
+    memory = 3 * weights.run_bytes(longest)
+    if edges:
+        memory += longest * edge_bytes(model, graph)
+    Cost(0, memory, weights.device).check(
+        f"This experiment on {longest:,} tokens", "Use shorter prompts."
+    )
+
+
+def edge_bytes(model: Loaded, graph: Graph) -> int:
+    """The memory that each token takes in a pass that tells every edge apart."""
+    vectors = (len(graph.receivers) + len(graph.senders)) * model.weights.width
+    return _COPIES * (vectors + graph.edges.numel()) * model.weights.dtype.itemsize
 
 
 class Batch:
@@ -104,7 +114,8 @@ class Experiment:
         spread: Spread | None = None,
     ) -> None:
         self.model, self.graph, self.cases, self.ablation = model, graph, cases, ablation
-        self._spread, self._batches = spread, _batches(cases)
+        fitting = free_memory(model.weights.device) // (2 * edge_bytes(model, graph))
+        self._spread, self._batches = spread, _batches(cases, min(_ROWS, fitting))
         self.lines = [case.line for batch in self._batches for case in batch]  # in the order run
         # One batch is kept from pass to pass. More than one would make memory grow with the file.
         self._held = Batch(model, cases, ablation) if len(self._batches) == 1 else None
@@ -240,12 +251,12 @@ class Experiment:
         return track(done, job, len(self._batches))
 
 
-def _batches(cases: Sequence[Case]) -> list[Sequence[Case]]:
+def _batches(cases: Sequence[Case], rows: int) -> list[Sequence[Case]]:
     """The prompts of a batch all end at one position, though some of an answer may follow."""
     alike = defaultdict(list)
     for case in cases:
         alike[_answer_length(case)].append(case)
-    return [batch for some in alike.values() for batch in batches(some, _ROWS)]
+    return [batch for some in alike.values() for batch in batches(some, rows)]
 
 
 def _answer_length(case: Case) -> int:

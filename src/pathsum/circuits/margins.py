@@ -214,8 +214,9 @@ class MarginChange(Margin):
 def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "*runs src"]:
     """A head's weights on the positions up to its own, in the run's first prompt."""
     trace = run.trace.attention[head.layer]
-    pattern = find_pattern(trace.weights, trace.queries, trace.keys, slice(to, to + 1))
-    return pattern[..., _first_prompt(run), head.number, 0, : to + 1]
+    queries, keys = (x[..., _first_prompt(run), :, :, :] for x in (trace.queries, trace.keys))
+    pattern = find_pattern(trace.weights, queries, keys, slice(to, to + 1))
+    return pattern[..., head.number, 0, : to + 1]
 
 
 def strongest_source(run: LinearRun, head: Unit, to: int) -> int:

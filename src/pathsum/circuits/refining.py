@@ -17,7 +17,7 @@ from torch import Tensor
 
 from pathsum.circuits import patching
 from pathsum.circuits.costs import cost_of_passes
-from pathsum.circuits.experiment import Experiment
+from pathsum.circuits.experiment import Experiment, edge_bytes
 from pathsum.circuits.growing import grown
 from pathsum.linearised.cases import Case, batches
 from pathsum.linearised.run import freeze
@@ -36,9 +36,11 @@ _SIZE_SPREAD = 1.3
 def check_cost(experiment: Experiment, steps: int) -> None:
     cases, edges = experiment.cases, int(experiment.graph.edges.sum())
     tokens = steps * _PROMPTS_A_STEP * sum(len(case.ids) for case in cases) / len(cases)
+    rows = min(_PROMPTS_A_STEP, len(cases)) * max(len(case.ids) for case in cases)
+    memory = rows * edge_bytes(experiment.model, experiment.graph)
     # A step is two plain passes, and one there and back. Three of those four carry every edge.
-    cost = cost_of_passes(experiment.model.weights, 4 * tokens, edges=edges * 3 / 4)
-    cost.check(f"Refining for {steps:,} steps", "Give fewer `steps=`.")
+    cost = cost_of_passes(experiment.model.weights, 4 * tokens, edges=edges * 3 / 4, memory=memory)
+    cost.check(f"Refining for {steps:,} steps", "Give fewer `steps=`, or shorter prompts.")
     announce(f"Refining for {steps:,} steps", cost.seconds)
 
 

@@ -38,6 +38,7 @@ class Trial:
     totals: Float[Tensor, "prompt"]
     empty: Measured
     kept: Measured
+    lines: list[int]  # A prompt with several contrasts is on the same line several times.
 
     @property
     def difference(self) -> float:
@@ -60,7 +61,13 @@ class Trial:
 
     def on(self, prompts: Sequence[int]) -> "Trial":
         index = list(prompts)
-        return Trial(self.keep, self.totals[index], self.empty.on(index), self.kept.on(index))
+        empty, kept = self.empty.on(index), self.kept.on(index)
+        return Trial(self.keep, self.totals[index], empty, kept, [self.lines[n] for n in index])
+
+    def by_line(self, values: Float[Tensor, "prompt"]) -> Float[Tensor, "line"]:
+        """The mean over each prompt's contrasts, which are no independent samples."""
+        _, line = torch.tensor(self.lines).unique(return_inverse=True)
+        return line.bincount(values) / line.bincount()
 
 
 class Wanted(NamedTuple):
@@ -118,7 +125,10 @@ def trials(
     else:
         nothing = torch.zeros_like(circuits[0])
         totals, (empty, *found) = experiment.measure([nothing, *circuits], keeping)
-    return [Trial(keep, totals, empty, kept) for keep, kept in zip(circuits, found, strict=True)]
+    return [
+        Trial(keep, totals, empty, kept, experiment.lines)
+        for keep, kept in zip(circuits, found, strict=True)
+    ]
 
 
 def nearest(tried: Sequence[Trial]) -> int:
