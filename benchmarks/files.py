@@ -3,6 +3,7 @@
 import json
 import tempfile
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -28,19 +29,18 @@ def main() -> None:
                 peer(batch, logits_to_keep=1, use_cache=False)
 
     model.run(rows[:8])
-    theirs, ours = seconds(forward), seconds(lambda: model.run(rows[:1000]))
-    report(
-        "1,000 prompts split by head", f"{ours / theirs:.2f} of the peer's time", f"({ours:.1f} s)"
-    )
+    theirs = seconds(forward)
+    for job, options in (
+        ("prompts split by head", {}),
+        ("pairs split by through,port", {"pairs": True, "by": "through,port"}),
+    ):
+        ours = seconds(partial(model.run, rows[:1000], **options))
+        report(f"1,000 {job}", f"{ours / theirs:.2f} of the peer's time", f"({ours:.1f} s)")
     with tempfile.TemporaryDirectory() as folder:
         for count in (1000, 10_000):
             file = Path(folder) / f"{count}.json"
             file.write_text(json.dumps(rows[:count]))
-            elapsed, peak, _ = pathsum_process(
-                "run", NAME, file, "-o", file.with_suffix(".parquet")
-            )
-            report(
-                f"the whole process, {count:,} prompts to Parquet",
-                f"{elapsed:.0f} s",
-                f"{peak:.2f} GB",
-            )
+            options = "--pairs", "--by", "through,port", "-o", file.with_suffix(".parquet")
+            elapsed, peak, _ = pathsum_process("run", NAME, file, *options)
+            job = f"the whole process, {count:,} pairs to Parquet"
+            report(job, f"{elapsed:.0f} s", f"{peak:.2f} GB")

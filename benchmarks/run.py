@@ -7,6 +7,7 @@ NAMES = (
     "startup",
     "speed",
     "contrast",
+    "threads",
     "graph",
     "recall",
     "units",

@@ -128,7 +128,7 @@ def test_what_remains_of_a_tail_is_the_sum_of_squares_of_its_completions(
 ):
     """After the last wire but one, that is every path with a step, and none in the last layer."""
     monkeypatch.setattr(bounds, "PROBES", 4000)
-    monkeypatch.setattr(bounds, "WIDENING", 1)
+    monkeypatch.setattr(bounds, "WIDENING_TO_DROP", 1)
     expansion = tiny_model("gpt2-deep").expand(tiny.IDS, 7, contrast=contrast)
     run, probes = expansion._run, bounds.Probes(expansion._run, expansion._paths.automaton)
     (level,) = (

@@ -26,6 +26,8 @@ from pathsum.progress import track
 
 PROBES = 3
 WIDENING = 1.5
+# What remains of a tail is estimated again at every layer, and one low estimate drops it.
+WIDENING_TO_DROP = 2.5
 
 # Rounding in g' C g is of the order of eps |g|^2 trace(C). The proof allows this many times that.
 _ROUNDINGS = 8
@@ -157,7 +159,7 @@ class Probes(Bounds):
         probes, g = self._after[level.stage][:, :, level.at.positions], level.covectors
         along = (probes * g).sum(-1).square_()
         any_direction = g.square().mean(-1) * probes.square().sum(-1)
-        return (along + any_direction).mean(1).T * WIDENING**2
+        return (along + any_direction).mean(1).T * WIDENING_TO_DROP**2
 
     def _cross(self, stage: Stage) -> None:
         super()._cross(stage)
