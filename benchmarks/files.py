@@ -1,4 +1,4 @@
-"""run on GPT-2: time against transformers' batched forward pass, and memory as the file grows"""
+"""run: time on GPT-2 against transformers' batched forward pass, and memory as the file grows"""
 
 import json
 import tempfile
@@ -41,6 +41,6 @@ def main() -> None:
             file = Path(folder) / f"{count}.json"
             file.write_text(json.dumps(rows[:count]))
             options = "--pairs", "--by", "through,port", "-o", file.with_suffix(".parquet")
-            elapsed, peak, _ = pathsum_process("run", NAME, file, *options)
-            job = f"the whole process, {count:,} pairs to Parquet"
+            elapsed, peak, _ = pathsum_process("run", "pythia-70m", file, *options)
+            job = f"pythia-70m, the whole process, {count:,} pairs to Parquet"
             report(job, f"{elapsed:.0f} s", f"{peak:.2f} GB")
