@@ -34,7 +34,6 @@ def simulated_gpu():
     cuda = {
         "is_available": lambda: True,
         "device_count": lambda: 1,
-        "get_device_capability": lambda device: (9, 0),
         "mem_get_info": lambda device: (MEMORY, MEMORY),
         "memory_reserved": lambda device: 0,
         "memory_allocated": lambda device: 0,
@@ -75,9 +74,6 @@ class _Simulation(TorchFunctionMode):
             raise RuntimeError(f"{name} cannot fill a CUDA tensor from a CPU generator")
         if there:
             self._check(name, arguments, tensors)
-        if there and "out_dtype" in keywords:  # which only CUDA has
-            dtype = keywords.pop("out_dtype")
-            arguments = [tensor.to(dtype) for tensor in arguments]
         result = function(*arguments, **keywords)
         return _placed(result) if to_device else result
 

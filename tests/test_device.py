@@ -13,7 +13,6 @@ import torch
 
 import pathsum
 from pathsum.linearised.targets import exact
-from pathsum.model import products
 
 import tiny
 from autoencoders import Autoencoder
@@ -212,17 +211,6 @@ def test_a_live_bfloat16_model_stays_on_its_gpu_and_gives_float32s_digits(group)
         assert "on cuda" in repr(model)
         found = answers(model, group)
     assert not differences(found, expected, 1e-3)
-
-
-def test_a_product_with_a_bfloat16_weight_loses_no_digits():
-    random = torch.Generator().manual_seed(0)
-    x = torch.randn(5, 256, generator=random) * torch.logspace(-20, 20, 5)[:, None]
-    weight = torch.randn(256, 64, generator=random).bfloat16()
-    expected = x.double() @ weight.double()
-    with gpu():
-        found = products.matmul(x.to(REAL or "cuda"), weight.to(REAL or "cuda")).cpu()
-    # With two of the three parts of x, this would be over 2e-6.
-    assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-6
 
 
 def transfers(folder, length, group):

@@ -16,8 +16,6 @@ def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[
         if few and x.is_cpu and torch.get_num_threads() > 1:
             return _by_thread(x.reshape(-1, len(weight)), weight).view(*x.shape[:-1], -1)
         return x @ weight
-    if _suits_tensor_cores(x, weight):
-        return _in_thirds(x.reshape(-1, len(weight)), weight).view(*x.shape[:-1], weight.shape[1])
     return _widened(x, weight)
 
 
@@ -54,29 +52,6 @@ def _widened(
     for part, piece in zip(x.split(step, -1), weight.split(step), strict=True):
         total += matmul(part, piece.to(x.dtype))
     return total
-
-
-def _suits_tensor_cores(x: Tensor, weight: Tensor) -> bool:
-    if not x.is_cuda or (x.dtype, weight.dtype) != (torch.float32, torch.bfloat16):
-        return False
-    # torch has this product from 2.8, for NVIDIA's cards from Ampere on, and with no gradient.
-    supported = torch.version.hip is None and hasattr(torch.ops.aten.mm, "dtype")
-    return supported and not x.requires_grad and torch.cuda.get_device_capability(x.device)[0] >= 8
-
-
-def _in_thirds(x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "rows n"]:
-    """A float32 is exactly the sum of three bfloat16s, as each holds 8 of its 24 binary digits.
-
-    A GPU multiplies those by a bfloat16 weight with no rounding and adds them up in float32. That
-    is several times quicker than a product in float32, and the weight is never widened.
-    """
-    thirds = weight.new_empty(3, *x.shape)
-    thirds[0] = x
-    rest = x - thirds[0]
-    thirds[1] = rest
-    torch.sub(rest, thirds[1], out=thirds[2])
-    products = torch.mm(thirds.flatten(0, 1), weight, out_dtype=x.dtype)
-    return products.unflatten(0, (3, len(x))).sum(0)
 
 
 def _by_thread(x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "rows n"]:
