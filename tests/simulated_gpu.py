@@ -1,7 +1,8 @@
 """A CUDA device that is simulated on the CPU, so that a machine with no GPU can test for one.
 
 Its tensors hold real numbers. As on a GPU, they refuse to mix with CPU tensors or to become NumPy
-arrays. Whatever would make the host wait for the device is counted, by the line that asked.
+arrays. Its products round differently, and it breaks ties the other way. Whatever would make the
+host wait for the device is counted, by the line that asked.
 """
 
 import collections
@@ -21,6 +22,7 @@ _READ_BACK = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__",
 # The host needs the answer, or the shape of the result depends on the numbers.
 _WAITING = {"equal", "allclose", "__contains__", "nonzero", "unique", "masked_select", "bincount"}
 _INDEXING = {"__getitem__", "__setitem__"}
+_PRODUCTS = {"matmul", "__matmul__", "einsum", "tensordot", "mm", "bmm"}
 _NO_SCALARS = {"cat", "stack", "einsum"}
 
 
@@ -46,6 +48,7 @@ class _Simulation(TorchFunctionMode):
     def __init__(self):
         super().__init__()
         self.transfers = collections.Counter()
+        self.random = torch.Generator().manual_seed(0)
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         name, keywords = function.__name__, dict(keywords or {})
@@ -74,8 +77,16 @@ class _Simulation(TorchFunctionMode):
             raise RuntimeError(f"{name} cannot fill a CUDA tensor from a CPU generator")
         if there:
             self._check(name, arguments, tensors)
+        if not to_device:
+            return function(*arguments, **keywords)
+        if name == "topk" and len(arguments) == 2 and "dim" not in keywords:
+            values, indices = arguments[0].flip(-1).topk(arguments[1], **keywords)
+            return _placed(torch.return_types.topk((values, arguments[0].shape[-1] - 1 - indices)))
         result = function(*arguments, **keywords)
-        return _placed(result) if to_device else result
+        if name in _PRODUCTS:
+            noise = torch.randn(result.shape, dtype=result.dtype, generator=self.random)
+            result = result * (1 + torch.finfo(result.dtype).eps * noise)
+        return _placed(result)
 
     def _check(self, name, arguments, tensors):
         if name in ("numpy", "__array__"):

@@ -27,9 +27,10 @@ class Asker:
     def __init__(self, model, prompt=tiny.IDS, other=tiny.CONTRAST):
         self.model, self.prompt, self.other = model, list(prompt), list(other)
         self.width = model.info().width
+        rest = self.prompt[4:]
         self.rows = [
             {"prompt": self.prompt, "contrast": self.other, "target": 7, "versus": 2},
-            {"prompt": self.other, "contrast": self.prompt, "target": 2, "versus": 7},
+            {"prompt": [3, 8, 6, 12, *rest], "contrast": [3, 2, 6, 14, *rest], "target": 4},
         ]
         self.vector = torch.linspace(-1, 1, self.width)
 
@@ -126,7 +127,12 @@ class Asker:
         yield "kept paths", self.patch("L0H0", contrast=self.other, reverse=True, metric="prob")
         yield "circuit", self.circuit(contrast=self.other)
         yield "circuit with no contrast", self.circuit()
-        yield "refined circuit", self.circuit(contrast=self.other, refine=True, steps=2)
+        # Rounding can tip which edges it learns to keep, but not how many.
+        refined = self.circuit(contrast=self.other, refine=True, steps=2)
+        yield (
+            "refined circuit",
+            torch.tensor([len(refined.edges), refined.empty], dtype=torch.float64),
+        )
 
     def files(self):
         yield "run", self.model.run(self.rows, by="head", sums=["... > L1H0"], top=2)
@@ -198,9 +204,10 @@ def test_a_gpu_gives_what_the_cpu_gives(folder_of, tiny_model, name, group):
     assert not differences(found, expected, 1e-7)
 
 
-@pytest.mark.parametrize("group", GROUPS if REAL else ["basics", "experiments"])
+@pytest.mark.parametrize("group", GROUPS)
 def test_a_live_bfloat16_model_stays_on_its_gpu_and_gives_float32s_digits(group):
-    live = tiny.reference_model("llama").bfloat16()
+    # With heads of this width, CUDA takes its fused attention, as it does for a real model.
+    live = tiny.reference_model("llama", head_dim=8).bfloat16()
     expected = answers(pathsum.load(live, dtype="float64"), group)
     with gpu():
         # Module.to would keep the simulation's old tensors, and only change their data.

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TypedDict
 
+import torch
+
 from pathsum.answers.about import AboutTarget
 from pathsum.answers.result import Row
 from pathsum.answers.splits import SplitRow, first_position_groups, split_rows
@@ -17,6 +19,7 @@ from pathsum.paths.through import through_each_step
 from pathsum.text import plural
 
 _FEWEST_STEPS = 20
+_ROUNDINGS = 64
 
 
 class NodeFacts(TypedDict):
@@ -100,7 +103,10 @@ def _largest_steps(paths: PathSet, most: int) -> list[StepRow]:
             node = paths.run.node(branch.units[number], row)
             details = {"port": node.unit.port or None, "position": node.position}
             rows.append(StepRow(node, float(values[row, number]), **details))
-    return sorted((row for row in rows if row.value), key=lambda row: -abs(row.value))[:most]
+    rows.sort(key=lambda row: -abs(row.value))
+    # A step that carries nothing may still come out as the rounding of larger ones.
+    rounding = _ROUNDINGS * torch.finfo(paths.run.model.weights.dtype).eps
+    return [row for row in rows[:most] if abs(row.value) > rounding * abs(rows[0].value)]
 
 
 def _by_key(paths: PathSet, source: int, k: int, prove: bool | None) -> Iterator[Ending]:

@@ -26,6 +26,7 @@ MOST_TO_CHOOSE_BY = 48
 PASSES_TO_SCORE = 4  # the prompt and its contrast, and a pass back that costs about two
 # Below this, the edges make no difference, and a share of it means nothing.
 _LEAST_DIFFERENCE = 1e-4
+_TIE = 1e-5
 
 Mask = Bool[Tensor, "receiver sender"]
 
@@ -134,7 +135,8 @@ def trials(
 def nearest(tried: Sequence[Trial]) -> int:
     """Which is most like the whole model."""
     misses = [trial.miss for trial in tried]
-    return misses.index(min(misses))
+    # Circuits that differ only in idle edges tie, and rounding should not choose between them.
+    return next(n for n, miss in enumerate(misses) if not miss > min(misses) + _TIE)
 
 
 def _announce(experiment: Experiment, wanted: Wanted, choosing: int) -> None:

@@ -4,6 +4,7 @@ Objects are recognised by their attributes, so neither library is imported. Noth
 them. Their tensors are shared, and their logits are compared with ours each time they are read.
 """
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,6 +90,8 @@ def compare(model: torch.nn.Module, weights: Transformer, tokens: int) -> None:
     ours = record(weights, weights.embed_tokens([ids.tolist()])).logits(At(0)).cpu().double()
     # The object works in its own precision, and rounds its logits at their full size.
     rounding = 8 * max(torch.finfo(parameter.dtype).eps, torch.finfo(torch.float32).eps)
+    # Every layer rounds too, and those errors add up as a random walk.
+    rounding *= max(1.0, math.sqrt(len(weights.blocks) / 12))
     allowed = 1e-3 * theirs.std(-1).mean() + rounding * theirs.square().mean().sqrt()
     difference = (ours - theirs).square().mean().sqrt()
     if not difference <= allowed:
