@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import pathsum
 from pathsum.linearised.cases import VIEWS
-from pathsum.paths import bounds, search, tails
+from pathsum.paths import bounds, search
 
 import tiny
 from enumeration import PARTS, assert_largest, beginnings, every_path, merged
@@ -120,24 +120,3 @@ def test_bounds_are_not_shared_where_a_named_position_moves(tiny_model):
             paths.top(3, matching=f"input@{at} > ...") for at in ("target", position)
         )
         assert named.rows == numbered.rows != ()
-
-
-@pytest.mark.parametrize("contrast", [None, tiny.CONTRAST])
-def test_what_remains_of_a_tail_is_the_sum_of_squares_of_its_completions(
-    tiny_model, monkeypatch, contrast
-):
-    """After the last wire but one, that is every path with a step, and none in the last layer."""
-    monkeypatch.setattr(bounds, "PROBES", 4000)
-    monkeypatch.setattr(bounds, "WIDENING_TO_DROP", 1)
-    expansion = tiny_model("gpt2-deep").expand(tiny.IDS, 7, contrast=contrast)
-    run, probes = expansion._run, bounds.Probes(expansion._run, expansion._paths.automaton)
-    (level,) = (
-        level
-        for level in tails.descend(run, tails.roots(run))
-        if level.stage.wire and level.stage.layer == 1
-    )
-    earlier = expansion.top(10_000, prove=True, matching="... > L0-1H*")
-    lengths = probes._after[level.stage][0, :, -1].square().sum(-1).mean()
-    any_direction = float(level.covectors.square().mean() * lengths)
-    expected = sum(row.value**2 for row in earlier) + any_direction
-    assert float(probes.remaining(level)) == pytest.approx(expected, rel=0.1)

@@ -18,16 +18,14 @@ from torch import Tensor
 from pathsum.budget import Cost
 from pathsum.linearised.branches import Branch
 from pathsum.linearised.run import LinearRun
-from pathsum.linearised.stages import Source, Stage, Walk
+from pathsum.linearised.stages import Source, Walk
 from pathsum.model.maps import At
 from pathsum.paths.automaton import Automaton
-from pathsum.paths.tails import Inputs, Level
+from pathsum.paths.tails import Inputs
 from pathsum.progress import track
 
 PROBES = 3
 WIDENING = 1.5
-# What remains of a tail is estimated again at every layer, and one low estimate drops it.
-WIDENING_TO_DROP = 2.5
 
 # Rounding in g' C g is of the order of eps |g|^2 trace(C). The proof allows this many times that.
 _ROUNDINGS = 8
@@ -52,8 +50,7 @@ class Bounds(Walk[None]):
         self.stream: Tensor | None = None
         if run.steps:
             last = max(n for n, stage in enumerate(run.stages) if stage.steps)
-            for stage in track(run.stages[:last], "Bounding paths"):
-                self._cross(stage)
+            self.walk(track(run.stages[:last], "Bounding paths"))
             for branch in run.stages[last].steps:
                 self.read(branch)
         self.stream = None
@@ -64,10 +61,6 @@ class Bounds(Walk[None]):
             return some
         zeros = self.run.zeros(len(some), self.run.length, *some.shape[2:])
         return zeros.index_copy_(1, self.input_rows, some)
-
-    def remaining(self, level: Level) -> Float[Tensor, "tail state"] | None:
-        """A bound on g' C g in the stream after a stage, if one is known there."""
-        return None
 
     def read(self, branch: Branch) -> None:
         if self.stream is not None:
@@ -107,9 +100,6 @@ class Bounds(Walk[None]):
     @abstractmethod
     def _enter(self, source: Source, states: Int[Tensor, "pos"], stream: Tensor) -> None: ...
 
-    def _cross(self, stage: Stage) -> None:
-        self.walk([stage])
-
     def _begun(self) -> Tensor:
         if self.stream is None:
             self.stream = self._zeros()
@@ -131,7 +121,6 @@ class Probes(Bounds):
 
     def __init__(self, run: LinearRun, automaton: Automaton) -> None:
         self._random = torch.Generator("cpu").manual_seed(0)
-        self._after: dict[Stage, Tensor] = {}
         self._lengths: dict[Branch, Float[Tensor, "state pos unit"]] = {}
         super().__init__(run, automaton)
 
@@ -139,8 +128,7 @@ class Probes(Bounds):
     def cost(run: LinearRun, automaton: Automaton) -> Cost:
         rows = (PROBES * automaton.states + len(automaton.gathered)) * run.length
         read = sum(len(branch.units) * branch.width for branch in run.steps)
-        wires = sum(stage.wire is not None for stage in run.stages)
-        memory = rows * (read + (16 + wires) * run.width) * run.model.weights.dtype.itemsize
+        memory = rows * (read + 16 * run.width) * run.model.weights.dtype.itemsize
         return Cost(rows * run.row_flops, memory, run.device)
 
     def squares(
@@ -152,20 +140,6 @@ class Probes(Bounds):
         # direction of g's length would find is added.
         squares += g.square().mean(-1)[:, None, None] * self._lengths[branch]
         return squares.mul_(WIDENING**2)
-
-    def remaining(self, level: Level) -> Float[Tensor, "tail state"] | None:
-        if level.stage not in self._after:
-            return None
-        probes, g = self._after[level.stage][:, :, level.at.positions], level.covectors
-        along = (probes * g).sum(-1).square_()
-        any_direction = g.square().mean(-1) * probes.square().sum(-1)
-        return (along + any_direction).mean(1).T * WIDENING_TO_DROP**2
-
-    def _cross(self, stage: Stage) -> None:
-        super()._cross(stage)
-        # A wire is most of what it costs to carry a tail, so that is where one may be dropped.
-        if stage.wire and self.stream is not None:
-            self._after[stage] = self.stream.clone()
 
     def _zeros(self) -> Tensor:
         return self.run.zeros(self.automaton.states, PROBES, self.run.length, self.run.width)

@@ -111,14 +111,7 @@ class _Search:
         self.opened += len(tails)
         states = functional.pad(states, (0, 1))  # the dead state
         extensions = []
-
-        def hopeful(level: Level) -> Tensor | None:
-            """What the stages above could add has been counted, and the rest may be too small."""
-            if (squares := self.bounds.remaining(level)) is None:
-                return None
-            return (squares * states[level.tails, :-1]).sum(1) > self.threshold**2
-
-        for level in descend(self.run, tails, hopeful):
+        for level in descend(self.run, tails):
             here, own_states = [tails[index] for index in level.tails], states[level.tails]
             self._source_paths(level, here, own_states)
             for branch in level.stage.steps:

@@ -4,11 +4,11 @@ A tail's value is one covector at one position, so following it back costs a sin
 All of this is for the first prompt of a run.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from pathsum.linearised.branches import Branch
@@ -69,15 +69,8 @@ def roots(run: LinearRun) -> list[Tail]:
     return [Tail((), row, covector) for row, covector in ends]
 
 
-def descend(
-    run: LinearRun,
-    tails: Sequence[Tail],
-    going_on: Callable[[Level], Bool[Tensor, "tail"] | None] = lambda level: None,
-) -> Iterator[Level]:
-    """Carry the tails back along the wire to the first stage, all together.
-
-    Before each stage, `going_on` may say which of them are still worth carrying.
-    """
+def descend(run: LinearRun, tails: Sequence[Tail]) -> Iterator[Level]:
+    """Carry the tails back along the wire to the first stage, all together."""
     waiting: dict[Branch | None, list[int]] = {}
     for index, tail in enumerate(tails):
         waiting.setdefault(tail.branch, []).append(index)
@@ -96,9 +89,6 @@ def descend(
     if None in waiting:
         active, rows, g = join(None)
     for stage in reversed(run.stages):
-        if active and (kept := going_on(Level(stage, active, run.at(rows), g))) is not None:
-            places = kept.nonzero()[:, 0]
-            active, rows, g = [active[place] for place in places.tolist()], rows[places], g[places]
         if active:
             at = run.at(rows)
             yield Level(stage, active, at, g)
