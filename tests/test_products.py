@@ -25,13 +25,3 @@ def test_a_product_is_the_same_however_the_weight_is_cut(monkeypatch, threads, s
 def test_the_shapes_in_signatures_are_enforced_in_these_tests():
     with pytest.raises(TypeCheckError):
         products.matmul(torch.ones(2, 3), torch.ones(4, 5))
-
-
-@pytest.mark.parametrize("blocks_a_row", [0, 1, 2])
-def test_a_product_by_blocks_is_the_whole_product(blocks_a_row):
-    random = torch.Generator().manual_seed(0)
-    used = torch.rand(9, 5, generator=random).argsort(1) < blocks_a_row
-    used[3] = False
-    x = (torch.randn(9, 5, 4, generator=random) * used[..., None]).flatten(1)
-    weight = torch.randn(20, 6, generator=random)
-    torch.testing.assert_close(products.sparse_matmul(x, weight, 4), x @ weight)

@@ -41,12 +41,10 @@ class Branch:
     def unit_transposed(
         self, g: Float[Tensor, "rows r"], units: Int[Tensor, "rows"], at: At
     ) -> Float[Tensor, "rows d"]:
-        """`read_transposed` for covectors that are each on one unit. A head reads its own weights."""
+        """`read_transposed` for covectors that are each on one unit."""
         inner = g.new_zeros(len(g), len(self.units), self.width)
         inner[torch.arange(len(g), device=g.device), units] = g
-        if self.units.kind != "head":
-            return self.read_transposed(inner, at)
-        return self.reader.sparse_transpose(inner.flatten(1), at, self.width)
+        return self.read_transposed(inner, at)
 
     def write(self, mixed: Float[Tensor, "*rows unit r"], at: At) -> Float[Tensor, "*rows d"]:
         return self.writer.forward(self.merge_ports(mixed, -2).flatten(-2), at)

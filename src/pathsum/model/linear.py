@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.model.maps import EVERYWHERE, At, Map
-from pathsum.model.products import matmul, sparse_matmul
+from pathsum.model.products import matmul
 
 
 def clamp_gate(x: Float[Tensor, "*shape"], limit: float) -> Float[Tensor, "*shape"]:
@@ -34,9 +34,6 @@ class Linear(Map):
         self, g: Float[Tensor, "*rows n"], at: At = EVERYWHERE
     ) -> Float[Tensor, "*rows m"]:
         return matmul(g, self.weight.T)
-
-    def sparse_transpose(self, g: Float[Tensor, "rows n"], at: At, block: int) -> Tensor:
-        return sparse_matmul(g, self.weight.T, block)
 
     def offset(self, at: At = EVERYWHERE) -> Float[Tensor, "n"] | None:
         return self.bias

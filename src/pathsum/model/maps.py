@@ -57,10 +57,6 @@ class Map(ABC):
     @abstractmethod
     def transpose(self, g: Float[Tensor, "*rows n"], at: At = EVERYWHERE) -> Tensor: ...
 
-    def sparse_transpose(self, g: Float[Tensor, "rows n"], at: At, block: int) -> Tensor:
-        """The same, for rows that are likely to be zero outside one block of entries, such as a head."""
-        return self.transpose(g, at)
-
     def offset(self, at: At = EVERYWHERE) -> Tensor | None:
         """What the map's biases add. None stands for zeros."""
         return None
@@ -92,11 +88,6 @@ class Chain(Map):
     def transpose(self, g: Tensor, at: At = EVERYWHERE) -> Tensor:
         for each in reversed(self.maps):
             g = each.transpose(g, at)
-        return g
-
-    def sparse_transpose(self, g: Tensor, at: At, block: int) -> Tensor:
-        for each in reversed(self.maps):
-            g = each.sparse_transpose(g, at, block)
         return g
 
     def offset(self, at: At = EVERYWHERE) -> Tensor | None:
@@ -136,11 +127,6 @@ class Beside(Map):
     def transpose(self, g: Tensor, at: At = EVERYWHERE) -> Tensor:
         parts = zip(self.maps, g.chunk(len(self.maps), -1), strict=True)
         first, *others = (each.transpose(part, at) for each, part in parts)
-        return sum(others, first)
-
-    def sparse_transpose(self, g: Tensor, at: At, block: int) -> Tensor:
-        parts = zip(self.maps, g.chunk(len(self.maps), -1), strict=True)
-        first, *others = (each.sparse_transpose(part, at, block) for each, part in parts)
         return sum(others, first)
 
     def matrix(self, at: At, identity: Tensor) -> Tensor:

@@ -19,23 +19,6 @@ def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[
     return _widened(x, weight)
 
 
-def sparse_matmul(
-    x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"], block: int
-) -> Float[Tensor, "rows n"]:
-    """x @ weight. If each row of x is zero outside one block, only that block is multiplied."""
-    by_block = x.unflatten(1, (-1, block)).transpose(0, 1)
-    used = by_block.any(-1)
-    blocks, rows = used.nonzero().T
-    if len(rows) > len(x):
-        return matmul(x, weight)
-    total = x.new_zeros(len(x), weight.shape[1])
-    pairs = zip(
-        by_block[blocks, rows].split(used.sum(1).tolist()), weight.split(block), strict=True
-    )
-    found = [matmul(part, piece) for part, piece in pairs if len(part)]
-    return total.index_add_(0, rows, torch.cat(found)) if found else total
-
-
 def _widened(
     x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]
 ) -> Float[Tensor, "*batch n"]:
