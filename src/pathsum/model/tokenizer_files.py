@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from pathsum.errors import PathsumError
 from pathsum.model.byte_pairs import KINDS, class_of, read_byte_pairs
@@ -56,7 +56,7 @@ def read_tokens(
             vocabulary = _from_files(repository, files, config, rows)
             break
     else:
-        vocabulary = Vocabulary(rows, _within(_bos(config), rows))
+        vocabulary = Vocabulary(rows, _within(_configured(config, "bos"), rows))
     notes = _cache_notes(repositories)
     if isinstance(vocabulary, _Unread):
         if needed:
@@ -77,15 +77,15 @@ def live_tokens(tokenizer: Any, config: Mapping[str, Any], rows: int) -> Tokens:
         )
     keys = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
     settings = {key: getattr(tokenizer, key) for key in keys if hasattr(tokenizer, key)}
-    return Tokens(_subwords(Tokenizer.from_str(backend.to_str()), settings, rows, _bos(config)))
+    return Tokens(_subwords(Tokenizer.from_str(backend.to_str()), settings, config, rows))
 
 
 def _from_files(
     home: Repository, files: Mapping[str, Path], config: Mapping[str, Any], rows: int
 ) -> Vocabulary:
-    settings, bos = _settings(files), _bos(config)
+    settings, bos = _settings(files), _configured(config, "bos")
     if "tokenizer.json" in files:
-        return _subwords(_whole(files["tokenizer.json"]), settings, rows, bos)
+        return _subwords(_whole(files["tokenizer.json"]), settings, config, rows)
     if "tokenizer.model" in files:
         reason = f"{home} has its tokenizer only as tokenizer.model, which pathsum cannot read."
         return _Unread(rows, _within(bos, rows), reason)
@@ -100,7 +100,7 @@ def _from_files(
         return _Unread(rows, _within(bos, rows), reason)
     if KINDS[name].tokens["bos_token"] is None:
         settings.setdefault("bos_token", None)
-    return _subwords(read_byte_pairs(files, settings, KINDS[name]), settings, rows, bos)
+    return _subwords(read_byte_pairs(files, settings, KINDS[name]), settings, config, rows)
 
 
 def _absence(repository: Repository) -> str:
@@ -138,19 +138,40 @@ def _whole(file: Path) -> Tokenizer:
         ) from None
 
 
-def _bos(config: Mapping[str, Any]) -> object:
-    text = config.get("text_config")
-    return config.get("bos_token_id", text.get("bos_token_id") if isinstance(text, dict) else None)
+def _configured(config: Mapping[str, Any], role: str) -> object:
+    key, text = f"{role}_token_id", config.get("text_config")
+    return config.get(key, text.get(key) if isinstance(text, dict) else None)
+
+
+def _put_first(tokenizer: Tokenizer) -> int | None:
+    """The token that the post-processor puts before a text, which is all that transformers goes by."""
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    encoding = tokenizer.post_process(Tokenizer(models.WordLevel({"a": 0}, "a")).encode("a"))
+    return encoding.ids[0] if encoding.special_tokens_mask[0] else None
 
 
 def _subwords(
-    tokenizer: Tokenizer, settings: Mapping[str, Any], rows: int, bos: object
+    tokenizer: Tokenizer, settings: Mapping[str, Any], config: Mapping[str, Any], rows: int
 ) -> Subwords:
     special = {key: text for key, value in settings.items() if (text := _content(value))}
-    # A null here overrules the config, as some configs name a BOS that the model never saw.
-    if "bos_token" in settings:
-        bos = tokenizer.token_to_id(special.get("bos_token", ""))
-    vocabulary = Subwords(tokenizer, rows, _within(bos, min(rows, tokenizer.get_vocab_size())))
+
+    def id_of(role: str) -> object:
+        # A null here overrules the config, as some configs name a BOS that the model never saw.
+        if f"{role}_token" in settings:
+            return tokenizer.token_to_id(special.get(f"{role}_token", ""))
+        return _configured(config, role)
+
+    first = _put_first(tokenizer)
+    bos = _within(id_of("bos") if first is None else first, min(rows, tokenizer.get_vocab_size()))
+    vocabulary = Subwords(tokenizer, rows, bos)
+    # Texts were joined by the end-of-text token in training, so it stood before each. Published
+    # circuits and dictionaries put it there, as TransformerLens does with its own models' BOS.
+    eos = id_of("eos")
+    ends_texts = bos in (eos if isinstance(eos, list) else [eos])
+    by_transformer_lens = config.get("model_type") is None and "d_model" in config
+    customary = (ends_texts or by_transformer_lens) and not settings.get("chat_template")
+    vocabulary.adds_bos = bos is not None and (first is not None or customary)
     source = settings.get("chat_template")
     if isinstance(source, list):
         source = {str(e.get("name")): e.get("template") for e in source if isinstance(e, dict)}
