@@ -40,7 +40,7 @@ def main() -> None:
         for count in (1000, 10_000):
             file = Path(folder) / f"{count}.json"
             file.write_text(json.dumps(rows[:count]))
-            options = "--pairs", "--by", "through,port", "-o", file.with_suffix(".parquet")
+            options = "--by", "through,port", "-o", file.with_suffix(".parquet")
             elapsed, peak, _ = pathsum_process("run", "pythia-70m", file, *options)
             job = f"pythia-70m, the whole process, {count:,} pairs to Parquet"
             report(job, f"{elapsed:.0f} s", f"{peak:.2f} GB")

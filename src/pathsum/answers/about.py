@@ -7,13 +7,13 @@ from typing import TypedDict
 from pathsum.answers.logits import TokenRow, logits_of, predictions
 from pathsum.answers.result import AnyRow, Result
 from pathsum.circuits.margins import SIDES
-from pathsum.linearised.cases import Case, Metric
+from pathsum.linearised.cases import Answer, Case, Metric
 from pathsum.linearised.metrics import metric_values
 from pathsum.linearised.run import LinearRun
 from pathsum.model.loading import BLANK, Loaded
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import from_each_source
-from pathsum.text import quote
+from pathsum.text import quote, some_of
 
 _NOUNS = {"logit": "logit", "logprob": "log-probability", "prob": "probability"}
 
@@ -32,7 +32,7 @@ class AboutPrompt(AboutModel[AnyRow]):
         super().__init__(run.model, rows, [*run.case.notes, *on_dictionaries, *notes])
         self.tokens = list(run.case.tokens)
         self.mlp = run.case.view
-        self._words = run.case.words
+        self._words, self._length = run.case.words, run.case.length
 
 
 class DictionaryFacts(TypedDict):
@@ -88,11 +88,11 @@ class AboutTarget(AboutPrompt[AnyRow]):
 
     @cached_property
     def rest(self) -> float | None:
-        return float(self._paths.all.sums) - self._listed()
+        return self.total - self.constant - self.error - self._listed()
 
     @cached_property
     def error(self) -> float:
-        return self.total - self.constant - float(self._paths.all.sums)
+        return float(self._paths.all.errors)
 
     @cached_property
     def dictionaries(self) -> list[DictionaryFacts]:
@@ -139,8 +139,7 @@ def position_of(run: LinearRun) -> int:
 def contrast_tokens(run: LinearRun) -> list[str] | None:
     if not run.contrasted or run.case.contrast is None:
         return None
-    label = run.model.vocabulary.label
-    return ["<blank>" if token == BLANK else label(token) for token in run.case.contrast]
+    return _labels(run.model, run.case.contrast)
 
 
 def target_words(run: LinearRun) -> str:
@@ -175,9 +174,10 @@ def _logits_words(run: LinearRun) -> str:
         centred = ", each less the mean logit" if metric == "logit" and not case.raw else ""
         tokens = weighted_words(run.model, case)
         return f"a weighted sum of each token's {_NOUNS[metric]}{centred}: {tokens}"
-    target = tokens_words(run.model, run.readout.tokens[0], metric)
-    if case.versus:
-        return f"{target} minus {tokens_words(run.model, case.versus, metric)}"
+    targets, rivals = case.sides(run.readout.tokens[0])
+    target = _side_words(run.model, targets, metric)
+    if rivals:
+        return f"{target} minus {_side_words(run.model, rivals, metric)}"
     return f"{target} minus the mean logit" if metric == "logit" and not case.raw else target
 
 
@@ -186,16 +186,32 @@ def metric_name(metric: Metric) -> str:
 
 
 def weighted_words(model: Loaded, case: Case) -> str:
-    pairs = list(zip(case.target, case.weights, strict=True))
-    shown = " ".join(
-        f"{weight:+g} x {model.vocabulary.labels([token])}" for token, weight in pairs[:5]
-    )
-    return f"{shown} and {len(pairs) - 5} more" if len(pairs) > 5 else shown
+    pairs = zip(case.sides(case.target).target, case.weights, strict=True)
+    return some_of([f"{weight:+g} x {answer_words(model, [one])}" for one, weight in pairs], 5, " ")
 
 
-def tokens_words(model: Loaded, tokens: Sequence[int], metric: str = "logit") -> str:
-    noun = "mean logit" if metric == "logit" and len(tokens) > 1 else _NOUNS[metric]
-    return f"the {noun} of {model.vocabulary.labels(tokens, 8, ', ')}"
+def answer_words(
+    model: Loaded, answers: Sequence[Answer], most: int = 5, between: str = " "
+) -> str:
+    vocabulary = model.vocabulary
+    texts = [
+        vocabulary.text(ids) if ids[1:] else vocabulary.label(ids[0]) for ids, _ in answers[:most]
+    ]
+    more = f" and {len(answers) - most:,} more" if len(answers) > most else ""
+    return between.join(map(quote, texts)) + more
+
+
+def prompt_text(model: Loaded, ids: Sequence[int]) -> str:
+    return between_tokens(model).join(_labels(model, ids))
+
+
+def _labels(model: Loaded, ids: Sequence[int]) -> list[str]:
+    return ["<blank>" if token == BLANK else model.vocabulary.label(token) for token in ids]
+
+
+def _side_words(model: Loaded, answers: Sequence[Answer], metric: str) -> str:
+    noun = "mean logit" if metric == "logit" and len(answers) > 1 else _NOUNS[metric]
+    return f"the {noun} of {answer_words(model, answers, 8, ', ')}"
 
 
 def _capped(run: LinearRun) -> float | None:
@@ -205,7 +221,7 @@ def _capped(run: LinearRun) -> float | None:
         return run.target.attending.capped
     if not run.model.weights.softcap or case.direction is not None or run.contrasted:
         return None
-    if run.target.firing:
+    if run.target.firing or case.metric != "logit":
         return None
-    logits = run.model.weights.logits(run.readout.stream(run.trace)[0, case.position])
+    logits = run.model.weights.logits(run.readout.stream(run.trace)[0, case.reads])
     return float(metric_values(case, run.readout.tokens[0], logits, logits))

@@ -57,7 +57,7 @@ class Anatomy(AboutTarget[SourceRow]):
         self.down: list[TokenRow] = []
         self.ov = OvTable(tokens=[], rows=[])
         self._heads = sum(step.kind == "head" for step in route.steps)
-        if run.reads_logits:
+        if run.reads_one_prediction:
             vector = route.vector()
             self.up, self.down = up_and_down(run, vector, _PUSHES)
             self.ov = _ov_table(route, rows, vector)

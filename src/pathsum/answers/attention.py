@@ -6,6 +6,7 @@ from pathsum.answers.about import AboutPrompt
 from pathsum.answers.result import Row
 from pathsum.circuits.margins import Margin
 from pathsum.linearised.units import Unit
+from pathsum.paths.total import check_rounding
 
 
 class PairRow(Row):
@@ -41,6 +42,8 @@ class AttentionMargin(AboutPrompt[PairRow]):
         self.constant = sum(margin.fixed_terms.values(), 0.0)
         self.rest = float(pairs.sum()) - sum(row.value for row in rows)
         self.error = self.total - self.constant - float(pairs.sum())
+        size = pairs.abs().sum() + abs(self.constant)
+        check_rounding(margin.run.model, size.new_tensor(self.error), size)
         self.query = side(queries, pairs.sum(1).tolist())
         self.key = side(keys, pairs.sum(0).tolist())
         self._top = top

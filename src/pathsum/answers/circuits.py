@@ -2,18 +2,19 @@
 
 from typing import TypedDict
 
-from pathsum.answers.experiments import AboutExperiment, interval_of
+from pathsum.answers.experiments import AboutExperiment
 from pathsum.answers.result import Row
 from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.search import Circuit, Trial
+from pathsum.datasets.means import interval_of
 from pathsum.datasets.prompts import Prompts
 from pathsum.linearised.units import Edge, Unit
 
 
 class LocatedRow(Row):
-    """In one prompt a position is its own number, and in many it counts from the end."""
+    """In one prompt a position is its own number. In many it counts from the end, or is a name."""
 
-    position: int
+    position: int | str
     token: str | None
 
 
@@ -52,13 +53,13 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         self.kept = float(judged.kept.targets.mean())
         self.empty = float(judged.empty.targets.mean())
         self.faithfulness = judged.faithfulness
-        self.interval = faithfulness_interval(judged) if self.prompts > 1 else None
+        self.interval = faithfulness_interval(judged)
         self.kl = float(judged.kept.divergences.mean())
         self.empty_kl = float(judged.empty.divergences.mean())
         self.held_out = None
         if held_out:
             self.held_out = HeldOut(
-                prompts=len(set(held_out.lines)),
+                prompts=len(set(held_out.contents)),
                 faithfulness=held_out.faithfulness,
                 interval=faithfulness_interval(held_out),
                 kl=float(held_out.kept.divergences.mean()),
@@ -75,7 +76,7 @@ class FoundCircuit(AboutExperiment[SenderRow]):
                 f"No circuit of up to {self.curve[-1]['edges']:,} edges came near enough to "
                 "the whole model, so this is the nearest. `edges=` or `faithfulness=` goes further."
             )
-        spread = interval_of(judged.by_line(judged.totals - judged.empty.targets))
+        spread = interval_of(judged.totals - judged.empty.targets, judged.contents)
         if self.faithfulness is not None and spread and spread[0] < 0 < spread[1]:
             self.notes.append(
                 f"On these prompts all edges together make a difference of {judged.difference:+.3f}, "
@@ -87,32 +88,36 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         senders, receivers = list(experiment.graph.senders), list(experiment.graph.receivers)
         keep, scores = circuit.judged.keep, circuit.scores.sum(0)
         self.edges: list[EdgeRow] = []
-        backs = circuit.scores[:, keep].abs().argmax(0).tolist()
-        for (r, s), score, back in zip(
-            keep.nonzero().tolist(), scores[keep].tolist(), backs, strict=True
+        places = circuit.scores[:, keep].abs().argmax(0).tolist()
+        for (r, s), score, place in zip(
+            keep.nonzero().tolist(), scores[keep].tolist(), places, strict=True
         ):
             edge = Edge(senders[s], receivers[r])
             ends = {"sender": str(edge.sender), "receiver": str(edge.receiver.whole)}
             port = edge.receiver.port or None
-            self.edges.append(EdgeRow(edge, score, **ends, kind=port, **located(self, back)))
+            self.edges.append(EdgeRow(edge, score, **ends, kind=port, **located(experiment, place)))
         self.edges.sort(key=lambda edge: -abs(edge.value))
         used = {end.whole for edge in self.edges for end in edge._item}
         strengths, effects = scores.norm(dim=0).tolist(), scores.sum(0).tolist()
-        backs = circuit.scores.norm(dim=1).argmax(0).tolist()
+        places = circuit.scores.norm(dim=1).argmax(0).tolist()
         nodes = [
-            SenderRow(unit, strength, effect=effect, in_circuit=unit in used, **located(self, back))
-            for unit, strength, effect, back in zip(senders, strengths, effects, backs, strict=True)
+            SenderRow(
+                unit, strength, effect=effect, in_circuit=unit in used, **located(experiment, place)
+            )
+            for unit, strength, effect, place in zip(
+                senders, strengths, effects, places, strict=True
+            )
         ]
         nodes.sort(key=lambda node: -node.value)
         self.rows = tuple(node for node in nodes if node._item.kind == "head")
         self.mlps = [node for node in nodes if node._item.kind == "mlp"]
 
 
-def located(result: AboutExperiment, back: int) -> dict[str, object]:
-    """The details of a LocatedRow, from its position counted back from the end."""
-    if result.prompts > 1:
-        return {"position": -1 - back, "token": None}
-    return {"position": len(result.tokens) - 1 - back, "token": result.tokens[-1 - back]}
+def located(experiment: Experiment, place: int) -> dict[str, object]:
+    """The details of a LocatedRow, from its number among the experiment's `names`."""
+    if experiment.prompts > 1:
+        return {"position": experiment.names[place], "token": None}
+    return {"position": place, "token": experiment.cases[0].tokens[place]}
 
 
 def _size_tried(trial: Trial) -> SizeTried:
@@ -126,4 +131,4 @@ def faithfulness_interval(trial: Trial) -> list[float] | None:
         return None
     recovered, whole = (each - trial.empty.targets for each in (trial.kept.targets, trial.totals))
     residuals = (recovered - trial.faithfulness * whole) / trial.difference
-    return interval_of(trial.by_line(trial.faithfulness + residuals))
+    return interval_of(trial.faithfulness + residuals, trial.contents)

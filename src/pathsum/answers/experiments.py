@@ -4,19 +4,18 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.answers.about import AboutModel, between_tokens, metric_name
-from pathsum.answers.means import First, Total, sides_of, skips_of
+from pathsum.answers.about import AboutModel, metric_name, prompt_text
+from pathsum.answers.means import First, Total, sides_in_words, skips_of
 from pathsum.answers.result import AnyRow, Row
 from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.sites import Site
-from pathsum.datasets.means import Mean, dominance
+from pathsum.datasets.means import dominance, interval_of
 from pathsum.datasets.prompts import Prompts
 from pathsum.errors import PathsumError
+from pathsum.linearised.cases import Aligned, shared_names
 from pathsum.linearised.units import INPUT, Unit
-from pathsum.linearised.whole_answers import whole_sides
 
 _ROWS_CHECKED = 5
 
@@ -28,20 +27,16 @@ class AboutExperiment(AboutModel[AnyRow]):
         self, experiment: Experiment, read: Prompts, totals: Tensor, rows: Iterable[AnyRow]
     ) -> None:
         super().__init__(experiment.model, rows, read.notes)
-        case = experiment.cases[0]
+        model, case = experiment.model, experiment.cases[0]
         self.metric = metric_name(case.metric)
-        whole = whole_sides(experiment.model.vocabulary, case)
-        self.tokens = list(case.written.tokens if whole and case.written else case.tokens)
-        self.prompts = len({case.line for case in experiment.cases})
-        target, versus = whole or sides_of(experiment.model, case, experiment.first_target)
-        between = between_tokens(experiment.model)
-        self.first = First(
-            line=case.line, prompt=between.join(self.tokens), target=target, versus=versus
-        )
-        label, other = experiment.model.vocabulary.label, case.contrast or ()
-        self._contrast = between.join(
-            map(label, other[: len(self.tokens)])
-        )  # for a figure's caption
+        self.tokens, self._length = list(case.tokens), case.length
+        self.prompts = experiment.prompts
+        target, versus = sides_in_words(model, case, experiment.first_target)
+        asked = case.original or case
+        prompt = prompt_text(model, asked.ids[: asked.length])
+        self.first = First(line=case.line, prompt=prompt, target=target, versus=versus)
+        # For a figure's caption.
+        self._contrast = prompt_text(model, (asked.contrast or ())[: asked.length])
         self.skipped = skips_of(read.skipped)
         self.ablation = experiment.ablation.kind
         self.total = float(totals.mean())
@@ -53,19 +48,19 @@ class SiteName(NamedTuple):
 
     text: str
     unit: Unit | None = None
-    position: int | None = None
+    position: int | str | None = None
 
     @classmethod
     def of(cls, site: Site) -> "SiteName":
         if (place := site.only_place) is None:
             return cls(site.name)
         where = place.where[-1] if place.where else None
-        single = isinstance(where, tuple) and len(where) == 2 and where[0] == where[1]
-        return cls(
-            site.name,
-            place.unit._replace(port=place.ports),
-            int(where[0]) if where and single else None,
-        )
+        unit = place.unit._replace(port=place.ports)
+        if isinstance(where, Aligned):
+            return cls(site.name, unit, where.name)
+        if isinstance(where, tuple) and len(where) == 2 and where[0] == where[1]:
+            return cls(site.name, unit, int(where[0]))
+        return cls(site.name, unit)
 
     def __str__(self) -> str:
         return self.text
@@ -118,7 +113,7 @@ class Patches(AboutExperiment[PatchRow]):
                 after=float((totals + measured).mean()),
                 frozen=float(frozen.mean()),
                 direct=None if math.isnan(direct[0]) else float(direct.mean()),
-                interval=interval_of(measured),
+                interval=interval_of(measured, experiment.contents),
                 changes=measured[order].tolist(),
                 generated=generated(site),
                 **_label(site),
@@ -127,13 +122,14 @@ class Patches(AboutExperiment[PatchRow]):
         if ranked:
             rows.sort(key=lambda row: -abs(row.value))
         super().__init__(experiment, read, totals, rows)
-        self.interval = interval_of(totals)
+        self.interval = interval_of(totals, experiment.contents)
         self.generated = generated(None)
         self.totals = [Total(line=experiment.lines[n], total=float(totals[n])) for n in order]
         for row in rows[:_ROWS_CHECKED] if ranked else rows:
             by_line = list(zip(sorted(experiment.lines), row.changes, strict=True))
             self.notes += dominance(by_line, f"change from {row.name}")
-        self._ranked, self._reverse = ranked, reverse
+        self.reverse = reverse
+        self._ranked, self._swept = ranked, shared_names(experiment.cases) if ranked else None
         places = [place for site in sites for place in site.places]
         # Biases are the same on a contrast, so there the two meanings of input agree.
         names_input = any(place.unit == INPUT for place in places)
@@ -149,7 +145,3 @@ def _label(site: Site) -> dict[str, str | None]:
     if place is None or place.dictionary is None or place.size > 1:
         return {}
     return {"label": place.dictionary.labels.get(place.unit.number)}
-
-
-def interval_of(values: Float[Tensor, "prompt"]) -> list[float] | None:
-    return Mean(len(values), float(values.sum()), float(values.square().sum())).over(len(values))[1]

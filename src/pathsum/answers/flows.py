@@ -5,14 +5,13 @@ end, and the positions that share one have their values added up.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.answers.outcomes import aligner_of
 from pathsum.answers.story import Weights, largest_shifts
 from pathsum.circuits.margins import attention_from
 from pathsum.linearised.cases import Case
@@ -46,8 +45,7 @@ def own_positions(case: Case) -> Sequence[Place]:
 
 
 def aligned_positions(case: Case) -> Sequence[Place]:
-    names: list[Any] = list(map(aligner_of(case), range(len(case.ids))))
-    return [0 if name == "0" else name for name in names]
+    return case.aligned
 
 
 def covectors_of(paths: PathSet, neurons: int) -> Covectors:
@@ -148,6 +146,7 @@ class Flows:
         self.edges: list[Float[Tensor, "site receiver way"]] = []
         self.insides: list[float] = []
         self.wholes: list[float] = []
+        self.contents: list[Hashable] = []
         # These two are summed over the prompts, for each place that a head reads.
         self.reads: dict[Place, Float[Tensor, "site port"]] = {}
         self.attention: dict[Place, Float[Tensor, "site run"]] = {}
@@ -197,10 +196,11 @@ class Flows:
         for prompt, case in enumerate(run.cases):
             places = self._placing(case)
             self.ends.append(places[end])
+            self.contents.append(case.content)
             if case.has_bos:
                 self.bos.add(places[0])
             for place, positions in _by_place(places).items():
-                self._positions[place].append(positions[0] - len(places))
+                self._positions[place].append(positions[0] - case.length)
                 self.words[place].append(_words(case, positions))
             self.examples = self.examples or {place: own[0] for place, own in self.words.items()}
             self._add_prompt(covectors, prompt, places)

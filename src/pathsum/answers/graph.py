@@ -9,7 +9,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.answers.about import AboutModel, AboutTarget, metric_name, position_of
-from pathsum.answers.experiments import interval_of
 from pathsum.answers.flows import (
     Flows,
     Place,
@@ -21,7 +20,7 @@ from pathsum.answers.flows import (
 from pathsum.answers.groups import AUTO, Groups, by_hand, suggested_titles, with_members
 from pathsum.answers.means import First, skips_of
 from pathsum.answers.nodes import NodeRow, Pooled
-from pathsum.datasets.means import dominance
+from pathsum.datasets.means import dominance, interval_of
 from pathsum.linearised.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.paths.sets import PathSet
@@ -119,11 +118,14 @@ class MeanGraph(_Graph, AboutModel[NodeRow]):
         self.mlp, self.metric = measured.case.view, metric_name(measured.case.metric)
         self.prompts, self.first = len(measured.lines), measured.first
         self.contrast = measured.contrast
-        self.total, self.interval = float(measured.totals.mean()), interval_of(measured.totals)
+        self.total = float(measured.totals.mean())
+        self.interval = interval_of(measured.totals, flows.contents)
         self.constant = float(measured.constants.mean())
         self.error = max(measured.errors.tolist(), key=abs)
         self._draw_from(flows, groups)
-        self.inside_interval = interval_of(measured.totals.new_tensor(flows.insides))
+        self.inside_interval = interval_of(
+            measured.totals.new_tensor(flows.insides), flows.contents
+        )
         self.rest = self.total - self.constant - self.inside
         self.skipped = skips_of(measured.skipped)
         totals = list(zip(measured.lines, measured.totals.tolist(), strict=True))

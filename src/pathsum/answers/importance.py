@@ -41,4 +41,5 @@ class Importance(AboutPrompt[LossRow]):
 
     @cached_property
     def error(self) -> float:
+        _ = self._paths.errors  # The same paths must add up to a logit, whose rounding is known.
         return self.total - loss(self._paths.run, self._paths.stream())

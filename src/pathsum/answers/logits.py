@@ -50,8 +50,8 @@ def up_and_down(
 
 
 def pushes(run: LinearRun, vectors: Float[Tensor, "term d"], most: int) -> list[list[TokenRow]]:
-    """The tokens that each vector pushes up most: none, unless the target is read at the logits."""
-    if not run.reads_logits:
+    """The tokens that each vector pushes up most: none, unless the target is read in one prediction."""
+    if not run.reads_one_prediction:
         return [[] for _ in vectors]
     return [
         [row for row in largest if row.value > 0]

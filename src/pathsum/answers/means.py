@@ -1,12 +1,12 @@
 """Many prompts' results as means."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypedDict
 
-from pathsum.answers.about import AboutModel, weighted_words
+from pathsum.answers.about import AboutModel, answer_words, weighted_words
 from pathsum.answers.result import Result, Row
 from pathsum.datasets.means import Mean, RowMeans, dominance
 from pathsum.datasets.run_format import (
@@ -68,6 +68,7 @@ class Tally:
         self.totals: list[tuple[int, float]] = []
         self.skipped: list[tuple[int, str]] = []
         self.first: Outcome | None = None
+        self._copies = Counter[int]()
 
     def add(self, outcome: Outcome) -> None:
         self.commit = outcome.commit
@@ -75,13 +76,17 @@ class Tally:
             causes = [cause for question, cause, _ in outcome.rows if question == SKIPPED]
             self.skipped += [(outcome.line, cause) for cause in causes]
             return
-        self.total.add(outcome.total)
-        self.constant.add(outcome.constant)
+        contrasts = (name for question, name, _ in outcome.rows if question == CONTRAST)
+        content = hash((outcome.prompt, outcome.target, outcome.versus, *contrasts))
+        before = self._copies[content]
+        self._copies[content] += 1
+        self.total.add(outcome.total, before)
+        self.constant.add(outcome.constant, before)
         self.error = max(self.error, outcome.error or 0.0, key=abs)
         self.totals.append((outcome.line, outcome.total))
         if self.first is None or outcome.line < self.first.line:
             self.first = outcome
-        self.means.add([row for row in outcome.rows if row[0] != CONTRAST])
+        self.means.add([row for row in outcome.rows if row[0] != CONTRAST], before)
 
 
 class Means(AboutModel[MeanRow]):
@@ -97,7 +102,7 @@ class Means(AboutModel[MeanRow]):
             raise no_prompts(tally.skipped)
         rows: dict[str, list[MeanRow]] = defaultdict(list)
         for (question, name), mean in tally.means.items():
-            value, interval = mean.over(mean.count if question == TOP else count)
+            value, interval = mean.over(mean if question == TOP else tally.total)
             item = (
                 _stored_head(name)
                 if question == SPLIT and len(by) == 1 and by[0] not in MEMBER_KEYS
@@ -128,8 +133,8 @@ class Means(AboutModel[MeanRow]):
         self.first = First(
             line=first.line, prompt=first.prompt, target=first.target, versus=first.versus
         )
-        self.total, self.interval = tally.total.over(count)
-        self.constant = tally.constant.over(count)[0]
+        self.total, self.interval = tally.total.over(tally.total)
+        self.constant = tally.constant.total / count
         self.rest = rows[REST][0].value if rows[REST] else None
         self.error = tally.error
         self.totals = [Total(line=line, total=total) for line, total in sorted(tally.totals)]
@@ -170,7 +175,7 @@ def means_of(
     return Revisions(list(usable), results) if len(tallies) > 1 else results[0]
 
 
-def sides_of(model: Loaded, case: Case, target: Sequence[int]) -> tuple[str, str]:
+def sides_in_words(model: Loaded, case: Case, target: Sequence[int]) -> tuple[str, str]:
     """The target and the versus, as they were read. Some metrics have neither."""
     if case.direction is not None:
         return "a direction", ""
@@ -178,7 +183,8 @@ def sides_of(model: Loaded, case: Case, target: Sequence[int]) -> tuple[str, str
         return "", ""
     if case.weights:
         return weighted_words(model, case), ""
-    return model.vocabulary.labels(target), model.vocabulary.labels(case.versus)
+    targets, rivals = case.sides(target)
+    return answer_words(model, targets), answer_words(model, rivals)
 
 
 def skips_of(skipped: Sequence[tuple[int, str]]) -> list[Skip]:

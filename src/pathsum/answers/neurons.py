@@ -39,8 +39,8 @@ class FoundNeurons(AboutExperiment[NeuronRow]):
         judges, whole = circuit.judges, circuit.sizes[-1].kept
         super().__init__(judges, read, whole.totals, ())
         self.notes += experts_notes(experiment.model)
-        self.prompts = len(set(experiment.lines))
-        self.held_out = 0 if judges is experiment else len(set(judges.lines))
+        self.prompts = experiment.prompts
+        self.held_out = 0 if judges is experiment else len(set(judges.contents))
         self.empty = float(whole.empty.targets.mean())
         self.empty_kl = float(whole.empty.divergences.mean())
         self.curve = list(map(_measured, circuit.sizes))
@@ -50,13 +50,15 @@ class FoundNeurons(AboutExperiment[NeuronRow]):
         # The scores have every layer's neurons, end to end.
         layers, starts = list(counts), list(accumulate(counts.values(), initial=0))
         scores = circuit.scores[:, circuit.ranked]
-        values, backs = scores.sum(0).tolist(), scores.abs().argmax(0).tolist()
+        values, places = scores.sum(0).tolist(), scores.abs().argmax(0).tolist()
         rows = []
-        for index, value, back in zip(circuit.ranked.tolist(), values, backs, strict=True):
+        for index, value, place in zip(circuit.ranked.tolist(), values, places, strict=True):
             block = bisect_right(starts, index) - 1
             layer, number = layers[block], index - starts[block]
             unit = Unit("neuron", layer, number)
-            rows.append(NeuronRow(unit, value, layer=layer, number=number, **located(self, back)))
+            rows.append(
+                NeuronRow(unit, value, layer=layer, number=number, **located(experiment, place))
+            )
         self.rows = tuple(rows)
 
 

@@ -8,12 +8,10 @@ where `starts` is the sum of the paths that have it as their source.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TypedDict
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from pathsum.answers.flows import (
     Flows,
@@ -23,7 +21,7 @@ from pathsum.answers.flows import (
     pooled_edges,
 )
 from pathsum.answers.result import Row
-from pathsum.datasets.means import student
+from pathsum.datasets.means import intervals_of
 from pathsum.linearised.units import Unit
 from pathsum.model.attention import PORTS
 from pathsum.paths.edges import WAYS
@@ -91,7 +89,8 @@ class Pooled:
 
     def node_rows(self) -> list[NodeRow]:
         """In the order that the model runs, with the target last."""
-        means, intervals = _means(self.values)
+        means = self.values.mean(0).tolist()
+        intervals = intervals_of(self.values, self.flows.contents)
         edges = self.edges.mean(0)
         entering, leaving = edges.sum((0, 2)).tolist(), edges.sum((1, 2)).tolist()
         rows = []
@@ -153,21 +152,13 @@ class Pooled:
         """Every edge that any path takes, largest first."""
         names = [*map(str, self.members), TARGET]
         taken = self.edges.any(0)
-        rows = []
+        values, rows = self.edges[:, taken], []
+        intervals = intervals_of(values, self.flows.contents)
         for (sender, receiver, port), value, interval in zip(
-            taken.nonzero().tolist(), *_means(self.edges[:, taken]), strict=True
+            taken.nonzero().tolist(), values.mean(0).tolist(), intervals, strict=True
         ):
             entered = WAYS[port]
             name = f"{names[sender]} -> {names[receiver]}" + (f":{entered}" if entered else "")
             ends = {"sender": names[sender], "receiver": names[receiver], "port": entered}
             rows.append(EdgeRow(name, value, **ends, interval=interval))
         return sorted(rows, key=lambda row: -abs(row.value))
-
-
-def _means(values: Float[Tensor, "prompt n"]) -> tuple[list[float], Sequence[list[float] | None]]:
-    """With Student's intervals, if there are several prompts."""
-    means, prompts = values.mean(0), len(values)
-    if prompts == 1 or not len(means):
-        return means.tolist(), [None] * len(means)
-    half = student(prompts - 1) * values.std(0) / prompts**0.5
-    return means.tolist(), torch.stack([means - half, means + half], 1).tolist()

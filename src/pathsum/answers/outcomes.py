@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pathsum.answers.about import between_tokens, contrast_tokens
+from pathsum.answers.about import prompt_text
 from pathsum.answers.families import rest_of
 from pathsum.answers.row_patterns import any_source
 from pathsum.answers.splits import Group, through_any
 from pathsum.datasets.run_format import CONTRAST, END, REST, SPLIT, SUM, TOP
-from pathsum.linearised.cases import ANSWER, Case
 from pathsum.linearised.targets import exact
 from pathsum.linearised.units import PositionName, Unit
 from pathsum.paths.sets import PathSet
@@ -60,9 +59,8 @@ def answer_each(
     for shares in from_each_source(paths, ("error",)) if run.codes else ():
         for rows, value in zip(tables, shares.values.sum((1, 2)).tolist(), strict=True):
             rows[SUM, f"{Unit(shares.kind, shares.layer)} > ..."] = value
-    errors: list[float | None] = (wholes - all_paths).tolist()
-    if plain:
-        errors = [float(wholes[0] - paths.only(0).sums), *[None] * len(errors[1:])]
+    errors: list[float | None] = (paths.only(0) if plain else paths).errors.tolist()
+    errors += [None] * (len(run.cases) - len(errors))
     for prompt, (rows, error) in enumerate(zip(tables, errors, strict=True)):
         if rests[0] is not None:
             rows[REST, REST] = float(rests[0][prompt])
@@ -70,9 +68,9 @@ def answer_each(
         if run.target.ends is not None:
             on_prompt, on_contrast = run.target.ends[:, prompt].tolist()
             listed += [(END, "prompt", on_prompt), (END, "contrast", on_contrast)]
-            between = between_tokens(run.model)
-            tokens = contrast_tokens(run.only(prompt)) or []
-            listed.append((CONTRAST, between.join(tokens[run.cases[prompt].has_bos :]), None))
+            case = run.cases[prompt]
+            other = (case.contrast or ())[case.has_bos : case.length]
+            listed.append((CONTRAST, prompt_text(run.model, other), None))
         yield Answered(error, listed)
 
 
@@ -86,7 +84,7 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[Rows]) -> Tensor:
         groups = {Group(by, (term,), source): each for term, each in zip(found, sums, strict=True)}
     else:
         groups = {Group(by, parts, source): values for parts, values in split(paths, by).items()}
-    aligners = [aligner_of(case) if "token" in by else None for case in run.cases]
+    aligners = [case.aligned.__getitem__ if "token" in by else None for case in run.cases]
     for group, values in groups.items():
         name = str(group)
         for rows, aligner, value in zip(tables, aligners, values.tolist(), strict=True):
@@ -107,7 +105,7 @@ def _member_rows(members: Members, *, by_position: bool) -> list[list[Any]]:
         values = exact(values if by_position else values.sum(1))
         for case, rows, own in zip(run.cases, listed, values, strict=True):
             if by_position:
-                rows += _by_aligned_position(names, own, aligner_of(case), run.positions)
+                rows += _by_aligned_position(names, own, case.aligned.__getitem__, run.positions)
             else:
                 each = own.tolist()
                 rows += compress(zip(repeat(SPLIT), names, each), each)
@@ -127,21 +125,8 @@ def _by_aligned_position(
 def _largest(paths: PathSet, top: int, tables: list[Rows]) -> Tensor:
     listed = []
     for prompt, (case, rows) in enumerate(zip(paths.run.cases, tables, strict=True)):
-        aligner, found = aligner_of(case), paths.only(prompt).largest(top, prove=None).paths
+        aligner, found = case.aligned.__getitem__, paths.only(prompt).largest(top, prove=None).paths
         for path, value, _ in found:
             rows[TOP, path.spelt(aligner)] += value
         listed.append(sum(path.value for path in found))
     return paths.run.target.totals.new_tensor(listed)
-
-
-def aligner_of(case: Case) -> PositionName:
-    """Positions by name where they have one, and else from the end. Position 0 stays itself.
-
-    Positions that share a name, as those of a span do, have their values added up.
-    """
-    prompt = case.written or case
-    names = dict.fromkeys(range(len(prompt.ids), len(case.ids)), ANSWER.name)
-    for name, positions in prompt.named.items():
-        names = dict.fromkeys(positions, name) | names
-    names.setdefault(0, "0")
-    return lambda position: names.get(position, position - len(prompt.ids))

@@ -129,7 +129,8 @@ def first_position_groups(run: LinearRun, rows: Sequence[Row]) -> list[Row]:
     if len(rows) < 2 or run.contrasted:
         return []
     others = sum(row.value for row in rows[1:])
-    return [Row(rows[0].name, rows[0].value), Row(f"{any_source(run)}@1..-1", others)]
+    last = len(run.case.ids) - 1 if run.case.parents else -1
+    return [Row(rows[0].name, rows[0].value), Row(f"{any_source(run)}@1..{last}", others)]
 
 
 def _details(run: LinearRun, keys: tuple[str, ...], parts: tuple[Part, ...]) -> dict[str, Any]:

@@ -8,17 +8,20 @@ from functools import cache, cached_property
 from itertools import permutations
 from typing import TypedDict
 
+import torch
+
 from pathsum.answers.about import AboutTarget
 from pathsum.answers.logits import TokenRow, logits_of, predictions
 from pathsum.answers.result import Row
 from pathsum.circuits.margins import attention_from
+from pathsum.circuits.patching import targets
+from pathsum.linearised.metrics import secant_target, uncapped_logits
 from pathsum.linearised.run import LinearRun, freeze
 from pathsum.linearised.units import Unit
 from pathsum.model.forward import HOLDS, Hooks, forward
 from pathsum.paths.patterns import pattern_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
-from pathsum.text import quote
 
 _PREDICTIONS = 3
 _HEADS_WATCHED = 3
@@ -56,7 +59,7 @@ class Swap(AboutTarget[SwapRow]):
         ids[position], tokens[position] = token, run.model.vocabulary.label(token)
         other = replace(case, ids=tuple(ids), tokens=tuple(tokens), target=run.readout.tokens[0])
         real = PathSet(freeze(run.model, [other]))
-        change = PathSet(run.fed(real.run.trace.start.input - run.trace.start.input))
+        change = _change(run, real.run)
 
         before, after = last_writers(paths), last_writers(real)
         moved = dict.fromkeys(before, 0.0) | last_writers(change)
@@ -64,11 +67,6 @@ class Swap(AboutTarget[SwapRow]):
         rows = [SwapRow(u, before[u], frozen=before[u] + moved[u], real=after[u]) for u in writers]
         notes = []
         old, new = case.tokens[position], tokens[position]
-        if old.startswith(" ") and run.model.vocabulary.spaced(new):
-            notes.append(
-                f"{quote(new)} has no leading space, and {quote(old)} has one. After another word, "
-                f"the token is {quote(' ' + new)}."
-            )
         self._holds_mlp_outputs = any(source.kind == "mlp" for source in run.sources)
         if self._holds_mlp_outputs:
             notes.append(
@@ -112,7 +110,7 @@ class Swap(AboutTarget[SwapRow]):
         @cache
         def holding(held: frozenset[str]) -> float:
             normed = forward(run.model.weights, embeddings, Hooks(), run.trace, held)
-            return float(run.readout.measure(normed))
+            return float(targets(run, normed))
 
         gap, orders = dict.fromkeys(HOLDS, 0.0), list(permutations(HOLDS))
         for order in orders:
@@ -122,3 +120,18 @@ class Swap(AboutTarget[SwapRow]):
         if self._holds_mlp_outputs:
             gap["mlp_outputs"] = holding(frozenset(HOLDS)) - self.frozen
         return gap
+
+
+def _change(run: LinearRun, real: LinearRun) -> PathSet:
+    """The paths of the change in the embeddings, which add up to the frozen change in the target."""
+    change = run.fed(real.trace.start.input - run.trace.start.input)
+    if run.case.metric == "logit":
+        return PathSet(change)
+    end, reads = run.trace.end, run.case.reads
+    normed = end.norm.affine(end.input + PathSet(change).stream())[:, reads]
+    logits = (
+        run.model.weights.unembed.affine(normed),
+        uncapped_logits(run.rules, run.case, run.readout),
+    )
+    target = secant_target(run.rules, run.cases, run.readout, torch.stack(logits))
+    return PathSet(change.aimed_at(target))

@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from pathsum.circuits.replacements import Written
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import Named, Span, Where
-from pathsum.linearised.metrics import logit_slopes
+from pathsum.linearised.cases import Aligned, Named, Span, Where
+from pathsum.linearised.metrics import from_zero, logit_slopes
 from pathsum.linearised.secants import mean
 from pathsum.linearised.sites import neurons_spot
 from pathsum.linearised.targets import exact
@@ -78,7 +78,7 @@ class Tensors:
             x = x.squeeze(2)
         if _is_single(name.numbers) or name.kind not in ("head", "neuron", "feature"):
             x = x.squeeze(1)
-        if not isinstance(where, Named | str) and _is_single(where):
+        if not isinstance(where, Named | Aligned | str) and _is_single(where):
             return x[0]
         return x.transpose(0, 1) if name.ports == "A" and x.dim() == 3 else x
 
@@ -160,10 +160,10 @@ class Tensors:
         run, case = self.run, self.run.case
         if not run.reads_logits or case.direction is not None:
             raise PathsumError("The target is not read from the logits, so they have no covector.")
-        logits = exact(run.model.weights.logits(run.trace.end.output[..., 0, case.position, :]))
-        both = logits if run.contrasted else logits.expand(2, -1)
+        logits = exact(run.model.weights.logits(run.trace.end.output[..., 0, case.reads, :]))
+        both = logits if run.contrasted else from_zero(logits)
         g = run.zeros(1, run.length, 1, logits.shape[-1])
-        g[0, run.target.rows[0], 0] = logit_slopes(case, run.readout.tokens[0], both).to(g)
+        g[0, run.target.rows, 0] = logit_slopes(case, run.readout.tokens[0], both).to(g)
         return g
 
 

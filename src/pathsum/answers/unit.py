@@ -69,7 +69,7 @@ class OneUnit(AboutTarget[PositionRow]):
         self.feeds = _shared(feeds, float(shares[row]), 0.0, top)
         self.up: list[TokenRow] = []
         self.down: list[TokenRow] = []
-        if run.reads_logits and vectors[row].any():
+        if run.reads_one_prediction and vectors[row].any():
             self.up, self.down = up_and_down(run, vectors[row], _PUSHES)
         self._kind = unit.kind
 

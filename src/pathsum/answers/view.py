@@ -84,7 +84,7 @@ class View:
         texts = []
         for ids in filter(None, (case.ids, case.contrast)):
             starts_with_bos = case.has_bos and ids[0] == case.ids[0]
-            own = ids[1:] if starts_with_bos else ids
+            own = ids[starts_with_bos : case.length]
             stretches = groupby(own, lambda token: token == BLANK)
             pieces = [
                 " ".join("<blank>" for _ in some) if blank else vocabulary.text(list(some))

@@ -1,7 +1,5 @@
 """Prompts, targets, heads and positions, in each form that a caller may give them."""
 
-import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +11,11 @@ from pathsum.answers.about import position_of, target_words
 from pathsum.api.chats import chat_text, is_chat
 from pathsum.circuits.margins import Margin, MarginChange, strongest_source
 from pathsum.errors import PathsumError, check_count
-from pathsum.linearised.cases import Case, Where, position_index
+from pathsum.linearised.cases import Case, Where
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.units import Unit
 from pathsum.model.chat import Chat, Messages
 from pathsum.model.loading import Loaded
-from pathsum.model.tokens import EACH_PIECE, needs_space
 from pathsum.paths.meaning import check_name
 from pathsum.paths.parser import parse_heads, parse_where
 from pathsum.paths.patterns import name_of
@@ -37,14 +34,9 @@ _MOST_CHARACTERS_A_TOKEN = 256
 def prompt_ids(
     model: Loaded, prompt: object, *, bos: bool, chat: Chat = False, role: str = "prompt"
 ) -> tuple[list[int], list[str]]:
-    """The token ids, and any notes. Text gets one BOS; ids are used as given."""
+    """The token ids, and any notes. Text gets one BOS if the model expects it. Ids are as given."""
     vocabulary, context = model.vocabulary, model.weights.context
-    notes = []
-    if isinstance(prompt, str) and os.path.isfile(prompt):
-        notes.append(
-            f"The {role} {quote(prompt)} is the name of a file, but it was read as text. `run` reads "
-            "a file of prompts, and so do `patch` and `circuit`: in Python, give those a pathlib.Path."
-        )
+    notes: list[str] = []
     if is_chat(chat):
         # A template writes the BOS that the model was tuned with, or none.
         (prompt, more), bos = chat_text(model, prompt, chat), False
@@ -53,12 +45,12 @@ def prompt_ids(
         if len(prompt) > context * _MOST_CHARACTERS_A_TOKEN:
             raise _too_long(f"{len(prompt):,} characters", role, context)
         ids = vocabulary.encode(prompt)
-        if ids and bos and vocabulary.bos is not None and ids[0] != vocabulary.bos:
-            ids.insert(0, vocabulary.bos)
-            if not vocabulary.adds_bos:
-                notes.append(
-                    "BOS was put first, though the tokenizer adds none. `bos=False` leaves it out."
-                )
+        first = vocabulary.bos if bos and vocabulary.adds_bos else None
+        if ids and first is not None and ids[0] != first:
+            ids.insert(0, first)
+            notes.append(
+                f"{vocabulary.labels([first])} was put first, as BOS. `bos=False` leaves it out."
+            )
         if ids and prompt.endswith(" ") and vocabulary.label(ids[-1]).endswith(" "):
             notes.append(ends_in_a_space(role))
     elif isinstance(prompt, Tensor | np.ndarray) and prompt.ndim:
@@ -90,56 +82,17 @@ def listed_tokens(tokens: Any) -> list[Any]:
     return list(tokens) if several else [tokens]
 
 
-def token_ids(
-    model: Loaded, tokens: Any, role: str = "a target", advice: str = EACH_PIECE
-) -> tuple[list[int], list[str]]:
-    """The ids of one token or of a set of them, and any note on them where no prompt is known."""
-    listed = listed_tokens(tokens)
-    if not listed:
-        raise PathsumError(f"The list of tokens is empty, but {role} needs at least one.")
-    ids = list(dict.fromkeys(model.vocabulary.token(token, role, advice) for token in listed))
-    return ids, missing_space(model, listed)
-
-
-def missing_space(model: Loaded, tokens: Sequence[Any], before: str | None = None) -> list[str]:
-    """One note for all the words that would be other tokens with the space that `before` wants."""
-    texts = dict.fromkeys(token for token in tokens if isinstance(token, str))
-    words = [
-        word
-        for word in texts
-        if " " + word not in texts
-        and (before is None or needs_space(before, word))
-        and model.vocabulary.spaced(word)
-    ]
-    if not words:
-        return []
-    which = f"and {len(words) - 1:,} more have" if words[1:] else "has"
-    return [
-        f"{quote(words[0])} {which} no leading space. After another word, the token is "
-        f"{quote(' ' + words[0])}."
-    ]
-
-
-def weighted(model: Loaded, target: object) -> dict[int, float]:
-    """The weight of each token, by its id, if the target is a mapping. Otherwise there are none."""
-    if not isinstance(target, Mapping):
-        return {}
-    weights: dict[int, float] = {}
-    for token, weight in zip(target, plain(list(target.values())), strict=True):
-        if not isinstance(weight, int | float) or not math.isfinite(weight):
-            raise PathsumError(
-                f"The weight of {token!r} is {str(weight)[:80]}, but it must be a number."
-            )
-        (own,), _ = token_ids(model, [token])
-        weights[own] = weights.get(own, 0.0) + weight
-    return weights
-
-
 def one_token(model: Loaded, token: str | int | None) -> tuple[int | None, list[str]]:
+    """A table has no prompt to judge a spelling by, so either is taken, and the rarer is noted."""
     if token is None:
         return None, []
-    ids, notes = token_ids(model, [token], "a row or column")
-    return ids[0], notes
+    notes = []
+    if isinstance(token, str) and model.vocabulary.spaced(token):
+        notes.append(
+            f"{quote(token)} has no leading space. After another word, the token is "
+            f"{quote(' ' + token)}."
+        )
+    return model.vocabulary.token(token, "a row or column"), notes
 
 
 def heads(model: Loaded, text: object) -> list[Unit]:
@@ -163,7 +116,7 @@ def where(case: Case, text: str) -> Where:
 
 def position(case: Case, given: int | str) -> int:
     if not isinstance(given, str):
-        return position_index(given, len(case.ids))
+        return case.index(given)
     first, *others = sorted(case.positions(where(case, given)))
     if others:
         places = ", ".join(map(str, (first, *others[:9])))

@@ -37,14 +37,6 @@ def role_positions(model: Loaded, prompt: object, chat: Chat) -> dict[str, froze
     return {role: frozenset(found) for role, found in positions.items() if found}
 
 
-def text_before_target(prompt: object, chat: Chat) -> str:
-    """The words that a target would continue. At the start of a reply there are none."""
-    if not is_chat(chat):
-        return prompt if isinstance(prompt, str) else ""
-    last = _messages(prompt, chat)[-1]
-    return last["content"] if last["role"] == "assistant" else ""
-
-
 def _template(model: Loaded) -> ChatTemplate:
     if model.vocabulary.template is None:
         raise PathsumError(

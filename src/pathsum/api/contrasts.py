@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathsum.api import arguments
 from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import METRICS, Case, Where, position_index
+from pathsum.linearised.cases import METRICS, Case, Where
 from pathsum.model.loading import BLANK, Loaded
 from pathsum.paths.parser import parse_where
 from pathsum.text import plural, quote
@@ -16,6 +16,7 @@ NO_FUNCTIONS = (
     "A function of the logits is no sum of paths. `patch` and `circuit` take one. Here, choose from "
     f"{', '.join(METRICS)}."
 )
+KL_NEEDS_TWO = "The metric kl compares two predictions. Give `contrast=` or `blank=`."
 
 _TOKENS_BEFORE, _TOKENS_SHOWN = 2, 12
 
@@ -45,11 +46,8 @@ def check_contrast(case: Case) -> None:
     if callable(case.metric):
         raise PathsumError(NO_FUNCTIONS)
     if case.contrast is None:
-        if case.metric != "logit":
-            raise PathsumError(
-                f"The metric {case.metric} is not linear in the logits, so on one prompt it is no sum "
-                "of paths. Its change between two prompts is: give `contrast=` or `blank=`."
-            )
+        if case.metric == "kl":
+            raise PathsumError(KL_NEEDS_TWO)
     elif not case.changed:
         raise PathsumError(
             "The prompt and the contrast are the same tokens, so there is no difference to explain. "
@@ -67,7 +65,7 @@ def _blanked(case: Case, blank: object) -> frozenset[int]:
     if isinstance(blank, list):
         return frozenset().union(*(_blanked(case, one) for one in blank))
     if not isinstance(blank, str):
-        return frozenset([position_index(blank, len(case.ids))])
+        return frozenset([case.index(blank)])
     if blank == "all":
         return frozenset(range(case.has_bos, len(case.ids)))
     if re.fullmatch(r"-?[0-9]+(\.\.-?[0-9]+)?", blank):

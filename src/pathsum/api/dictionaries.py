@@ -55,7 +55,7 @@ def target_unit(
     if unit is None or _is_token(model, target):
         return None
     for_tokens = question.versus is not None or question.layer is not None or question.raw
-    if for_tokens or question.metric != "logit":
+    if for_tokens or question.measured != "logit":
         raise PathsumError(
             f"The target {unit} is no token, so it takes no versus, `raw=True`, `layer=` or `metric=`."
         )

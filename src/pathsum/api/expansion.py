@@ -26,7 +26,9 @@ from pathsum.api.dictionaries import named_unit
 from pathsum.api.groups import GroupsLike, check_sizes, groups_of
 from pathsum.api.live import refuse_changes
 from pathsum.api.pages import with_page
+from pathsum.api.spaces import check_spaces
 from pathsum.circuits.margins import Margin
+from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.model.forward import HOLDS, held_logits
 from pathsum.paths.anatomy import route
@@ -73,7 +75,7 @@ class Expansion:
     @property
     def error(self) -> float:
         """The total, minus the constant and all paths. Near zero, it shows that the paths add up."""
-        return self.total - self.constant - float(self._paths.sums)
+        return float(self._paths.errors)
 
     def explain(
         self, top: int = 10, *, prove: bool | None = None, matching: str | None = None
@@ -233,6 +235,8 @@ class Expansion:
                 f"That swap changes nothing at position {case.position}. Give a different token, "
                 "at that position or before it."
             )
+        if position and case.tokens[position].startswith(" "):
+            check_spaces(self._run.model, Question(list(case.ids[:position]), new))
         return Swap(self._paths, position, token, top)
 
     def importance(self, *patterns: str) -> Importance:
@@ -242,6 +246,7 @@ class Expansion:
         """
         self._need_frozen("A loss")
         self._need_logits("A loss")
+        self._need_no_answer("A loss")
         return Importance(self._paths, patterns)
 
     def frozen(
@@ -253,6 +258,7 @@ class Expansion:
         function of the embeddings. With none, this is the real model.
         """
         self._need_frozen("`frozen`")
+        self._need_no_answer("`frozen`")
         run, weights = self._run, self._run.model.weights
         hold = [hold] if isinstance(hold, str) else list(hold)
         for kind in hold:
@@ -274,6 +280,7 @@ class Expansion:
         return f"<pathsum.Expansion of {words} at {position}: {self.total:+.3f}>"
 
     def _side(self, port: str, margin: Margin) -> "Expansion":
+        self._need_no_answer("A head's attention")
         if self._run.case.metric != "logit":
             raise PathsumError("A head's attention has no metric. Leave out `metric=`.")
         return Expansion(self._paths.on(self._run.aimed_at(margin.target(port))))
@@ -286,6 +293,13 @@ class Expansion:
         if self._run.codes:
             raise PathsumError(
                 f"{job} follows paths from the tokens, not from a dictionary. {advice}"
+            )
+
+    def _need_no_answer(self, job: str) -> None:
+        if self._run.case.parents:
+            raise PathsumError(
+                f"{job} is about the prompt, and here the answer's own tokens are run after it. "
+                "Expand the prompt with no target for it."
             )
 
     def _need_logits(self, job: str) -> None:

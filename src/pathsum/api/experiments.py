@@ -1,12 +1,13 @@
 """From prompts and options to an experiment on the real model. Rows that cannot be used are noted."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pathsum.answers.means import no_prompts
 from pathsum.api.ablations import check_fits
+from pathsum.api.arguments import prompt_ids
 from pathsum.api.cases import case_of
 from pathsum.api.dictionaries import dictionaries_of, notes_on
 from pathsum.circuits.by_hand import written_circuit
@@ -17,14 +18,12 @@ from pathsum.circuits.gradients import own_contrasts
 from pathsum.circuits.graph import Graph
 from pathsum.circuits.replacements import Ablation, Replaced
 from pathsum.circuits.sites import Site, one_by_one, site_of
-from pathsum.circuits.whole_answers import OnWholeAnswers
 from pathsum.datasets.prompts import Prompts
 from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError, check_count
-from pathsum.linearised.cases import Case
+from pathsum.linearised.cases import Aligned, Case, Where, shared_names
 from pathsum.linearised.run import freeze
 from pathsum.linearised.sites import neurons_spot
-from pathsum.linearised.whole_answers import steps_of
 from pathsum.model.loading import Loaded
 from pathsum.model.spots import Spot
 from pathsum.progress import track
@@ -70,16 +69,24 @@ def _names_a_file(text: str) -> bool:
 
 
 def swept(sites: Sequence[Site], graph: Graph, cases: Sequence[Case]) -> list[Site]:
-    """In prompts of several lengths, positions count from the end, as far as the shortest goes."""
-    shortest, longest = (each(len(case.ids) for case in cases) for each in (min, max))
-    positions = range(shortest) if shortest == longest else range(-shortest, 0)
+    """Every position of every prompt is in one experiment."""
+    names = shared_names(cases)
+    positions: list[Where] = [(j, j) for j in range(len(cases[0].ids))]
+    if names:
+        positions = list(map(Aligned, names))
     return [one for site in sites for one in one_by_one(site, graph, positions)]
 
 
 def patch_cases(
-    model: Loaded, read: Prompts, question: Question, sites: Sequence[Site], *, reverse: bool
+    model: Loaded,
+    read: Prompts,
+    question: Question,
+    sites: Sequence[Site],
+    ablation: str,
+    *,
+    reverse: bool,
 ) -> list[Case]:
-    cases = _cases(model, read, question, sites)
+    cases = _cases(model, read, question, sites, paired=reverse or ablation == "contrast")
     if not reverse:
         return cases
     exchanged = []
@@ -90,12 +97,8 @@ def patch_cases(
             target = freeze(model, [case]).readout.tokens[0]
         ids = case.contrast or case.ids
         tokens = tuple(map(model.vocabulary.label, ids))
-        exchanged.append(
-            replace(case, ids=ids, tokens=tokens, contrast=case.ids, target=target, written=case)
-        )
-    read.notes.append(
-        "Reversed: the contrast was run, with its replacements taken from the prompt."
-    )
+        other = replace(case, ids=ids, tokens=tokens, contrast=case.ids, target=target)
+        exchanged.append(replace(other, original=case.original or case))
     return exchanged
 
 
@@ -104,15 +107,11 @@ def check_generating(model: Loaded, cases: Sequence[Case], count: int) -> None:
     if count == 0:
         return
     for case in cases:
-        if case.answers:
-            raise PathsumError(
-                'Tokens are generated with no answer given, so leave out `multi_token="whole"`.'
-            )
-        if case.position != len(case.ids) - 1:
+        if case.unanswered().position != case.length - 1:
             raise PathsumError("Tokens are generated after the last position, so leave out `at=`.")
-        if len(case.ids) + count > model.weights.context:
+        if case.length + count > model.weights.context:
             raise PathsumError(
-                f"A prompt of {len(case.ids):,} tokens and {count} more is past the model's "
+                f"A prompt of {case.length:,} tokens and {count} more is past the model's "
                 f"{model.weights.context:,}. Generate fewer."
             )
 
@@ -121,14 +120,13 @@ def patch_experiment(
     model: Loaded,
     graph: Graph,
     read: Prompts,
+    question: Question,
     cases: list[Case],
     ablation: Ablation,
     sites: Sequence[Site],
     spread: Spread | None,
 ) -> Experiment:
-    check_room(
-        model, graph, _steps(model, cases), edges=any(s.edges or s.keep is not None for s in sites)
-    )
+    check_room(model, graph, cases, edges=any(s.edges or s.keep is not None for s in sites))
     spots = {spot for site in sites for place in site.replaced for spot in place.spots}
     if any(site.keep is not None for site in sites):
         spots |= _outputs(graph)
@@ -138,7 +136,7 @@ def patch_experiment(
         place.dictionary for site in sites for place in site.places if place.dictionary
     )
     read.notes += notes_on(model, list(named), cases[0])
-    return _experiment(model, graph, read, cases, ablation, spots, spread)
+    return _experiment(model, graph, read, question, cases, ablation, spots, spread)
 
 
 def circuit_experiment(
@@ -149,34 +147,33 @@ def circuit_experiment(
     ablation: str,
     spread: Spread | None,
 ) -> Experiment:
-    cases = _cases(model, read, question, ())
-    check_room(model, graph, _steps(model, cases), edges=True)
+    cases = _cases(model, read, question, (), paired=ablation == "contrast")
+    check_room(model, graph, cases, edges=True)
     if question.metric == "kl" and ablation != "contrast":
         raise PathsumError(
             "KL has no slope at the whole model, so it scores edges only against a contrast. Leave out "
             "`ablation=`: KL is reported beside any other metric."
         )
     if ablation == "contrast" and not any(case.contrast for case in cases):
-        if any(case.answers for case in cases):
-            raise PathsumError(
-                "A circuit for whole answers needs `contrast=`, or a column of them."
-            )
         making = track(cases, "Making contrasts")
         cases = [made for case in making for made in own_contrasts(model, graph, case)]
         read.notes.append(
             "No contrast was given, so each was made by putting a random token in place of one that "
             "matters. A contrast of your own, changing only what you study, is sharper."
         )
-    return _experiment(model, graph, read, cases, Ablation(ablation), _outputs(graph), spread)
+    return _experiment(
+        model, graph, read, question, cases, Ablation(ablation), _outputs(graph), spread
+    )
 
 
 def neuron_experiment(
     model: Loaded, read: Prompts, question: Question, ablation: str, spread: Spread | None
 ) -> Experiment:
-    cases, graph = _with_contrasts(read, _cases(model, read, question, ())), Graph(model.weights)
-    check_room(model, graph, _steps(model, cases), edges=False)
+    cases = _with_contrasts(read, _cases(model, read, question, (), paired=True))
+    graph = Graph(model.weights)
+    check_room(model, graph, cases, edges=False)
     spots: set[Replaced] = set(map(neurons_spot, model.weights.neuron_counts()))
-    return _experiment(model, graph, read, cases, Ablation(ablation), spots, spread)
+    return _experiment(model, graph, read, question, cases, Ablation(ablation), spots, spread)
 
 
 def check_holdout(holdout: object) -> None:
@@ -184,21 +181,35 @@ def check_holdout(holdout: object) -> None:
         raise PathsumError(f"holdout is {holdout}, but it must be a share from 0 up to 1.")
 
 
-def _cases(model: Loaded, read: Prompts, question: Question, sites: Sequence[Site]) -> list[Case]:
-    cases, places = [], [place for site in sites for place in site.places]
+def _cases(
+    model: Loaded, read: Prompts, question: Question, sites: Sequence[Site], *, paired: bool
+) -> list[Case]:
+    """Unless they are `paired`, contrasts only name positions, and no row is lost for its own."""
+    places = [place for site in sites for place in site.places]
     wheres = {
         where for place in places for where in (*place.where, place.ignores) if where is not None
     }
-    for row in track(read.questions, "Tokenizing prompts"):
+
+    def attempt(asked: Question) -> Case | PathsumError:
         try:
-            case = case_of(model, question.of(row))
+            case = case_of(model, asked)
             for where in wheres:
-                steps_of(model.vocabulary, case)[0].positions(where)
-            cases.append(case)
+                case.positions(where)
         except PathsumError as error:
-            if len(read.questions) == 1 and not read.skipped:
-                raise
-            read.skipped.append((row.line, str(error)))
+            return error
+        return case
+
+    asked = list(map(question.of, read.questions))
+    found = list(map(attempt, track(asked, "Tokenizing prompts")))
+    if not paired:
+        failed = (one for one, case in zip(asked, found, strict=True) if not isinstance(case, Case))
+        if any(isinstance(attempt(replace(one, contrast=None)), Case) for one in failed):
+            found = [attempt(replace(one, contrast=None)) for one in asked]
+    if len(found) == 1 and isinstance(found[0], PathsumError) and not read.skipped:
+        raise found[0]
+    rows = list(zip(asked, found, strict=True))
+    read.skipped += [(one.line, str(case)) for one, case in rows if not isinstance(case, Case)]
+    cases = [case for case in found if isinstance(case, Case)]
     if not cases:
         raise no_prompts(read.skipped)
     return cases
@@ -208,6 +219,7 @@ def _experiment(
     model: Loaded,
     graph: Graph,
     read: Prompts,
+    question: Question,
     cases: list[Case],
     ablation: Ablation,
     spots: set[Replaced],
@@ -216,14 +228,20 @@ def _experiment(
     if ablation.kind == "contrast":
         cases = _with_contrasts(read, cases)
     elif ablation.kind == "mean":
-        ablation = with_means(model, cases, spots)
-    if any(case.answers for case in cases):
-        return OnWholeAnswers(model, graph, _steps(model, cases), ablation, spread)
+        ablation = with_means(model, _averaged(model, read, question, cases), spots)
     return Experiment(model, graph, cases, ablation, spread)
 
 
-def _steps(model: Loaded, cases: Sequence[Case]) -> list[Case]:
-    return [step for case in cases for step in steps_of(model.vocabulary, case)]
+def _averaged(
+    model: Loaded, read: Prompts, question: Question, cases: Sequence[Case]
+) -> Iterator[Sequence[int]]:
+    """Each row's contrast, of whatever length, or else its prompt."""
+    contrasts = {row.line: question.of(row).contrast for row in read.questions}
+    for case in cases:
+        if case.contrast or (text := contrasts[case.line]) is None:
+            yield (case.contrast or case.ids)[: case.length]
+        else:
+            yield prompt_ids(model, text, bos=question.bos, chat=question.chat, role="contrast")[0]
 
 
 def _with_contrasts(read: Prompts, cases: list[Case]) -> list[Case]:

@@ -1,20 +1,19 @@
 """The mean graph of many prompts. One pass over them chooses the nodes, and another joins them."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from pathsum.answers.about import contrast_tokens
+from pathsum.answers.about import prompt_text
 from pathsum.answers.flows import Flows, Sizes, aligned_positions, covectors_of
 from pathsum.answers.graph import MeanGraph, Measured, chosen
 from pathsum.answers.means import First, no_prompts
 from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
 from pathsum.api.cases import linear_run
 from pathsum.api.groups import GroupsLike, check_sizes, groups_of
-from pathsum.api.jobs import Job, aimed, job_of, sides_as_read
-from pathsum.api.reading import Many, read_many
+from pathsum.api.jobs import Job, aimed, job_of, read_for, sides_as_read
+from pathsum.api.reading import Many
 from pathsum.budget import Cost
 from pathsum.circuits.costs import cost_of_passes
 from pathsum.datasets.columns import Columns
@@ -55,10 +54,10 @@ class MeanGraphs:
         bos: bool = True,
         chat: Chat = False,
         layer: int | None = None,
-        pairs: bool = False,
+        pairs: bool | None = None,
         contrast: Prompt | None = None,
         blank: Blank | None = None,
-        metric: str = "logit",
+        metric: str | None = None,
         dictionary: Any = None,
         columns: Columns | None = None,
         multi_token: str | None = None,
@@ -70,10 +69,6 @@ class MeanGraphs:
         """
         check_sizes(top, neurons)
         model = self._loaded
-        if multi_token == "whole":
-            raise PathsumError(
-                'Each token of an answer has a graph of its own, so give `multi_token="first"`.'
-            )
         question = Question(
             None,
             target,
@@ -88,11 +83,8 @@ class MeanGraphs:
             blank=blank,
             metric=metric,
         )
-        job = job_of(model, question, pairs, dictionary)
-        prompts = Path(prompts) if isinstance(prompts, str) else prompts
-        read = read_many(
-            model, prompts, job.question, columns, multi_token, attending=bool(job.unit)
-        )
+        job = job_of(model, question, dictionary)
+        job, read = read_for(model, job, prompts, pairs, columns, multi_token)
         runs = _Runs(model, read, job)
         given = groups_of(groups, model.weights, job.dictionaries, runs.cases[0], aligned_positions)
         runs.check_cost(2 * top + neurons)
@@ -117,7 +109,6 @@ class _Runs:
                 self.skipped.append((row.line, str(error)))
         if not self.cases:
             raise no_prompts(self.skipped)
-        self.notes += job.notes_on(read.questions)
 
     def check_cost(self, nodes: int) -> None:
         weights, job = self.model.weights, f"A graph of {plural(len(self.cases), 'prompt')}"
@@ -155,8 +146,7 @@ class _Runs:
                 first, contrast = _as_read(run)
                 self.notes += [note for code in run.codes for note in code.notes]
             lines += [case.line for case in run.cases]
-            errors = target.totals - target.constants - paths.sums
-            found.append(torch.stack([target.totals, target.constants, errors]))
+            found.append(torch.stack([target.totals, target.constants, paths.errors]))
         totals, constants, errors = torch.cat(found, 1)
         case = self.cases[0]
         return Measured(case, first, contrast, lines, totals, constants, errors, self.skipped)
@@ -164,8 +154,8 @@ class _Runs:
 
 def _as_read(run: LinearRun) -> tuple[First, str | None]:
     """The run's first prompt, and its contrast."""
-    case, between = run.case, "" if run.model.vocabulary.reads_text else " "
-    target, versus = sides_as_read(run, 0)
-    prompt, contrast = between.join(case.tokens[case.has_bos :]), contrast_tokens(run)
+    case, (target, versus) = run.case, sides_as_read(run, 0)
+    own = slice(case.has_bos, case.length)
+    prompt = prompt_text(run.model, case.ids[own])
     first = First(line=case.line, prompt=prompt, target=target, versus=versus)
-    return first, None if contrast is None else between.join(contrast[case.has_bos :])
+    return first, prompt_text(run.model, case.contrast[own]) if case.contrast else None

@@ -3,16 +3,21 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from pathsum.answers.about import target_words
-from pathsum.answers.means import sides_of
+from pathsum.answers.about import prompt_text, target_words
+from pathsum.answers.means import sides_in_words
 from pathsum.answers.outcomes import answer_each
 from pathsum.api import arguments, workers
 from pathsum.api.cases import case_of, linear_run
-from pathsum.api.contrasts import NO_FUNCTIONS, check_contrast
+from pathsum.api.chats import is_chat
+from pathsum.api.contrasts import KL_NEEDS_TWO, NO_FUNCTIONS, check_contrast
 from pathsum.api.dictionaries import dictionaries_of, target_unit
-from pathsum.api.whole_outcomes import joined
+from pathsum.api.reading import Many, read_many
+from pathsum.api.whole_answers import sides_of
+from pathsum.datasets.columns import Columns
+from pathsum.datasets.prompts import Prompts
 from pathsum.datasets.questions import Question
 from pathsum.datasets.run_format import SKIPPED, Outcome
 from pathsum.dictionaries.dictionary import Dictionary
@@ -22,7 +27,6 @@ from pathsum.linearised.features import with_dictionaries
 from pathsum.linearised.firing import firing_target
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.units import Unit
-from pathsum.linearised.whole_answers import steps_of
 from pathsum.model.loading import Loaded
 from pathsum.paths.sets import PathSet
 from pathsum.progress import track
@@ -39,9 +43,9 @@ class Job:
     """What is asked of every row. With a chunk of rows and a model, it is all that a worker needs."""
 
     question: Question
-    pairs: bool
     unit: Unit | None  # a neuron or a feature that is the target
     dictionaries: tuple[Dictionary, ...]
+    pairs: bool = False
     by: tuple[str, ...] = ()
     sums: tuple[str, ...] = ()
     top: int | None = None
@@ -52,16 +56,19 @@ class Job:
     rows: Sequence[Question] = ()
     model: workers.Wanted = _NO_MODEL_YET
 
-    @property
-    def options(self) -> dict[str, Any]:
-        asked = {key: arguments.plain(getattr(self.question, key)) for key in _STORED_OPTIONS}
+    def options(self, model: Loaded) -> dict[str, Any]:
+        """A stored run is known by these, so each way to ask for the same thing gives the same."""
+        question, vocabulary = self.question, model.vocabulary
+        asked = {key: arguments.plain(getattr(question, key)) for key in _STORED_OPTIONS}
+        if question.target is not None or question.versus is not None:
+            asked |= _in_ids(model, question)
+        if vocabulary.bos is not None and not vocabulary.adds_bos and not is_chat(question.chat):
+            asked["bos"] = False
         # A run that uses none of these is stored without them, so that those already stored still match.
         if self.contrasted:
-            asked |= {
-                "pairs": self.pairs,
-                "blank": self.question.blank,
-                "metric": self.question.metric,
-            }
+            asked |= {"pairs": self.pairs, "blank": question.blank}
+        if self.contrasted or question.measured != "logit":
+            asked["metric"] = question.measured
         more = {
             "matching": self.matching,
             "query": self.query,
@@ -82,43 +89,76 @@ class Job:
         if not self.pairs:
             question = replace(question, contrast=None)
         elif question.contrast is None:
-            raise PathsumError(
-                "It has no contrast. Add one to its row, or give `contrast=` for all."
-            )
-        case = case_of(model, question)
+            raise PathsumError("It has no contrast, and other rows do.")
+        if not self.measures_answers:
+            # The row's answers only name positions, however many tokens they have.
+            case = case_of(model, replace(question, raw=False, metric=None))
+            case = replace(case.unanswered(), metric="logit")
+        else:
+            case = case_of(model, question)
         check_contrast(case)
         return case
 
-    def notes_on(self, rows: Sequence[Question]) -> list[str]:
-        if self.contrasted or all(row.contrast is None for row in rows):
-            return []
-        return ["The rows' contrasts were not used. `pairs=True` expands the differences."]
+    @property
+    def measures_answers(self) -> bool:
+        return not (self.unit or self.query or self.key)
 
 
-def job_of(model: Loaded, question: Question, pairs: Any, dictionary: Any) -> Job:
+def job_of(model: Loaded, question: Question, dictionary: Any) -> Job:
     """The part of a job that `run` and `graph` share, checked."""
-    pairs, contrast, blank, at = map(
-        arguments.plain, (pairs, question.contrast, question.blank, question.at)
-    )
-    if not isinstance(pairs, bool):
-        raise PathsumError(f"pairs is {str(pairs)[:80]!r}, but it must be True or False.")
-    pairs = pairs or contrast is not None
-    if pairs and blank is not None:
-        raise PathsumError(
-            "`blank=` makes its own contrasts. Leave out `pairs=True` and `contrast=`."
-        )
+    contrast, blank, at = map(arguments.plain, (question.contrast, question.blank, question.at))
     if callable(question.metric):
         raise PathsumError(NO_FUNCTIONS)
-    if question.metric != "logit" and not pairs and blank is None:
-        raise PathsumError(
-            f"The metric {question.metric} is not linear in the logits, so on single prompts it is "
-            "no sum of paths. Its change within a pair is: give `pairs=True` or `blank=`."
-        )
     dictionaries = dictionaries_of(model, dictionary)
     unit = target_unit(model, question, dictionaries)
     target = None if unit else question.target
     question = replace(question, target=target, contrast=contrast, blank=blank, at=at)
-    return Job(question, pairs, unit, dictionaries)
+    return Job(question, unit, dictionaries)
+
+
+def read_for(
+    model: Loaded,
+    job: Job,
+    prompts: Many,
+    pairs: Any,
+    columns: Columns | None,
+    multi_token: str | None,
+) -> tuple[Job, Prompts]:
+    """The rows, and the job with what they settle: whether it is on pairs, and its metric."""
+    question, pairs = job.question, arguments.plain(pairs)
+    if not isinstance(pairs, bool | None):
+        raise PathsumError(f"pairs is {str(pairs)[:80]!r}, but it must be True or False.")
+    if question.blank is not None and (pairs or question.contrast is not None):
+        raise PathsumError(
+            "`blank=` makes its own contrasts. Leave out `pairs=True` and `contrast=`."
+        )
+    if pairs is False and question.contrast is not None:
+        raise PathsumError("`pairs=False` asks for frozen runs, so leave out that or `contrast=`.")
+    prompts = Path(prompts) if isinstance(prompts, str) else prompts
+    read = read_many(
+        model, prompts, question, columns, multi_token, attending=not job.measures_answers
+    )
+    has_contrasts = read.has_contrasts or question.contrast is not None
+    if pairs and read.questions and not has_contrasts:
+        raise PathsumError("No row has a contrast. Give `contrast=`, or a column of them.")
+    if read.questions:
+        question = replace(question, metric=question.of(read.questions[0]).measured)
+    paired = has_contrasts and question.blank is None and pairs is not False
+    job = replace(job, question=question, pairs=paired)
+    if question.metric == "kl" and not job.contrasted:
+        raise PathsumError(KL_NEEDS_TWO)
+    return job, read
+
+
+def _in_ids(model: Loaded, question: Question) -> dict[str, Any]:
+    """An answer of one token is stored as its id, and a longer one as a list of them."""
+    if arguments.is_direction(question.target):
+        return {}
+    sides = sides_of(model, question)
+    target, versus = ([ids if ids[1:] else ids[0] for ids in side] for side in sides[:2])
+    if sides.weights:
+        return {"target": dict(zip(map(str, target), sides.weights, strict=True))}
+    return {"target": target or None, "versus": versus or None}
 
 
 def outcomes_of(job: Job, model: Loaded) -> list[Outcome]:
@@ -127,12 +167,12 @@ def outcomes_of(job: Job, model: Loaded) -> list[Outcome]:
     outcomes, cases = [], []
     for row in job.rows:
         try:
-            cases += steps_of(model.vocabulary, job.case(model, row))
+            cases.append(job.case(model, row))
         except PathsumError as error:
             outcomes.append(skipped(blank, row.line, str(error)))
     for batch in track(list(batches(cases, _tokens_at_once(model, job, cases))), "Batches"):
         outcomes += _answer(model, job, batch, blank)
-    return joined(model, cases, outcomes)
+    return outcomes
 
 
 def _tokens_at_once(model: Loaded, job: Job, cases: Sequence[Case]) -> int:
@@ -168,7 +208,9 @@ def _answer(model: Loaded, job: Job, cases: Sequence[Case], blank: Outcome) -> l
         target, versus = sides_as_read(run, n)
         outcome = blank._replace(
             line=case.line,
-            prompt=prompt if isinstance(prompt, str) else "".join(case.tokens),
+            prompt=prompt
+            if isinstance(prompt, str)
+            else prompt_text(model, case.ids[: case.length]),
             target=target,
             versus=versus,
             total=totals[n],
@@ -187,7 +229,7 @@ def sides_as_read(run: LinearRun, prompt: int) -> tuple[str, str]:
     if run.target.firing:
         return str(run.target.firing.unit), ""
     case = run.cases[prompt]
-    target, versus = sides_of(run.model, case, run.readout.tokens[prompt])
+    target, versus = sides_in_words(run.model, case, run.readout.tokens[prompt])
     if run.readout.lens and target:
         target += f" at layer {case.layer}"
     return target, versus

@@ -43,11 +43,11 @@ File = str | os.PathLike[str]
 class ManyPrompts:
     """The part of `Model` that runs batches.
 
-    `prompts` is a text, a `pathlib.Path` to a file, a data frame, or a list of texts or of dicts with
+    `prompts` is a text, a file, a data frame, or a list of texts or of dicts with
     prompt, target, versus and contrast. `target`, `versus`, `at`, `raw`, `bos` and `chat` are as in
-    `expand`, and apply to every prompt that has none of its own. `columns` says what the columns mean,
-    as in {"prompt": "sentence", "target": "good"}. With `multi_token`, an answer of several tokens
-    counts by its "first", or as a "whole".
+    `expand`, and apply to every row in place of its own. `columns` says what the columns mean, as in
+    {"prompt": "sentence", "target": "good"}. With `multi_token`, answers of several tokens count as
+    a "whole", or by the "first" token at which the target and the versus part.
     """
 
     _loaded: Loaded
@@ -73,7 +73,7 @@ class ManyPrompts:
         raw: bool = False,
         bos: bool = True,
         chat: Chat = False,
-        metric: Metric = "logit",
+        metric: Metric | None = None,
         columns: Columns | None = None,
         multi_token: str | None = None,
         dictionary: Any = None,
@@ -100,7 +100,8 @@ class ManyPrompts:
             client: A Dask client, or a scheduler's address, to run the batches on.
             mlp: With "carry", a change along a path also passes through the MLPs on its way.
             metric: What is measured: the target's "logit", "logprob" or "prob", the "kl" divergence
-                from the untouched model, or a function of one prompt's logits at the position read.
+                from the untouched model, or a function of one prompt's logits at the position read. The
+                default is as in `expand`.
             dictionary: As in `expand`. Sites may then name its features, such as "L8F12@-1".
         """
         if not sites and keep is None:
@@ -120,16 +121,18 @@ class ManyPrompts:
         model, graph = self._loaded, Graph(self._loaded.weights)
         parsed = sites_of(model, graph, sites, dictionary)
         read = read_many(model, prompts, question, columns, multi_token)
-        cases = patch_cases(model, read, question, parsed, reverse=reverse)
+        default = "contrast" if read.has_contrasts or contrast is not None else "zero"
+        chosen = ablation_of(default if ablation is None else ablation, vector, scale, seed)
+        cases = patch_cases(model, read, question, parsed, chosen.kind, reverse=reverse)
         check_generating(model, cases, generate)
         if each:
             parsed = swept(parsed, graph, cases)
-        default = "contrast" if any(case.contrast for case in cases) else "zero"
-        chosen = ablation_of(default if ablation is None else ablation, vector, scale, seed)
         if keep is not None:
             parsed.append(kept_site(model, graph, keep, read.notes, chosen.kind))
         with workers.spreading(model, client) as spread:
-            experiment = patch_experiment(model, graph, read, cases, chosen, parsed, spread)
+            experiment = patch_experiment(
+                model, graph, read, question, cases, chosen, parsed, spread
+            )
             experiment.check_time(parsed, generate)
             return Patches(experiment, read, parsed, generate, ranked=each, reverse=reverse)
 
@@ -153,7 +156,7 @@ class ManyPrompts:
         raw: bool = False,
         bos: bool = True,
         chat: Chat = False,
-        metric: Metric = "logit",
+        metric: Metric | None = None,
         columns: Columns | None = None,
         multi_token: str | None = None,
     ) -> FoundCircuit:

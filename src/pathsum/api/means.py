@@ -1,6 +1,6 @@
 """Means of path sums over many prompts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,10 +8,9 @@ from typing import Any
 from pathsum.answers.means import Means
 from pathsum.api import arguments, runs
 from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
-from pathsum.api.jobs import Job, job_of
+from pathsum.api.jobs import Job, job_of, read_for
 from pathsum.api.many import File
-from pathsum.api.reading import Many, read_many
-from pathsum.api.whole_answers import ADVICE
+from pathsum.api.reading import Many
 from pathsum.datasets.columns import Columns
 from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError, check_count
@@ -46,10 +45,10 @@ class FileRuns:
         raw: bool = False,
         bos: bool = True,
         chat: Chat = False,
-        pairs: bool = False,
+        pairs: bool | None = None,
         contrast: Prompt | None = None,
         blank: Blank | None = None,
-        metric: str = "logit",
+        metric: str | None = None,
         matching: str | None = None,
         query: str | None = None,
         key: str | None = None,
@@ -61,7 +60,7 @@ class FileRuns:
     ) -> Means:
         """Expand many prompts, and give means with confidence intervals. The default is by head.
 
-        Arguments that are not listed are as in `expand`, and apply to each row with none of its own.
+        Arguments that are not listed are as in `expand`, and apply to each row in place of its own.
 
         Args:
             prompts: A file's name, a data frame, or a list of texts or of dicts with prompt, target,
@@ -72,16 +71,17 @@ class FileRuns:
             output: A .parquet or .csv file for every prompt's rows. A stopped run resumes from it.
             revisions: Run each of these revisions of the model in turn.
             client: A Dask client, or a scheduler's address.
-            pairs: Expand the difference between each prompt and its own contrast.
-            contrast: The same, with this contrast for each prompt that has none.
+            pairs: Expand the difference between each prompt and its own contrast, which is the default
+                if the rows have any. False makes a frozen run of each.
+            contrast: One contrast for all prompts.
             blank: Or else expand each prompt against itself with this blanked, as in `expand`.
-            metric: With any of those three, "logit", "logprob", "prob" or "kl".
             matching: Keep the split and the largest paths to this pattern.
             query: Explain this head's attention instead, by the paths into its query.
             key: Or by the paths into its keys.
             source: What that head looks at, such as "@target". The default is each prompt's strongest.
             columns: What the columns mean, as in {"prompt": "sentence", "target": "good"}.
-            multi_token: Count an answer of several tokens by its "first", or as a "whole".
+            multi_token: Count answers of several tokens as a "whole", or by the "first" token at which
+                the target and the versus part.
             layer: The logit lens, as in `expand`. The target may also be a neuron or a feature.
             dictionary: As in `expand`. The paths from each one's error are summed too.
         """
@@ -92,10 +92,6 @@ class FileRuns:
             check_count("top", top, MOST_PATHS)
         splits = by is not None or not (sums or top)
         keys = parse_keys([by or "head"]) if splits else ()
-        if multi_token == "whole" and top:
-            raise PathsumError(
-                'Each token has largest paths of its own, so `top=` takes `multi_token="first"`.'
-            )
         _check_storable(model, keys)
         question = Question(
             None,
@@ -111,17 +107,9 @@ class FileRuns:
             blank=blank,
             metric=metric,
         )
-        job = job_of(model, question, pairs, dictionary)
-        job = _on_attention(model, job, query, key, source)
-        question = replace(
-            job.question,
-            target=_in_ids(model, job.question.target, multi_token),
-            versus=_in_ids(model, job.question.versus, multi_token),
-        )
-        job = replace(job, question=question, by=keys, sums=sums, top=top, matching=matching)
-        prompts = Path(prompts) if isinstance(prompts, str) else prompts
-        attending = bool(job.query or job.key or job.unit)
-        read = read_many(model, prompts, question, columns, multi_token, attending=attending)
+        job = _on_attention(model, job_of(model, question, dictionary), query, key, source)
+        job = replace(job, by=keys, sums=sums, top=top, matching=matching)
+        job, read = read_for(model, job, prompts, pairs, columns, multi_token)
         return runs.run(
             model, read, job, revisions, None if output is None else Path(output), client
         )
@@ -144,7 +132,7 @@ def _on_attention(
         raise PathsumError(
             "A head's attention is the target, so it takes no other, and no `layer=`."
         )
-    if job.question.metric != "logit":
+    if job.question.measured != "logit":
         raise PathsumError("A head's attention has no metric. Leave out `metric=`.")
     head, source = str(arguments.head(model, head)), arguments.plain(source)
     return (
@@ -162,12 +150,3 @@ def _check_storable(model: Loaded, keys: tuple[str, ...]) -> None:
             f"A run splits by neuron alone, and for at most {_MOST_NEURONS:,} of them. This model has "
             f"{count:,}. `neurons` ranks any number over a file of pairs, with their positions."
         )
-
-
-def _in_ids(model: Loaded, side: Any, multi_token: str | None) -> Any:
-    """A stored run is known by its options, so each spelling of a token must give the same ones."""
-    if side is None or arguments.is_direction(side):
-        return side
-    if multi_token is not None and not isinstance(side, Mapping):
-        return arguments.plain(arguments.listed_tokens(side))
-    return arguments.weighted(model, side) or arguments.token_ids(model, side, advice=ADVICE)[0]

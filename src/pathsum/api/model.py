@@ -13,7 +13,6 @@ from pathsum.answers.info import Info
 from pathsum.api import arguments
 from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
 from pathsum.api.cases import case_of, linear_run
-from pathsum.api.chats import text_before_target
 from pathsum.api.contrasts import check_contrast
 from pathsum.api.dictionaries import dictionaries_of, target_unit
 from pathsum.api.expansion import Expansion
@@ -21,6 +20,8 @@ from pathsum.api.graphs import MeanGraphs
 from pathsum.api.many import ManyPrompts
 from pathsum.api.means import FileRuns
 from pathsum.api.neurons import NeuronCircuits
+from pathsum.api.reading import names_a_file
+from pathsum.api.spaces import check_spaces
 from pathsum.api.weights import FromWeights
 from pathsum.budget import Cost
 from pathsum.datasets.questions import Question
@@ -34,7 +35,9 @@ from pathsum.linearised.firing import firing_target
 from pathsum.linearised.run import LinearRun
 from pathsum.model import loading, matrices
 from pathsum.model.chat import Chat
+from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
 from pathsum.paths.sets import PathSet
+from pathsum.text import quote
 
 
 class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
@@ -54,7 +57,7 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
         layer: int | None = None,
         contrast: Prompt | None = None,
         blank: Blank | None = None,
-        metric: str = "logit",
+        metric: str | None = None,
         dictionary: Any = None,
     ) -> Expansion:
         """Write one number of the model's prediction, the target, as a sum of paths.
@@ -65,15 +68,15 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
 
         Args:
             prompt: Text, or token ids that are used as given.
-            target: A token, a list of tokens (their mean logit), a dict of tokens with weights, a
+            target: An answer of one token or several, a list of them, a dict of them with weights, a
                 direction in the residual stream, or a neuron or a feature such as "M10N2326". The
                 default is the model's top prediction.
-            versus: A token or a list of tokens whose mean logit is subtracted.
+            versus: An answer, or a list of them, whose value is subtracted.
             at: The position that is read, or its token. Positions count from 0, BOS included.
             mlp: How MLPs show. With "carry", paths list only heads, and what the MLPs do is included
                 in each value. With "step" they are listed too, and with "source" paths start at them.
             raw: With no `versus`, do not subtract the mean logit.
-            bos: Put BOS before a text, if the model has one and the text does not.
+            bos: Put BOS before a text, if the model expects one and the text has none.
             chat: Wrap the text, or a list of messages, in the model's chat template. A dict also gives
                 a "system" message, the "opening" of the reply, and options such as "enable_thinking".
             layer: Read the target from the stream that enters this layer. Tokens are read through
@@ -82,7 +85,8 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
                 prompt minus the target on this, and enter heads by their queries and keys too.
             blank: Make a contrast from the prompt, by putting the mean token embedding here: at a
                 position, a range such as "2..5", some of its text, a list of those, or "all".
-            metric: With a contrast, "logit", "logprob" or "prob" of the target, or "kl".
+            metric: The target's "logit", "logprob" or "prob", or with a contrast "kl". The default is
+                the logit, or the whole log-probability if an answer has several tokens.
             dictionary: One from `Model.dictionary`, or a list with one for each of some layers. Paths
                 then start at its features. A folder or a hub id may be given as it is.
         """
@@ -102,8 +106,7 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
         )
         dictionaries = dictionaries_of(self._loaded, dictionary)
         unit = target_unit(self._loaded, question, dictionaries)
-        case = case_of(self._loaded, replace(question, target=None) if unit else question)
-        check_contrast(case)
+        case = self._case(replace(question, target=None) if unit else question)
         run = self._run(case, dictionaries)
         return Expansion(
             PathSet(run.aimed_at(firing_target(run, unit, case.position)) if unit else run)
@@ -120,14 +123,14 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
         chat: Chat = False,
         contrast: Prompt | None = None,
         blank: Blank | None = None,
-        metric: str = "logit",
+        metric: str | None = None,
         layer: int | None = None,
         dictionary: Any = None,
     ) -> list[Expansion]:
         """One expansion for each token of an answer, predicted from the prompt and the tokens before.
 
-        The other arguments are as in `expand`. Give a contrast without the answer, which is added to
-        both prompts.
+        By default each is of a log-probability, so that they add up to the whole answer's. The other
+        arguments are as in `expand`. Give a contrast without the answer, which is added to both prompts.
         """
         model = self._loaded
         question = Question(
@@ -141,21 +144,19 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
             chat=chat,
             layer=layer,
             blank=blank,
-            metric=metric,
+            metric=metric or ("logit" if raw else "logprob"),
         )
-        case = case_of(model, question)
-        check_contrast(case)
+        case = self._case(question)
         pieces = model.vocabulary.pieces(answer) if isinstance(answer, str) else list(answer)
         if not pieces:
             raise PathsumError("The answer is empty. Give at least one token.")
-        notes = list(case.notes)
         if isinstance(answer, str):
-            first = model.vocabulary.label(pieces[0])
-            notes += arguments.missing_space(model, [first], text_before_target(prompt, chat))
+            pieces = list(model.vocabulary.answer(answer)) if is_written_id(answer) else pieces
+            check_spaces(
+                model, replace(question, target=answer[: MOST_IN_AN_ANSWER // 2], metric=None)
+            )
         ids = tuple(arguments.prompt_ids(model, [*case.ids, *pieces], bos=False)[0])
-        whole = replace(
-            case, ids=ids, tokens=tuple(map(model.vocabulary.label, ids)), notes=tuple(notes)
-        )
+        whole = replace(case, ids=ids, tokens=tuple(map(model.vocabulary.label, ids)))
         if case.contrast is not None:
             whole = replace(whole, contrast=case.contrast + ids[len(case.ids) :])
         each = [
@@ -201,6 +202,18 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
         length = min(15, context) if length is None else length
         check_count("length", length, context)
         return Info(self._loaded, length)
+
+    def _case(self, question: Question) -> Case:
+        for role, text in (("prompt", question.prompt), ("contrast", question.contrast)):
+            if names_a_file(text):
+                raise PathsumError(
+                    f"The {role} {quote(text)} is the name of a file, but this takes the text itself. "
+                    "`run`, `graph`, `patch`, `circuit` and `neurons` read a file of prompts."
+                )
+        case = case_of(self._loaded, question)
+        check_contrast(case)
+        check_spaces(self._loaded, question)
+        return case
 
     def _run(self, case: Case, dictionaries: Sequence[Dictionary]) -> LinearRun:
         weights, length = self._loaded.weights, len(case.ids)

@@ -39,7 +39,7 @@ class NeuronCircuits:
         raw: bool = False,
         bos: bool = True,
         chat: Chat = False,
-        metric: str = "logit",
+        metric: str | None = None,
         columns: Columns | None = None,
         multi_token: str | None = None,
     ) -> FoundNeurons:

@@ -47,11 +47,10 @@ def run(
         raise PathsumError("A cluster or revisions need a model that was loaded by name or folder.")
     if revisions and job.dictionaries:
         raise PathsumError("A dictionary is for one set of weights. Give it, or several revisions.")
-    prompts.notes += job.notes_on(prompts.questions)
     in_memory = (model.name, None, "", str(model.weights.dtype))
     name, own_revision, device, dtype = model.origin or in_memory
     names = list(revisions) or [own_revision or ""]
-    options = job.options | {"prompts": prompts.digest, "revisions": names, "dtype": dtype}
+    options = job.options(model) | {"prompts": prompts.digest, "revisions": names, "dtype": dtype}
     options |= _arrays(prompts)
     options["weights"] = None if revisions else model.fingerprint
     own = None

@@ -4,12 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 from pathsum.api.cases import case_of
-from pathsum.api.chats import text_before_target
-from pathsum.circuits.costs import cost_of_passes
+from pathsum.api.spaces import fits, log_probabilities
 from pathsum.datasets.columns import whole_number
 from pathsum.datasets.doubts import number_or_id
 from pathsum.datasets.prompts import Prompts
@@ -18,7 +15,6 @@ from pathsum.errors import PathsumError
 from pathsum.linearised.cases import Case
 from pathsum.model.forward import Hooks, forward
 from pathsum.model.loading import Loaded
-from pathsum.model.tokens import needs_space
 from pathsum.text import plural
 
 _MOST_ROWS, _MOST_TOKENS = 9, 512
@@ -36,23 +32,28 @@ def notes_on_tokens(model: Loaded, read: Prompts, question: Question) -> list[st
     return list(most)
 
 
-def unlikely_targets(model: Loaded, read: Prompts, question: Question) -> list[str]:
-    if model.vocabulary.size < _SMALLEST_VOCABULARY:
-        return []
+def check_ids(model: Loaded, read: Prompts, question: Question) -> None:
+    """Stop if a file's ids seem to be another tokenizer's."""
+    if not read.id_columns or model.vocabulary.size < _SMALLEST_VOCABULARY:
+        return
     found = []
-    for _, case, logits in _run(model, question, [row for row in read.questions if row.target]):
-        rank = int((logits > logits[list(case.target)].max()).sum()) + 1
-        found.append((rank, case))
+    for _, case in _cases(model, question, [row for row in read.questions if row.target]):
+        ids = case.ids[: case.position + 1]
+        if fits(model, len(ids)):
+            with torch.no_grad():
+                normed = forward(model.weights, model.embed([ids]), Hooks())
+                logits = model.weights.logits(normed[0, -1])[: model.vocabulary.size]
+            found.append((int((logits > logits[list(case.target)].max()).sum()) + 1, case))
     unlikely = [(rank, case) for rank, case in found if rank > _UNLIKELY_RANK]
-    if 2 * len(unlikely) <= len(found):
-        return []
-    rank, case = unlikely[0]
-    tried, target = plural(len(found), "row"), model.vocabulary.labels(case.target)
-    return [
-        f"The model finds these targets most unlikely, in {len(unlikely)} of {tried} tried. On line "
-        f"{case.line}, {target} has rank {rank:,} among its predictions. Check that any ids are this "
-        "tokenizer's, and that the right column is the target."
-    ]
+    if 2 * len(unlikely) > len(found):
+        rank, case = unlikely[0]
+        raise PathsumError(
+            f"The targets are token ids, and the model finds them most unlikely in {len(unlikely)} of "
+            f"{plural(len(found), 'row')} tried. On line {case.line}, {case.target[0]} is "
+            f"{model.vocabulary.labels(case.target[:1])}, of rank {rank:,}. If they are another "
+            "tokenizer's, give the answers as text. If they are this one's, give "
+            f'`columns="{read.id_columns}"`.'
+        )
 
 
 def check_numbers(model: Loaded, read: Prompts, question: Question) -> None:
@@ -70,14 +71,19 @@ def check_numbers(model: Loaded, read: Prompts, question: Question) -> None:
         return  # If these are unlikely, they are another tokenizer's.
     # Any number can be taken for an id, but the ids of single bytes are seldom what is meant.
     rows = [row for row in rows if ids or (_number(row) or 0) >= _BYTES]
-    rows = [replace(row, multi_token="whole") for row in rows]  # so that no long number is refused
     votes = []
-    for row, case, logits in _run(model, question, rows):
-        number = _number(row) or 0
-        margin = 0.0 if number < _BYTES else _CLEARLY_LIKELIER
-        other = _digits(model, question, row) if isinstance(row.target[0], int) else number
-        votes.append(other < len(logits) and logits[other] > logits[case.target[0]] + margin)
-    if 2 * sum(map(bool, votes)) > len(votes):
+    for row, case in _cases(model, question, rows):
+        number, vocabulary = _number(row) or 0, model.vocabulary
+        if number >= vocabulary.size:
+            votes.append(isinstance(row.target[0], int))
+            continue
+        answers = (number,), vocabulary.answer(str(number)), vocabulary.answer(f" {number}")
+        before = case.ids[: min(case.position + 1, case.length)]
+        as_id, *as_number = log_probabilities(model, [(before, answer) for answer in answers])
+        for_number = max(as_number) - as_id
+        for_other = for_number if isinstance(row.target[0], int) else -for_number
+        votes.append(for_other > (0.0 if number < _BYTES else _CLEARLY_LIKELIER))
+    if 2 * sum(votes) > len(votes):
         raise PathsumError(
             f"{read.ambiguous} holds whole numbers. In this layout they would be "
             f"{'token ids' if ids else 'the answers themselves'}, but the model finds them likelier "
@@ -90,13 +96,6 @@ def _number(row: Question) -> int | None:
     number = whole_number(row.target[0]) if len(row.target) == 1 else None
     is_text = isinstance(row.prompt, str)
     return number if is_text and number is not None and number >= 0 else None
-
-
-def _digits(model: Loaded, question: Question, row: Question) -> int:
-    """The first token of the row's target, written out as a number."""
-    digits = str(row.target[0])
-    spaced = needs_space(text_before_target(row.prompt, question.chat), digits)
-    return model.vocabulary.pieces(" " + digits if spaced else digits)[0]
 
 
 def _cases(
@@ -116,16 +115,3 @@ def _cases(
         tokens += len(case.ids)
         if tokens > _MOST_TOKENS:
             return
-
-
-def _run(
-    model: Loaded, question: Question, rows: Sequence[Question]
-) -> Iterator[tuple[Question, Case, Float[Tensor, "vocab"]]]:
-    weights = model.weights
-    for row, case in _cases(model, question, rows):
-        ids = case.ids[: case.position + 1]
-        if cost_of_passes(weights, len(ids), memory=weights.run_bytes(len(ids))).fits:
-            with torch.no_grad():
-                normed = forward(weights, model.embed([ids]), Hooks())
-                logits = weights.logits(normed[:, -1])[0, : model.vocabulary.size]
-            yield row, case, logits.cpu()

@@ -1,62 +1,210 @@
-"""Answers of several tokens: cut to their first, or kept whole."""
+"""A target and its versus as answers of any length, which count whole or by one token.
 
+An answer's log-probability is the sum of its tokens', each predicted from the prompt and the tokens
+before it. So all but its last token are run after the prompt. Answers that begin alike share those.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from pathsum.api import arguments
+from pathsum.api.dictionaries import check_no_unit
+from pathsum.datasets.prompts import Prompts
 from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import Case
+from pathsum.linearised.cases import Answer, Answers, Case
 from pathsum.model.loading import Loaded
-from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
+from pathsum.model.tokens import Vocabulary
 from pathsum.text import quote
 
-ADVICE = 'Give `multi_token="first"` to count its first token, or `multi_token="whole"` for all.'
+Ids = tuple[int, ...]
 
 
-def pieces_of(model: Loaded, token: Any) -> list[int]:
-    """The tokens of an answer, which may also be one id."""
-    if isinstance(token, str) and not is_written_id(token):
-        if len(token) >= MOST_IN_AN_ANSWER:
-            raise PathsumError(f"An answer is under {MOST_IN_AN_ANSWER:,} characters. Shorten it.")
-        if pieces := model.vocabulary.pieces(token):
-            return list(map(model.vocabulary.checked_id, pieces))
-    return [model.vocabulary.token(token)]
+class Sides(NamedTuple):
+    """A direction has no answers, and neither has the model's own prediction."""
+
+    target: list[Ids]
+    versus: list[Ids]
+    weights: tuple[float, ...]
+
+    @property
+    def longest(self) -> Ids:
+        return max([*self.target, *self.versus], key=len, default=())
 
 
-def first_tokens(model: Loaded, question: Question, answers: list[Any]) -> list[Any]:
-    """What stands for each answer at the position read."""
-    if question.multi_token is None:
-        return answers
-    each = [pieces_of(model, answer) for answer in answers]
-    for answer, (first, *rest) in zip(answers, each, strict=True):
-        if rest and question.multi_token == "first" and not model.vocabulary.label(first).strip():
-            raise PathsumError(
-                f"The first token of {quote(answer[:80])} is only white space. End the prompt with "
-                'that, or give `multi_token="whole"`.'
-            )
-    return [pieces[0] for pieces in each]
-
-
-def with_whole_answers(model: Loaded, question: Question, case: Case) -> Case:
-    if question.multi_token != "whole" or case.weights or case.direction is not None:
-        return case
-    targets, rivals = _answers(model, question.target), _answers(model, question.versus)
-    longest = max(map(len, targets + rivals), default=1)
-    if len(targets) != 1 or len(rivals) > 1 or case.position != len(case.ids) - 1:
-        if longest == 1:
-            return case
+def sides_of(model: Loaded, question: Question) -> Sides:
+    target, versus = question.target, question.versus
+    if isinstance(versus, Mapping) or (isinstance(target, Mapping) and versus is not None):
         raise PathsumError(
-            "A whole answer is one target, with at most one versus, at the end of the prompt. For "
-            'a set of answers or another position, give `multi_token="first"`.'
+            "Weights go in the target, with no `versus`. Give its tokens negative ones."
         )
-    if len(case.ids) + longest - 1 > model.weights.context:
+    if isinstance(target, Mapping):
+        weights: dict[Ids, float] = {}
+        for answer, weight in zip(_answers(model, target), _weights(target), strict=True):
+            weights[answer] = weights.get(answer, 0.0) + weight
+        return Sides(list(weights), [], tuple(weights.values()))
+    given = None if arguments.is_direction(target) else target, versus
+    targets, rivals = (list(dict.fromkeys(_answers(model, side))) for side in given)
+    return Sides(targets, rivals, ())
+
+
+def count_alike(model: Loaded, read: Prompts, question: Question, *, measured: bool) -> None:
+    """If any row's answer must count whole, every row's does, so that a mean is of one quantity."""
+    whole = None
+    for row in read.questions:
+        with suppress(PathsumError):  # A bad row is reported when it is used.
+            sides = sides_of(model, question.of(row))
+            if row.multi_token == "first":
+                read.read_past_the_prompt |= _starts_idly(model.vocabulary, sides)
+            elif len(sides.longest) > 1:
+                read.read_past_the_prompt |= row.multi_token is None
+                whole = whole or sides.longest
+    if whole is None or not measured:
+        return
+    _check_summable(model.vocabulary, question, whole)
+    read.questions = [replace(row, multi_token="whole") for row in read.questions]
+    if len(read.questions) > 1 and question.metric is None:
+        read.notes.append(
+            f"{quote(model.vocabulary.text(whole)[:80])} is {len(whole)} tokens, so each answer is "
+            "measured by its whole log-probability."
+        )
+
+
+def with_answers(model: Loaded, question: Question, case: Case) -> Case:
+    """The case of a prompt, with its target and its versus. Several tokens have no logit."""
+    sides, vocabulary = sides_of(model, question), model.vocabulary
+    case = replace(case, weights=sides.weights)
+    if sides.target and set(sides.target) == set(sides.versus):
+        raise both_sides(" ".join(quote(vocabulary.text(each)) for each in sides.target[:5]))
+    if question.multi_token == "first":
+        case = _at_the_parting(model, case, sides)
+    elif len(sides.longest) > 1 or (
+        sides.target and question.multi_token and case.metric != "logit"
+    ):
+        _check_summable(vocabulary, question, sides.longest)
+        case = _whole(model, replace(case, metric=question.metric or "logprob"), sides)
+    else:
+        case = _by_token(case, sides, 0)
+    return case.unanswered() if case.parents and not question.reads_target else case
+
+
+def both_sides(words: str) -> PathsumError:
+    return PathsumError(
+        f"The target and versus are both {words}, so every path would be zero. Choose a different "
+        "target or versus."
+    )
+
+
+def _answers(model: Loaded, side: Any) -> list[Ids]:
+    if side is None:
+        return []
+    listed = arguments.listed_tokens(side)
+    if not listed:
+        raise PathsumError("The list of tokens is empty, but a target needs at least one.")
+    check_no_unit(model, listed)
+    return list(map(model.vocabulary.answer, listed))
+
+
+def _weights(target: Mapping[Any, Any]) -> list[float]:
+    weights = arguments.plain(list(target.values()))
+    for token, weight in zip(target, weights, strict=True):
+        if not isinstance(weight, int | float) or not math.isfinite(weight):
+            raise PathsumError(
+                f"The weight of {token!r} is {str(weight)[:80]}, but it must be a number."
+            )
+    return weights
+
+
+def _check_summable(vocabulary: Vocabulary, question: Question, answer: Ids) -> None:
+    if question.metric == "logit" or question.raw:
+        raise PathsumError(
+            f"{quote(vocabulary.text(answer)[:80])} is {len(answer)} tokens "
+            f"({vocabulary.labels(answer, between=', ')}), so it has a log-probability but no logit. "
+            f"Leave out {'`raw=True`' if question.raw else '`metric=`'}."
+        )
+
+
+def _whole(model: Loaded, case: Case, sides: Sides) -> Case:
+    if not sides.target:
+        raise PathsumError(
+            "A versus of several tokens needs a target: the model's prediction is only one token."
+        )
+    if not sides.weights:
+        sides = Sides(_exclusive(sides.target), _exclusive(sides.versus), ())
+    case, reads = _continued(model, case, [answer[:-1] for answer in sides.target + sides.versus])
+
+    def located(answers: list[Ids]) -> tuple[Answer, ...]:
+        return tuple(Answer(ids, tuple(reads[ids[:n]] for n in range(len(ids)))) for ids in answers)
+
+    answers = Answers(located(sides.target), located(sides.versus))
+    return replace(_by_token(case, sides, 0), answers=answers)
+
+
+def _exclusive(answers: list[Ids]) -> list[Ids]:
+    """The chance of "New York" is already in that of "New", so a set must not count it again."""
+    known = set(answers)
+    return [ids for ids in answers if known.isdisjoint(ids[:n] for n in range(1, len(ids)))]
+
+
+def _at_the_parting(model: Loaded, case: Case, sides: Sides) -> Case:
+    shared = _shared_start(model.vocabulary, sides)
+    if shared in sides.target + sides.versus:
+        raise PathsumError(
+            f"One answer is {quote(model.vocabulary.text(shared)[:80])} and the other begins with "
+            'that, so they have no token at which they part. Give `multi_token="whole"`.'
+        )
+    case = _by_token(_continued(model, case, [shared])[0], sides, len(shared))
+    return replace(case, position=len(case.ids) - 1) if shared else case
+
+
+def _shared_start(vocabulary: Vocabulary, sides: Sides) -> Ids:
+    """What comes before the token that counts. With no versus, that is only white space."""
+    answers = sides.target + sides.versus
+    alike = takewhile(lambda tokens: len(set(tokens)) == 1, zip(*answers, strict=False))
+    shared = tuple(tokens[0] for tokens in alike)
+    if sides.target and sides.versus:
+        return shared
+    before_the_last = shared[: min(map(len, answers), default=1) - 1]
+    return tuple(takewhile(lambda token: vocabulary.label(token).isspace(), before_the_last))
+
+
+def _starts_idly(vocabulary: Vocabulary, sides: Sides) -> bool:
+    """Whether its first tokens would say nothing."""
+    firsts = [ids[0] for ids in sides.target + sides.versus if len(ids) > 1]
+    blank = any(vocabulary.label(token).isspace() for token in firsts)
+    return blank or bool(firsts and _shared_start(vocabulary, sides))
+
+
+def _by_token(case: Case, sides: Sides, number: int) -> Case:
+    target, versus = (tuple(ids[number] for ids in side) for side in (sides.target, sides.versus))
+    if not sides.weights:
+        target, versus = tuple(dict.fromkeys(target)), tuple(dict.fromkeys(versus))
+    return replace(case, target=target, versus=versus)
+
+
+def _continued(model: Loaded, case: Case, texts: Sequence[Ids]) -> tuple[Case, dict[Ids, int]]:
+    """With these after the position read. Each start of one is numbered as its case's `reads` are."""
+    if case.position + max(map(len, texts)) >= model.weights.context:
         raise PathsumError(
             f"With its answer the prompt is past this model's {model.weights.context:,} tokens. "
             "Shorten it."
         )
-    return replace(case, answers=(tuple(targets[0]), tuple(rivals[0]) if rivals else ()))
-
-
-def _answers(model: Loaded, side: Any) -> list[list[int]]:
-    return [] if side is None else [pieces_of(model, one) for one in arguments.listed_tokens(side)]
+    starts = list(dict.fromkeys(ids[: n + 1] for ids in texts for n in range(len(ids))))
+    came = {start: number for number, start in enumerate(starts)}
+    # All that continues a start must stand right after it.
+    starts.sort(key=lambda start: [came[start[: n + 1]] for n in range(len(start))])
+    reads = {start: number for number, start in enumerate([(), *starts])}
+    positions = [case.position, *range(len(case.ids), len(case.ids) + len(starts))]
+    added = tuple(start[-1] for start in starts)
+    longer = replace(
+        case,
+        ids=case.ids + added,
+        tokens=case.tokens + tuple(map(model.vocabulary.label, added)),
+        contrast=case.contrast and case.contrast + added,
+        parents=tuple(positions[reads[start[:-1]]] for start in starts),
+    )
+    return longer, reads

@@ -20,14 +20,14 @@ from pathsum.model.attention import PORTS
 from pathsum.model.forward import Sublayer
 
 
-def edge_scores(run: LinearRun, graph: Graph) -> Float[Tensor, "pos receiver sender"]:
-    """For a contrast in view step, summed over its prompts. The position is the one that is read."""
+def edge_scores(run: LinearRun, graph: Graph) -> Float[Tensor, "prompt row receiver sender"]:
+    """For a contrast in view step. The position is the one that is read."""
     covectors = _covectors(run, graph, graph.edges)
     changes = torch.cat(_changes(run), -2)
-    scores = run.zeros(len(run.case.ids), *graph.edges.shape)
+    scores = run.zeros(len(run.cases), run.length, *graph.edges.shape)
     for receivers, _, visible in graph.groups.values():
-        scores[run.positions.start :, receivers, :visible] = torch.einsum(
-            "rbpd,bpsd->prs", covectors[receivers], changes[:, :, :visible]
+        scores[:, :, receivers, :visible] = torch.einsum(
+            "rbpd,bpsd->bprs", covectors[receivers], changes[:, :, :visible]
         )
     return scores
 

@@ -1,9 +1,8 @@
 """Interventions on any number of prompts, a batch at a time, in flat memory."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -18,7 +17,7 @@ from pathsum.circuits.gradients import estimated_scores
 from pathsum.circuits.graph import Graph
 from pathsum.circuits.replacements import Ablation, Replaced, Replacement, Zeros, means_of
 from pathsum.circuits.sites import Site
-from pathsum.linearised.cases import Case, batches
+from pathsum.linearised.cases import Case, batches, shared_names
 from pathsum.linearised.metrics import uncapped_target
 from pathsum.linearised.run import LinearRun, contrast, freeze
 from pathsum.model.forward import HOLDS, record
@@ -89,10 +88,15 @@ class Batch:
     def keeping_edges(self, keep: Tensor) -> Float[Tensor, "prompt pos d"]:
         return patching.kept(self.run, self.graph, keep, self.replacement)
 
-    def counted_back(self, by_position: Float[Tensor, "pos *unit"]) -> Float[Tensor, "back *unit"]:
-        """From the prompt's last position backwards. An answer's own positions count as that one."""
-        backwards, last = by_position.flip(0), _answer_length(self.cases[0]) + 1
-        return torch.cat([backwards[:last].sum(0, keepdim=True), backwards[last:]])
+    def pooled(
+        self, values: Float[Tensor, "prompt row *unit"], numbers: Mapping[int | str, int] | None
+    ) -> Float[Tensor, "place *unit"]:
+        """The last rows of each prompt, added up by the `numbers` of their names or as they stand."""
+        length = len(self.cases[0].ids)
+        rows = range(length - values.shape[1], length)
+        places = [numbers[case.aligned[n]] if numbers else n for case in self.cases for n in rows]
+        sums = values.new_zeros(len(numbers) if numbers else length, *values.shape[2:])
+        return sums.index_add_(0, torch.tensor(places, device=sums.device), values.flatten(0, 1))
 
 
 # Does some work on each batch of cases elsewhere, and gives the results in order.
@@ -115,8 +119,11 @@ class Experiment:
     ) -> None:
         self.model, self.graph, self.cases, self.ablation = model, graph, cases, ablation
         fitting = free_memory(model.weights.device) // (2 * edge_bytes(model, graph))
-        self._spread, self._batches = spread, _batches(cases, min(_ROWS, fitting))
-        self.lines = [case.line for batch in self._batches for case in batch]  # in the order run
+        self._spread, self._batches = spread, list(batches(cases, min(_ROWS, fitting)))
+        in_the_order_run = [case for batch in self._batches for case in batch]
+        self.lines = [case.line for case in in_the_order_run]
+        self.contents = [case.content for case in in_the_order_run]
+        self._names = shared_names(cases)
         # One batch is kept from pass to pass. More than one would make memory grow with the file.
         self._held = Batch(model, cases, ablation) if len(self._batches) == 1 else None
 
@@ -124,6 +131,12 @@ class Experiment:
     def prompts(self) -> int:
         """One that was given no contrast is run against several."""
         return len(set(self.lines))
+
+    @property
+    def names(self) -> Sequence[int | str]:
+        """Of the positions that scores are given at. Prompts that line up count from their end."""
+        case = self.cases[0]
+        return self._names or [*range(-case.length, 0), *case.aligned[case.length :]]
 
     @property
     def exact(self) -> bool:
@@ -137,11 +150,13 @@ class Experiment:
         return self.cases[0].target or freeze(self.model, self.cases[:1]).readout.tokens[0]
 
     def part(self, lines: Collection[int]) -> "Experiment":
-        """The same on some of the prompts. Means stay those of all."""
+        """The same on some of the prompts. Means and names stay those of all."""
         if set(self.lines) <= set(lines):
             return self
         cases = [case for case in self.cases if case.line in lines]
-        return type(self)(self.model, self.graph, cases, self.ablation, self._spread)
+        part = Experiment(self.model, self.graph, cases, self.ablation, self._spread)
+        part._names = self._names
+        return part
 
     def patch(
         self, sites: Sequence[Site]
@@ -153,16 +168,16 @@ class Experiment:
             return patching.targets(batch.run), effects
 
         totals, changes = zip(*self.each("Patching prompts", work), strict=True)
-        return self.by_row(torch.cat(totals)), self.by_row(torch.cat(changes, -1))
+        return torch.cat(totals), torch.cat(changes, -1)
 
     def generate(self, site: Site | None, count: int) -> list[tuple[int, ...]]:
         def work(batch: Batch) -> list[tuple[int, ...]]:
-            return generate(batch.run, batch.graph, batch.ablation, site, count)
+            return generate(batch.model, batch.cases, batch.graph, batch.ablation, site, count)
 
         return [tokens for some in self.each("Generating", work) for tokens in some]
 
-    def scores(self) -> Float[Tensor, "back receiver sender"]:
-        """Each edge's mean score, with positions counted back from the end of each prompt."""
+    def scores(self) -> Float[Tensor, "place receiver sender"]:
+        """Each edge's mean score."""
         exact = self.exact
 
         def scores_of(batch: Batch) -> Tensor:
@@ -170,18 +185,15 @@ class Experiment:
                 return edges.edge_scores(batch.contrast(), batch.graph)
             return estimated_scores(batch.run, batch.graph, batch.replacement)
 
-        return self.mean_by_position("Scoring edges", scores_of, self.graph.edges.shape)
+        return self.mean_by_position("Scoring edges", scores_of)
 
     def mean_by_position(
-        self, job: str, sums_of: Callable[[Batch], Tensor], shape: Sequence[int]
-    ) -> Float[Tensor, "back *unit"]:
-        """`sums_of` adds up a batch's prompts, at each of its last so many positions."""
-        weights = self.model.weights
-        longest = max(len(case.ids) - _answer_length(case) for case in self.cases)
-        total = torch.zeros(longest, *shape, dtype=weights.dtype, device=weights.device)
-        for sums in self.each(job, lambda batch: batch.counted_back(sums_of(batch))):
-            total[: len(sums)] += sums.to(total.device)
-        return total / len(self.lines)
+        self, job: str, values_of: Callable[[Batch], Tensor]
+    ) -> Float[Tensor, "place *unit"]:
+        """At each of its `names`. `values_of` gives each prompt's last so many positions."""
+        numbers = self._names and {name: number for number, name in enumerate(self._names)}
+        each = self.each(job, lambda batch: batch.pooled(values_of(batch), numbers or None))
+        return reduce(torch.Tensor.add_, each).to(self.model.weights.device) / len(self.lines)
 
     def measure(
         self, circuits: Sequence[Tensor], keeping: Keeping = Batch.keeping_edges
@@ -197,8 +209,8 @@ class Experiment:
             return patching.targets(run), torch.stack(found)
 
         totals, found = zip(*self.each("Measuring circuits", work), strict=True)
-        measured = [Measured(*both) for both in self.by_row(torch.cat(found, -1))]
-        return self.by_row(torch.cat(totals)), measured
+        measured = [Measured(*both) for both in torch.cat(found, -1)]
+        return torch.cat(totals), measured
 
     def frozen_sum(self, keep: Tensor) -> float:
         """The mean of the constant and the frozen paths whose every edge is kept."""
@@ -237,10 +249,6 @@ class Experiment:
         cost = cost_of_passes(self.model.weights, tokens, edges=edges)
         announce(f"{job} {plural(self.prompts, 'prompt')}", cost.seconds)
 
-    def by_row(self, values: Float[Tensor, "*batch case"]) -> Float[Tensor, "*batch prompt"]:
-        """From a value for each case that was run to one for each of its `lines`."""
-        return values
-
     def each(self, job: str, work: Callable[[Batch], Done]) -> Iterator[Done]:
         if self._held:
             return iter([work(self._held)])
@@ -251,23 +259,12 @@ class Experiment:
         return track(done, job, len(self._batches))
 
 
-def _batches(cases: Sequence[Case], rows: int) -> list[Sequence[Case]]:
-    """The prompts of a batch all end at one position, though some of an answer may follow."""
-    alike = defaultdict(list)
-    for case in cases:
-        alike[_answer_length(case)].append(case)
-    return [batch for some in alike.values() for batch in batches(some, rows)]
-
-
-def _answer_length(case: Case) -> int:
-    """How many tokens of a whole answer follow its prompt."""
-    return len(case.ids) - len((case.written or case).ids)
-
-
-def with_means(model: Loaded, cases: Sequence[Case], spots: Iterable[Replaced]) -> Ablation:
-    """Means are those of the contrasts, for prompts that have them."""
-    each = track(list(batches(cases, _ROWS)), "Taking means")
-    ids = ([case.contrast or case.ids for case in some] for some in each)
-    return Ablation(
-        "mean", means=means_of((record(model.weights, model.embed(i)) for i in ids), spots)
+def with_means(
+    model: Loaded, texts: Iterable[Sequence[int]], spots: Iterable[Replaced]
+) -> Ablation:
+    each = list(batches([Case(tuple(ids), (), 0) for ids in texts], _ROWS))
+    traces = (
+        record(model.weights, model.embed([case.ids for case in some]))
+        for some in track(each, "Taking means")
     )
+    return Ablation("mean", means=means_of(traces, spots))

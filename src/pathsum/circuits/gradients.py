@@ -46,8 +46,8 @@ class _Differentiable(Hooks):
 
 def estimated_scores(
     run: LinearRun, graph: Graph, replacement: Replacement, steps: Sequence[float] = STEPS
-) -> Float[Tensor, "pos receiver sender"]:
-    """What each edge adds to the target at each position, summed over the batch."""
+) -> Float[Tensor, "prompt pos receiver sender"]:
+    """What each edge adds to the target at each position."""
     clean = {s: Written.at(run.trace, s) for s in graph.groups if s != UNEMBEDDING}
     other = {sublayer: replacement.written(sublayer, now) for sublayer, now in clean.items()}
     starts = [torch.lerp(clean[EMBEDDING].inner, other[EMBEDDING].inner, step) for step in steps]
@@ -56,11 +56,11 @@ def estimated_scores(
         for sublayer, more in _gradients(run, graph, start).items():
             gradients[sublayer] += more
     differences = torch.cat([clean[s].outputs() - other[s].outputs() for s in clean], -2)
-    scores = differences.new_zeros(run.length, *graph.edges.shape)
+    scores = differences.new_zeros(len(run.cases), run.length, *graph.edges.shape)
     for sublayer, covectors in gradients.items():
         receivers, _, visible = graph.groups[sublayer]
         seen = differences[:, :, :visible]
-        scores[:, receivers, :visible] = torch.einsum("rbpd,bpsd->prs", covectors, seen)
+        scores[:, :, receivers, :visible] = torch.einsum("rbpd,bpsd->bprs", covectors, seen)
     return scores / len(steps)
 
 
@@ -70,8 +70,9 @@ def own_contrasts(model: Loaded, graph: Graph, case: Case) -> list[Case]:
     Those that change the target most are kept.
     """
     run, tokens = freeze(model, [case]), model.vocabulary.size
-    case = replace(case, target=run.readout.tokens[0])
-    positions = list(range(min(int(case.has_bos), case.position), case.position + 1))
+    case = replace(case, target=run.readout.tokens[0], original=case)
+    positions = list(range(min(case.position + 1, case.length)))
+    positions = positions[case.has_bos :] or positions
     if len(positions) > _TOKENS_TRIED:
         gradients = _gradients(run, graph, run.trace.start.output.unsqueeze(-2))
         sizes = torch.cat(list(gradients.values())).sum(0)[0].norm(dim=-1).tolist()

@@ -35,7 +35,7 @@ class Margin:
         self.run, self.head, self.to, self.source = run, head, to, source
         self.trace = run.trace.attention[head.layer]
         self.weights, self.prompt = self.trace.weights, _first_prompt(run)
-        self.visible = range(max(0, to + 1 - (self.weights.window or to + 1)), to + 1)
+        self.visible = self.trace.order.seen_from(to, self.weights.window)
         if head.number in dict(self.weights.given):
             raise PathsumError(f"{head} has a given pattern, so it has no scores to explain.")
         if source not in self.visible:
@@ -51,7 +51,7 @@ class Margin:
         row = slice(to, to + 1)
         raw = raw_scores(self.weights, self.trace.queries, self.trace.keys, row)
         self.scores: Float[Tensor, "*runs pos"] = raw[..., self.prompt, head.number, 0, :]
-        inputs = softmax_inputs(self.weights, raw.clone(), row)
+        inputs = softmax_inputs(self.weights, self.trace.order, raw.clone(), row)
         self.inputs = inputs[..., self.prompt, head.number, 0, :]
 
     @property
@@ -82,7 +82,8 @@ class Margin:
         """The parts of the margin that no query or key gives."""
         terms, mixture = {}, self._mixture("K")
         if self.weights.slopes:
-            ahead = torch.arange(len(mixture), device=mixture.device).to(mixture) - self.to
+            (back,) = self.trace.order.distances(slice(self.to, self.to + 1), mixture.device)
+            ahead = -back.to(mixture)
             terms[Unit("ALiBi")] = self.weights.slopes[self.head.number] * float(ahead @ mixture)
         if self.weights.sinks is not None:
             terms[Unit("sink")] = float(self.inputs[-1] * self.coefficients[-1])
@@ -145,7 +146,7 @@ class Margin:
         if (bias := Chain(self.trace.norm, matrix).offset(at)) is not None:
             parts["bias"] = bias.expand(len(self._rows(port)), -1)
         if self.weights.positions is not None:
-            positions = self.weights.positions[at.positions].to(self.scores)
+            positions = self.weights.positions[self.trace.order.index][at.positions].to(self.scores)
             parts["position"] = matrix.forward(positions, at)
         return {
             Unit(f"{SIDES[port]} {name}"): self._mixed(port, wide, at)
@@ -154,7 +155,7 @@ class Margin:
 
     def _mixed(self, port: str, wide: Float[Tensor, "*batch read _"], at: At) -> Tensor:
         own = wide[..., None, self._columns(port)]
-        turned = ToHeads(self.weights, port, self.run.positions).turned(own, at)
+        turned = ToHeads(self.trace, port, self.run.positions).turned(own, at)
         return self._mixture(port)[at.positions] @ turned.squeeze(-2)
 
     def _columns(self, port: str) -> slice:
@@ -215,7 +216,7 @@ def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "*runs 
     """A head's weights on the positions up to its own, in the run's first prompt."""
     trace = run.trace.attention[head.layer]
     queries, keys = (x[..., _first_prompt(run), :, :, :] for x in (trace.queries, trace.keys))
-    pattern = find_pattern(trace.weights, queries, keys, slice(to, to + 1))
+    pattern = find_pattern(trace.weights, trace.order, queries, keys, slice(to, to + 1))
     return pattern[..., head.number, 0, : to + 1]
 
 

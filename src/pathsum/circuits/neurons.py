@@ -42,7 +42,7 @@ class NeuronCircuit(NamedTuple):
     """The scores are from the prompts that chose, and the sizes are measured on `judges`."""
 
     ranked: Int[Tensor, "top"]
-    scores: Float[Tensor, "back neuron"]
+    scores: Float[Tensor, "place neuron"]
     sizes: list[Size]
     judges: Experiment
 
@@ -51,10 +51,7 @@ def find_neurons(experiment: Experiment, top: int, holdout: float | None) -> Neu
     held, others = held_out(experiment, holdout)
     sizes = [size for size in _round_numbers(top) if size < top] + [top]
     _announce(experiment, len(others), len(held), len(sizes))
-    count = sum(experiment.model.weights.neuron_counts().values())
-    scores = (
-        experiment.part(set(others)).mean_by_position("Scoring neurons", _scores, [count]).cpu()
-    )
+    scores = experiment.part(set(others)).mean_by_position("Scoring neurons", _scores).cpu()
     shares = scores.sum(0)
     rankings = [each.topk(top).indices for each in weighed(shares, shares.sum())]
     choosing = experiment.part(set(others[:MOST_TO_CHOOSE_BY]))
@@ -67,11 +64,11 @@ def find_neurons(experiment: Experiment, top: int, holdout: float | None) -> Neu
     return NeuronCircuit(ranked, scores, list(map(Size, kept, removed)), judges)
 
 
-def _scores(batch: Batch) -> Float[Tensor, "pos neuron"]:
+def _scores(batch: Batch) -> Float[Tensor, "prompt row neuron"]:
     """The sum of all paths through each neuron."""
     found = through_each_neuron(by_neuron(PathSet(batch.contrast())))
     layers = sorted(found, key=lambda shares: shares.layer)
-    return torch.cat([shares.values.sum(0) for shares in layers], -1)
+    return torch.cat([shares.values for shares in layers], -1)
 
 
 def _keeping(batch: Batch, keep: Mask) -> Float[Tensor, "prompt pos d"]:

@@ -38,7 +38,7 @@ def targets(
     if run.case.metric == "logit":
         return run.readout.measure(normed)
     logits, whole = _logits_read(run, normed), _logits_read(run, own)
-    each = zip(run.cases, run.readout.tokens, logits.unbind(-2), whole, strict=True)
+    each = zip(run.cases, run.readout.tokens, logits.unbind(-3), whole, strict=True)
     return torch.stack([metric_values(*one) for one in each], -1)
 
 
@@ -84,15 +84,15 @@ def kept(
 
 
 def divergence(run: LinearRun, normed: Float[Tensor, "prompt pos d"]) -> Float[Tensor, "prompt"]:
-    """The KL divergence of another stream's prediction from the run's own, in nats."""
+    """The KL divergence of another stream's predictions from the run's own, summed, in nats."""
     own, other = _logits_read(run, torch.stack([run.trace.end.output, normed])).log_softmax(-1)
-    return (own.exp() * (own - other)).sum(-1)
+    return (own.exp() * (own - other)).sum((-2, -1))
 
 
 def _logits_read(
     run: LinearRun, normed: Float[Tensor, "*batch pos d"]
-) -> Float[Tensor, "*batch vocab"]:
-    return exact(run.model.weights.logits(normed[..., run.case.position, :]))
+) -> Float[Tensor, "*batch read vocab"]:
+    return exact(run.model.weights.logits(normed[..., run.case.reads, :]))
 
 
 def _together(run: LinearRun, sites: Sequence[Site]) -> list[list[int]]:

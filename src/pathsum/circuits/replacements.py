@@ -119,7 +119,7 @@ class FromContrast(Replacement):
     def __init__(self, run: LinearRun) -> None:
         super().__init__(run)
         ids = [case.contrast or case.ids for case in run.cases]
-        self.trace = record(run.model.weights, run.model.embed(ids))
+        self.trace = record(run.model.weights, run.model.embed(ids), run.case.parents)
         self._activations = Activations(self.trace)
 
     def value(self, spot: Replaced, now: Activation) -> Activation:

@@ -5,8 +5,10 @@ it. So edges that help are counted several times over, and how many times is set
 """
 
 import random
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -39,7 +41,7 @@ class Trial:
     totals: Float[Tensor, "prompt"]
     empty: Measured
     kept: Measured
-    lines: list[int]  # A prompt with several contrasts is on the same line several times.
+    contents: list[Hashable]  # A prompt that was given several contrasts counts as copies.
 
     @property
     def difference(self) -> float:
@@ -63,12 +65,7 @@ class Trial:
     def on(self, prompts: Sequence[int]) -> "Trial":
         index = list(prompts)
         empty, kept = self.empty.on(index), self.kept.on(index)
-        return Trial(self.keep, self.totals[index], empty, kept, [self.lines[n] for n in index])
-
-    def by_line(self, values: Float[Tensor, "prompt"]) -> Float[Tensor, "line"]:
-        """The mean over each prompt's contrasts, which are no independent samples."""
-        _, line = torch.tensor(self.lines).unique(return_inverse=True)
-        return line.bincount(values) / line.bincount()
+        return Trial(self.keep, self.totals[index], empty, kept, [self.contents[n] for n in index])
 
 
 class Wanted(NamedTuple):
@@ -86,7 +83,7 @@ class Circuit(NamedTuple):
 
     judged: Trial
     held_out: Trial | None
-    scores: Float[Tensor, "back receiver sender"]
+    scores: Float[Tensor, "place receiver sender"]
     curve: list[Trial]
     stopped_short: bool
 
@@ -127,7 +124,7 @@ def trials(
         nothing = torch.zeros_like(circuits[0])
         totals, (empty, *found) = experiment.measure([nothing, *circuits], keeping)
     return [
-        Trial(keep, totals, empty, kept, experiment.lines)
+        Trial(keep, totals, empty, kept, experiment.contents)
         for keep, kept in zip(circuits, found, strict=True)
     ]
 
@@ -150,14 +147,27 @@ def _announce(experiment: Experiment, wanted: Wanted, choosing: int) -> None:
 
 
 def held_out(experiment: Experiment, share: float | None) -> tuple[list[int], list[int]]:
-    """The lines that only judge, and the others, in an order that is random and always the same."""
-    lines = list(dict.fromkeys(case.line for case in experiment.cases))
-    random.Random(0).shuffle(lines)
+    """The lines that only judge, and the others, in an order that is random and always the same.
+
+    Rows with the same prompt stay together. So do a pair and the same pair the other way round.
+    """
+    asked = [case.original or case for case in experiment.cases]
+    pairs = {(case.ids[: case.length], (case.contrast or ())[: case.length]) for case in asked}
+    mirrors = {
+        prompt: min(prompt, other) for prompt, other in sorted(pairs) if (other, prompt) in pairs
+    }
+    lines_of: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for case in asked:
+        prompt = case.ids[: case.length]
+        lines_of[mirrors.get(prompt, prompt)].append(case.line)
+    groups = list(lines_of.values())
+    random.Random(0).shuffle(groups)
     if share is None:
-        count = len(lines) // 3 if len(lines) >= FEWEST_TO_HOLD_OUT else 0
+        count = len(groups) // 3 if len(groups) >= FEWEST_TO_HOLD_OUT else 0
     else:
-        count = min(round(share * len(lines)), len(lines) - 1)
-    return lines[:count], lines[count:]
+        count = min(round(share * len(groups)), len(groups) - 1)
+    held, others = (list(dict.fromkeys(chain(*some))) for some in (groups[:count], groups[count:]))
+    return held, others
 
 
 def weighed(scores: Tensor, difference: Float[Tensor, ""]) -> list[Tensor]:

@@ -22,7 +22,7 @@ from pathsum.circuits.graph import Graph
 from pathsum.circuits.places import Place
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import EACH
+from pathsum.linearised.cases import EACH, Where
 from pathsum.linearised.units import INPUT, LOGITS, Unit
 from pathsum.model.attention import PORTS
 from pathsum.model.transformer import Transformer
@@ -125,7 +125,7 @@ def _check_apart(
             )
 
 
-def one_by_one(site: Site, graph: Graph, positions: range) -> list[Site]:
+def one_by_one(site: Site, graph: Graph, positions: Sequence[Where]) -> list[Site]:
     """Each unit, edge and, after @*, each of these positions."""
     if site.path or site.keep is not None:
         raise PathsumError(
@@ -150,7 +150,7 @@ def one_by_one(site: Site, graph: Graph, positions: range) -> list[Site]:
         if EACH not in place.where:
             return [place]
         others = tuple(where for where in place.where if where != EACH)
-        return [place._replace(where=(*others, (j, j))) for j in positions]
+        return [place._replace(where=(*others, where)) for where in positions]
 
     sites = [
         Site(str(one), (one,))

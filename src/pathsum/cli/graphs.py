@@ -3,9 +3,17 @@
 from operator import methodcaller
 from typing import Any
 
-from pathsum.cli.arguments import Flag, Integer, ModelName, Output, Repeated
+from pathsum.cli.arguments import Integer, ModelName, Output, Repeated
 from pathsum.cli.common import COMMON, Common
-from pathsum.cli.many import ROW_FLAGS, PromptOrFile, RowFlags, check_not_read, file_of, is_file
+from pathsum.cli.many import (
+    ROW_FLAGS,
+    Pairs,
+    PromptOrFile,
+    RowFlags,
+    check_not_read,
+    file_of,
+    is_file,
+)
 from pathsum.cli.options import EXPAND_FLAGS, ExpandFlags
 from pathsum.errors import PathsumError
 from pathsum.files import check_output
@@ -20,7 +28,7 @@ def graph(
     neurons: Integer = 0,
     groups: Repeated = (),
     output: Output = None,
-    pairs: Flag = False,
+    pairs: Pairs = None,
     flags: ExpandFlags = EXPAND_FLAGS,
     rows: RowFlags = ROW_FLAGS,
     common: Common = COMMON,
@@ -38,8 +46,6 @@ def graph(
         group the nodes that have similar edges.
     output
         Write the graph as .dot for Graphviz, or as .json for networkx.
-    pairs
-        For a file: explain the difference between each prompt and the contrast in its row.
     """
     asked: dict[str, Any] = {"top": top, "neurons": neurons, "groups": _groups(groups)}
     if output:
@@ -47,8 +53,8 @@ def graph(
         check_not_read(output, prompt, *flags.dictionaries.labels)
     if flags.answer is not None and (output or common.figure):
         raise PathsumError(
-            "--answer gives a graph for each token, and --output and --figure take one. Put the "
-            "answer's first tokens in the prompt, and give the next as --target."
+            "--answer gives a graph for each token, and --output and --figure take one. For the "
+            "graph of the whole answer, give it as --target."
         )
     result: Any
     if is_file(prompt):
@@ -57,7 +63,7 @@ def graph(
         file, loaded = file_of(prompt, flags), common.load(model)
         options = flags.path_options(loaded) | rows.options
         result = loaded.graph(file, pairs=pairs, **asked, **options)
-    elif pairs or rows != ROW_FLAGS:
+    elif pairs is not None or rows != ROW_FLAGS:
         raise PathsumError("--pairs, --columns and --multi-token are for a file of prompts.")
     else:
         result = flags.ask(common.load(model), prompt, methodcaller("graph", **asked))

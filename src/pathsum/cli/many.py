@@ -30,11 +30,20 @@ Scheduler = Annotated[
     str | None,
     Parameter(help="The address of a Dask scheduler, to spread the work over a cluster."),
 ]
+Pairs = Annotated[
+    bool | None,
+    Parameter(
+        negative="--no-pairs",
+        help="Explain the difference between each prompt of a file and the contrast in its row. This "
+        "is the default if the file has contrasts. With --no-pairs, each prompt gets a frozen run.",
+    ),
+]
 MetricName = Annotated[
-    Literal["logit", "logprob", "prob", "kl"],
+    Literal["logit", "logprob", "prob", "kl"] | None,
     Parameter(
         help="What is measured: the target's logit, log-probability or probability, or the KL "
-        "divergence from the untouched model."
+        "divergence from the untouched model. The default is the logit, or the log-probability if an "
+        "answer has several tokens."
     ),
 ]
 
@@ -48,7 +57,8 @@ class RowFlags:
     columns
         What a file's columns mean, as in prompt=sentence,target=good or "prompt={city} is in".
     multi_token
-        Count an answer of several tokens by its first token, or by the sum over all of them.
+        Measure answers of several tokens by their whole log-probability, or by the first token at
+        which the target and the versus part. The default is whole, except in some published layouts.
     """
 
     columns: Repeated = ()
@@ -74,7 +84,7 @@ def file_of(name: str | Path, flags: TargetFlags) -> Path:
 
 
 def prompts_of(prompt: str, flags: TargetFlags) -> Any:
-    return file_of(prompt, flags) if is_file(prompt) else [flags.prompt(prompt)]
+    return file_of(prompt, flags) if is_file(prompt) else flags.prompt(prompt)
 
 
 def experiment_options(flags: TargetFlags, rows: RowFlags, contrast: str | None) -> dict[str, Any]:

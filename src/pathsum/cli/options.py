@@ -35,7 +35,7 @@ class PromptFlags:
         How paths treat MLPs. With carry, a path lists only heads, and its value includes what the MLPs
         do along the way. With source, each MLP's output starts paths. With step, paths list MLPs too.
     no_bos
-        Do not put the beginning-of-sequence token (BOS) before the prompt.
+        Do not put the beginning-of-sequence token (BOS) before the prompt, though the model expects it.
     chat
         Wrap the prompt in the model's chat template.
     system
@@ -86,11 +86,11 @@ class TargetFlags(PromptFlags):
     Parameters
     ----------
     target
-        The token whose logit is explained, such as " Mary" with its space, or an id such as "#5335".
-        Repeat it for the mean of several. The default is the model's own prediction. Commands that
+        The answer to explain, such as " Mary" or " New York" with its space, or an id such as "#5335".
+        Repeat it for a set of them. The default is the model's own prediction. Commands that
         list paths also take a neuron or a feature, such as M10N2326.
     versus
-        A token whose logit is subtracted from the target's. Repeat it for the mean of several.
+        An answer whose value is subtracted from the target's. Repeat it for a set of them.
     at
         Where the prediction is made: a token, or a position. Positions count from 0, which is BOS if
         there is one, or from -1 at the end.
@@ -123,13 +123,14 @@ class ContrastFlags(TargetFlags):
         Make the contrast by putting the mean embedding in place of these tokens: 10, 2..5,
         " Eiffel Tower" or all. Repeat for more.
     metric
-        With a contrast, what to compare: the target's logit, log-probability or probability, or the KL
-        divergence between the two whole predictions.
+        The target's logit, log-probability or probability, or with a contrast the KL divergence between
+        the two predictions. The default is the logit, or the log-probability if an answer has several
+        tokens.
     """
 
     contrast: Text = None
     blank: Words = ()
-    metric: Literal["logit", "logprob", "prob", "kl"] = "logit"
+    metric: Literal["logit", "logprob", "prob", "kl"] | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -180,7 +181,7 @@ class ExpandFlags(PathFlags):
     Parameters
     ----------
     answer
-        In place of --target: text of several tokens, each of which is explained in turn.
+        In place of --target: text of several tokens, whose log-probabilities are explained in turn.
     """
 
     answer: Text = None

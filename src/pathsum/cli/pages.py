@@ -71,7 +71,7 @@ def view(
     target, versus = "".join(flags.target), "".join(flags.versus)
     options = flags.options
     first = Question(
-        text, target, versus, flags.mlp, options["contrast"] or "", blank, flags.metric
+        text, target, versus, flags.mlp, options["contrast"] or "", blank, flags.metric or ""
     )
     fixed = {key: value for key, value in options.items() if key not in Question._fields}
     server.serve(lambda: Session(loaded, first, top, fixed), port)

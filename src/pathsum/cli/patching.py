@@ -40,7 +40,7 @@ def patch(
     keep: str | None = None,
     generate: Integer = 0,
     scheduler: Scheduler = None,
-    metric: MetricName = "logit",
+    metric: MetricName = None,
     flags: TargetFlags = TARGET_FLAGS,
     rows: RowFlags = ROW_FLAGS,
     dictionaries: DictionaryFlags = DICTIONARY_FLAGS,

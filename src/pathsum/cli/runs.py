@@ -21,6 +21,7 @@ from pathsum.cli.arguments import (
 from pathsum.cli.common import COMMON, Common
 from pathsum.cli.many import (
     ROW_FLAGS,
+    Pairs,
     RowFlags,
     Scheduler,
     file_of,
@@ -41,7 +42,7 @@ def run(
     top: Integer | None = None,
     output: Output = None,
     scheduler: Scheduler = None,
-    pairs: Flag = False,
+    pairs: Pairs = None,
     matching: Matching = None,
     flags: PathFlags = PATH_FLAGS,
     rows: RowFlags = ROW_FLAGS,
@@ -63,8 +64,6 @@ def run(
         Find this many of each prompt's largest paths, and list those that recur.
     output
         A .parquet or .csv file for every prompt's rows. The same command resumes a stopped run.
-    pairs
-        Explain the difference between each prompt and the contrast in its row.
     """
     check_patterns(matching, *sums)
     file = file_of(file, flags)

@@ -32,16 +32,17 @@ class Question(NamedTuple):
     mlp: str
     contrast: str = ""
     blank: str = ""
-    metric: str = "logit"
+    metric: str = ""
 
     @property
     def sides(self) -> dict[str, Any]:
-        return {"target": self.target or None, "versus": self.versus or None}
+        given = {"target": self.target, "versus": self.versus, "metric": self.metric}
+        return {key: text or None for key, text in given.items()}
 
     @property
     def other_run(self) -> dict[str, Any]:
         blank = self.blank.replace(",", " ").split() if is_positions(self.blank) else self.blank
-        return {"contrast": self.contrast or None, "blank": blank or None, "metric": self.metric}
+        return {"contrast": self.contrast or None, "blank": blank or None}
 
 
 def is_positions(text: str) -> bool:
@@ -103,6 +104,6 @@ class Session:
     def _ablation(self, question: Question, site: str) -> Result:
         """The site is taken from the contrast, or else zeroed. A blank is no prompt to take it from."""
         options = question.sides | self.options
-        if question.contrast:
-            options |= {"contrast": question.contrast, "metric": question.metric}
-        return self.model.patch([question.prompt], site, **options)
+        return self.model.patch(
+            question.prompt, site, contrast=question.contrast or None, **options
+        )

@@ -10,7 +10,7 @@ _OPTIONS = (
 )
 # `prove=True`, `mlp="step"`, `matching=` and `key("L9H9")`
 _OPTION = re.compile(rf'`({_OPTIONS})(?:=True|=|="([^"`]+)"|\("(\w+)"\))`')
-_OTHERS = {"`Model.expand_answer`": "--answer", "`bos=False`": "--no-bos"}
+_OTHERS = {"`bos=False`": "--no-bos", "`pairs=False`": "--no-pairs"}
 
 
 def with_flags(text: str) -> str:

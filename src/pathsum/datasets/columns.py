@@ -23,6 +23,7 @@ _LONGEST_PATH, _LONGEST_LITERAL = 300, 1 << 20
 # A comma and a space may be part of a template, so they start a new role only if it is a known one.
 _NEXT_ROLE = re.compile(rf",(?=\w+\s*=)|,\s+(?=(?:{'|'.join(ROLES)}|at_\w+)\s*=)")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 _INDEXED = re.compile(r"(.+)\[([^\[\]]+)\]", re.DOTALL)
 
 
@@ -32,7 +33,9 @@ def parse_columns(given: Columns | None) -> dict[str, str]:
         return {}
     if isinstance(given, str):
         parts = [part.partition("=") for part in _NEXT_ROLE.split(given)]
-        pairs: list[tuple[Any, Any]] = [(role, source) for role, equals, source in parts if equals]
+        pairs: list[tuple[Any, Any]] = [
+            (role, _unescaped(source)) for role, equals, source in parts if equals
+        ]
         well_formed = len(pairs) == len(parts)
     else:
         pairs = list(given.items()) if isinstance(given, Mapping) else []
@@ -132,6 +135,13 @@ def unpacked(value: Any) -> Any:
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return value
     return found if isinstance(found, list | dict) and found != [...] else value
+
+
+def _unescaped(source: str) -> str:
+    """A shell has no easy way to type a line break."""
+    if not is_template(source):
+        return source
+    return re.sub(r"\\([nt\\])", lambda escape: _ESCAPES[escape[1]], source)
 
 
 def _role(name: str) -> str:

@@ -4,7 +4,7 @@ Deciding row by row would let one blank cell hand the target to another column.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from pathsum.datasets.columns import (
@@ -68,8 +68,6 @@ PUBLISHED: tuple[dict[str, str], ...] = (
     {"prompt": "prompt_templates[0]", "target": "object"},  # linear relational embeddings
 )
 
-# A row's own target in one of these comes before one given for all rows. Any other gives way to it.
-_BEFORE_A_GIVEN_TARGET = (*TARGETS, "target_id", "correct_idx", "label", "requested_rewrite")
 _OTHER_SIDES = ("corrupted", "corrupt", "patch", "counterfactual", "incorrect", "wrong")
 HOLDS_IDS = re.compile(r"\w+_(idx|ids?)")
 _HOLDS_ANSWERS = re.compile(r"(clean|correct)_(answers?|label|target|token|completion)|correct")
@@ -130,17 +128,24 @@ def header_names(given: Mapping[str, str]) -> set[str]:
     return set(PROMPTS).union(*map(names_in, sources))
 
 
-def recognise(table: Table, given: Mapping[str, str], *, target_for_all: bool) -> Layout:
-    """The roles that are `given` stand, and the others are found among the columns left."""
-    _check_given(table, given)
-    found = _guessed(table, given.get("prompt") or table.first_of(PROMPTS), target_for_all)
+def recognise(table: Table, given: Mapping[str, str], in_call: Collection[str] = ()) -> Layout:
+    """The roles that are `given` stand, and the others are found among the columns left.
+
+    No column fills a side that is given `in_call`, for all rows.
+    """
+    _check_given(table, given, in_call)
+    found = _guessed(table, given.get("prompt") or table.first_of(PROMPTS))
     sides, taken = frozenset(map(side_of, given)), set(map(key, given.values()))
+    overruled = set(in_call)
+    if "target" in in_call and found.role("target"):
+        # A row's versus is the rival of its own target, and of no other.
+        found, overruled = replace(found, published=False), overruled | {"versus"}
     if "greater_than" in given:
         sides |= {"versus"}
     columns = {
         role: source
         for role, source in found.columns.items()
-        if source and side_of(role) not in sides and key(source) not in taken
+        if source and side_of(role) not in sides | overruled and key(source) not in taken
     }
     columns |= {_as_meant(role, source): source for role, source in given.items() if source}
     if "prompt" not in columns and table.names:
@@ -167,11 +172,9 @@ def year_in(prompt: object, value: object) -> int | None:
     return number % 100 if year in str(prompt) and number in (int(year), number % 100) else None
 
 
-def _guessed(table: Table, prompt: str, target_for_all: bool) -> Layout:
+def _guessed(table: Table, prompt: str) -> Layout:
     """Each role's source, which is empty if it has none. Our own names fill what a layout leaves."""
     found = _answers(table, prompt)
-    if target_for_all and names_in(found.source("target")).isdisjoint(_BEFORE_A_GIVEN_TARGET):
-        found = Layout({role: found.source(role) for role in ("prompt", "contrast")})
     contrasts = [*CONTRASTS, *_others(prompt)] if prompt.startswith("clean_") else CONTRASTS
     columns = {"prompt": prompt, "contrast": table.first_of(contrasts)}
     columns |= {
@@ -244,8 +247,13 @@ def _as_meant(role: str, source: str) -> str:
     return f"{role}_id" if of_ids else role
 
 
-def _check_given(table: Table, given: Mapping[str, str]) -> None:
+def _check_given(table: Table, given: Mapping[str, str], in_call: Collection[str]) -> None:
     for role, source in given.items():
+        if source and side_of(role) in in_call:
+            raise PathsumError(
+                f"The {side_of(role)} is given for all rows, and also as the column {source[:80]}. "
+                "Leave one of them out."
+            )
         parts = paths_in(source) if is_template(source) else filter(None, [source])
         for part in parts:
             if not table.has(part):

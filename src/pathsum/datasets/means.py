@@ -1,41 +1,66 @@
-"""Means and their confidence intervals, kept as the values go by."""
+"""Means and their confidence intervals.
+
+A copy of a row counts in the mean, but is no new evidence. So the spread is that of the distinct rows,
+and the mean's variance is that times (sum of each one's copies squared) / (all rows squared). With no
+copies this is Student's interval, and copies never make it narrower.
+"""
 
 import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
 
 import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
 CONFIDENCE = 0.95
 
 _FEWEST_TO_COMPARE = 4
 _LEAST_SHOWN = 5e-4
 
+Interval = list[float] | None
+
 
 @dataclass
 class Mean:
+    """Sums that are kept as the values go by."""
+
     count: int = 0
     total: float = 0.0
-    squares: float = 0.0
+    copies_squared: int = 0
+    distinct: int = 0
+    distinct_total: float = 0.0
+    distinct_squares: float = 0.0
 
-    def add(self, value: float) -> None:
+    def add(self, value: float, before: int) -> None:
+        """`before` is how many copies of its row have been added."""
         self.count += 1
         self.total += value
-        self.squares += value * value
+        self.copies_squared += 2 * before + 1
+        if not before:
+            self.distinct += 1
+            self.distinct_total += value
+            self.distinct_squares += value * value
 
-    def over(self, count: int) -> tuple[float, list[float] | None]:
-        """The mean of `count` values, those never added being zero, and Student's interval for it."""
-        mean = self.total / count
-        if count < 2:
+    def over(self, rows: "Mean") -> tuple[float, Interval]:
+        """The mean over the rows of another, with zero for those that were never added here."""
+        mean = self.total / rows.count
+        if rows.distinct < 2:
             return mean, None
-        variance = max(self.squares - count * mean * mean, 0) / (count - 1)
-        half = student(count - 1) * math.sqrt(variance / count)
+        squares = max(self.distinct_squares - self.distinct_total**2 / rows.distinct, 0)
+        half = rows.widening * math.sqrt(squares / (rows.distinct - 1))
         return mean, [mean - half, mean + half]
+
+    @property
+    def widening(self) -> float:
+        """Half an interval, in standard deviations of the distinct rows."""
+        return student(self.distinct - 1) * math.sqrt(self.copies_squared) / self.count
 
 
 class RowMeans:
@@ -43,23 +68,45 @@ class RowMeans:
 
     def __init__(self) -> None:
         self._places: dict[tuple[str, str], int] = defaultdict(itertools.count().__next__)
-        self._sums = np.zeros((3, 0))  # of ones, of the values and of their squares
+        self._sums = np.zeros((6, 0))  # the fields of a Mean
 
-    def add(self, rows: Sequence[tuple[str, str, float]]) -> None:
+    def add(self, rows: Sequence[tuple[str, str, float]], before: int) -> None:
         keys = map(itemgetter(0, 1), rows)
         places = np.fromiter(map(self._places.__getitem__, keys), np.intp)
         values = np.fromiter(map(itemgetter(2), rows), float)
         if len(self._places) > self._sums.shape[1]:
             self._sums = np.pad(self._sums, [(0, 0), (0, len(self._places))])
-        counts, totals, squares = self._sums
+        counts, totals, copies_squared, distinct, distinct_totals, distinct_squares = self._sums
         np.add.at(counts, places, 1.0)
         np.add.at(totals, places, values)
-        np.add.at(squares, places, values * values)
+        np.add.at(copies_squared, places, 2.0 * before + 1)
+        if not before:
+            np.add.at(distinct, places, 1.0)
+            np.add.at(distinct_totals, places, values)
+            np.add.at(distinct_squares, places, values * values)
 
     def items(self) -> Iterator[tuple[tuple[str, str], Mean]]:
         """In the order in which they first came."""
-        for key, (count, total, squares) in zip(self._places, self._sums.T.tolist(), strict=False):
-            yield key, Mean(int(count), total, squares)
+        for key, sums in zip(self._places, self._sums.T.tolist(), strict=False):
+            count, total, squared, distinct, *others = sums
+            yield key, Mean(int(count), total, int(squared), int(distinct), *others)
+
+
+def intervals_of(values: Float[Tensor, "row n"], contents: Sequence[Hashable]) -> list[Interval]:
+    """For the mean of each column. Rows of equal content are copies."""
+    numbers = {content: number for number, content in enumerate(dict.fromkeys(contents))}
+    if len(numbers) < 2 or not values.numel():
+        return [None] * values.shape[1]
+    owners = torch.tensor([numbers[content] for content in contents], device=values.device)
+    copies = owners.bincount()
+    distinct = values.new_zeros(len(numbers), values.shape[1]).index_add_(0, owners, values)
+    rows = Mean(len(values), copies_squared=int(copies.square().sum()), distinct=len(numbers))
+    mean, half = values.mean(0), rows.widening * (distinct / copies[:, None]).std(0)
+    return torch.stack([mean - half, mean + half], 1).tolist()
+
+
+def interval_of(values: Float[Tensor, "row"], contents: Sequence[Hashable]) -> Interval:
+    return intervals_of(values[:, None], contents)[0]
 
 
 def dominance(values: Sequence[tuple[int, float]], what: str) -> list[str]:

@@ -17,6 +17,8 @@ from pathsum.datasets.rows import Reading, RowReader, Unusable
 from pathsum.errors import PathsumError
 from pathsum.progress import track
 
+_OF_IDS = ("target_id", "versus_id")
+
 
 @dataclass
 class Prompts:
@@ -25,6 +27,14 @@ class Prompts:
     notes: list[str] = field(default_factory=list)
     # The column of targets, if nothing says whether its whole numbers are token ids or themselves.
     ambiguous: str | None = None
+    # The columns of ids as `columns=` would name them, if nothing says whose tokenizer they are of.
+    id_columns: str = ""
+    # Stored runs may have skipped rows that are now read on into their answers, and must not resume.
+    read_past_the_prompt: bool = False
+
+    @property
+    def has_contrasts(self) -> bool:
+        return any(row.contrast is not None for row in self.questions)
 
     @property
     def digest(self) -> str:
@@ -34,7 +44,8 @@ class Prompts:
         said = attrgetter("line", "prompt", "target", "versus", "contrast", "places")
         counted = {None: False, "first": True, "whole": "whole"}
         rows = ((*said(row), counted[row.multi_token]) for row in self.questions)
-        for item in (*rows, *dict(self.skipped)):
+        read_past = ["read past the prompt"] if self.read_past_the_prompt else []
+        for item in (*rows, *dict(self.skipped), *read_past):
             digest.update(ascii(item).encode())
         return digest.hexdigest()[:16]
 
@@ -46,7 +57,7 @@ def read_prompts(path: Path, reading: Reading) -> Prompts:
         prompts = _prompts(track(found, "Reading rows"), reading, origin="file")
     except PathsumError as error:
         raise PathsumError(f"{path}: {error}") from None
-    prompts.notes += [*notes, *_hard_to_see(prompts.questions)]
+    prompts.notes += notes
     return prompts
 
 
@@ -59,7 +70,7 @@ def listed_prompts(items: Iterable[object], reading: Reading, origin: str = "lis
 def _prompts(found: Iterable[Record], reading: Reading, origin: str) -> Prompts:
     prompts, lines = Prompts(), list(found)
     table = Table([record for _, record in lines if not isinstance(record, str)])
-    layout = layouts.recognise(table, reading.columns, target_for_all=reading.target_for_all)
+    layout = layouts.recognise(table, reading.columns, reading.in_call)
     reader = RowReader(layout, reading, origin)
     for line, record in track(lines, "Reading prompts"):
         try:
@@ -75,6 +86,9 @@ def _prompts(found: Iterable[Record], reading: Reading, origin: str) -> Prompts:
     plainly_ids = not reading.text or (origin == "list" and layout.source("target") == "target")
     if reading.measures_target and not plainly_ids:
         prompts.ambiguous = doubts.ambiguous_numbers(table, layout)
+    if reading.text and origin != "list" and "target" not in layout.given:
+        ids = [f"{role}={source}" for role, source in layout.columns.items() if role in _OF_IDS]
+        prompts.id_columns = ",".join(ids) if "target_id" in layout.columns else ""
     renamed = any(role != source for role, source in layout.columns.items())
     if unused or renamed or (origin != "list" and any(len(row) > 1 for row in table.rows)):
         prompts.notes.append(_columns_note(layout, unused, reading))
@@ -92,7 +106,7 @@ def _columns_note(layout: Layout, unused: list[str], reading: Reading) -> str:
     return note
 
 
-def _hard_to_see(questions: list[Question]) -> Iterator[str]:
+def hard_to_see(questions: list[Question]) -> Iterator[str]:
     """What an editor may have put in unseen. It changes the tokens, but it may be meant."""
     oddities: dict[str, Callable[[str], object]] = {
         "starts or ends with a space": lambda text: text != text.strip(" "),

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,23 +17,15 @@ from pathsum.datasets.columns import (
 )
 from pathsum.datasets.layouts import Layout
 from pathsum.datasets.questions import Question
-from pathsum.model.tokens import needs_space
 
 Tokens = tuple[str | int, ...]
 
 _YEARS = tuple(f"{number:02}" for number in range(100))
-_SPACED_YEARS = tuple(" " + year for year in _YEARS)
 _TRAILING_ZERO = re.compile(r"^(\s*-?[0-9]+)[.,]0+\s*$")
-# In Python, what stands under these names is as its author meant it.
-_AS_WRITTEN = (*layouts.TARGETS, *layouts.VERSUS, "label")
 
 
 class Unusable(Exception):
     """The cause for which a row is skipped."""
-
-
-def _own_text(prompt: object) -> str:
-    return prompt if isinstance(prompt, str) else ""
 
 
 @dataclass(frozen=True)
@@ -43,13 +35,12 @@ class Reading:
     columns: Mapping[str, str] = field(default_factory=dict)
     multi_token: str | None = None
     measures_target: bool = True
-    target_for_all: bool = False
+    in_call: Collection[str] = ()  # the sides that are given for all rows
     text: bool = True  # whether the model has a tokenizer
-    before: Callable[[object], str] = _own_text  # the words of a prompt that its target continues
 
     @property
     def needs_target(self) -> bool:
-        return self.measures_target and not self.target_for_all
+        return self.measures_target and "target" not in self.in_call
 
 
 class RowReader:
@@ -58,7 +49,6 @@ class RowReader:
     def __init__(self, layout: Layout, reading: Reading, origin: str) -> None:
         self.layout, self.reading, self.origin = layout, reading, origin
         self.also_used: set[str] = set()
-        self._spaced_lines: set[int] = set()
         self._lacking: dict[str, list[int]] = defaultdict(list)
 
     def question(self, line: int, record: Fields) -> Question:
@@ -71,7 +61,7 @@ class RowReader:
         if "greater_than" in layout.columns:
             target, versus = self._years(prompt, value_of(layout.source("target"), record))
         else:
-            target, versus = (self._side(s, line, prompt, record) for s in ("target", "versus"))
+            target, versus = (self._side(s, prompt, record) for s in ("target", "versus"))
         self._check_blanks(line, record, target, versus)
         return Question(
             prompt,
@@ -87,26 +77,16 @@ class RowReader:
         if "greater_than" in self.layout.columns:
             column = self.layout.source("target")
             yield f"The target is every two-digit number above {column}, and the versus is the rest."
-        if self._spaced_lines:
-            yield (
-                f"In {len(self._spaced_lines):,} of the rows a target had no space before it, and was "
-                'given one. To mean a token with no space, write its id, like "#46".'
-            )
         for side, default in (("target", "the prediction"), ("versus", "the mean logit")):
             if lines := self._lacking[side]:
                 yield (
                     f"In {len(lines):,} of the rows, from line {lines[0]}, there is no {side}, so "
-                    f"the one given for all rows is used, or else {default}."
+                    f"{default} is used."
                 )
-        if self.reading.multi_token == "whole":
+        if self.layout.published and self.reading.multi_token is None:
             yield (
-                "An answer counts as the sum over its tokens, each predicted from the prompt and the "
-                "answer's tokens before it. A sum of logits grows with the answer's length: to compare "
-                'answers of different lengths, use `metric="logprob"`.'
-            )
-        elif self.reading.multi_token or self.layout.published:
-            yield (
-                'An answer of several tokens counts by its first. `multi_token="whole"` adds up all.'
+                "In this layout, answers of several tokens count by the first at which they part. "
+                '`multi_token="whole"` measures all of them.'
             )
 
     def _prompt(self, role: str, record: Fields) -> Any:
@@ -124,7 +104,7 @@ class RowReader:
             raise Unusable("its prompt has a {} and it has no subject to put there")
         return prompt
 
-    def _side(self, side: str, line: int, prompt: object, record: Fields) -> Tokens:
+    def _side(self, side: str, prompt: object, record: Fields) -> Tokens:
         source = self.layout.source(side)
         value = value_of(source, record)
         if value is None:
@@ -136,18 +116,11 @@ class RowReader:
         tokens = tuple(map(without_point, listed))
         if not all(type(token) in (str, int, float) for token in tokens):
             raise Unusable(f"{str(value)[:80]} is not a token, an id or a list of them")
-        before, keeps_ints = self.reading.before(prompt), self._ints_are_ids(side, prompt)
-        found: list[str | int] = []
-        for token in tokens:
-            if isinstance(token, str):
-                found.append(self._spaced(source, before, token))
-                if found[-1] != token:
-                    self._spaced_lines.add(line)
-            elif isinstance(token, int) and keeps_ints:
-                found.append(token)
-            else:
-                found.append(_continuing(before, str(token)))
-        return tuple(found)
+        keeps_ints = self._ints_are_ids(side, prompt)
+        return tuple(
+            token if keeps_ints and isinstance(token, int) else _trimmed(prompt, str(token))
+            for token in tokens
+        )
 
     def _ints_are_ids(self, side: str, prompt: object) -> bool:
         """Under our own names an int is an id, as in `target=`. An answer of 5 is the number."""
@@ -166,30 +139,17 @@ class RowReader:
             year = layouts.year_in(prompt, value)
         if year is None or year == 99:
             raise Unusable(f"{str(value)[:80]} is not a year of its prompt that has any after it")
-        years = _SPACED_YEARS if needs_space(self.reading.before(prompt), "00") else _YEARS
-        return years[year + 1 :], years[: year + 1]
+        return _YEARS[year + 1 :], () if "versus" in self.reading.in_call else _YEARS[: year + 1]
 
     def _check_blanks(self, line: int, record: Fields, target: Tokens, versus: Tokens) -> None:
-        source = self.layout.source("target")
-        if source and not target and self.reading.needs_target:
-            # Each dict of a list may leave its target out, as a call may.
+        for side, tokens in (("target", target), ("versus", versus)):
+            source = self.layout.source(side)
+            if tokens or not source or not self.reading.measures_target:
+                continue
+            # Each dict of a list may leave a side out, as a call may.
             if self.origin != "list" or source in record or self.layout.published:
-                raise Unusable(f"its {source[:80]} is blank, and other rows have a target")
-            self._lacking["target"].append(line)
-        if (source := self.layout.source("versus")) and target and not versus:
-            if self.layout.published:
-                raise Unusable(f"its {source[:80]} is blank, and other rows have a versus")
-            self._lacking["versus"].append(line)
-
-    def _spaced(self, source: str, before: str, token: str) -> str:
-        """Spreadsheets strip the space from " Mary", and most data sets never had it."""
-        word = token.strip(" \xa0")
-        if self.layout.published:
-            return _continuing(before, word)
-        as_written = self.origin != "file" and source.split("|")[0] in _AS_WRITTEN
-        if as_written or not before or not word[:1].isalnum():
-            return token
-        return " " + word if needs_space(before, word) else token.rstrip(" \xa0")
+                raise Unusable(f"its {source[:80]} is blank, and other rows have a {side}")
+            self._lacking[side].append(line)
 
     def _places(self, record: Fields) -> Iterator[tuple[str, str]]:
         for role, source in self.layout.columns.items():
@@ -197,8 +157,14 @@ class RowReader:
                 yield role.removeprefix("at_"), _TRAILING_ZERO.sub(r"\1", str(value))
 
 
-def _continuing(before: str, word: str) -> str:
-    return " " + word if needs_space(before, word) else word
+def _trimmed(prompt: object, answer: str) -> str:
+    """A word without the padding that cells pick up. After a line break, that may be an indent."""
+    word = answer.strip(" \xa0")
+    if not word[:1].isalnum():
+        return answer
+    if isinstance(prompt, str) and prompt[-1].isspace():
+        return answer.rstrip(" \xa0")
+    return word if answer.startswith(word) else " " + word
 
 
 def _has_text(prompt: object) -> bool:

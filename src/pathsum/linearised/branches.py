@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pathsum.linearised.mixing import InPlace, Mixing
 from pathsum.linearised.units import Units
-from pathsum.model.attention import Attention
+from pathsum.model.attention import AttentionTrace
 from pathsum.model.maps import EVERYWHERE, At, Chain, Map
 
 
@@ -72,25 +72,26 @@ class ToHeads(Map):
     The run's rows stand at these `positions` of the prompt.
     """
 
-    weights: Attention
+    trace: AttentionTrace
     port: str
     positions: range
 
     def forward(self, x: Float[Tensor, "*rows wide"], at: At = EVERYWHERE) -> Tensor:
-        return self.turned(self.weights.by_head(x), at).flatten(-2)
+        return self.turned(self.trace.weights.by_head(x), at).flatten(-2)
 
     def transpose(self, g: Float[Tensor, "*rows wide"], at: At = EVERYWHERE) -> Tensor:
-        heads = self.turned(g.unflatten(-1, (self.weights.heads, -1)), at, back=True)
-        if self.port != "Q" and self.weights.group > 1:
-            heads = heads.unflatten(-2, (-1, self.weights.group)).sum(-2)
+        weights = self.trace.weights
+        heads = self.turned(g.unflatten(-1, (weights.heads, -1)), at, back=True)
+        if self.port != "Q" and weights.group > 1:
+            heads = heads.unflatten(-2, (-1, weights.group)).sum(-2)
         return heads.flatten(-2)
 
     def turned(
         self, x: Float[Tensor, "*batch pos head r"], at: At, *, back: bool = False
     ) -> Float[Tensor, "*batch pos head r"]:
-        if self.port == "V" or self.weights.rotary is None:
+        rotary, order = self.trace.weights.rotary, self.trace.order
+        if self.port == "V" or rotary is None:
             return x
-        first, length = self.positions.start, self.positions.stop
-        rows = torch.arange(first, length, device=x.device)[at.positions]
-        turned = self.weights.rotary.turn(x.transpose(-3, -2), length, rows, back=back)
+        rows = order.positions_on(x.device)[self.positions.start :][at.positions]
+        turned = rotary.turn(x.transpose(-3, -2), order.longest, rows, back=back)
         return turned.transpose(-3, -2)

@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from numbers import Integral
+from statistics import fmean
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,17 +25,40 @@ class Named(NamedTuple):
     name: str
 
 
+@dataclass(frozen=True)
+class Aligned:
+    """The positions that go by one name among many prompts. A prompt may have none."""
+
+    name: int | str
+
+
 EACH = Named("*")  # every position, and in a sweep each in turn
 ANSWER = Named("answer")  # the tokens of a whole answer, as they follow the prompt
 
 Metric = str | Callable[[Tensor], object]  # A function takes the logits at the position read.
 Span = tuple[int, int]  # both ends included
-Where = Span | Named | str  # Text is one token, or several in a row.
+Where = Span | Named | Aligned | str  # Text is one token, or several in a row.
+
+
+class Answer(NamedTuple):
+    """Each token is predicted at the one of its case's `reads` that has this number."""
+
+    tokens: tuple[int, ...]
+    reads: tuple[int, ...]
+
+
+class Answers(NamedTuple):
+    target: tuple[Answer, ...]
+    versus: tuple[Answer, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """With no target and no direction, the target is the model's top prediction."""
+    """With no target and no direction, the target is the model's top prediction.
+
+    If `answers` count whole, `target` and `versus` are their first tokens. All but their last ones
+    stand after the prompt, in `ids` and in any contrast, where each follows one of `parents`.
+    """
 
     ids: tuple[int, ...]
     tokens: tuple[str, ...]
@@ -47,14 +71,46 @@ class Case:
     view: str = "carry"
     contrast: tuple[int, ...] | None = None
     metric: Metric = "logit"
-    weights: tuple[float, ...] = ()  # one for each token of the target, if it is weighted
-    answers: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # target and versus, if whole
+    weights: tuple[float, ...] = ()  # one for each token or answer of the target, if it is weighted
+    answers: Answers | None = None
+    parents: tuple[int, ...] = ()
     has_bos: bool = False
     line: int = 0
     places: Mapping[str, str] = field(default_factory=dict)  # a file's own names for positions
     roles: Mapping[str, frozenset[int]] = field(default_factory=dict)  # who speaks where in a chat
     notes: tuple[str, ...] = ()
-    written: "Case | None" = None  # what names its positions, if it was reversed or continued
+    original: "Case | None" = (
+        None  # the case as it was asked, if it was changed; @names refer to it
+    )
+
+    @property
+    def length(self) -> int:
+        """The prompt's own."""
+        return len(self.ids) - len(self.parents)
+
+    @property
+    def reads(self) -> list[int]:
+        """The positions whose predictions count."""
+        return [self.position, *(range(self.length, len(self.ids)) if self.answers else ())]
+
+    @property
+    def content(self) -> Hashable:
+        """What copies of a row share."""
+        case = self.original or self
+        return case.ids, case.contrast, case.position, case.answers or (case.target, case.versus)
+
+    def unanswered(self) -> "Case":
+        """The prompt alone, for a job that does not measure the target. That still names positions."""
+        alone = replace(
+            self,
+            ids=self.ids[: self.length],
+            tokens=self.tokens[: self.length],
+            contrast=self.contrast and self.contrast[: self.length],
+            position=self.parents[0] if self.parents else self.position,
+            parents=(),
+        )
+        original = self.original.unanswered() if self.original else alone
+        return replace(alone, answers=None, versus=(), weights=(), original=original)
 
     @cached_property
     def words(self) -> list[str]:
@@ -70,23 +126,43 @@ class Case:
     @cached_property
     def named(self) -> dict[str, frozenset[int]]:
         """The file's own named positions, then the changed tokens, the target and the versus."""
+        if self.original:
+            return self.original.named
         named = {name: self._place(text) for name, text in self.places.items()}
         if self.changed:
             named.setdefault("changed", frozenset(self.changed))
-        for name, tokens in (("target", self.target), ("versus", self.versus)):
-            found = [position for position, token in enumerate(self.ids) if (token,) == tokens]
-            for count, position in enumerate(found, 1):
-                named.setdefault(name if count == 1 else f"{name}{count}", frozenset([position]))
+        for name, answers in zip(Answers._fields, self.sides(self.target), strict=True):
+            for count, span in enumerate(self._copies_of(answers), 1):
+                named.setdefault(name if count == 1 else f"{name}{count}", frozenset(span))
+        if self.answers or self.parents:
+            named.setdefault(ANSWER.name, frozenset(range(self.length, len(self.ids))))
         return named
+
+    @cached_property
+    def aligned(self) -> list[int | str]:
+        """What each position is called among many prompts, so that they can be compared.
+
+        That is its first name, or else it is counted from the prompt's end. Position 0 stays itself.
+        """
+        names: dict[int, int | str] = {0: 0}
+        for name, positions in reversed(self.named.items()):
+            names |= dict.fromkeys(positions, name)
+        length = (self.original or self).length
+        return [names.get(position, position - length) for position in range(len(self.ids))]
+
+    def sides(self, target: Sequence[int]) -> Answers:
+        """The target and the versus as answers. `target` has the prediction, if none was given."""
+        each = (tuple(Answer((token,), (0,)) for token in side) for side in (target, self.versus))
+        return self.answers or Answers(*each)
 
     def positions(self, where: Where) -> frozenset[int]:
         """The positions that follow an @."""
-        if self.written and self.written.answers and where == ANSWER:
-            return frozenset(range(len(self.written.ids), len(self.ids)))
-        if self.written:
-            return self.written.positions(where)
+        if self.original:
+            return self.original.positions(where)
         if where == EACH:
             return frozenset(range(len(self.ids)))
+        if isinstance(where, Aligned):
+            return frozenset(n for n, name in enumerate(self.aligned) if name == where.name)
         if isinstance(where, Named):
             named = {**self.roles, **self.named}
             if where.name not in named:
@@ -96,17 +172,39 @@ class Case:
             return named[where.name]
         if isinstance(where, str):
             return frozenset(position for span in self._spans(where) for position in span)
-        first, last = (position_index(end, len(self.ids)) for end in where)
+        first, last = map(self.index, where)
         if first > last:
             raise PathsumError(
                 f"Positions {where[0]}..{where[1]} run backwards. Put the first first."
             )
         return frozenset(range(first, last + 1))
 
+    def index(self, position: object) -> int:
+        """A position counted from 0. Negative ones count from the end of the prompt."""
+        if isinstance(position, bool) or not isinstance(position, Integral):
+            raise PathsumError(
+                f"A position is a whole number or some text, not {str(position)[:80]}."
+            )
+        number = int(position)
+        if not -self.length <= number < len(self.ids):
+            raise PathsumError(
+                f"Position {str(position)[:80]} does not exist: the prompt has positions 0 to "
+                f"{self.length - 1}, and -1 is the last."
+            )
+        return number + self.length if number < 0 else number
+
+    def _copies_of(self, answers: Sequence[Answer]) -> list[range]:
+        """Where the prompt holds an answer, if there is just one."""
+        if len(answers) != 1:
+            return []
+        tokens, size = answers[0].tokens, len(answers[0].tokens)
+        starts = range(self.length + 1 - size)
+        return [range(n, n + size) for n in starts if self.ids[n : n + size] == tokens]
+
     def _place(self, text: str) -> frozenset[int]:
         """A file names a position by its number, or by the text that first stands there."""
         if re.fullmatch(r"\s*-?[0-9]{1,9}\s*", text):
-            return frozenset([position_index(int(text), len(self.ids))])
+            return frozenset([self.index(int(text))])
         # A spreadsheet may have stripped its space.
         spans = self._occurrences(text) or self._spans(" " + text.strip())
         return frozenset(spans[0])
@@ -123,10 +221,11 @@ class Case:
 
     def _occurrences(self, text: str) -> list[range]:
         """Each token that is this text, or if there is none, each run of tokens that spells it."""
-        if text in self.tokens:
-            return [range(n, n + 1) for n, token in enumerate(self.tokens) if token == text]
-        offsets = list(accumulate(map(len, self.tokens), initial=0))
-        joined, position_at = "".join(self.tokens), {offset: n for n, offset in enumerate(offsets)}
+        tokens = self.tokens[: self.length]
+        if text in tokens:
+            return [range(n, n + 1) for n, token in enumerate(tokens) if token == text]
+        offsets = list(accumulate(map(len, tokens), initial=0))
+        joined, position_at = "".join(tokens), {offset: n for n, offset in enumerate(offsets)}
         return [
             range(n, position_at[offset + len(text)])
             for n, offset in enumerate(offsets)
@@ -136,40 +235,38 @@ class Case:
 
 def _advice(name: str) -> str:
     if name == "changed":
-        return (
-            "That names the tokens that a contrast changes, and there is no contrast. "
-            "A run uses its rows' contrasts only with `pairs=True`."
-        )
+        return "That names the tokens that a contrast changes, and there is no contrast."
+    if name == ANSWER.name:
+        return "That names the tokens of an answer that has several."
     if name in ("system", "user", "assistant"):
         return (
             "That names the words of a role in a chat, if it has any. Give `chat=True`, and for the "
             "assistant an opening."
         )
     if (side := name.rstrip("0123456789")) in ("target", "versus"):
-        return f"That is where the {side} stands in the prompt, if it is given and is one token."
+        return f"That is where the {side} stands in the prompt, if one was given and it does."
     return f'In a file, add a column at_{name}. A token goes in quotes, as in @" Mary".'
 
 
-def position_index(position: object, length: int) -> int:
-    """A position counted from 0. Negative ones count from the end."""
-    if isinstance(position, bool) or not isinstance(position, Integral):
-        raise PathsumError(f"A position is a whole number or some text, not {str(position)[:80]}.")
-    if not -length <= int(position) < length:
-        raise PathsumError(
-            f"Position {str(position)[:80]} does not exist: the prompt has positions 0 to "
-            f"{length - 1}, and -1 is the last."
-        )
-    return int(position) % length
+def shared_names(cases: Sequence[Case]) -> list[int | str] | None:
+    """Every aligned name, in their usual order. None if the prompts line up as they stand."""
+    if all(case.aligned == cases[0].aligned for case in cases):
+        return None
+    distances = defaultdict(list)
+    for case in cases:
+        for position, name in enumerate(case.aligned):
+            distances[name].append(position - case.length)
+    return sorted(distances, key=lambda name: (name != 0, fmean(distances[name])))
 
 
 def batches(cases: Sequence[Case], rows: int) -> Iterator[Sequence[Case]]:
     """Batches of about `rows` tokens. None is padded.
 
-    Each has one length, one position read, and one kind of target: tokens or a direction.
+    Each has one length, one order of its tokens, and the same positions read.
     """
     groups = defaultdict(list)
     for case in cases:
-        groups[len(case.ids), case.position, case.direction is None].append(case)
+        groups[len(case.ids), case.parents, tuple(case.reads)].append(case)
     for (length, *_), alike in groups.items():
         size = max(1, rows // length)
         for start in range(0, len(alike), size):

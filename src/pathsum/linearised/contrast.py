@@ -44,7 +44,7 @@ class Contrast(Rules):
         weights, after, clamp = trace.weights, trace.ports[port], None
         if after.unclamped is not None:
             clamp = Scale(secant(weights.clamped, after.unclamped[:, :, self._rows]))
-        to_heads = ToHeads(weights, port, self.positions)
+        to_heads = ToHeads(trace, port, self.positions)
         return Chain(self.norm(after.norm), clamp, to_heads)
 
     def activations(self, layer: int) -> Map:

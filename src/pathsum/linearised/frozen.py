@@ -33,7 +33,7 @@ class Frozen(Rules):
 
     def port(self, trace: AttentionTrace, port: str) -> Map:
         linear, _ = trace.weights.ports[port]
-        return Chain(linear, trace.ports[port].held, ToHeads(trace.weights, port, self.positions))
+        return Chain(linear, trace.ports[port].held, ToHeads(trace, port, self.positions))
 
     def activations(self, layer: int) -> Map:
         return self.trace.neurons(layer).gated
@@ -46,7 +46,7 @@ class Frozen(Rules):
 
     def inputs(self) -> tuple[Source, ...]:
         start, weights = self.trace.start, self.trace.weights
-        shared = weights.embed_positions(len(self.positions)), weights.embed_norm.bias
+        shared = weights.embed_positions(self.trace.order), weights.embed_norm.bias
         parts = [None if vectors is None else vectors.expand_as(start.input) for vectors in shared]
         return tuple(map(Source.of, PARTS, [start.norm.forward(start.input), *parts]))
 

@@ -1,76 +1,128 @@
-"""Metrics, which are functions of the logits, and how each differs between the runs of a contrast.
+"""Metrics, which are functions of the logits, and how each differs between two sets of logits.
 
 A named metric changes by a weighted sum of the logits' changes, by the softmax's secant. So it is a
-direction in the final stream, like any other target.
+direction in the final stream at each position read, like any other target. The two sets are those of
+a contrast's runs. A frozen run has only one, and takes the secant from logits that are all zero.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import Case
+from pathsum.linearised.cases import Answer, Case
 from pathsum.linearised.secants import change, logarithmic_mean, logsumexp_slopes, secant
 from pathsum.linearised.stages import Rules
-from pathsum.linearised.targets import Readout, Target, exact
+from pathsum.linearised.targets import Readout, Target
 
-Logits = Float[Tensor, "2 vocab"]
+OF_PROBABILITIES = ("logprob", "prob")
+
+Logits = Float[Tensor, "2 read vocab"]
+
+
+def frozen_target(rules: Rules, cases: Sequence[Case], readout: Readout) -> Target:
+    """An experiment may have a metric that no frozen run can. Its target is then the logit."""
+    if cases[0].metric not in OF_PROBABILITIES:
+        return readout.frozen_target(rules)
+    logits = uncapped_logits(rules, cases[0], readout)
+    ends, slopes = _between(rules, cases, readout, from_zero(logits))
+    weights = rules.trace.weights
+    directions = weights.unembed.transpose(slopes)
+    biases = slopes.new_zeros(len(cases))
+    if weights.unembed.bias is not None:
+        biases += (slopes @ weights.unembed.bias.nan_to_num(neginf=0)).sum(-1)
+    if weights.final_norm.bias is not None:
+        biases += (directions @ weights.final_norm.bias).sum(-1)
+    covectors = readout.covectors(rules, cases[0].reads, directions)
+    return Target(*covectors, ends[0], ends[1] + biases.cpu())
 
 
 def contrast_target(rules: Rules, cases: Sequence[Case], readout: Readout) -> Target:
     weights, case = rules.trace.weights, cases[0]
     if case.direction is not None or (case.metric == "logit" and not weights.softcap):
         return uncapped_target(rules, readout)
-    uncapped = weights.unembed.affine(readout.stream(rules.trace)[:, :, case.position])
-    each = list(zip(cases, readout.tokens, exact(weights.capped(uncapped)).unbind(1), strict=True))
-    ends = torch.stack([metric_values(one, target, both, both[0]) for one, target, both in each], 1)
-    if case.metric == "kl":
-        ends = 0 - ends  # so that the first end less the second is KL itself
-    on_logits = (
-        torch.stack([logit_slopes(*one) for one in each]).to(uncapped.dtype).to(weights.device)
-    )
-    if weights.softcap:
-        on_logits *= secant(weights.capped, uncapped)
-    readout = replace(readout, directions=weights.unembed.transpose(on_logits))
-    return _target(rules, readout, ends)
+    return secant_target(rules, cases, readout, uncapped_logits(rules, case, readout))
 
 
 def uncapped_target(rules: Rules, readout: Readout) -> Target:
     """The change in a direction, or in logits before any softcap."""
-    return _target(rules, readout, readout.measure(readout.stream(rules.trace)))
+    ends = readout.measure(readout.stream(rules.trace))
+    covectors = readout.covectors(rules, [readout.position], readout.directions[:, None])
+    return Target(*covectors, change(ends), torch.zeros_like(ends[0]), ends)
 
 
-def _target(rules: Rules, readout: Readout, ends: Float[Tensor, "2 prompt"]) -> Target:
-    return Target(*readout.covectors(rules), change(ends), torch.zeros_like(ends[0]), ends)
+def secant_target(
+    rules: Rules,
+    cases: Sequence[Case],
+    readout: Readout,
+    uncapped: Float[Tensor, "2 prompt read vocab"],
+) -> Target:
+    """The change in the metric between two sets of logits."""
+    ends, slopes = _between(rules, cases, readout, uncapped)
+    directions = rules.trace.weights.unembed.transpose(slopes)
+    covectors = readout.covectors(rules, cases[0].reads, directions)
+    return Target(*covectors, change(ends), torch.zeros_like(ends[0]), ends)
+
+
+def uncapped_logits(
+    rules: Rules, case: Case, readout: Readout
+) -> Float[Tensor, "*runs prompt read vocab"]:
+    return rules.trace.weights.unembed.affine(readout.stream(rules.trace)[..., case.reads, :])
+
+
+def from_zero(logits: Float[Tensor, "*shape"]) -> Float[Tensor, "2 *shape"]:
+    """Beside logits of zero. No secant reaches a token that is ruled out, so it stays ruled out."""
+    return torch.stack([logits, logits.where(logits.isinf(), 0)])
+
+
+def _between(
+    rules: Rules,
+    cases: Sequence[Case],
+    readout: Readout,
+    uncapped: Float[Tensor, "2 prompt read vocab"],
+) -> tuple[Float[Tensor, "2 prompt"], Float[Tensor, "prompt read vocab"]]:
+    """The metric at both ends, and the weights that take the logits' change to its change."""
+    weights, ends, slopes = rules.trace.weights, [], []
+    each = weights.capped(uncapped).cpu().unbind(1)
+    for case, target, logits in zip(cases, readout.tokens, each, strict=True):
+        logits = logits.double()
+        ends.append(metric_values(case, target, logits, logits[0]))
+        slopes.append(logit_slopes(case, target, logits).to(uncapped.dtype))
+    on_logits = torch.stack(slopes).to(weights.device)
+    if weights.softcap:
+        on_logits *= secant(weights.capped, uncapped)
+    measured = torch.stack(ends, 1)
+    # With KL negated, the first end less the second is KL itself.
+    return 0 - measured if cases[0].metric == "kl" else measured, on_logits
 
 
 def metric_values(
-    case: Case, target: Sequence[int], logits: Float[Tensor, "*batch vocab"], own: Tensor
+    case: Case, target: Sequence[int], logits: Float[Tensor, "*batch read vocab"], own: Tensor
 ) -> Float[Tensor, "*batch"]:
     """The metric of any logits. For kl it is their divergence from the logits `own`."""
     if callable(case.metric):
         values = [_called(case.metric, row) for row in logits.reshape(-1, logits.shape[-1])]
-        return torch.stack(values).view(logits.shape[:-1])
-    log_p = logits.log_softmax(-1)
+        return torch.stack(values).view(logits.shape[:-2])
     if case.metric == "kl":
-        return (own.log_softmax(-1) - log_p) @ own.softmax(-1)
+        return ((own.log_softmax(-1) - logits.log_softmax(-1)) * own.softmax(-1)).sum((-2, -1))
     if case.metric == "logit":
-        each = logits if case.raw or case.versus else logits - logits.mean(-1, keepdim=True)
+        scores = logits if case.raw or case.versus else logits - logits.mean(-1, keepdim=True)
     else:
-        each = log_p if case.metric == "logprob" else log_p.exp()
-    if case.weights:
-        return each[..., list(target)] @ logits.new_tensor(case.weights)
+        scores = logits.log_softmax(-1)
 
-    def pooled(tokens: Sequence[int]) -> Tensor:
+    def pooled(answers: Sequence[Answer]) -> Tensor:
+        each = _summed(answers, scores)
+        each = each.exp() if case.metric == "prob" else each
+        if case.weights:
+            return each @ each.new_tensor(case.weights)
         if case.metric == "logprob":
-            return each[..., list(tokens)].logsumexp(-1)
-        total = each[..., list(tokens)].sum(-1)
-        return total / len(tokens) if case.metric == "logit" else total
+            return each.logsumexp(-1)
+        return each.mean(-1) if case.metric == "logit" else each.sum(-1)
 
-    return pooled(target) - pooled(case.versus) if case.versus else pooled(target)
+    targets, rivals = case.sides(target)
+    return pooled(targets) - pooled(rivals) if rivals else pooled(targets)
 
 
 def _called(function: Callable[[Tensor], object], logits: Float[Tensor, "vocab"]) -> Tensor:
@@ -85,28 +137,47 @@ def _called(function: Callable[[Tensor], object], logits: Float[Tensor, "vocab"]
     )
 
 
-def logit_slopes(case: Case, target: Sequence[int], logits: Logits) -> Float[Tensor, "vocab"]:
+def logit_slopes(case: Case, target: Sequence[int], logits: Logits) -> Float[Tensor, "read vocab"]:
     """The weights that take the logits' change to the metric's."""
     if case.metric == "kl":
         return logits[0].softmax(-1) - logsumexp_slopes(logits)
-    slopes = _on_tokens(case, list(target), logits)
-    if case.versus:
-        slopes -= _on_tokens(case, list(case.versus), logits)
+    log_p, slopes = logits.log_softmax(-1), torch.zeros_like(logits[0])
+    for answers, sign in zip(case.sides(target), (1, -1), strict=True):
+        if answers:
+            owners, reads, tokens = _steps(answers)
+            shares = _shares(case, _summed(answers, log_p))
+            slopes.index_put_((reads, tokens), sign * shares[owners], accumulate=True)
     if case.metric == "logit":
         return slopes if case.raw else slopes - slopes.mean()
-    if case.metric == "prob":
-        slopes *= logarithmic_mean(logits.log_softmax(-1))
     # Every token's log-probability also changes by that of the softmax's denominator.
-    return slopes - slopes.sum() * logsumexp_slopes(logits)
+    return slopes - slopes.sum(-1, keepdim=True) * logsumexp_slopes(logits)
 
 
-def _on_tokens(case: Case, tokens: list[int], logits: Logits) -> Float[Tensor, "vocab"]:
-    """What each token's own logit, log-probability or probability counts for in its set's."""
-    shares = torch.zeros_like(logits[0])
+def _shares(case: Case, log_p: Float[Tensor, "2 answer"]) -> Float[Tensor, "answer"]:
+    """What each answer's own logit or log-probability counts for in its set's metric."""
     if case.weights:
-        shares[tokens] = shares.new_tensor(case.weights)
+        shares = log_p.new_tensor(case.weights)
     elif case.metric == "logprob":
-        shares[tokens] = logsumexp_slopes(logits[:, tokens])
+        shares = logsumexp_slopes(log_p)
     else:
-        shares[tokens] = 1 / len(tokens) if case.metric == "logit" else 1
-    return shares
+        shares = torch.full_like(log_p[0], 1 / log_p.shape[1] if case.metric == "logit" else 1)
+    return shares * logarithmic_mean(log_p) if case.metric == "prob" else shares
+
+
+def _summed(
+    answers: Sequence[Answer], scores: Float[Tensor, "*batch read vocab"]
+) -> Float[Tensor, "*batch answer"]:
+    """Each answer's tokens' scores, added up."""
+    owners, reads, tokens = _steps(answers)
+    sums = scores.new_zeros(*scores.shape[:-2], len(answers))
+    return sums.index_add(-1, owners, scores[..., reads, tokens])
+
+
+def _steps(answers: Sequence[Answer]) -> Int[Tensor, "3 step"]:
+    """For each token of each answer: the answer's number, where it is read, and the token."""
+    steps = [
+        (owner, read, token)
+        for owner, answer in enumerate(answers)
+        for read, token in zip(answer.reads, answer.tokens, strict=True)
+    ]
+    return torch.tensor(steps, device="cpu").T

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from pathsum.dictionaries.codes import Code
@@ -15,7 +15,7 @@ from pathsum.linearised.branches import Branch
 from pathsum.linearised.cases import Case
 from pathsum.linearised.contrast import Contrast
 from pathsum.linearised.frozen import Frozen
-from pathsum.linearised.metrics import contrast_target
+from pathsum.linearised.metrics import contrast_target, frozen_target
 from pathsum.linearised.stages import Measured, Rules, Source, Stage, build_stages
 from pathsum.linearised.targets import Readout, Target, readout_of
 from pathsum.linearised.units import INPUT, PARTS, TOKEN, Node, Unit
@@ -93,6 +93,16 @@ class LinearRun:
     @property
     def reads_logits(self) -> bool:
         return self.readout.layer is None and not (self.target.attending or self.target.firing)
+
+    @property
+    def reads_one_prediction(self) -> bool:
+        """Whether a vector at the target can be said to push some tokens up."""
+        return self.reads_logits and len(self.case.reads) == 1
+
+    def distances(self, rows: slice) -> Int[Tensor, "dst row"]:
+        """How far back each row is from some of them. It is negative for one that is not seen."""
+        positions = self.index(self.positions[rows])
+        return self.trace.order.distances(positions, self.device)[:, self.positions.start :]
 
     def at(self, rows: slice | Tensor = slice(None)) -> At:
         """Some rows of the first prompt, with no prompt axis."""
@@ -172,7 +182,7 @@ class LinearRun:
 
 def freeze(model: Loaded, cases: Sequence[Case]) -> LinearRun:
     """Run a batch of cases, which have one length and one position read, and hold the run."""
-    trace = _recorded(model, model.embed([case.ids for case in cases]))
+    trace = _recorded(model, model.embed([case.ids for case in cases]), cases[0].parents)
     return _linear_run(model, cases, Frozen(trace))
 
 
@@ -180,12 +190,17 @@ def contrast(model: Loaded, cases: Sequence[Case]) -> LinearRun:
     """Run such a batch beside its contrasts, in one pass, and take the secants between them."""
     both = [[case.ids for case in cases], [case.contrast or case.ids for case in cases]]
     first = min([cases[0].position, *(position for case in cases for position in case.changed)])
-    trace = _recorded(model, torch.stack(list(map(model.embed, both))), shared=first)
+    trace = _recorded(model, torch.stack(list(map(model.embed, both))), cases[0].parents, first)
     return _linear_run(model, cases, Contrast(trace, first))
 
 
-def _recorded(model: Loaded, embeddings: Float[Tensor, "*batch pos d"], shared: int = 0) -> Trace:
-    trace = record(model.weights, embeddings, shared)
+def _recorded(
+    model: Loaded,
+    embeddings: Float[Tensor, "*batch pos d"],
+    parents: tuple[int, ...],
+    shared: int = 0,
+) -> Trace:
+    trace = record(model.weights, embeddings, parents, shared)
     # The mean column stands for the unembedding. Its bias may be minus infinity, to rule a token out.
     parts, bias = [trace.end.output, model.weights.mean_unembed], model.weights.unembed.bias
     finite = trace.end.input.isfinite().all() and all(part.isfinite().all() for part in parts)
@@ -200,7 +215,7 @@ def _aim(model: Loaded, cases: Sequence[Case], rules: Rules) -> tuple[Readout, T
         readout = readout_of(model, cases, normed[0])
         return readout, contrast_target(rules, cases, readout)
     readout = readout_of(model, cases, normed)
-    return readout, readout.frozen_target(rules)
+    return readout, frozen_target(rules, cases, readout)
 
 
 def _linear_run(model: Loaded, cases: Sequence[Case], rules: Rules) -> LinearRun:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from pathsum.linearised.mixing import ByPattern, Inner, Mixing, Moments, Pulled
 from pathsum.linearised.secants import logarithmic_mean, mean, secant
-from pathsum.model.attention import AttentionTrace, raw_scores, softmax_inputs
+from pathsum.model.attention import AttentionTrace, given_rows, raw_scores, softmax_inputs
 from pathsum.model.maps import At, Deferred
 
 
@@ -132,14 +132,14 @@ def _secant_rows(
     positions = torch.arange(length, device=keys.device)[rows][at.positions]
     scores = raw_scores(weights, queries, keys, positions)
     scale = weights.scale * secant(weights.capped, scores) if weights.softcap else weights.scale
-    log_patterns = softmax_inputs(weights, scores, positions).log_softmax(-1)
+    log_patterns = softmax_inputs(weights, trace.order, scores, positions).log_softmax(-1)
     # A sink takes its share of the weights, and has no value and no score that can change.
     shares = logarithmic_mean(log_patterns)
     centres = shares[..., :length] @ values / shares.sum(-1, keepdim=True)
     slopes = shares[..., :length].mul_(scale)
     pattern = mean(log_patterns[..., :length][..., rows].exp())
     for head, given in weights.given:
-        pattern[..., head, :, :] = given[:length, :length][positions][:, rows]
+        pattern[..., head, :, :] = given_rows(given, trace.order, positions)[:, rows]
         slopes[..., head, :, :] = 0
     by_head = pattern, slopes, centres, mean(queries[..., positions, :])
     return tuple(x.transpose(-3, -2) for x in by_head)

@@ -98,11 +98,13 @@ class Readout:
     ) -> Float[Tensor, "*batch prompt"]:
         return (exact(stream[..., self.position, :]) * self.directions).sum(-1) + self.offsets
 
-    def covectors(self, rules: Rules) -> tuple[int, Int[Tensor, "1"], Float[Tensor, "prompt 1 d"]]:
-        """The layer and the row where the stream is read, and the directions as it sees them."""
+    def covectors(
+        self, rules: Rules, positions: Sequence[int], directions: Float[Tensor, "prompt read d"]
+    ) -> tuple[int, Int[Tensor, "read"], Float[Tensor, "prompt read d"]]:
+        """The layer and the rows where the stream is read, and the directions as it sees them."""
         weights = rules.trace.weights
-        rows = torch.tensor([rules.positions.index(self.position)], device=weights.device)
-        covectors = self.directions.to(weights.dtype).to(weights.device)[:, None]
+        rows = torch.tensor(list(map(rules.positions.index, positions)), device=weights.device)
+        covectors = directions.to(weights.dtype).to(weights.device)
         if end := self.end(rules.trace):
             covectors = rules.norm(end.norm).transpose(covectors, At(positions=rows))
         return len(weights.blocks) if self.layer is None else self.layer, rows, covectors
@@ -111,7 +113,8 @@ class Readout:
         constants, bias = self.offsets, rules.trace.weights.final_norm.bias
         if (self.layer is None or self.lens) and bias is not None:
             constants = constants + self.directions @ exact(bias)
-        return Target(*self.covectors(rules), self.measure(self.stream(rules.trace)), constants)
+        covectors = self.covectors(rules, [self.position], self.directions[:, None])
+        return Target(*covectors, self.measure(self.stream(rules.trace)), constants)
 
 
 def readout_of(

@@ -12,6 +12,7 @@ from torch.nn import functional
 from pathsum.budget import room_to_keep
 from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, Product, clamp_gate
 from pathsum.model.maps import At, Chain, Map, Scale
+from pathsum.model.order import Order
 from pathsum.model.rotary import QueryGrowth, Rotary
 
 # The three ways into a head.
@@ -151,6 +152,7 @@ class AttentionTrace:
     """Queries and keys are kept as they meet: after their rotary turn."""
 
     weights: Attention
+    order: Order
     stream: Float[Tensor, "*#batch pos d"]
     norm: FrozenNorm
     ports: dict[str, PortTrace]
@@ -166,7 +168,7 @@ class AttentionTrace:
         """Worked out when it is read, as many questions need only a row of it."""
         pattern = self._kept.get("pattern")
         if pattern is None:
-            pattern = find_pattern(self.weights, self.queries, self.keys)
+            pattern = find_pattern(self.weights, self.order, self.queries, self.keys)
             if room_to_keep(pattern.nbytes, pattern.device):
                 self._kept["pattern"] = pattern
         return pattern
@@ -175,11 +177,12 @@ class AttentionTrace:
         if at.every_position or "pattern" in self._kept:
             return self.pattern[at.prompts][..., at.positions, :]
         queries, keys = self.queries[at.prompts], self.keys[at.prompts]
-        return find_pattern(self.weights, queries, keys, at.positions)
+        return find_pattern(self.weights, self.order, queries, keys, at.positions)
 
 
 def attend(
     weights: Attention,
+    order: Order,
     streams: Float[Tensor, "receiver *batch pos d"],
     rewrite: Rewrite,
     opened: bool,
@@ -205,9 +208,9 @@ def attend(
             gates.ports[port].clamp if gates else None,
         )
         if apart:
-            heads[port] = _project_apart(weights, port, by_port[port], *held)
+            heads[port] = _project_apart(weights, order, port, by_port[port], *held)
         else:
-            heads[port], ports[port] = _project(weights, port, read, *held, product)
+            heads[port], ports[port] = _project(weights, order, port, read, *held, product)
     values = rewrite(heads["V"], "V")
     if patterns:
         queries, keys = patterns.queries, patterns.keys
@@ -215,15 +218,17 @@ def attend(
     else:
         if opened:
             heads["K"] = weights.whole_keys(heads["K"])
-        turned = (rewrite(_turned(weights, heads[port]), port) for port in ("Q", "K"))
+        turned = (rewrite(_turned(weights, order, heads[port]), port) for port in ("Q", "K"))
         queries, keys, by_head = torch.broadcast_tensors(
             *(x.transpose(-3, -2) for x in (*turned, values))
         )
-        mixed = _mix(weights, queries, keys, by_head, rewrite if opened else None)
+        mixed = _mix(weights, order, queries, keys, by_head, rewrite if opened else None)
     mixed = rewrite(rewrite(mixed, ""), "O")
     output = product(weights.output, mixed.flatten(-2))
     output, out_norm = weights.out_norm.apply(output, divisors.out_norm if divisors else None)
-    trace = AttentionTrace(weights, streams[0], norm, ports, queries, keys, values, mixed, out_norm)
+    trace = AttentionTrace(
+        weights, order, streams[0], norm, ports, queries, keys, values, mixed, out_norm
+    )
     return output, trace
 
 
@@ -244,6 +249,7 @@ def finish_port(
 
 def _project(
     weights: Attention,
+    order: Order,
     port: str,
     read: Tensor,
     norm: FrozenNorm | None,
@@ -251,29 +257,34 @@ def _project(
     product: Product = Linear.affine,
 ) -> tuple[Float[Tensor, "*batch pos head r"], PortTrace]:
     if port != "V" and weights.positions is not None:
-        read = read + weights.positions[: read.shape[-2]]
-    norm = norm or _growth(weights, port, read)
+        read = read + weights.positions[order.index]
+    norm = norm or _growth(weights, order, port, read)
     wide, trace = finish_port(weights, port, product(weights.ports[port][0], read), norm, clamp)
     return weights.by_head(wide), trace
 
 
-def _growth(weights: Attention, port: str, read: Tensor) -> FrozenNorm | None:
+def _growth(weights: Attention, order: Order, port: str, read: Tensor) -> FrozenNorm | None:
     """Queries that grow with their position, as a norm whose divisors depend on nothing else."""
-    growth, length = weights.query_growth, read.shape[-2]
+    growth, length = weights.query_growth, order.longest
     if port != "Q" or growth is None or length <= growth.period:
         return None
-    divisors = 1 / growth.factors(length).to(read.dtype).to(read.device)
+    divisors = 1 / growth.factors(length)[order.index].to(read.dtype).to(read.device)
     return FrozenNorm(NO_NORM, divisors.expand(*read.shape[:-1], 1))
 
 
 def _project_apart(
-    weights: Attention, port: str, read: Tensor, norm: FrozenNorm | None, clamp: Scale | None
+    weights: Attention,
+    order: Order,
+    port: str,
+    read: Tensor,
+    norm: FrozenNorm | None,
+    clamp: Scale | None,
 ) -> Float[Tensor, "*batch pos head r"]:
     """Each head reads a stream of its own, along the first axis, even where heads share keys."""
     linear, after = weights.ports[port]
-    normed = after.eps is not None or _growth(weights, port, read) is not None
+    normed = after.eps is not None or _growth(weights, order, port, read) is not None
     if normed or weights.clamp is not None or weights.positions is not None:
-        return _project(weights, port, read, norm, clamp)[0].diagonal(dim1=0, dim2=-2).mT
+        return _project(weights, order, port, read, norm, clamp)[0].diagonal(dim1=0, dim2=-2).mT
     # With nothing after the matrix, each stream needs only its own head's columns.
     own = weights.by_head(linear.weight.to(read.dtype)).transpose(0, 1)
     heads = (read.flatten(1, -2) @ own).transpose(0, 1).unflatten(0, read.shape[1:-1])
@@ -281,15 +292,16 @@ def _project_apart(
 
 
 def _turned(
-    weights: Attention, x: Float[Tensor, "*batch pos head r"]
+    weights: Attention, order: Order, x: Float[Tensor, "*batch pos head r"]
 ) -> Float[Tensor, "*batch pos head r"]:
     if weights.rotary is None:
         return x
-    return weights.rotary.turn(x.transpose(-3, -2), x.shape[-3]).transpose(-3, -2)
+    return weights.rotary.turn(x.transpose(-3, -2), order.longest, order.index).transpose(-3, -2)
 
 
 def _mix(
     weights: Attention,
+    order: Order,
     queries: Float[Tensor, "*batch head pos r"],
     keys: Float[Tensor, "*batch head pos r"],
     by_head: Float[Tensor, "*batch head pos r"],
@@ -298,13 +310,14 @@ def _mix(
     """The values, weighted by attention. A plain softmax needs no pattern to be built."""
     if rewrite:
         scores = raw_scores(weights, queries, keys, slice(None))
-        pattern = _softmax(weights, scores, slice(None), rewrite).transpose(-3, -2)
+        pattern = _softmax(weights, order, scores, slice(None), rewrite).transpose(-3, -2)
         # A row with every source blocked reads nothing.
         pattern = rewrite(pattern.nan_to_num(0), "A").transpose(-3, -2)
         return (pattern @ by_head).transpose(-3, -2)
     windowed = weights.window is not None and weights.window < queries.shape[-2]
-    if windowed or weights.softcap or weights.slopes or weights.given or weights.sinks is not None:
-        return (find_pattern(weights, queries, keys) @ by_head).transpose(-3, -2)
+    other_scores = weights.softcap or weights.slopes or weights.given or weights.sinks is not None
+    if windowed or order.forks or other_scores:
+        return (find_pattern(weights, order, queries, keys) @ by_head).transpose(-3, -2)
     # The fused kernel takes exactly four axes.
     q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (queries, keys, by_head))
     mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=weights.scale)
@@ -321,35 +334,49 @@ def raw_scores(
 
 
 def softmax_inputs(
-    weights: Attention, scores: Float[Tensor, "*batch head dst pos"], rows: slice | Tensor
+    weights: Attention,
+    order: Order,
+    scores: Float[Tensor, "*batch head dst pos"],
+    rows: slice | Tensor,
 ) -> Float[Tensor, "*batch head dst _"]:
     """Raw scores, which may be overwritten, after the softcap, ALiBi and the mask. A sink comes last."""
     # In place where it can be: at long prompts, touching fresh memory costs more than the softmax.
-    positions = torch.arange(scores.shape[-1], device=scores.device)
-    back = positions[rows, None] - positions
+    back = order.distances(rows, scores.device)
     scores = weights.capped(scores)
     if weights.slopes:
         scores -= scores.new_tensor(weights.slopes)[:, None, None] * back
-    hidden = (back < 0) | (back >= (weights.window or len(positions)))
+    hidden = (back < 0) | (back >= (weights.window or order.length))
     scores += scores.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
     if weights.sinks is None:
         return scores
     return torch.cat([scores, weights.sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
 
 
+def given_rows(
+    given: Float[Tensor, "_ _"], order: Order, rows: slice | Tensor
+) -> Float[Tensor, "dst pos"]:
+    """Some rows of a pattern that replaces the softmax."""
+    return given[order.index][:, order.index][rows] * (order.distances(rows, given.device) >= 0)
+
+
 def find_pattern(
     weights: Attention,
+    order: Order,
     queries: Float[Tensor, "*batch head pos r"],
     keys: Float[Tensor, "*batch head pos r"],
     rows: slice | Tensor = slice(None),
 ) -> Float[Tensor, "*batch head dst pos"]:
-    return _softmax(weights, raw_scores(weights, queries, keys, rows), rows)
+    return _softmax(weights, order, raw_scores(weights, queries, keys, rows), rows)
 
 
 def _softmax(
-    weights: Attention, scores: Tensor, rows: slice | Tensor, rewrite: Rewrite | None = None
+    weights: Attention,
+    order: Order,
+    scores: Tensor,
+    rows: slice | Tensor,
+    rewrite: Rewrite | None = None,
 ) -> Tensor:
-    length, scores = scores.shape[-1], softmax_inputs(weights, scores, rows)
+    length, scores = scores.shape[-1], softmax_inputs(weights, order, scores, rows)
     if rewrite:
         sources = rewrite(scores[..., :length].transpose(-3, -2), "scores").transpose(-3, -2)
         sink = scores[..., length:].expand(*sources.shape[:-1], -1)
@@ -359,5 +386,5 @@ def _softmax(
     else:
         pattern = torch.softmax(scores, -1, out=scores)
     for head, given in weights.given:
-        pattern[..., head, :, :] = given[:length, :length][rows]
+        pattern[..., head, :, :] = given_rows(given, order, rows)
     return pattern[..., :length]

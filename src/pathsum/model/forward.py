@@ -17,6 +17,7 @@ from pathsum.model.experts import ExpertsTrace
 from pathsum.model.linear import FrozenNorm, Linear, Product
 from pathsum.model.maps import At
 from pathsum.model.mlp import Neurons, NeuronsTrace
+from pathsum.model.order import Order
 from pathsum.model.transformer import Mlp, Transformer
 from pathsum.progress import track
 
@@ -66,6 +67,7 @@ class Trace:
     """All that a run leaves behind."""
 
     weights: Transformer
+    order: Order
     start: EndTrace
     attention: tuple[AttentionTrace, ...]
     mlps: dict[int, MlpTrace]
@@ -121,15 +123,18 @@ def forward(
     held: Trace | None = None,
     hold: Collection[str] = HOLDS,
     first_layer: int = -1,
+    order: Order | None = None,
 ) -> Tensor:
     """The final normed stream, with what `hold` names taken from the run `held`.
 
-    x is token embeddings, or else the stream that enters `first_layer`.
+    x is token embeddings, or else the stream that enters `first_layer`. Its tokens are in the order
+    of the run that is held, or in the one that is given, or else in one line.
     """
+    order = held.order if held else order or Order(x.shape[-2])
     patterns, divisors, gates = (held if kind in hold else None for kind in HOLDS)
     if first_layer < 0:
         stream, norm = weights.embed_norm.apply(x, divisors.start.norm if divisors else None)
-        if (positions := weights.embed_positions(x.shape[-2])) is not None:
+        if (positions := weights.embed_positions(order)) is not None:
             stream = stream + positions
         start = EndTrace(x, norm, _written(hooks, EMBEDDING, stream))
         hooks.ran(EMBEDDING, start)
@@ -140,7 +145,7 @@ def forward(
         kept = (run.attention[layer] if run else None for run in (patterns, divisors, gates))
         rewrite = partial(hooks.write, here), hooks.looks_inside(here)
         written, heads = attend(
-            block.attention, hooks.read(here, x), *rewrite, hooks.product, *kept
+            block.attention, order, hooks.read(here, x), *rewrite, hooks.product, *kept
         )
         hooks.ran(here, heads)
         after = x + _written(hooks, here, written, ADDED)
@@ -232,13 +237,16 @@ class _Recorder(Hooks):
 
 
 def record(
-    weights: Transformer, embeddings: Float[Tensor, "*batch pos d"], shared: int = 0
+    weights: Transformer,
+    embeddings: Float[Tensor, "*batch pos d"],
+    parents: tuple[int, ...] = (),
+    shared: int = 0,
 ) -> Trace:
-    """Run the model as it is, and keep everything.
+    """Run the model as it is, and keep everything. The last tokens may follow `parents`.
 
     Two runs, as [2, prompt, pos, d], may have their first `shared` positions in common. Those are
     then multiplied by the weights only once.
     """
-    seen = _Recorder(shared)
-    forward(weights, embeddings, seen)
-    return Trace(weights, seen.ends[0], tuple(seen.attention), seen.mlps, seen.ends[1])
+    seen, order = _Recorder(shared), Order(embeddings.shape[-2], parents)
+    forward(weights, embeddings, seen, order=order)
+    return Trace(weights, order, seen.ends[0], tuple(seen.attention), seen.mlps, seen.ends[1])

@@ -27,7 +27,7 @@ class Rotary:
         self,
         x: Float[Tensor, "*batch pos r"],
         length: int,
-        positions: slice | Tensor = slice(None),
+        positions: slice | list[int] | Tensor = slice(None),
         *,
         back: bool = False,
     ) -> Float[Tensor, "*batch pos r"]:

@@ -2,7 +2,6 @@
 
 import operator
 import re
-import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,9 +18,6 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
 }
 
-# After these a word goes straight on: a bracket, a currency sign, an opening quote or a hyphen.
-_OPEN_END = re.compile(r"""([\s(\[{$£€“‘]|\s["']|\w[-/_])\Z""")  # noqa: RUF001
-EACH_PIECE = "To explain each piece in turn, use `Model.expand_answer`."
 MOST_IN_AN_ANSWER = 1000  # characters
 
 
@@ -33,12 +29,13 @@ class Vocabulary:
 
     template: ChatTemplate | None = None
     reads_text = False
-    adds_bos = True  # whether the model's own tokenizer puts BOS before a text
+    adds_bos = True  # whether a text gets BOS before it
 
     def __init__(self, size: int, bos: int | None = None, names: Sequence[str] = ()) -> None:
         self.size = size
         self.bos = bos
         self._names = names
+        self._answers: dict[str, tuple[int, ...]] = {}  # A file's rows ask for the same few.
 
     def label(self, token: int) -> str:
         return self._names[token] if self._names else str(token)
@@ -71,30 +68,29 @@ class Vocabulary:
         """The tokens of a text that continues another."""
         return self.encode(text)
 
-    def token(self, token: object, role: str = "a target", advice: str = EACH_PIECE) -> int:
-        """The id of one token, given as its text, as its id, or as text like "#123".
+    def answer(self, given: object) -> tuple[int, ...]:
+        """The tokens of a text, of one id, or of ids that are written like "#123" or "#12#3"."""
+        if not isinstance(given, str):
+            return (self.checked_id(given),)
+        if len(given) >= MOST_IN_AN_ANSWER:
+            raise PathsumError(f"An answer is under {MOST_IN_AN_ANSWER:,} characters. Shorten it.")
+        if given not in self._answers:
+            ids = map(int, given.split("#")[1:]) if is_written_id(given) else self.pieces(given)
+            self._answers[given] = tuple(map(self.checked_id, ids))
+        if not self._answers[given]:
+            raise PathsumError(f"{quote(given[:80])} is not a token. Give at least one.")
+        return self._answers[given]
 
-        `advice` is for a target of several tokens.
-        """
-        if not isinstance(token, str):
-            return self.checked_id(token)
-        if is_written_id(token):
-            return self.checked_id(int(token[1:]))
-        pieces = self.pieces(token) if len(token) < MOST_IN_AN_ANSWER else []
+    def token(self, token: object, role: str) -> int:
+        """The id of one token, given as an `answer` is."""
+        pieces = self.answer(token)
         if len(pieces) == 1:
-            return self.checked_id(pieces[0])
-        if not pieces:
-            raise PathsumError(f"{quote(token[:80])} is not a token, but {role} must be one.")
-        labels = [self.label(piece) for piece in pieces]
-        message = (
-            f"{quote(token)} is {len(pieces)} tokens ({', '.join(map(quote, labels))}), "
-            f"but {role} must be one."
+            return pieces[0]
+        text = str(token)
+        raise PathsumError(
+            f"{quote(text)} is {len(pieces)} tokens ({self.labels(pieces, len(pieces), ', ')}), but "
+            f"{role} must be one." + f" Did you mean {quote(' ' + text)}?" * self.spaced(text)
         )
-        if self.spaced(token):
-            message += f" Did you mean {quote(' ' + token)}?"
-        if role == "a target":
-            message += f" {advice}"
-        raise PathsumError(message)
 
     def spaced(self, word: str) -> bool:
         """Whether the word would be a single, different token with a space before it."""
@@ -175,21 +171,8 @@ class Subwords(Vocabulary):
 
 
 def is_written_id(text: str) -> bool:
-    """Whether it is like "#123", which stands for the token of that id."""
-    return re.fullmatch(r"#[0-9]{1,9}", text) is not None
-
-
-def needs_space(before: str, word: str) -> bool:
-    """Whether a space belongs between some text and the word that continues it."""
-    if not before or not word or _OPEN_END.search(before[-2:].rjust(2)):
-        return False
-    last, first = before[-1], word[0]
-    return not (last.isdigit() and first.isdigit()) and not _written_without_spaces(last)
-
-
-def _written_without_spaces(character: str) -> bool:
-    scripts = ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH", "THAI")
-    return unicodedata.name(character, "").startswith(scripts)
+    """Whether it is like "#123", which stands for the token of that id, or is several of those."""
+    return re.fullmatch(r"(#[0-9]{1,9})+", text) is not None
 
 
 def parse_ids(text: str, reason: str) -> list[int]:

@@ -14,6 +14,7 @@ from pathsum.model.attention import Attention
 from pathsum.model.experts import Experts
 from pathsum.model.linear import NO_NORM, Linear, Norm
 from pathsum.model.mlp import Neurons
+from pathsum.model.order import Order
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +116,8 @@ class Transformer:
     ) -> Float[Tensor, "*batch pos d"]:
         return self.embed[torch.tensor(ids, device=self.device)].to(self.dtype) * self.embed_scale
 
-    def embed_positions(self, length: int) -> Float[Tensor, "pos d"] | None:
-        return None if self.positions is None else self.positions[:length].to(self.dtype)
+    def embed_positions(self, order: Order) -> Float[Tensor, "pos d"] | None:
+        return None if self.positions is None else self.positions[order.index].to(self.dtype)
 
     def logits(self, normed: Float[Tensor, "*rows d"]) -> Float[Tensor, "*rows vocab"]:
         return self.capped(self.unembed.affine(normed))

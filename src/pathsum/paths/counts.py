@@ -16,7 +16,7 @@ Counts = NDArray[np.object_]
 
 def path_count(run: LinearRun, automaton: Automaton) -> int:
     """The number of matching paths in the first prompt."""
-    counter = _Counter(run.length, automaton)
+    counter = _Counter(run, automaton)
     counter.walk(run.stages)
     accepted = counter.counts[np.flatnonzero(automaton.accepts)]
     return int(accepted[:, run.target.rows.tolist()].sum())
@@ -35,9 +35,12 @@ def model_path_count(weights: Transformer, view: str, length: int) -> int:
 
 
 class _Counter(Walk[Counts]):
-    def __init__(self, length: int, automaton: Automaton) -> None:
-        self.automaton, self.rows = automaton, np.arange(length)
-        self.counts: Counts = np.zeros((automaton.states + 1, length), dtype=object)
+    def __init__(self, run: LinearRun, automaton: Automaton) -> None:
+        self.automaton, self.rows = automaton, np.arange(run.length)
+        self.counts: Counts = np.zeros((automaton.states + 1, run.length), dtype=object)
+        # The prompt's own rows see every row before them, and an answer's may not.
+        self.answers = slice(run.length - len(run.case.parents), None)
+        self.back = run.distances(self.answers).cpu().numpy()
         self.entered: set[Unit] = set()
 
     def read(self, branch: Branch) -> Counts:
@@ -48,10 +51,15 @@ class _Counter(Walk[Counts]):
 
     def write(self, branch: Branch, read: Counts) -> None:
         table = self.automaton.table(branch.units)[:, 0].cpu().numpy()
-        reached = [_within_reach(read, reach) for reach in branch.mixing.reaches]
+        reached = [self._reached(read, reach) for reach in branch.mixing.reaches]
         for numbers, _ in self.automaton.alike[branch.units]:
             arriving = reached[numbers.start // branch.units.count] * len(numbers)
             np.add.at(self.counts, (table[..., numbers.start], self.rows), arriving)
+
+    def _reached(self, counts: Counts, reach: int) -> Counts:
+        reached = _within_reach(counts, reach)
+        reached[:, self.answers] = counts @ ((self.back >= 0) & (self.back < reach)).T
+        return reached
 
     def enter(self, source: Source) -> None:
         # All the biases at a position are one source, and so may be the three parts of input.

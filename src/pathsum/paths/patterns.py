@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pathsum.linearised.cases import Named, Span, Where
+from pathsum.linearised.cases import Aligned, Named, Span, Where
 from pathsum.linearised.units import INPUT, PARTS, Path, Unit, spell
 from pathsum.text import quote
 
@@ -144,7 +144,7 @@ def pattern_of(path: Path) -> Pattern:
 
 
 def spell_where(where: Where) -> str:
-    if isinstance(where, Named):
+    if isinstance(where, Named | Aligned):
         return f"@{where.name}"
     return "@" + (quote(where) if isinstance(where, str) else _span(where, ".."))
 

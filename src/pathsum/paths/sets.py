@@ -8,6 +8,7 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.linearised.opening import opened
 from pathsum.linearised.run import LinearRun
+from pathsum.linearised.targets import exact
 from pathsum.paths import meaning
 from pathsum.paths.automaton import Automaton, compile_pattern
 from pathsum.paths.bounds import Bounds, Moments
@@ -17,7 +18,7 @@ from pathsum.paths.parser import parse
 from pathsum.paths.patterns import EVERYTHING, Pattern
 from pathsum.paths.plan import Plan
 from pathsum.paths.search import Largest, choose_bounds, largest
-from pathsum.paths.total import whole_stream
+from pathsum.paths.total import check_rounding, whole_stream
 
 
 class PathSet:
@@ -54,6 +55,17 @@ class PathSet:
     def sums(self) -> Float[Tensor, "prompt"]:
         """Taken through the linear stages, and so apart from the target's measured total."""
         return self.run.target.of_stream(self.stream())
+
+    @cached_property
+    def errors(self) -> Float[Tensor, "prompt"]:
+        """The measured total, less the constant and all paths. It must be no more than rounding."""
+        run, target = self.run, self.run.target
+        errors = target.totals - target.constants - self.all.sums
+        stream = run.trace.stream(target.layer)[..., run.prompts, run.positions.start :, :]
+        terms = (stream[..., target.rows, :] * target.covectors).abs().sum((-2, -1))
+        sizes = exact(terms).reshape(-1, len(errors)).sum(0) + target.constants.abs()
+        check_rounding(run.model, errors, sizes + target.totals.abs())
+        return errors
 
     @cached_property
     def count(self) -> int:

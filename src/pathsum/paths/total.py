@@ -7,13 +7,16 @@ would cost half of the MLP again.
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pathsum.errors import PathsumError
 from pathsum.linearised.branches import Branch
 from pathsum.linearised.run import LinearRun
 from pathsum.linearised.stages import Source, Stage, Walk, with_own_bias
 from pathsum.linearised.targets import exact
+from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
 from pathsum.progress import track
 
@@ -22,6 +25,17 @@ def whole_stream(run: LinearRun) -> Float[Tensor, "prompt pos d"]:
     total = _Total(run, run.stages, run.everywhere)
     total.walk(track(run.stages, "Summing paths"))
     return total.stream
+
+
+def check_rounding(model: Loaded, errors: Tensor, sizes: Tensor) -> None:
+    """Refuse an error that has lost over half the digits of the terms that were added up."""
+    allowed = sizes * torch.finfo(model.weights.dtype).eps ** 0.5
+    if not (errors.abs() <= allowed).all():
+        raise PathsumError(
+            f"The paths of {model.name} miss the measured total by {errors.abs().max():.2g}, which is "
+            "far beyond rounding, so no value is given. If its weights have changed since it was "
+            "loaded, load it again. Otherwise load it in float64, and report this if it stays."
+        )
 
 
 def stepless_sums(run: LinearRun) -> Float[Tensor, "prompt"]:

@@ -166,8 +166,8 @@ def _longer(
         reaches = run.index(branch.mixing.reaches).repeat_interleave(branch.units.count)
         for n, index in enumerate(level.tails):
             tail = tails[index]
-            back = torch.arange(tail.row, -1, -1, device=run.device)
-            rows, units = (back[:, None] < reaches).nonzero().T
+            back = run.distances(slice(tail.row, tail.row + 1)).T
+            rows, units = ((back >= 0) & (back < reaches)).nonzero().T
             chosen = values[n, rows, units].abs().topk(min(most, len(rows))).indices
             size, rows, units = len(rows), rows[chosen], units[chosen]
             pulled = covectors[n, units] * weights[n, rows, units, None]

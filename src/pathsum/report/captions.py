@@ -12,6 +12,7 @@ from pathsum.answers.result import Result
 from pathsum.answers.swap import Swap
 from pathsum.answers.unit import OneUnit
 from pathsum.report.blocks import Line
+from pathsum.report.experiments import REVERSED
 from pathsum.report.lines import blocks_of, place
 from pathsum.report.runs import target_of
 from pathsum.text import quote, visible
@@ -59,9 +60,8 @@ def _one_prompt(result: AboutPrompt) -> Iterator[str]:
     between, bos = getattr(result, "_between", ""), result._words[0] == "BOS"
 
     def text(tokens: Sequence[str]) -> str:
-        if bos:
-            return f"BOS + {_clipped(between.join(tokens[1:]))}"
-        return _clipped(between.join(tokens))
+        own = _clipped(between.join(tokens[bos : result._length]))
+        return f"BOS + {own}" if bos else own
 
     yield f"Prompt: {text(result.tokens)}"
     if not isinstance(result, AboutTarget):
@@ -103,6 +103,8 @@ def _many_prompts(result: Any) -> Iterator[str]:
     )
     if contrast := getattr(result, "contrast", None) or getattr(result, "_contrast", None):
         yield f"{'Its contrast' if many else 'Contrast'}: {_clipped(contrast)}"
+    if getattr(result, "reverse", False):
+        yield REVERSED
     yield f"{'Its target' if many else 'Target'}: {target_of(result.first, result.metric)}"
 
 

@@ -88,7 +88,8 @@ def heads(figure: Any, result: Result) -> str:
 def positions(figure: Any, result: Patches) -> str:
     cells = {(row._unit, row._item.position or 0): row for row in result if row._unit}
     units = sorted({unit for unit, _ in cells}, key=lambda unit: (unit.depth, unit))
-    places = sorted({position for _, position in cells})
+    places = [place for place in result._swept or () if any(place == j for _, j in cells)]
+    places = places or sorted({position for _, position in cells})
     grid = np.full((len(units), len(places)), np.nan)
     placed = {(units.index(unit), places.index(j)): row for (unit, j), row in cells.items()}
     for cell, row in placed.items():
@@ -96,7 +97,10 @@ def positions(figure: Any, result: Patches) -> str:
     figure.set_size_inches(2.5 + 0.3 * max(len(places), 8), 1.8 + 0.25 * max(len(units), 4))
     axes = figure.add_subplot(xlabel="position", ylabel="site")
     # Many prompts have other tokens at each position.
-    labels = [f"{j} {quote(result.tokens[j])}" if result.prompts == 1 else str(j) for j in places]
+    labels = [
+        f"{j} {quote(result.tokens[j])}" if result.prompts == 1 and isinstance(j, int) else str(j)
+        for j in places
+    ]
     figure.colorbar(_heat(axes, grid), label=_measure(result))
     axes.set_xticks(range(len(places)), labels, rotation=90)
     axes.set_yticks(range(len(units)), list(map(str, units)))

@@ -7,7 +7,7 @@ from pathsum.answers.experiments import AboutExperiment, Patches
 from pathsum.answers.neurons import FoundNeurons
 from pathsum.answers.result import largest_rows
 from pathsum.report.blocks import Block, Cell, Figure, Line, Table, heading, note
-from pathsum.report.lines import HELD, blocks_of, labelled, notes_of, token_line
+from pathsum.report.lines import HELD, answers_line, blocks_of, labelled, notes_of, token_line
 from pathsum.report.runs import INTERVAL, first_row, interval_text, skipped_lines, target_of
 from pathsum.text import plural, quote
 
@@ -21,15 +21,20 @@ _REPLACEMENTS = {
     "noise": "itself plus noise",
 }
 _OTHERS_HOLD = {"zero": "zeros", "mean": "their means", "contrast": "their values on the contrast"}
+REVERSED = (
+    "Reversed: the contrast is what is run and patched, and the prompt stands in as its contrast."
+)
 _PATCHES_SHOWN, _CIRCUIT_SHOWN = 20, 15
 
 
 @blocks_of.register
 def _patches(result: Patches) -> Iterator[Block]:
     yield from _opening(result)
+    if result.reverse:
+        yield Line(REVERSED)
     total = result.total
     replacement = _REPLACEMENTS[result.ablation]
-    if result._reverse and result.ablation == "contrast":
+    if result.reverse and result.ablation == "contrast":
         replacement = "its value on the prompt"
     done = [f"replaced by {replacement}"] if result._replaces else []
     if result._blocks:
@@ -182,6 +187,7 @@ def _opening(result: AboutExperiment) -> Iterator[Block]:
         yield from first_row(result)
     else:
         yield token_line(result.tokens)
+        yield from answers_line(result._length, len(result.tokens))
         yield Line(f"{result.model}. Target: {target_of(result.first, result.metric)}.")
 
 

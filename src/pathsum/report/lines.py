@@ -30,12 +30,21 @@ def token_line(tokens: Sequence[str]) -> Line:
     return Line([f"{index}:{quote(token)}" for index, token in enumerate(tokens)])
 
 
+def answers_line(length: int, with_answers: int) -> Iterator[Block]:
+    if length < with_answers:
+        yield Line(
+            f"The prompt ends at {length - 1}. The rest is the answers without their last tokens, and "
+            "no answer sees another."
+        )
+
+
 def place(result: AboutPrompt, position: int) -> str:
     return f"{position}:{result._words[position]}"
 
 
 def opening(result: AboutTarget) -> Iterator[Block]:
     yield token_line(result.tokens)
+    yield from answers_line(result._length, len(result.tokens))
     after = f"After {result._words[result.position]} at {result.position}, {result.model} predicts"
     first, second = result.prediction, result.contrast_prediction
     if not (result.contrast and result.ends and second):
@@ -68,7 +77,7 @@ def opening(result: AboutTarget) -> Iterator[Block]:
 def _marked(result: AboutTarget, tokens: Sequence[str]) -> str:
     """A prompt's text, with the changed tokens in brackets and long stretches cut."""
     pieces = []
-    for changed, positions in groupby(range(len(tokens)), result._changed.__contains__):
+    for changed, positions in groupby(range(result._length), result._changed.__contains__):
         text = result._between.join(
             tokens[j] for j in positions if result._words[j] != "BOS" or changed
         )

@@ -11,8 +11,8 @@ _FIELDS = {
     "mlp": "MLPs",
     "matching": "Pattern",
 }
-# `prove=True`, `mlp="step"`, `matching=`, `key("L9H9")` and `Model.expand_answer`
-_OPTION = re.compile(r'`(\w+)(?:="([^"`]+)"|=\w*|\("\w+"\)|\.\w+)`')
+# `prove=True`, `mlp="step"`, `matching=` and `key("L9H9")`
+_OPTION = re.compile(r'`(\w+)(?:="([^"`]+)"|=\w*|\("\w+"\))`')
 _SENTENCE_END = re.compile(r"(?<=\.)(?=\s+[A-Z`])")
 
 

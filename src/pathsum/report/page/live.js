@@ -109,7 +109,7 @@ function toggleBlank(position) {
     ...data.live,
     contrast: "",
     blank,
-    metric: blank ? data.live.metric : "logit",
+    metric: blank || data.live.metric !== "kl" ? data.live.metric : "",
   };
   for (const key of keys()) field(key).value = question[key];
   go(question);
