@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -25,14 +26,13 @@ TEMPLATES = {
     "tools": "{% if tools is not none %}tools{% endif %}" + TURNS.replace("CONTENT", "m.content"),
 }
 ASK = {"role": "user", "content": "user end "}
+SIZES = {"vocab_size": 256, "max_position_embeddings": 128}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A tiny model with a token for each byte, so that a span of tokens is a span of the text."""
-    folder = tiny.save(
-        "llama", tmp_path_factory.mktemp("chat"), vocab_size=256, max_position_embeddings=128
-    )
+    folder = tiny.save("llama", tmp_path_factory.mktemp("chat"), **SIZES)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -61,6 +61,34 @@ def test_a_chat_is_rendered_as_transformers_does(name, opening):
             **options,
         )
         assert ChatTemplate(TEMPLATES[name], {}).render(messages, options) == expected
+
+
+THINKING = (
+    "{% for m in messages %}<{{ m.role }}>{% for key in m | sort if key != 'role' %}"
+    "{{ key[0] }}{{ key | length }}={{ m[key] }};{% endfor %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"content": "a", "reasoning": "r"},
+        {"content": "a", "thinking": "t"},
+        {"content": "a", "reasoning_content": "c"},
+        {"content": "a", "reasoning": "r", "thinking": "t"},
+        {"content": "a", "reasoning": "r", "thinking": None, "reasoning_content": None},
+        {"content": "a", "thinking": "t", "reasoning_content": ""},
+        {"content": "a", "tool_calls": None},
+        {"content": None, "tool_calls": ["f"]},
+    ],
+)
+def test_reasoning_and_nulls_reach_the_template_as_in_transformers(folder, reply):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, chat_template=THINKING)
+    messages = [ASK, {"role": "assistant", **reply}, ASK]
+    paths = pathsum.load(tiny.reference_model("llama", **SIZES), tokenizer).expand(
+        messages, chat=True
+    )
+    assert "".join(paths.tokens) == tokenizer.apply_chat_template(messages, tokenize=False)
 
 
 def test_an_opening_keeps_its_space_on_a_real_model(real_model):
@@ -125,6 +153,8 @@ def test_a_run_is_stored_under_its_chat_options(model, tmp_path):
         ("Hi", {"system": 3}, "must be text"),
         ("Hi", {"add_generation_prompt": False}, "cannot be a template option"),
         ([ASK, {"role": "assistant", "content": "a"}], {"opening": "b"}, "their own opening"),
+        ([ASK, {"role": "assistant", "content": None}], True, "last message has no content"),
+        ([{"role": "user", "text": "Hi"}, ASK], True, "A chat is some text"),
         ([1, 2], True, "A chat is some text"),
     ],
 )

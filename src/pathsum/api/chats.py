@@ -77,6 +77,8 @@ def _messages(prompt: object, chat: Chat) -> Messages:
         messages.insert(0, system)
     if (opening := _added(chat, "opening", "assistant", beside=messages[-1])) is not None:
         messages.append(opening)
+    if messages[-1].get("content") is None:
+        raise PathsumError("The chat's last message has no content. Give it some, or leave it out.")
     return messages
 
 
@@ -92,6 +94,12 @@ def _added(chat: Chat, key: str, role: str, beside: Mapping[str, str]) -> dict[s
 
 
 def _is_message(message: object) -> bool:
-    return isinstance(message, Mapping) and all(
-        isinstance(message.get(key), str) for key in ("role", "content")
+    """A reply that only reasons or calls a tool has no content."""
+    return (
+        isinstance(message, Mapping)
+        and isinstance(message.get("role"), str)
+        and (
+            isinstance(message.get("content"), str)
+            or (message.get("content") is None and message["role"] == "assistant")
+        )
     )

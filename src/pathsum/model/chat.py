@@ -16,12 +16,14 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from pathsum.errors import PathsumError
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 # Whether a prompt is a chat, or else that chat's "system", "opening" and template options.
 Chat = bool | Mapping[str, Any]
 
 SET_BY_US = frozenset({"messages", "add_generation_prompt", "continue_final_message"})
 
+# One thing under three names. The first that a message has counts.
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 _MOST_CHARACTERS = 1 << 22
 _MOST_SECONDS = 2
 # Put in a message to see where the template writes it. Unicode keeps these two out of all text.
@@ -72,7 +74,7 @@ class ChatTemplate:
             if span := self._in_place_of_mark(text, probe, options):
                 yield Turn("system", *span)
         for index, message in enumerate(messages):
-            content, begun = message["content"], index == len(messages) - 1
+            content, begun = message.get("content") or "", index == len(messages) - 1
             if not (words := content.strip()):
                 continue
             marked = {**message, "content": content.replace(words, _START, 1)}
@@ -95,9 +97,20 @@ class ChatTemplate:
 
     def _text(self, messages: Messages, settings: Mapping[str, Any]) -> str:
         try:
-            return _sandbox(self.source).run({**settings, "messages": messages})
+            return _sandbox(self.source).run(
+                {**settings, "messages": list(map(_as_read, messages))}
+            )
         except Exception as error:  # A template can fail in any way that Python's operators can.
             raise _failed(error) from None
+
+
+def _as_read(message: Mapping[str, Any]) -> dict[str, Any]:
+    """As in transformers, a null is no key, and reasoning goes under the names that templates read."""
+    given = {key: value for key, value in message.items() if value is not None}
+    for name in _REASONING:
+        if name in given:
+            return {"thinking": given[name]} | given | {"reasoning_content": given[name]}
+    return given
 
 
 def _failed(cause: object) -> PathsumError:
