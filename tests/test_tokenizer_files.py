@@ -1,13 +1,23 @@
-"""Tokenizers that come with no tokenizer.json, against the ones that transformers builds."""
+"""A tokenizer's files, against the tokenizer that transformers builds from them."""
 
 import json
 
 import pytest
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 import pathsum
 from pathsum import PathsumError
+from pathsum.model.repository import Folder
+from pathsum.model.tokenizer_files import live_tokens, read_tokens
 
 import tiny
 
@@ -95,6 +105,139 @@ def test_bos_gets_a_note_only_if_the_tokenizer_would_not_add_it(tmp_path, adds):
     paths = pathsum.load(tmp_path).expand("a")
     assert (paths.tokens, len(expected)) == ([START, "a"], 1 + adds)
     assert any("BOS" in note for note in paths.split("head").notes) != adds
+
+
+def like_llama_2(folder, family="llama", *, puts_first=None, **settings):
+    """A tokenizer.json in Llama 2's form, whose normalizer puts a space before each piece of text."""
+    pieces = ["<unk>", "<s>", "</s>", *"▁<>/[]\nabhiknst", "▁a", "▁b"]
+    tokenizer = Tokenizer(
+        models.BPE({p: n for n, p in enumerate(pieces)}, [("▁", "a"), ("▁", "b")])
+    )
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.decoder = decoders.Metaspace()
+    tokenizer.add_special_tokens(pieces[:3])
+    if puts_first:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            f"{puts_first} $A", special_tokens=[(puts_first, pieces.index(puts_first))]
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    usual = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
+    write(folder, "tokenizer_config.json", usual | settings)
+    write(folder, "config.json", {"model_type": family})
+    return tokenizer
+
+
+def read(folder, **config):
+    config = json.loads((folder / "config.json").read_text()) | config
+    return read_tokens([Folder(folder)], config, 1000).vocabulary
+
+
+def assert_as_in_transformers(folder, *texts):
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    for ours in (read(folder), live_tokens(theirs, {}, 1000).vocabulary):
+        for text in texts:
+            first = [ours.bos] if ours.adds_bos else []
+            assert first + ours.encode(text) == theirs(text).input_ids
+
+
+@pytest.mark.parametrize("puts_first", [None, "<s>", "</s>"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"add_bos_token": True},
+        {"add_bos_token": False},
+        {"bos_token": None},
+        {"eos_token": "<s>", "chat_template": TEMPLATE},
+    ],
+)
+def test_plain_text_gets_bos_if_transformers_adds_it(tmp_path, puts_first, settings):
+    like_llama_2(tmp_path, puts_first=puts_first, **settings)
+    assert_as_in_transformers(tmp_path, "a b")
+
+
+def test_a_base_model_whose_bos_ends_its_texts_keeps_it(tmp_path):
+    bare = like_llama_2(tmp_path, eos_token="<s>")
+    live = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert 1 not in live("a").input_ids
+    assert read(tmp_path).adds_bos
+    assert live_tokens(live, {}, 1000).vocabulary.adds_bos
+    for eos, adds in ((1, True), ([2, 1], True), (2, False)):
+        config = {"bos_token_id": 1, "eos_token_id": eos}
+        assert live_tokens(bare, config, 1000).vocabulary.adds_bos == adds
+
+
+def test_a_checkpoint_of_transformer_lens_keeps_its_bos(tmp_path):
+    like_llama_2(tmp_path)
+    assert not read(tmp_path).adds_bos
+    assert read(tmp_path, model_type=None, d_model=8).adds_bos
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "phi3"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"legacy": False},
+        {"legacy": True},
+        {"add_prefix_space": False},
+        {"legacy": False, "tokenizer_class": "PreTrainedTokenizerFast"},
+        {"split_special_tokens": True},
+    ],
+)
+def test_a_space_follows_a_special_token_as_in_transformers(tmp_path, family, settings):
+    like_llama_2(tmp_path, family, **settings)
+    assert_as_in_transformers(tmp_path, "<s>a b</s><s>[a]", "<s> a", " a", "a\n  b")
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("tokenizer_config.json", {"added_tokens_decoder": {"20": {"content": "<think>"}}}),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"25": {"content": "<think>"}}}),
+        (
+            "tokenizer_config.json",
+            {"added_tokens_decoder": {"2": {"content": "</s>", "special": True, "rstrip": True}}},
+        ),
+        ("tokenizer_config.json", {"additional_special_tokens": ["<think>"]}),
+        ("tokenizer_config.json", {"extra_special_tokens": {"think_token": "<think>"}}),
+        ("tokenizer_config.json", {"think_token": "<think>"}),
+        ("special_tokens_map.json", {"pad_token": "<think>"}),
+        ("added_tokens.json", {"<think>": 20}),
+    ],
+)
+def test_tokens_that_tokenizer_json_lacks_are_added(tmp_path, family, name, values):
+    like_llama_2(tmp_path, family)
+    text = "<think>a <think> b</s>  a"
+    without = read(tmp_path).encode(text)
+    if name == "tokenizer_config.json":
+        like_llama_2(tmp_path, family, **values)
+    else:
+        write(tmp_path, name, values)
+    assert read(tmp_path).encode(text) != without
+    assert_as_in_transformers(tmp_path, text)
+
+
+@pytest.mark.parametrize("prefix", [False, True])
+def test_the_settings_decide_a_byte_level_prefix_space(tmp_path, prefix):
+    with_pairs(tmp_path, "opt")
+    built = transformers.GPT2Tokenizer.from_pretrained(tmp_path, add_prefix_space=not prefix)
+    built.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    settings = {"add_prefix_space": prefix, "chat_template": TEMPLATE}
+    write(tmp_path, "tokenizer_config.json", settings)
+    assert_as_in_transformers(tmp_path, WORDS)
+
+
+def test_a_tokenizer_that_agrees_with_its_settings_keeps_its_stored_form(tmp_path):
+    like_llama_2(tmp_path, legacy=False, added_tokens_decoder={"20": {"content": "<think>"}})
+    saved = tmp_path / "saved"
+    transformers.AutoTokenizer.from_pretrained(tmp_path).save_pretrained(saved)
+    write(saved, "config.json", {"model_type": "llama"})
+    as_stored = Tokenizer.from_file(str(saved / "tokenizer.json")).to_str()
+    assert read(saved)._tokenizer.to_str() == as_stored
 
 
 def assert_only_ids(folder, message):

@@ -1,4 +1,4 @@
-"""A tokenizer from vocab.json and merges.txt.
+"""A tokenizer from vocab.json and merges.txt, and the tokens that are added to any tokenizer.
 
 Those two files do not say how text is cut before merging, or which tokens were added. The first
 belongs to the tokenizer's class in transformers, and the second is in the files beside them.
@@ -90,7 +90,13 @@ def read_byte_pairs(
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     settings = {**kind.tokens, **settings}
-    _add_tokens(tokenizer, files, settings)
+    for index, text in add_tokens(tokenizer, files, settings).items():
+        if tokenizer.token_to_id(text) != index:
+            raise PathsumError(
+                f"The tokenizer in {files['vocab.json'].parent} gives the added token {text[:80]!r} "
+                f"the id {index}, but the tokens before it make that {tokenizer.token_to_id(text)}. "
+                "Restore its files from the model's source."
+            )
     if settings.get("add_bos_token") and settings["bos_token"]:
         bos = _token(settings["bos_token"], special=True).content
         tokenizer.post_processor = processors.TemplateProcessing(
@@ -100,11 +106,14 @@ def read_byte_pairs(
     return tokenizer
 
 
-def _add_tokens(
+def add_tokens(
     tokenizer: Tokenizer, files: Mapping[str, Path], settings: Mapping[str, Any]
-) -> None:
-    """First those that have ids, and then any special token that has none, as transformers does."""
-    where = files["vocab.json"].parent
+) -> dict[int, str]:
+    """First those that are listed with ids, and then any other special token, as transformers does.
+
+    It gives that list. A token that is there already is left alone, as stored runs hash the tokenizer.
+    """
+    held = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
     try:
         special = _special_tokens(settings)
         if "added_tokens_decoder" in settings:
@@ -112,27 +121,36 @@ def _add_tokens(
             added = {int(index): _token(token, special=False) for index, token in listed}
         else:
             ids = read_json(files["added_tokens.json"]) if "added_tokens.json" in files else {}
-            added = {int(index): special.get(text, AddedToken(text)) for text, index in ids.items()}
+            known = special | held
+            added = {int(index): known.get(text, AddedToken(text)) for text, index in ids.items()}
     except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise PathsumError(
-            f"The added and special tokens in {where} are not as transformers writes them. "
-            "Restore the tokenizer's files from the model's source."
+            f"The added and special tokens in {next(iter(files.values())).parent} are not as "
+            "transformers writes them. Restore the tokenizer's files from the model's source."
         ) from None
-    tokenizer.add_tokens([added[index] for index in sorted(added)])
-    for index, token in added.items():
-        if tokenizer.token_to_id(token.content) != index:
-            raise PathsumError(
-                f"The tokenizer in {where} gives the added token {token.content[:80]!r} the id "
-                f"{index}, but the tokens before it make that {tokenizer.token_to_id(token.content)}. "
-                "Restore its files from the model's source."
-            )
-    done = {token.content for token in added.values()}
+
+    def matching(token: AddedToken) -> tuple[bool, ...]:
+        normalized = token.normalized and tokenizer.normalizer is not None
+        return token.single_word, token.lstrip, token.rstrip, normalized
+
+    tokenizer.add_tokens(
+        [
+            token
+            for _, token in sorted(added.items())
+            if token.content not in held or matching(held[token.content]) != matching(token)
+        ]
+    )
+    done = {*held, *(token.content for token in added.values())}
     tokenizer.add_tokens([token for text, token in special.items() if text not in done])
+    return {index: token.content for index, token in added.items()}
 
 
 def _special_tokens(settings: Mapping[str, Any]) -> dict[str, AddedToken]:
     roles = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
     named = [settings.get(f"{role}_token") for role in roles]
+    # A model may have roles of its own, such as image_token.
+    own = (token for key, token in settings.items() if key.endswith("_token"))
+    named += [token for token in own if isinstance(token, str)]
     for key in ("additional_special_tokens", "extra_special_tokens"):
         more = settings.get(key) or []
         named += more.values() if isinstance(more, dict) else more

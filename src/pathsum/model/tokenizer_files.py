@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from pathsum.errors import PathsumError
-from pathsum.model.byte_pairs import KINDS, class_of, read_byte_pairs
+from pathsum.model.byte_pairs import KINDS, add_tokens, class_of, read_byte_pairs
 from pathsum.model.chat import ChatTemplate
 from pathsum.model.config import read_json
 from pathsum.model.repository import Repository, tokenizer_files
@@ -15,6 +15,11 @@ from pathsum.model.tokens import Subwords, Vocabulary, parse_ids
 
 # Most repositories lack the other optional files, so it is no news that the cache does too.
 _EXPECTED = ("tokenizer.json", "tokenizer_config.json", "added_tokens.json")
+# In these families transformers 5 takes no notice of the class that a tokenizer names.
+_CLASS_IGNORED = (
+    *("mistral", "mistral3", "ministral", "ministral3", "mixtral"),
+    *("granite", "olmo2", "olmo3", "phi3", "qwen2"),
+)
 
 
 class Tokens(NamedTuple):
@@ -75,7 +80,14 @@ def live_tokens(tokenizer: Any, config: Mapping[str, Any], rows: int) -> Tokens:
             f"A {type(tokenizer).__name__} is not a tokenizer that pathsum can read. Give a fast "
             "tokenizer from transformers, or a Tokenizer from tokenizers."
         )
-    keys = ("bos_token", "eos_token", "pad_token", "unk_token", "chat_template")
+    keys = (
+        "bos_token",
+        "eos_token",
+        "pad_token",
+        "unk_token",
+        "chat_template",
+        "split_special_tokens",
+    )
     settings = {key: getattr(tokenizer, key) for key in keys if hasattr(tokenizer, key)}
     return Tokens(_subwords(Tokenizer.from_str(backend.to_str()), settings, config, rows))
 
@@ -84,13 +96,23 @@ def _from_files(
     home: Repository, files: Mapping[str, Path], config: Mapping[str, Any], rows: int
 ) -> Vocabulary:
     settings, bos = _settings(files), _configured(config, "bos")
+    own_config = read_json(files["config.json"]) if "config.json" in files else config
+    name = class_of(settings, own_config)
+    if name in KINDS and KINDS[name].tokens["bos_token"] is None:
+        settings.setdefault("bos_token", None)
     if "tokenizer.json" in files:
-        return _subwords(_whole(files["tokenizer.json"]), settings, config, rows)
+        tokenizer = _whole(files["tokenizer.json"])
+        if config.get("model_type") not in _CLASS_IGNORED:
+            _set_prefix_space(tokenizer, name, settings)
+        # The older list of added tokens is worth a request only if the model has rows for more.
+        could_add = "added_tokens_decoder" not in settings and tokenizer.get_vocab_size() < rows
+        if could_add and home.has("added_tokens.json", optional=True):
+            files = {**files, "added_tokens.json": home.file("added_tokens.json")}
+        add_tokens(tokenizer, files, settings)
+        return _subwords(tokenizer, settings, config, rows)
     if "tokenizer.model" in files:
         reason = f"{home} has its tokenizer only as tokenizer.model, which pathsum cannot read."
         return _Unread(rows, _within(bos, rows), reason)
-    own_config = read_json(files["config.json"]) if "config.json" in files else config
-    name = class_of(settings, own_config)
     if name not in KINDS:
         reason = (
             f"{home} has only vocab.json and merges.txt, and how they cut text depends on the "
@@ -98,8 +120,6 @@ def _from_files(
             f"{', '.join(KINDS)}."
         )
         return _Unread(rows, _within(bos, rows), reason)
-    if KINDS[name].tokens["bos_token"] is None:
-        settings.setdefault("bos_token", None)
     return _subwords(read_byte_pairs(files, settings, KINDS[name]), settings, config, rows)
 
 
@@ -138,6 +158,21 @@ def _whole(file: Path) -> Tokenizer:
         ) from None
 
 
+def _set_prefix_space(tokenizer: Tokenizer, name: str | None, settings: Mapping[str, Any]) -> None:
+    """Where a space is put before text. For these classes the settings overrule tokenizer.json."""
+    prefix = settings.get("add_prefix_space")
+    if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
+        if name in KINDS and prefix is not None:
+            tokenizer.pre_tokenizer.add_prefix_space = bool(prefix)
+    # Some byte-level tokenizers name Llama's class too, and have no such mark for a space.
+    elif name == "LlamaTokenizer" and tokenizer.token_to_id("\u2581") is not None:
+        # Older files do it in the normalizer, which puts one after every special token too.
+        where = "always" if settings.get("legacy") else "first"
+        scheme = where if prefix is None or prefix else "never"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
 def _configured(config: Mapping[str, Any], role: str) -> object:
     key, text = f"{role}_token_id", config.get("text_config")
     return config.get(key, text.get(key) if isinstance(text, dict) else None)
@@ -162,6 +197,7 @@ def _subwords(
             return tokenizer.token_to_id(special.get(f"{role}_token", ""))
         return _configured(config, role)
 
+    tokenizer.encode_special_tokens = bool(settings.get("split_special_tokens"))
     first = _put_first(tokenizer)
     bos = _within(id_of("bos") if first is None else first, min(rows, tokenizer.get_vocab_size()))
     vocabulary = Subwords(tokenizer, rows, bos)
