@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -83,13 +85,15 @@ def test_every_figure_names_its_model_prompt_and_target(tiny_model):
     model = tiny_model("gpt2")
     for result in every_result(model):
         words = caption(result.figure()).replace(" ", "")
-        assert result.model in words
+        assert words.startswith(os.path.basename(result.model))
         assert "317511" in words
         assert "arget:" in words
         if getattr(result, "contrast", None) or hasattr(result, "faithfulness"):
             assert 'Contrast:"39520"' in words
     for result in (model.compose(), model.heads(), model.info()):
-        assert result.model in caption(result.figure()).replace(" ", "")
+        words = caption(result.figure()).replace(" ", "")
+        assert os.path.basename(result.model) in words
+        assert result.model not in words
 
 
 def test_a_saved_figure_keeps_its_pattern_even_with_no_caption(tiny_model, tmp_path):

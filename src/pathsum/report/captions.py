@@ -1,6 +1,9 @@
 """What a picture needs beside it to stand alone: its model, its prompts, its target and any pattern."""
 
+import os
+import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from pathsum.answers.about import AboutModel, AboutPrompt, AboutTarget
@@ -17,6 +20,8 @@ from pathsum.report.runs import target_of
 from pathsum.text import quote, visible
 
 _LONGEST_PROMPT, _CHANGES = 240, 4
+_QUOTED = r'"(?:\\.|[^"\\])*"'
+_ABSOLUTE = r'(?<![^\s(])(?:/|[A-Za-z]:[/\\])(?:[^\s"/\\]+[/\\])*[^\s"/\\]+'
 _VIEWS = {
     "carry": "MLPs included in each path's value",
     "source": "MLP outputs start paths",
@@ -39,7 +44,20 @@ def caption_of(result: Result) -> list[str]:
     if pattern := getattr(result, "matching", None) or getattr(result, "_matching", None):
         lines.append(f"Only the paths that match: {pattern}")
     lines += [f"Dictionary: {each['name']}" for each in getattr(result, "dictionaries", ())]
-    return list(map(visible, lines))
+    return [visible(without_folders(result, line)) for line in lines]
+
+
+def without_folders(result: Result, text: str) -> str:
+    """For what people share: an absolute path is cut to its last name. Quoted text is a prompt's."""
+    # These are sought as they are, since only so can a path with a space in it be found.
+    names = [each["name"] for each in getattr(result, "dictionaries", ())]
+    names.append(getattr(result, "model", ""))
+    known = sorted(filter(os.path.isabs, names), key=len, reverse=True)
+    return re.sub(
+        "|".join([_QUOTED, *map(re.escape, known), _ABSOLUTE]),
+        lambda found: found[0] if found[0].startswith('"') else Path(found[0]).name,
+        text,
+    )
 
 
 def _method(result: Result) -> str:

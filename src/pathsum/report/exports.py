@@ -4,12 +4,15 @@ import json
 import os
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from html import escape
 from typing import Any
 
 from pathsum.answers.result import Result
 from pathsum.errors import PathsumError, need_extra
 from pathsum.files import FIGURES, check_output, replacing
+from pathsum.report.blocks import reworded
+from pathsum.report.captions import without_folders
 from pathsum.report.figures import draw
 from pathsum.report.html import as_html
 from pathsum.report.lines import blocks_of
@@ -22,12 +25,16 @@ def text(result: Result) -> str:
 
 def notebook_html(result: Result) -> str:
     if result._page is None:
-        return as_html(blocks_of(result))
+        return _tables(result)
     # In a frame of its own, so that several pages can share a notebook.
     return (
         '<iframe title="pathsum" style="width:100%;height:720px;border:0" allow="clipboard-write" '
         f'sandbox="allow-scripts allow-downloads" srcdoc="{escape(result._page)}"></iframe>'
     )
+
+
+def _tables(result: Result) -> str:
+    return as_html(reworded(blocks_of(result), partial(without_folders, result)))
 
 
 def data_frame(result: Result) -> Any:
@@ -49,7 +56,7 @@ def save(
         if suffix == ".json":
             temporary.write_text(json.dumps(result.to_dict()), "utf-8")
         elif suffix == ".html":
-            tables = f'<!doctype html><meta charset="utf-8">{as_html(blocks_of(result))}'
+            tables = f'<!doctype html><meta charset="utf-8">{_tables(result)}'
             temporary.write_text(result._page or tables, "utf-8")
         else:
             with warnings.catch_warnings():

@@ -7,7 +7,7 @@ from typing import Any
 
 from pathsum.answers.graph import Graph
 from pathsum.files import check_output, replacing
-from pathsum.report.captions import caption_of
+from pathsum.report.captions import caption_of, without_folders
 from pathsum.report.diagram import diagram_of
 from pathsum.report.graph import node_sentence
 from pathsum.report.graph_figure import DOWN, QUIET, UP
@@ -38,6 +38,10 @@ def _node_link(result: Graph) -> dict[str, Any]:
         | {key: edge[key] for key in ("port", "value", "interval")}
         for edge in facts.pop("edges")
     ]
+    facts["model"] = without_folders(result, facts["model"])
+    facts["notes"] = [without_folders(result, note) for note in facts["notes"]]
+    for each in facts.get("dictionaries", ()):
+        each["name"] = without_folders(result, each["name"])
     about = {"format": FORMAT, "version": VERSION, **facts}
     return {"directed": True, "multigraph": True, "graph": about, "nodes": nodes, "edges": edges}
 

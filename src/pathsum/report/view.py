@@ -2,7 +2,6 @@
 
 import base64
 import json
-from functools import partial
 from importlib import resources
 from typing import Any
 
@@ -11,6 +10,7 @@ from pathsum.answers.largest import PathRow, Top
 from pathsum.answers.result import Result, Row, plain
 from pathsum.answers.view import HeadView, Ribbon, Ribbons, View
 from pathsum.report.blocks import Line, reworded
+from pathsum.report.captions import without_folders
 from pathsum.report.graph_layout import graph_layout
 from pathsum.report.html import as_html
 from pathsum.report.lines import blocks_of, tokens_of
@@ -34,7 +34,6 @@ _SCRIPTS = (
 )
 _FACTS = (
     "schema",
-    "model",
     "mlp",
     "target",
     "metric",
@@ -53,6 +52,7 @@ def page_data(view: View, *, live: bool = False) -> dict[str, Any]:
         {key: getattr(explained, key) for key in _FACTS}
         | ribbon_data(view.ribbons(), live=live)
         | {
+            "model": without_folders(explained, explained.model),
             "capped": getattr(explained, "capped", None),
             "words": explained._words,
             "texts": list(map(visible, view.texts)),
@@ -84,7 +84,7 @@ def ribbon_data(ribbons: Ribbons, *, live: bool) -> dict[str, Any]:
         "matching": top.matching,
         "proven": top.proven,
         "matched": top.matched,
-        "notes": [for_page(note, live=live) for note in top.notes],
+        "notes": [for_page(without_folders(top, note), live=live) for note in top.notes],
     }
 
 
@@ -123,7 +123,9 @@ def _head_data(head: HeadView) -> dict[str, Any]:
 
 def table_html(result: Result, *, live: bool) -> str:
     """A result without its line of tokens, which the page has already."""
-    blocks = reworded(blocks_of(result), partial(for_page, live=live))
+    blocks = reworded(
+        blocks_of(result), lambda text: for_page(without_folders(result, text), live=live)
+    )
     return as_html([b for b in blocks if not isinstance(b, Line) or isinstance(b.text, str)])
 
 
