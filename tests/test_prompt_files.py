@@ -20,7 +20,8 @@ VARIANTS = {
     "mark.csv": CLEAN.encode("utf-8-sig"),
     "utf16.csv": CLEAN.encode("utf-16"),
     "utf16be.csv": CLEAN.encode("utf-16-be"),
-    "windows.CSV": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "utf32.csv": CLEAN.encode("utf-32"),
+    "windows.CSV": CLEAN.replace("\n", "\r\n").encode(),
     "semicolons.csv": (
         "sep=;\n" + CLEAN.replace(",", ";").replace("Mary; and", "Mary, and")
     ).encode(),

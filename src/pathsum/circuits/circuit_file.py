@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pathsum.circuits.graph import Graph
 from pathsum.errors import PathsumError
-from pathsum.files import replacing
+from pathsum.files import protect, replacing
 from pathsum.linearised.units import Unit
 from pathsum.model.config import read_json
 from pathsum.model.transformer import Transformer
@@ -62,6 +62,8 @@ def read_circuit(
         if name not in names:
             raise PathsumError(f"{path} has the edge {name[:80]}, which this model does not have.")
     ours = "pathsum_format" in circuit
+    if not ours:  # A notebook may well write its own circuit, measure it, and write it again.
+        protect(path)
     if size is None:
         kept = _marked_edges(path, nodes, edges, notes, ours=ours)
     else:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter, Token, convert
 
 from pathsum.errors import PathsumError
+from pathsum.files import decoded
 
 _MOST_INPUT_BYTES = 1 << 24
 
@@ -66,9 +67,5 @@ def standard_input() -> str:
         )
     if len(data) > _MOST_INPUT_BYTES:
         raise PathsumError("Standard input holds over 16 MB, far more than any prompt. Shorten it.")
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise PathsumError("Standard input is not UTF-8 or UTF-16 text. Convert it.") from None
     # The last line break belongs to the file, not to the prompt.
-    return text.replace("\r\n", "\n").removesuffix("\n")
+    return decoded(data, "Standard input").removesuffix("\n")

@@ -1,5 +1,6 @@
 """The interactive page, as a file or live."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from pathsum.cli.arguments import (
 from pathsum.cli.common import COMMON, Common
 from pathsum.cli.options import CONTRAST_FLAGS, ContrastFlags
 from pathsum.errors import PathsumError, check_count, need_extra
-from pathsum.files import check_output
+from pathsum.files import check_output, start_of
 
 _FIRST_PROMPT = "When Mary and John went to the store, John gave a drink to"
 
@@ -35,7 +36,7 @@ def view(
     Parameters
     ----------
     output
-        The .html file to write. The default is paths.html.
+        The .html file to write. The default is paths.html, unless another file has that name.
     serve
         Serve the page on this machine, so that it can ask new questions.
     port
@@ -44,7 +45,7 @@ def view(
         How many paths to draw.
     """
     if not serve:
-        file = check_output(output or Path("paths.html"), ".html")
+        file = check_output(output or _default_output(), ".html")
         result = flags.expand(common.load(model), prompt).view(top)
         result.save(file)
         print(f"Wrote {file}. Open it in a browser.", file=sys.stderr)
@@ -75,6 +76,16 @@ def view(
     )
     fixed = {key: value for key, value in options.items() if key not in Question._fields}
     server.serve(lambda: Session(loaded, first, top, fixed), port)
+
+
+def _default_output() -> Path:
+    file = Path("paths.html")
+    is_a_page = file.is_file() and b"<title>pathsum</title>" in start_of(file)
+    if os.path.lexists(file) and not is_a_page:
+        raise PathsumError(
+            f"{file} is there already, and is not a page of pathsum's. Give --output a name."
+        )
+    return file
 
 
 COMMANDS = (view,)

@@ -12,9 +12,10 @@ from pathsum.datasets import doubts, layouts
 from pathsum.datasets.columns import keyed
 from pathsum.datasets.layouts import Layout, Table
 from pathsum.datasets.questions import Question
-from pathsum.datasets.records import Record, read_text, records
+from pathsum.datasets.records import Record, records
 from pathsum.datasets.rows import Reading, RowReader, Unusable
 from pathsum.errors import PathsumError
+from pathsum.files import read_text
 from pathsum.progress import track
 
 
@@ -40,13 +41,13 @@ class Prompts:
 
 
 def read_prompts(path: Path, reading: Reading) -> Prompts:
-    text, notes = read_text(path)
+    text = read_text(path)
     try:
         found = records(text, path.suffix.lower(), layouts.header_names(reading.columns))
         prompts = _prompts(track(found, "Reading rows"), reading, origin="file")
     except PathsumError as error:
         raise PathsumError(f"{path}: {error}") from None
-    prompts.notes += [*notes, *_hard_to_see(prompts.questions)]
+    prompts.notes += _hard_to_see(prompts.questions)
     return prompts
 
 

@@ -1,12 +1,10 @@
 """Records from a file, however it was saved: CSV, TSV, JSON, JSON Lines or plain text."""
 
-import codecs
 import csv
 import io
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from pathsum.datasets.columns import key, keyed
@@ -14,7 +12,6 @@ from pathsum.datasets.layouts import TARGETS, VERSUS
 from pathsum.errors import PathsumError
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
-MOST_BYTES = 1 << 28
 
 # A line number, and a record or the reason that there is none.
 Record = tuple[int, dict[str, Any] | str]
@@ -23,35 +20,13 @@ _LINES_ABOVE_A_HEADER = 50
 # What R and NumPy write in an empty cell.
 _MISSING = ("", "NA", "NaN", "nan")
 _LISTS_OF_ROWS = ("prompts", "samples", "examples", "data", "rows", "records", "items")
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-
-
-def read_text(path: Path) -> tuple[str, list[str]]:
-    """The file's text, with plain line ends, and any note on how it was decoded."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1) if path.stat().st_size <= MOST_BYTES else None
-    except OSError as error:
-        raise PathsumError(f"{path} cannot be read: {error.strerror}. Check the name.") from None
-    if data is None or len(data) > MOST_BYTES:
-        raise PathsumError(f"{path} is over 256 MB. Split it into several files.")
-    notes = []
-    try:
-        # JSON's rule for telling UTF-8, 16 and 32 apart serves any text that starts in ASCII.
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", "replace")
-        notes.append(f"{path.name} is not UTF-8, so it was read as Windows-1252.")
-    if data.startswith(_WORKBOOKS) or "\0" in text:
-        raise PathsumError(f"{path} is not a text file. If it is a workbook, save it as CSV.")
-    text = re.sub("\r+\n|\r", "\n", text).lstrip("\ufeff").removesuffix("\x1a")
-    # What was copied from a chat or a README may still be in its code fence.
-    fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)
-    return fenced[1] if fenced else text, notes
 
 
 def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[Record]:
     """`prompt_keys` are the names that a table's header is known by."""
+    # What was copied from a chat or a README may still be in its code fence.
+    if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL):
+        text = fenced[1]
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _json(text, prompt_keys, one_a_line=suffix != ".json")
     lines = text.split("\n")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from pathsum.datasets.run_format import damaged, not_a_run
 from pathsum.errors import need_extra
+from pathsum.files import decoding
 
 SUFFIXES = (".parquet", ".csv")
 
@@ -64,10 +65,6 @@ def read_table(path: Path) -> Generator[Record, None, None]:
     """The rows in the order of the file. Columns may have been moved, and others added."""
     try:
         yield from _read_parquet(path) if is_parquet(path) else _read_csv(path)
-    except UnicodeDecodeError:
-        raise not_a_run(
-            path, 'its text is not UTF-8, which spreadsheets call "CSV UTF-8"'
-        ) from None
     except (ValueError, OSError, NotImplementedError, csv.Error) as error:
         cause = getattr(error, "strerror", None) or str(error).partition("\n")[0][:120]
         raise not_a_run(path, f"it cannot be read ({cause.rstrip('.')})") from None
@@ -96,7 +93,7 @@ def _write_csv(path: Path, pieces: Iterable[list[Record]]) -> None:
 
 def _read_csv(path: Path) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))
-    with path.open(encoding="utf-8-sig", newline="") as file:
+    with path.open("rb") as raw, decoding(raw, path) as file:
         header = file.readline(1 << 16)
         # Where a comma marks decimals, a spreadsheet saves with semicolons.
         delimiter = max(",;\t", key=header.count)
@@ -116,7 +113,8 @@ def _write_parquet(path: Path, pieces: Iterable[list[Record]]) -> None:
     arrow, parquet = import_module("pyarrow"), import_module("pyarrow.parquet")
     types = {int: arrow.int64(), float: arrow.float64(), str: arrow.string()}
     schema = arrow.schema([(column, types[kind]) for column, kind in _KINDS.items()])
-    with parquet.ParquetWriter(path, schema) as writer:
+    # Given a name, pyarrow would take one with a colon for an address.
+    with path.open("wb") as file, parquet.ParquetWriter(file, schema) as writer:
         for records in pieces:
             columns = [list(column) for column in zip(*records, strict=True)]
             writer.write_table(arrow.table(columns, schema=schema))
@@ -124,7 +122,7 @@ def _write_parquet(path: Path, pieces: Iterable[list[Record]]) -> None:
 
 def _read_parquet(path: Path) -> Iterator[Record]:
     need_extra("pyarrow", "parquet", "Reading Parquet")
-    with import_module("pyarrow.parquet").ParquetFile(path) as file:
+    with path.open("rb") as raw, import_module("pyarrow.parquet").ParquetFile(raw) as file:
         places = _places(path, file.schema_arrow.names)
         for batch in file.iter_batches(_ROWS_AT_ONCE):
             blank = [None] * len(batch)

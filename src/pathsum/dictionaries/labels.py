@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from pathsum.errors import PathsumError
+from pathsum.files import read_text
 
 Labels = Mapping[int, str] | Mapping[str, str] | Sequence[str] | str | os.PathLike[str]
 
-_LARGEST_FILE = 1 << 28
 _NUMBER_KEYS = ("feature", "index")
 _LABEL_KEYS = ("label", "description")
 _FORMS = (
@@ -59,20 +59,16 @@ def _field(row: object, names: Sequence[str], where: str) -> object:
 
 
 def _read(file: Path) -> Any:
+    text = read_text(file)
     try:
-        if file.stat().st_size > _LARGEST_FILE:
-            raise ValueError("it is over 256 MB")
-        data = file.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         if file.suffix.lower() == ".json":
             return json.loads(text)
         if file.suffix.lower() == ".jsonl":
             return [json.loads(line) for line in text.split("\n") if line.strip()]
         return _table(text)
-    except (OSError, ValueError, RecursionError, csv.Error) as error:
-        cause = getattr(error, "strerror", None) or error
+    except (ValueError, RecursionError, csv.Error) as error:
         raise PathsumError(
-            f"{file} cannot be read: {cause}. Give labels as JSON, JSON Lines or CSV, in UTF-8."
+            f"{file} cannot be read: {error}. Give labels as JSON, JSON Lines or CSV."
         ) from None
 
 

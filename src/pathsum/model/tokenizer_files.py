@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from pathsum.errors import PathsumError
+from pathsum.files import read_text
 from pathsum.model.byte_pairs import KINDS, add_tokens, class_of, read_byte_pairs
 from pathsum.model.chat import ChatTemplate
 from pathsum.model.config import read_json
@@ -145,7 +146,7 @@ def _settings(files: Mapping[str, Path]) -> dict[str, Any]:
     # As in transformers, the map has the last word in the files from before added_tokens_decoder.
     settings = special | settings if "added_tokens_decoder" in settings else settings | special
     if "chat_template.jinja" in files:
-        settings["chat_template"] = files["chat_template.jinja"].read_text("utf-8-sig", "replace")
+        settings["chat_template"] = read_text(files["chat_template.jinja"])
     return settings
 
 
