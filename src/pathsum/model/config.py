@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pathsum.errors import PathsumError
+from pathsum.files import decoded
 from pathsum.text import some_of
 
 # Bookkeeping, and settings for training or generation. None changes a forward pass.
@@ -54,7 +55,7 @@ def read_json(path: Path, advice: str = "Restore it from the model's source.") -
     try:
         if path.stat().st_size > _LARGEST_JSON:
             raise ValueError("it is over 64 MB")
-        values = json.loads(path.read_bytes())
+        values = json.loads(decoded(path.read_bytes(), path))
         if not isinstance(values, dict):
             raise ValueError("it does not hold a JSON object")
     except (OSError, ValueError, RecursionError) as error:
