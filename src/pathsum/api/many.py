@@ -195,9 +195,10 @@ class ManyPrompts:
         ablation = "contrast" if ablation is None else ablation
         check_choice("ablation for a circuit", ablation, ABLATIONS)
         file = None if output is None else check_output(output, ".json")
-        if file and isinstance(prompts, os.PathLike) and _same_file(file, prompts):
+        given_files = [one for one in (prompts, keep) if isinstance(one, str | os.PathLike)]
+        if file and any(_same_file(file, one) for one in given_files):
             raise PathsumError(
-                f"{file} holds the prompts, which would be lost. Give another output."
+                f"{file} holds the prompts or the circuit, which would be lost. Give another output."
             )
         question = Question(
             None, target, versus, contrast, at=at, raw=raw, bos=bos, chat=chat, metric=metric
