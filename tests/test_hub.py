@@ -3,13 +3,16 @@
 import hashlib
 import json
 import shutil
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
 from huggingface_hub.utils import _http
 from tokenizers import Tokenizer, decoders, models
 
@@ -67,7 +70,7 @@ class Handler(BaseHTTPRequestHandler):
         ]
         if self.path.endswith("?page=2"):
             return self.answer(200, json.dumps(files[2:]).encode(), {})
-        more = f'<{constants.ENDPOINT}{self.path}?page=2>; rel="next"'
+        more = f'<{constants.ENDPOINT}{self.path.partition("?")[0]}?page=2>; rel="next"'
         return self.answer(200, json.dumps(files[:2]).encode(), {"Link": more})
 
     def answer(self, status, body, headers):
@@ -227,19 +230,110 @@ def test_files_from_two_commits_are_never_mixed(hub, chatty, tmp_path, squashed)
     )
 
 
-@pytest.mark.parametrize("away", ["offline", "closed", "503"])
-def test_a_partly_filled_cache_says_so_if_the_hub_cannot_be_asked(hub, chatty, monkeypatch, away):
-    cache()
+def lose(hub, monkeypatch, away):
     if away == "offline":
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     elif away == "closed":
-        monkeypatch.setattr(_http, "time", None)  # Any wait for a retry would fail.
         hub.shutdown()
-        hub.server_close()
+        hub.socket.shutdown(socket.SHUT_RDWR)  # The port is still ours, and refuses connections.
     else:
         hub.failures[""] = [503] * ALWAYS
+
+
+@pytest.mark.parametrize("away", ["offline", "closed", "503"])
+def test_a_cache_that_was_never_listed_says_so_if_the_hub_is_away(hub, chatty, monkeypatch, away):
+    cache()
+    lose(hub, monkeypatch, away)
+    if away == "closed":
+        monkeypatch.setattr(_http, "time", None)  # Any wait for a retry would fail.
     (note,) = pathsum.load("me/tiny").info().notes
     assert "cache has no tokenizer_config.json for me/tiny" in note
+
+
+@pytest.fixture
+def with_adapter(chatty):
+    adapted("gpt2").save_pretrained(chatty)
+    (chatty / "special_tokens_map.json").write_text('{"eos_token": "&"}')
+    return chatty
+
+
+def cached(name):
+    return Path(hf_hub_download("me/tiny", name, local_files_only=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "away"),
+    [
+        *(("adapter_config.json", away) for away in ("offline", "closed", "503")),
+        ("adapter_model.safetensors", "offline"),
+        ("model.safetensors", "offline"),
+        ("chat_template.jinja", "offline"),
+        ("tokenizer.json", "offline"),
+        ("tokenizer_config.json", "offline"),
+        ("special_tokens_map.json", "offline"),
+    ],
+)
+def test_a_listed_file_that_the_cache_lacks_is_an_error(hub, with_adapter, monkeypatch, name, away):
+    pathsum.load("me/tiny")
+    cached(name).unlink()
+    lose(hub, monkeypatch, away)
+    with pytest.raises(PathsumError, match=rf"me/tiny \({name}\) could not be fetched"):
+        pathsum.load("me/tiny")
+
+
+@pytest.mark.parametrize("cached_first", [False, True])
+def test_a_listing_counts_though_no_download_followed(hub, with_adapter, monkeypatch, cached_first):
+    if cached_first:
+        cache()
+    hub.failures["adapter_config.json"] = [503] * ALWAYS
+    with pytest.raises(PathsumError, match="answered 503"):
+        pathsum.load("me/tiny")
+    assert scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
+    cache()
+    lose(hub, monkeypatch, "offline")
+    with pytest.raises(PathsumError, match=r"adapter_config.json.*HF_HUB_OFFLINE is set"):
+        pathsum.load("me/tiny")
+
+
+@pytest.mark.skipif(
+    not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="This release keeps no listings."
+)
+def test_a_listing_that_huggingface_hub_kept_counts(hub, with_adapter, monkeypatch):
+    commit = commit_of(with_adapter)
+    snapshot_download("me/tiny", revision=commit, ignore_patterns="adapter*")
+    lose(hub, monkeypatch, "offline")
+    with pytest.raises(PathsumError, match=r"adapter_config.json.*HF_HUB_OFFLINE is set"):
+        pathsum.load("me/tiny", revision=commit)
+
+
+def test_a_link_whose_file_is_gone_is_an_error(hub, with_adapter, monkeypatch):
+    cache(*(file.name for file in with_adapter.iterdir()))
+    link = cached("adapter_config.json")
+    link.resolve().unlink()
+    lose(hub, monkeypatch, "offline")
+    for name in ("me/tiny", link.parent):
+        with pytest.raises(PathsumError, match=r"adapter_config\.json"):
+            pathsum.load(name)
+
+
+def test_a_commit_that_is_listed_with_no_adapter_needs_none(
+    hub, with_adapter, tmp_path, monkeypatch
+):
+    pathsum.load("me/tiny")
+    skip = shutil.ignore_patterns("adapter*")
+    hub.repos["tiny", "main"] = shutil.copytree(with_adapter, tmp_path / "newer", ignore=skip)
+    cache()
+    pathsum.load("me/tiny")
+    lose(hub, monkeypatch, "offline")
+    assert_whole(pathsum.load("me/tiny"))
+
+
+def test_a_damaged_listing_is_asked_for_again(hub, chatty):
+    pathsum.load("me/tiny")
+    cached("chat_template.jinja").unlink()
+    (listing,) = Path(constants.HF_HUB_CACHE).glob(f"*/*/{commit_of(chatty)}.json")
+    listing.write_text('{"files": [')
+    assert_whole(pathsum.load("me/tiny"))
 
 
 def test_a_whole_cache_needs_no_hub_and_gets_no_note(hub, chatty, monkeypatch):

@@ -1,10 +1,12 @@
 """A repository on the Hugging Face hub, and its cache.
 
-The cache knows three things of a file: it holds it, it has marked it as absent, or it has never
-asked. Only the last needs the network. Files that are lacking are fetched at the commit that is
-cached, so that a model is never a mixture of two.
+Files that are lacking are fetched at the commit that is cached, so that a model is never a mixture
+of two. Each listing is kept in the cache. So a model that is whole loads with no network, and one
+that lacks a file, such as its adapter, is never taken for a model that has none.
 """
 
+import json
+import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
@@ -13,6 +15,7 @@ from typing import TypeVar
 from urllib.parse import quote
 
 from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     GatedRepoError,
     HFValidationError,
@@ -32,6 +35,9 @@ Answer = TypeVar("Answer")
 # Whatever a repository was fetched for, one of these came with it.
 _FIRST_FILES = ("config.json", "adapter_config.json", "tokenizer.json", "vocab.json")
 _LISTING_SECONDS = 3
+# Folders of a repository's cache. Recent releases of huggingface_hub keep listings in the second.
+# Those reach into every subfolder, which ours do not, so we only read there.
+_OUR_LISTINGS, _THEIR_LISTINGS = "pathsum-listings", "trees"
 
 
 class Hub:
@@ -44,7 +50,10 @@ class Hub:
         self._snapshot = self._cached_snapshot()
         self._was_cached = self._snapshot is not None
         self._pinned = self._was_cached  # whether the hub is asked for the snapshot's own commit
-        self._unlisted: list[str] = []
+        self._cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(
+            repo_id=repo, repo_type="model"
+        )
+        self._listed: list[str] | None = None  # what the hub has just listed
 
     @property
     def commit(self) -> str | None:
@@ -67,15 +76,12 @@ class Hub:
         return self.at_hand
 
     def has(self, name: str, *, optional: bool = False) -> bool:
-        """A cached model does without an `optional` file if the hub cannot be asked about it."""
+        """A cached model does without an `optional` file if nothing says that there is one."""
         if self._snapshot:
             known = try_to_load_from_cache(self.repo, name, revision=self.commit)
             if known is not None:
                 return isinstance(known, str)
         if not isinstance(self._listing, Exception):
-            if name not in self._listing:
-                self._unlisted.append(name)
-                self._mark_absent()
             return name in self._listing
         if self._failure is None:
             try:
@@ -89,6 +95,8 @@ class Hub:
                 self._failure = error
         if not (optional and self._was_cached):
             raise self.explain(self._failure)
+        if self._ever_had(name):
+            raise self.explain(self._failure, name)
         self.unknown.append(name)
         return False
 
@@ -107,13 +115,17 @@ class Hub:
     @cached_property
     def _listing(self) -> Collection[str] | Exception:
         """The files, or why they were not listed. Each can still be asked for by name."""
+        if self.commit in self._kept_listings:
+            return self._kept_listings[self.commit]
         try:
-            return self._ask(self._list)
+            self._listed = self._ask(self._list)
         except Exception as error:
             silent = _status(error) is None
             if _is_refusal(error) or (silent and self._was_cached):
                 self._failure = error
             return error
+        self._keep_listing()
+        return self._listed
 
     def _list(self, revision: str) -> list[str]:
         # HfApi's own listing has no time limit, and retries for 23 s where there is no network.
@@ -137,7 +149,7 @@ class Hub:
             )
         if self._snapshot is None:
             self._snapshot = file.parent
-            self._mark_absent()
+            self._keep_listing()
         return file
 
     def _ask(self, request: Callable[[str], Answer]) -> Answer:
@@ -148,15 +160,35 @@ class Hub:
                 self._pinned = False  # Its history was squashed, or a mirror knows only branches.
         return request(self.revision or "main")
 
-    def _mark_absent(self) -> None:
-        """Leave the marks that huggingface_hub leaves after a 404, so that none is asked for again."""
-        if self._snapshot is None or (self._was_cached and not self._pinned):
-            return  # The list may be another commit's.
-        marks = self._snapshot.parents[1] / ".no_exist" / self._snapshot.name
+    def _keep_listing(self) -> None:
+        """Under its commit, or under its branch for as long as the commit is not certain."""
+        if self._listed is None:
+            return
+        commit = self.commit if self._pinned or not self._was_cached else None
+        name = quote(commit or self.revision or "main", safe="")
         with suppress(OSError):  # A cache that is shared may be read-only.
-            marks.mkdir(parents=True, exist_ok=True)
-            while self._unlisted:
-                (marks / self._unlisted.pop()).touch()
+            # huggingface_hub takes a repository with no folder of snapshots for a damaged one.
+            for folder in ("snapshots", _OUR_LISTINGS):
+                (self._cache / folder).mkdir(parents=True, exist_ok=True)
+            file = self._cache / _OUR_LISTINGS / f"{name}.json"
+            file.write_text(json.dumps({"files": self._listed}))
+
+    @cached_property
+    def _kept_listings(self) -> dict[str, list[str]]:
+        """By commit or branch. A damaged one is passed over, so the hub is asked again."""
+        listings = {}
+        for folder in (_THEIR_LISTINGS, _OUR_LISTINGS):
+            for file in (self._cache / folder).glob("*.json"):
+                with suppress(OSError, ValueError, LookupError, TypeError):
+                    names = json.loads(file.read_bytes())["files"]
+                    listings[file.stem] = [name for name in names if "/" not in name]
+        return listings
+
+    def _ever_had(self, name: str) -> bool:
+        """At any commit. A link counts even if the file that it led to has been deleted."""
+        listed = any(name in names for names in self._kept_listings.values())
+        snapshots = (self._cache / "snapshots").iterdir()
+        return listed or any(os.path.lexists(snapshot / name) for snapshot in snapshots)
 
     def _cached_snapshot(self) -> Path | None:
         try:

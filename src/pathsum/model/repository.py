@@ -32,8 +32,10 @@ class Folder:
 
     @cached_property
     def names(self) -> Collection[str]:
+        """With any broken links, as the model without their files may be another model."""
         try:
-            return [file.name for file in self.path.iterdir() if file.is_file()]
+            entries = self.path.iterdir()
+            return [file.name for file in entries if file.is_file() or not file.exists()]
         except OSError as error:
             raise PathsumError(f"{self.path} cannot be read: {error.strerror}.") from None
 
@@ -45,7 +47,12 @@ class Folder:
         return name in self.names
 
     def file(self, name: str) -> Path:
-        return self.path / name
+        file = self.path / name
+        if file.is_symlink() and not file.exists():
+            raise PathsumError(
+                f"{file} is a link to a file that is not there. Restore that file, or remove the link."
+            )
+        return file
 
     def __str__(self) -> str:
         return str(self.path)
