@@ -8,11 +8,12 @@ import torch
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.model import watching
+from pathsum.model.checksums import checksums
 
 import tiny
 from adapters import adapted
 from enumeration import assert_same, values_of
+from simulated_gpu import simulated_gpu
 
 AGAIN = "The model in memory has changed since it was loaded, so it was read again."
 
@@ -79,17 +80,88 @@ def test_a_model_that_is_only_run_is_not_read_again():
     assert model.info().notes == []
 
 
-def test_a_write_to_any_row_or_column_of_a_large_matrix_is_noticed(monkeypatch):
-    monkeypatch.setattr(watching, "_READ_WHOLE", 0)
-    live = tiny.reference_model("gpt_neox")
-    watch, matrix = pathsum.load(live)._loaded.watch, first_matrix(live).data
-    for line in (*matrix, *matrix.T):
-        line.neg_()
-        assert watch.changed()
-        line.neg_()
+@pytest.mark.parametrize(
+    "name", ["gpt_neox", "bloom", "gpt2", "granite", "gemma2", "gpt_oss", "lora"]
+)
+def test_the_least_write_to_one_entry_of_any_tensor_is_noticed(name):
+    live = (
+        adapted("qwen2_moe", target_modules=["q_proj"], use_dora=True) if name == "lora" else None
+    )
+    live = live or tiny.reference_model(name)
+    watch = pathsum.load(live)._loaded.watch
+    for key, tensor in [*live.named_parameters(), *live.named_buffers()]:
+        entry = tensor.data.view(-1)[tensor.numel() // 3 :][:1]
+        old = entry.clone()
+        entry.copy_(old.nextafter(old + 1))
+        assert watch.changed(), key
+        entry.copy_(old)
     assert not watch.changed()
-    first_matrix(live)[0, 5] += 1
-    assert watch.changed()
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "bloom", "gpt2"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_few_entries_of_a_large_fused_matrix_reach_the_next_answer(name, dtype):
+    live = tiny.reference_model(name, hidden_size=192)
+    model = pathsum.load(live, dtype=dtype)
+    before = model.expand(tiny.IDS, 7).total
+    fused = [tensor for tensor in live.parameters() if sorted(tensor.shape) == [192, 576]][-1]
+    (fused if name != "gpt2" else fused.T).data[-12:, 20:40] += 3
+    after = model.expand(tiny.IDS, 7)
+    assert abs(after.total - before) > 0.01
+    assert after.total == pytest.approx(total(live), abs=2e-3)
+    assert abs(after.error) < 2e-3
+
+
+def test_an_expansion_refuses_a_write_to_one_entry_of_a_large_matrix():
+    live = tiny.reference_model("llama", intermediate_size=6000)
+    paths = pathsum.load(live).expand(tiny.IDS, 7)
+    live.model.layers[0].mlp.up_proj.weight.data[100, 7] += 1
+    for use in (paths.top, lambda: copy.deepcopy(paths)):
+        with pytest.raises(PathsumError, match="changed since this expansion was made"):
+            use()
+
+
+def test_checksums_see_entries_that_only_change_signs_or_places():
+    matrix = torch.tensor([[1.0, -2, 3, 4], [-5, 6, 7, 8]])
+    signs = torch.tensor([1, -1, 1, -1])
+    variants = [matrix, -matrix, matrix * signs, matrix * -signs, matrix.flip(0), matrix.flip(1)]
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        assert len(set(checksums([one.to(dtype) for one in variants]))) == len(variants)
+        with simulated_gpu():
+            sums = checksums([one.to("cuda", dtype) for one in (*variants, matrix)])
+        assert (len(set(sums)), sums[-1]) == (len(variants), sums[0])
+
+
+def test_a_square_matrix_that_is_turned_over_is_noticed():
+    live = tiny.reference_model("gpt2")
+    model, weight = pathsum.load(live), live.transformer.h[1].attn.c_proj.weight
+    before = model.expand(tiny.IDS, 7).total
+    weight.data = weight.data.T
+    assert before != model.expand(tiny.IDS, 7).total == pytest.approx(total(live), abs=1e-4)
+
+
+def test_watching_leaves_the_models_memory_resizable():
+    live = tiny.reference_model("gpt2")
+    pathsum.load(live).info()
+    assert all(tensor.untyped_storage().resizable() for tensor in live.parameters())
+
+
+def test_a_write_during_a_question_is_an_error():
+    live = tiny.reference_model("gpt2")
+
+    def rows():
+        live.transformer.h[0].ln_1.bias.add_(1)
+        yield tiny.IDS
+
+    with pytest.raises(PathsumError, match="changed while this question was being answered"):
+        pathsum.load(live).patch(rows(), "L0H0", target=7)
+
+
+def test_a_copy_that_is_made_after_a_change_has_all_of_it():
+    live = tiny.reference_model("gpt_neox")
+    model = pathsum.load(live)
+    train(live)
+    assert copy.deepcopy(model).expand(tiny.IDS, 7).total == pytest.approx(total(live), abs=1e-4)
 
 
 def test_a_model_made_in_inference_mode_is_watched_too():
@@ -172,6 +244,7 @@ def test_results_outlive_training_and_expansions_refuse_it():
     made, side = results(paths), paths.key("L1H0")
     train(live)
     assert [one.to_dict() for one in made] == [one.to_dict() for one in results(expected)]
+    assert list(map(repr, made)) == list(map(repr, results(expected)))
     assert (paths.total, repr(paths)) == (expected.total, repr(expected))
     for use in (paths.top, side.top, lambda: paths.error, lambda: paths.attention("L1H0")):
         with pytest.raises(PathsumError, match="changed since this expansion was made"):

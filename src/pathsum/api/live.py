@@ -1,8 +1,9 @@
-"""Questions about a model in memory, which may be trained further or hooked at any time.
+"""Questions about weights that can change: a model in memory, or one that is mapped from its files.
 
-A `Model` reads it again when it has changed. An `Expansion` cannot: it holds one run's activations
-and shares the weights, so once those are overwritten, its numbers would be those of no model. A
-result works out all its facts at once, and is then safe from any change.
+A `Model` reads a model in memory again when it has changed. An `Expansion` cannot: it holds one
+run's activations and shares the weights, so once those are overwritten, its numbers would be those
+of no model. A result works out all its facts at once, and is then safe from any change. A mapped
+file seldom changes, so there a result waits until a costly fact is read, and checks the file then.
 """
 
 import inspect
@@ -25,6 +26,7 @@ def follow_changes(model: type) -> None:
     for name, method in inspect.getmembers(model, inspect.isfunction):
         if not name.startswith("_"):
             setattr(model, name, _checking(method, lambda self: self._refresh()))
+    _check_copies(model, lambda self: self._refresh())
 
 
 def refuse_changes(expansion: Kind) -> Kind:
@@ -36,17 +38,30 @@ def refuse_changes(expansion: Kind) -> Kind:
             setattr(expansion, name, member.getter(_checking(member.fget, _intact)))
         elif inspect.isfunction(member):
             setattr(expansion, name, _checking(member, _intact))
+    _check_copies(expansion, _intact)
     return expansion
+
+
+def _check_copies(kind: Any, check: Callable[[Any], Loaded]) -> None:
+    """A copy or a pickle is no longer watched, so it must not start out as a mixture."""
+    kind.__getstate__ = _checking(lambda self: vars(self), check)
 
 
 def _checking(method: Callable[..., Any], check: Callable[[Any], Loaded]) -> Callable[..., Any]:
     @wraps(method)
     def call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        is_live = check(self).watch is not None
+        model = check(self)
         answer = method(self, *arguments, **keywords)
-        if is_live and isinstance(answer, Result):
+        if model.watch and isinstance(answer, Result):
             for fact in answer._keys():  # The costly ones are otherwise worked out when read.
                 getattr(answer, fact)
+        # Another thread or process may have written meanwhile, or a metric function.
+        model.check_files()
+        if model.watch and model.watch.counted_a_write():
+            raise PathsumError(
+                f"The weights of {model.name} changed while this question was being answered. Ask "
+                "it again, and leave them as they are until it returns."
+            )
         return answer
 
     return call
@@ -54,7 +69,8 @@ def _checking(method: Callable[..., Any], check: Callable[[Any], Loaded]) -> Cal
 
 def _intact(expansion: Any) -> Loaded:
     model: Loaded = expansion._run.model
-    if model.watch is not None and model.watch.overwritten():
+    model.check_files()
+    if model.watch and model.watch.overwritten():
         raise PathsumError(
             f"The weights of {model.name} have changed since this expansion was made. Expand the "
             "prompt again. To keep expansions from before a change, load a copy.deepcopy of the model."

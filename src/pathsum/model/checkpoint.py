@@ -20,12 +20,16 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def read_tensors(files: Iterable[Path], *, mapped: bool) -> dict[str, Tensor]:
-    """Every tensor in the files. Those that are not `mapped` can be let go of one by one."""
+    """Every tensor in the files. Those that are `mapped` change when their files do.
+
+    The others can be let go of one by one.
+    """
     load_safe = partial(load_file, backend="mmap" if mapped else "pread")
     tensors: dict[str, Tensor] = {}
     for file in files:
         try:
-            tensors |= load_safe(file) if file.suffix == ".safetensors" else _unpickle(file)
+            is_safe = file.suffix == ".safetensors"
+            tensors |= load_safe(file) if is_safe else _unpickle(file, mapped=mapped)
         except (SafetensorError, OSError, RuntimeError, EOFError, ValueError) as error:
             cause = str(error).partition("\n")[0][:120] or "it ends too soon"
             raise PathsumError(
@@ -35,14 +39,15 @@ def read_tensors(files: Iterable[Path], *, mapped: bool) -> dict[str, Tensor]:
     return tensors
 
 
-def _unpickle(file: Path) -> dict[str, Tensor]:
+def _unpickle(file: Path, *, mapped: bool) -> dict[str, Tensor]:
     refusal = PathsumError(
         f"{file} is not a pickle of named tensors alone. Anything more could run code, so it was "
         "not loaded. Save the model's state dict as safetensors."
     )
     try:
         with warnings.catch_warnings(action="ignore"):
-            held = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            mapped = mapped and zipfile.is_zipfile(file)
+            held = torch.load(file, "cpu", weights_only=True, mmap=mapped)
     except (pickle.UnpicklingError, LookupError):
         raise refusal from None
     if not isinstance(held, dict) or not all(
@@ -82,6 +87,10 @@ class Checkpoint:
     @property
     def names(self) -> list[str]:
         return list(self._unread or ())
+
+    @property
+    def taken(self) -> list[Tensor]:
+        return list(self._taken.values())
 
     @property
     def parameters(self) -> int:

@@ -4,29 +4,23 @@ They are taken from the normal form, so they cover a model in memory too, and a 
 that changes no number does not count. Stored runs hold them. A field that is at its default is left
 out, so the normal form can gain a trait without changing the hashes of the models that lack it.
 
-Weights are hashed where they lie. Each row's bits, as integers, are multiplied by fixed random
-numbers and added up modulo 2^64, and SHA-256 sees only those sums. Integer sums are exact in any
-order, so devices, threads and layouts all agree.
+Weights are hashed where they lie: SHA-256 sees only a sum for each row.
 """
 
 import hashlib
 import inspect
-import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Int
 from torch import Tensor
 
+from pathsum.model.checksums import row_sums
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Subwords, Vocabulary
-
-# A processor's tile stays in its cache. A GPU's is large, as each one costs a launch.
-_TILE_ON_CPU, _TILE_ELSEWHERE = 512, 4096
 
 
 class Fingerprint(NamedTuple):
@@ -40,7 +34,8 @@ def fingerprint(model: Loaded) -> Fingerprint:
     weights, config, tokenizer = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
     for place, leaf in _leaves(model.weights, ""):
         if isinstance(leaf, Tensor):
-            weights.update(_row_sums(leaf, model.weights.dtype).numpy().astype("<i8").tobytes())
+            sums = row_sums(leaf, model.weights.dtype).cpu()
+            weights.update(sums.numpy().astype("<i8").tobytes())
             leaf = list(leaf.shape)
         config.update(ascii((place, leaf)).encode())
     for place, leaf in _leaves(_how_text_is_read(model.vocabulary), ""):
@@ -53,7 +48,7 @@ def digest_of(value: object, dtype: torch.dtype) -> str:
     digest = hashlib.sha256()
     for place, leaf in _leaves(value, ""):
         if isinstance(leaf, Tensor):
-            leaf = list(leaf.shape), _row_sums(leaf, dtype).tolist()
+            leaf = list(leaf.shape), row_sums(leaf, dtype).tolist()
         digest.update(ascii((place, leaf)).encode())
     return digest.hexdigest()[:16]
 
@@ -112,30 +107,3 @@ def _parts(value: Any) -> Mapping[Any, Any]:
 def _is_default(value: object, default: object) -> bool:
     plain = isinstance(value, str | int | float)
     return value is default or (plain and value == default)
-
-
-def _row_sums(tensor: Tensor, dtype: torch.dtype) -> Int[Tensor, "row"]:
-    matrix = torch.atleast_2d(tensor).flatten(0, -2)
-    tile = _TILE_ON_CPU if matrix.is_cpu else _TILE_ELSEWHERE
-    multipliers = _multipliers(matrix.shape[1]).to(matrix.device).split(tile)
-    sums = torch.zeros(len(matrix), dtype=torch.int64, device=matrix.device)
-    for rows, their_sums in zip(matrix.split(tile), sums.split(tile), strict=True):
-        for piece, some in zip(rows.split(tile, 1), multipliers, strict=True):
-            # Whether narrow weights were widened at loading depends on the free memory.
-            their_sums += _bits(piece.to(dtype)).mul_(some).sum(1)
-    return sums.cpu()
-
-
-def _bits(x: Tensor) -> Int[Tensor, "*shape"]:
-    if x.dtype == torch.float32:
-        return x.view(torch.int32).long()
-    # A product carries bits only upwards, so two changes of sign would cancel in the top one.
-    bits = x.view(torch.int64)
-    return bits ^ ((bits >> 32) & 0xFFFFFFFF)
-
-
-@lru_cache(maxsize=8)
-def _multipliers(count: int) -> Int[Tensor, "count"]:
-    """Odd, so that no change to a single weight can leave its row's sum as it was."""
-    numbers = struct.unpack(f"<{count}q", hashlib.shake_128(b"pathsum").digest(8 * count))
-    return torch.tensor(numbers, dtype=torch.int64, device="cpu") | 1

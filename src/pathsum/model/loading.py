@@ -34,7 +34,7 @@ from pathsum.model.repository import (
 from pathsum.model.tokenizer_files import Tokens, live_tokens, read_tokens
 from pathsum.model.tokens import Vocabulary
 from pathsum.model.transformer import Transformer
-from pathsum.model.watching import Watch
+from pathsum.model.watching import FileWatch, Watch, memory_of, within
 
 # In a contrast, this stands in place of a token's id for the mean of all tokens.
 BLANK = -1
@@ -58,9 +58,15 @@ class Loaded:
     # For a model in memory: what notices a change to it, and the tokenizer that came with it.
     watch: Watch | None = None
     tokenizer: object = None
+    mapped_files: FileWatch | None = None  # if some weights are read from their files on each use
+
+    def check_files(self) -> None:
+        if self.mapped_files:
+            self.mapped_files.check()
 
     def current(self) -> "Loaded":
         """This, or else the model in memory as it is now, if it has changed."""
+        self.check_files()
         if self.watch is None or not self.watch.changed():
             return self
         try:
@@ -123,8 +129,11 @@ def load(
     if narrow and not widened:
         held = checkpoint.parameters * 2
     adapter_is_read = adapter is not None or saved is None
+    mapped_files = None
     if download_weights or (adapter_is_read and weights_at_hand(base)):
-        tensors = read_tensors(weights_files(base), mapped=not widened)
+        files = weights_files(base)
+        watch, tensors = FileWatch(files), read_tensors(files, mapped=not widened)
+        mapping = set() if widened else memory_of(tensors.values())
         if adapter:
             # A merged matrix is in the precision of the computation, whatever it was stored in.
             stored = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
@@ -132,6 +141,11 @@ def load(
         checkpoint = Checkpoint(tensors, precision, place)
         del tensors  # so that each is let go of as it is widened
         weights, held = assemble(Config(values), checkpoint), checkpoint.held_bytes
+        # Without `download_weights` the weights are only counted, and need not be read through.
+        if download_weights and (mapped := within(mapping, checkpoint.taken)):
+            watch.follow(mapped)
+            mapped_files = watch
+        watch.check_reading()
     if saved:
         onto = "the weights beside it" if base is source else base
         notes = (f"This is a LoRA adapter, merged into {onto}.", *notes)
@@ -147,6 +161,7 @@ def load(
         revision=source.commit,
         notes=(*config.notes, *notes),
         origin=None if tokenizer else (place_name, revision, str(device), str(precision)),
+        mapped_files=mapped_files,
     )
 
 
@@ -184,7 +199,7 @@ def _adopt(
         weights_bytes=checkpoint.held_bytes,
         stored=tuple(sorted(checkpoint.stored, key=str)),
         notes=(*config.notes, *state.notes, *copying, *notes),
-        watch=Watch(model, weights),
+        watch=Watch(model, checkpoint.taken),
         tokenizer=tokenizer,
     )
 

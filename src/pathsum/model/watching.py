@@ -1,50 +1,154 @@
-"""Noticing, at each use, that a model in memory has changed since it was read.
+"""Noticing, at each use, that weights have changed: in a model in memory, or in a mapped file.
 
-torch counts the writes to a tensor, but not those made through `.data` or by a fused optimiser. So
-some values are compared too: all of a small tensor, and one from every row and every column of a
-large one. Reading them all would cost as much as a forward pass.
+torch counts the writes to a tensor, but not those made through `.data` or NumPy, or by a fused
+optimiser. So every value of a model in memory is read too. Sharing all of its memory would not
+spare that: much is worked out from the weights and kept, such as an expansion's activations.
+
+The system does note the writes to a file, so its values are read only after one.
 """
 
-import zlib
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import fields, is_dataclass
-from functools import lru_cache
-from typing import Any
+import os
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Int, UInt8
 from torch import Tensor
 
+from pathsum.errors import PathsumError
 from pathsum.model.adapters.modules import switches
-from pathsum.model.transformer import Transformer
+from pathsum.model.checksums import checksums
 
-_READ_WHOLE = 1 << 16
 # Where the hooks are defined that these libraries add for their own bookkeeping.
 _OWN_HOOKS = ("transformers.", "transformer_lens.model_bridge.")
+# Rotary modules of these kinds replace their own buffers, to suit the length of each prompt.
+_ROTARY_BY_LENGTH = ("dynamic", "longrope")
+# Two writes to a file may get the same time if they are as close as this.
+_TICK_NS = 2 * 10**9
 
 
 class Watch:
-    """A model as it was at one time, and the weights that were read from it then."""
+    """A model as it was at one time, and the tensors that were taken from it then."""
 
-    def __init__(self, model: torch.nn.Module, weights: Transformer) -> None:
+    def __init__(self, model: torch.nn.Module, taken: Sequence[Tensor]) -> None:
         self.model = model
-        self._state = _state(model)
-        theirs = {_memory(parameter) for parameter in _parameters(model)}
-        self._shared = [tensor for tensor in _tensors(weights) if _memory(tensor) in theirs]
-        self._marks = _marks(self._shared)
+        theirs, ours = _tensors(model), memory_of(taken)
+        self._state, self._sums = _state(model, theirs), checksums(theirs)
+        shared = [index for index, tensor in enumerate(theirs) if _memory(tensor) in ours]
+        self._shared = [theirs[index] for index in shared]
+        self._shared_sums = [self._sums[index] for index in shared]
+        self._shared_writes = list(map(_writes, self._shared))
 
     def changed(self) -> bool:
         """Whether the model might now compute something else."""
-        return _state(self.model) != self._state
+        tensors = _tensors(self.model)
+        return _state(self.model, tensors) != self._state or checksums(tensors) != self._sums
 
     def overwritten(self) -> bool:
         """Whether our own weights have changed, through the memory that they share with it."""
-        return _marks(self._shared) != self._marks
+        return self.counted_a_write() or checksums(self._shared) != self._shared_sums
+
+    def counted_a_write(self) -> bool:
+        """The part of `overwritten` that costs nothing."""
+        return list(map(_writes, self._shared)) != self._shared_writes
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy or a pickle has weights of its own, so in it this is None.
         return type(None), ()
+
+
+class FileWatch:
+    """Files of weights, from just before they are read.
+
+    They are held open. A mapping outlives its file's name, so one that is renamed, replaced or
+    deleted still gives the weights that were loaded, unless it is also written to.
+    """
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._descriptors: dict[Path, int] = {}
+        for file in files:
+            try:
+                self._descriptors[file] = os.open(file, os.O_RDONLY)
+            except OSError as error:
+                raise PathsumError(
+                    f"{file} cannot be read: {error.strerror}. Download or save it again."
+                ) from None
+            weakref.finalize(self, os.close, self._descriptors[file])
+        self._stamps = self._stamps_now()
+        self._recent = _is_recent(self._stamps)
+        self._mapped: Sequence[Tensor] = ()
+        self._sums: list[int] = []
+        self._overwritten: list[Path] = []
+
+    def check_reading(self) -> None:
+        """Refuse what was read if any file has since been written to, or lost its name."""
+        for file, stamp in self._stamps.items():
+            if not file.exists() or _Stamp.of(file.stat()) != stamp:
+                raise PathsumError(
+                    f"{file} changed while it was being read. Load it again once nothing is "
+                    "writing to it."
+                )
+
+    def follow(self, mapped: Sequence[Tensor]) -> None:
+        """From now on, `check` is of these tensors."""
+        self._mapped, self._sums = mapped, checksums(mapped)
+
+    def check(self) -> None:
+        # This is for good, as what was worked out from the other weights may have been kept.
+        self._overwritten = self._overwritten or self._find_overwritten()
+        if self._overwritten:
+            raise PathsumError(
+                f"{self._overwritten[0]} has been overwritten since the model was loaded, and the "
+                "weights are read from it on each use. Load the model again. To keep a model while "
+                "its files change, load a copy of them."
+            )
+
+    def _find_overwritten(self) -> list[Path]:
+        stamps = self._stamps_now()
+        recent = _is_recent(stamps)
+        touched = [file for file, stamp in stamps.items() if stamp != self._stamps[file]]
+        if not touched and not self._recent:
+            return []
+        # Reading past the end of a mapped file would kill the process.
+        if shrunk := [file for file in touched if stamps[file].size < self._stamps[file].size]:
+            return shrunk
+        if checksums(self._mapped) != self._sums:
+            return touched or list(stamps)
+        self._stamps, self._recent = stamps, recent
+        return []
+
+    def _stamps_now(self) -> dict[Path, "_Stamp"]:
+        return {file: _Stamp.of(os.fstat(number)) for file, number in self._descriptors.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As for a `Watch`.
+        return type(None), ()
+
+
+class _Stamp(NamedTuple):
+    inode: int
+    size: int
+    modified: int
+    changed: int  # A program can put back the other time, but not this one.
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "_Stamp":
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _is_recent(stamps: dict[Path, _Stamp]) -> bool:
+    """Whether another write could leave the stamps as they are."""
+    return any(time.time_ns() - stamp.changed < _TICK_NS for stamp in stamps.values())
+
+
+def memory_of(tensors: Iterable[Tensor]) -> set[int]:
+    return set(map(_memory, tensors))
+
+
+def within(memory: set[int], tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if _memory(tensor) in memory]
 
 
 def hooked_modules(model: torch.nn.Module) -> list[str]:
@@ -59,7 +163,7 @@ def hooked_modules(model: torch.nn.Module) -> list[str]:
     ]
 
 
-def _state(model: torch.nn.Module) -> list[object]:
+def _state(model: torch.nn.Module, tensors: Sequence[Tensor]) -> list[object]:
     everywhere = torch.nn.modules.module
     state: list[object] = [*everywhere._global_forward_pre_hooks, *everywhere._global_forward_hooks]
     for module in _modules(model):
@@ -67,7 +171,10 @@ def _state(model: torch.nn.Module) -> list[object]:
         hooks = [*module._forward_pre_hooks, *module._forward_hooks]
         constants = [value for value in vars(module).values() if type(value) is float]
         state.append((module, code, hooks, constants, switches(module)))
-    return [*state, *_marks(_parameters(model))]
+    for tensor in tensors:
+        layout = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        state.append((layout, _writes(tensor)))
+    return state
 
 
 def _modules(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -76,48 +183,21 @@ def _modules(model: torch.nn.Module) -> list[torch.nn.Module]:
     return list(dict.fromkeys([*model.modules(), *(inner.modules() if inner is not model else ())]))
 
 
-def _parameters(model: torch.nn.Module) -> list[Tensor]:
-    each = (parameter for module in _modules(model) for parameter in module._parameters.values())
-    return list(dict.fromkeys(parameter for parameter in each if parameter is not None))
+def _tensors(model: torch.nn.Module) -> list[Tensor]:
+    """Its parameters and buffers. Each stays on today's memory, even if its `.data` is replaced."""
+    found: list[Tensor | None] = []
+    for module in _modules(model):
+        found += module._parameters.values()
+        rotary = str(vars(module).get("rope_type"))
+        if not any(kind in rotary for kind in _ROTARY_BY_LENGTH):
+            found += module._buffers.values()
+    held = (tensor for tensor in dict.fromkeys(found) if tensor is not None)
+    return [tensor.detach() for tensor in held if tensor.numel() and not tensor.is_meta]
 
 
-def _marks(tensors: Iterable[Tensor]) -> list[object]:
-    """Each tensor's place and count of writes, and for each device a checksum of their samples."""
-    marks: list[object] = []
-    samples = defaultdict(list)
-    for tensor in tensors:
-        if not tensor.is_meta:
-            writes = 0 if tensor.is_inference() else tensor._version
-            marks.append((tensor.data_ptr(), tensor.shape, writes))
-            samples[tensor.device].append(_sample(tensor.detach()))
-    # Joined first, as each transfer waits for its device.
-    return [*marks, *(zlib.crc32(torch.cat(own).cpu().numpy().data) for own in samples.values())]
-
-
-def _sample(values: Tensor) -> UInt8[Tensor, "byte"]:
-    if values.numel() > _READ_WHOLE:
-        columns = values.shape[-1]
-        values = values.take(_diagonal(values.numel() // columns, columns, values.device))
-    return values.reshape(-1).contiguous().view(torch.uint8)
-
-
-@lru_cache(maxsize=64)
-def _diagonal(rows: int, columns: int, device: torch.device) -> Int[Tensor, "place"]:
-    """Places in a flattened matrix, along a diagonal that wraps round until it has met every line."""
-    steps = torch.arange(max(rows, columns), device=device)
-    return steps % rows * columns + steps % columns
+def _writes(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _tensors(part: object) -> Iterator[Tensor]:
-    if isinstance(part, Tensor):
-        yield part
-    elif isinstance(part, tuple):
-        for item in part:
-            yield from _tensors(item)
-    elif is_dataclass(part):
-        for field in fields(part):
-            yield from _tensors(getattr(part, field.name))

@@ -12,6 +12,7 @@ from pathsum.model.adapters.lora import MERGE_FIRST, PREFIX, Adapter, Update, ch
 from pathsum.model.checkpoint import read_tensors
 from pathsum.model.config import Config, read_json
 from pathsum.model.repository import Repository
+from pathsum.model.watching import FileWatch
 
 SETTINGS = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -86,7 +87,10 @@ class SavedAdapter:
                 f"{self.repository} has an {SETTINGS}, but no {' or '.join(_WEIGHTS)}. Restore "
                 f"that, or remove {SETTINGS} to load a model without its adapter."
             )
-        return read_tensors([self.repository.file(name)], mapped=True)
+        files = [self.repository.file(name)]
+        watch, tensors = FileWatch(files), read_tensors(files, mapped=False)
+        watch.check_reading()
+        return tensors
 
     def _update(self, module: str, tensors: dict[str, Tensor], of_embedding: bool) -> Update:
         settings = self._settings
