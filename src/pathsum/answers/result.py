@@ -5,7 +5,7 @@ costs a pass is a cached property. What starts with an underscore is for the pac
 """
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, overload
@@ -72,6 +72,9 @@ class Result(Generic[AnyRow]):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
+        for member in vars(cls).values():
+            if isinstance(member, cached_property):
+                member.func = _checking_files(member.func)
         shield(cls)  # A costly fact is worked out when it is read, under the reader's settings.
 
     def __init__(self, rows: Iterable[AnyRow]) -> None:
@@ -149,6 +152,20 @@ class Result(Generic[AnyRow]):
         settled = {key: getattr(self, key) for key in self._keys()}
         facts = self.__dict__ | settled
         return {key: fact for key, fact in facts.items() if not key.startswith("_paths")}
+
+
+def _checking_files(work_out: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A costly fact reads the weights, whose files may be overwritten after the result was made."""
+
+    def checked(result: Any) -> Any:
+        if (paths := vars(result).get("_paths")) is None:
+            return work_out(result)
+        paths.run.model.check_files()
+        fact = work_out(result)
+        paths.run.model.check_files()
+        return fact
+
+    return checked
 
 
 def largest_rows(rows: Sequence[AnyRow], most: int | None) -> list[AnyRow]:

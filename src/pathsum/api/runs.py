@@ -214,4 +214,6 @@ class _Run:
 def _work(job: Job, model: Loaded | None = None) -> list[Outcome]:
     if model is None or model.origin not in (None, job.model.origin):
         model = workers.loaded(job.model)
-    return outcomes_of(job, model)
+    outcomes = outcomes_of(job, model)
+    model.check_files()  # before these are stored
+    return outcomes

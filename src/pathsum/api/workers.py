@@ -55,6 +55,11 @@ _held: dict[Wanted, Loaded] = {}
 
 def loaded(wanted: Wanted) -> Loaded:
     with _LOADING:  # A worker's threads share one copy.
+        try:
+            if wanted in _held:
+                _held[wanted].check_files()
+        except PathsumError:
+            _held.clear()  # Loading it again shows whether the files hold the wanted model now.
         if wanted not in _held:
             _held.clear()
             _held[wanted] = _checked(loading.load(*wanted.origin), wanted)

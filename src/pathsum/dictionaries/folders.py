@@ -67,7 +67,7 @@ def _read(name: str, folder: str, fetch: Callable[[str], Path]) -> Saved:
             f"{name} has no {file.name}, which its {_CONFIG} calls for. Give a folder that SAELens or "
             "sparsify saved."
         )
-    tensors = read_tensors([file], mapped=True)
+    tensors = read_tensors([file], mapped=False)
     if not by_sparsify:
         return from_saelens(config, tensors, name)
     # A folder of sparsify's is named for its module, and one that was renamed says nothing.
