@@ -1,19 +1,28 @@
 """A model's fingerprint changes with whatever can change its numbers, and with nothing else."""
 
+import copy
 import hashlib
+import json
 import struct
-from dataclasses import replace
+import typing
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
 
 import pytest
 import torch
 from tokenizers import Tokenizer, models, normalizers
 
 import pathsum
-from pathsum.model import checkpoint, checksums
+from pathsum.model import checkpoint, checksums, mlp
 from pathsum.model import fingerprint as hashing
 from pathsum.model.chat import ChatTemplate
+from pathsum.model.transformer import Transformer
 
 import tiny
+
+# What release 0.1.0 gave. Stored runs hold such hashes, so a line may be added but never changed.
+PINNED = json.loads((Path(__file__).parent / "fingerprints.json").read_text())
+OTHERS = ("toy-rotary", "matrices", "chat")
 
 
 def of(model):
@@ -53,6 +62,75 @@ def test_every_family_has_one_that_use_does_not_change(tiny_model, folder_of, na
     fresh = of(pathsum.load(folder_of(name), dtype="float64"))
     assert tiny_model(name).expand(tiny.IDS).total
     assert of(tiny_model(name)) == fresh
+
+
+def exactly_random(tensors):
+    """Normal numbers differ in their last digit from one processor to another."""
+    generator = torch.Generator().manual_seed(0)
+    for _, tensor in sorted(tensors, key=lambda pair: pair[0]):
+        tensor.data = torch.randint(-64, 64, tensor.shape, generator=generator) / 64
+
+
+def pinned_model(name, folder):
+    if name in ("matrices", "chat"):
+        eye = torch.eye(3)
+        heads = [{"ov": 2 * eye, "qk": eye}, {"ov": eye, "pattern": torch.ones(3, 3).tril()}]
+        model = pathsum.from_matrices(eye, -eye, [heads], tokens=list("abc"), positions=eye / 2)
+        if name == "chat":
+            tokens = {"eos_token": "c", "bos_token": "a"}
+            model._loaded.vocabulary.template = ChatTemplate("{{ messages }}", tokens)
+        return model
+    if name != "toy-rotary":
+        return pathsum.load(tiny.save(name, folder), device="cpu")
+    config, tensors = tiny.toy_checkpoint(
+        n_layers=1, positional_embedding_type="rotary", rotary_dim=4
+    )
+    del tensors["pos_embed.W_pos"]
+    table = torch.arange(128.0).view(32, 4) / 128
+    tensors |= {"blocks.0.attn.rotary_cos": table, "blocks.0.attn.rotary_sin": 1 - table}
+    return pathsum.load(tiny.save_toy(folder, config, tensors), device="cpu")
+
+
+@pytest.mark.parametrize("name", [*tiny.FAMILIES, *tiny.TOYS, *OTHERS])
+def test_every_family_keeps_the_one_that_stored_runs_hold(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiny, "randomise", exactly_random)
+    model = pinned_model(name, tmp_path)
+    assert " ".join(of(model)) == PINNED.get(name)
+    assert of(copy.deepcopy(model)).weights == of(model).weights
+
+
+def classes_within(annotation):
+    if is_dataclass(annotation):
+        for kind in (annotation, *annotation.__subclasses__()):
+            yield kind
+            for field in fields(kind):
+                yield from classes_within(field.type)
+    for argument in typing.get_args(annotation):
+        yield from classes_within(argument)
+
+
+def fields_read_by_the_schema(kind):
+    read = set()
+
+    class Spy:
+        __class__ = kind
+
+        def __getattr__(self, name):
+            read.add(name)
+            return {"name": mlp.GELU.name, "special_tokens": {}}.get(name)
+
+    hashing._schema(Spy())
+    return read
+
+
+def test_the_schema_has_every_field_of_the_normal_form():
+    kinds = {*classes_within(Transformer), ChatTemplate}
+    assert {mlp.CappedSwish, mlp.Neurons} < kinds
+    for kind in kinds:
+        names = {field.name for field in fields(kind) if not field.name.startswith("_")}
+        if issubclass(kind, mlp.Activation):
+            names -= {"name", "function", "gate"}  # Each is known by its name or its class.
+        assert names - fields_read_by_the_schema(kind) == set(), kind
 
 
 def test_each_scaling_of_rotary_has_its_own(tiny_model):

@@ -27,18 +27,24 @@ class Activation:
     gate: Callable[[Tensor], Tensor]
 
 
+@dataclass(frozen=True)
+class CappedSwish(Activation):
+    slope: float
+    cap: float
+
+
 def _tanh_gate(z: Float[Tensor, "*batch"]) -> Float[Tensor, "*batch"]:
     return z.square().mul_(0.044715).add_(1).mul_(z).mul_(2 * math.sqrt(2 / math.pi)).sigmoid_()
 
 
-def capped_swish(slope: float, cap: float) -> Activation:
+def capped_swish(slope: float, cap: float) -> CappedSwish:
     def function(z: Tensor) -> Tensor:
         return functional.silu(slope * z.clamp(max=cap)) / slope
 
     def gate(z: Tensor) -> Tensor:
         return torch.sigmoid(slope * z.clamp(max=cap)) * clamp_gate(z, cap)
 
-    return Activation("capped SiLU", function, gate)
+    return CappedSwish("capped SiLU", function, gate, slope, cap)
 
 
 GELU = Activation("GELU", functional.gelu, torch.special.ndtr)

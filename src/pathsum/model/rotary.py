@@ -1,6 +1,5 @@
 """Rotary positions: each query and key is turned by an angle that grows with its position."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -11,11 +10,42 @@ from torch import Tensor
 Table = tuple[Float[Tensor, "pos pair"], Float[Tensor, "pos pair"]]  # cosines and sines
 
 
+@dataclass(frozen=True)
+class Angles:
+    frequencies: tuple[float, ...]
+    multiplier: float = 1.0
+
+    def __call__(self, length: int) -> Table:
+        return _table(self.frequencies, self.multiplier, length)
+
+
+@dataclass(frozen=True)
+class AnglesByLength:
+    """A prompt that is longer than the `original` context has the `long` frequencies."""
+
+    short: tuple[float, ...]
+    long: tuple[float, ...]
+    multiplier: float
+    original: int
+
+    def __call__(self, length: int) -> Table:
+        return _table(self.long if length > self.original else self.short, self.multiplier, length)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredAngles:
+    cos: Float[Tensor, "context pair"]
+    sin: Float[Tensor, "context pair"]
+
+    def __call__(self, length: int) -> Table:
+        return self.cos[:length], self.sin[:length]
+
+
 @dataclass(frozen=True, eq=False)
 class Rotary:
     """Entry n is paired with n + pairs, or with its neighbour. Entries past the pairs do not turn."""
 
-    table: Callable[[int], Table]  # for a prompt of a given length
+    table: Angles | AnglesByLength | StoredAngles  # for a prompt of a given length
     adjacent: bool = False
 
     @property
@@ -70,7 +100,7 @@ class QueryGrowth:
 
 
 @lru_cache(maxsize=8)
-def angles(frequencies: tuple[float, ...], multiplier: float, length: int) -> Table:
+def _table(frequencies: tuple[float, ...], multiplier: float, length: int) -> Table:
     positions = torch.arange(length, dtype=torch.float64, device="cpu")
     turns = positions[:, None] * positions.new_tensor(frequencies)
     return turns.cos() * multiplier, turns.sin() * multiplier

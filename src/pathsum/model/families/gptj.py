@@ -1,12 +1,11 @@
 """GPT-J: parallel blocks with one norm, and rotary on neighbouring entries."""
 
 from dataclasses import replace
-from functools import partial
 
 from pathsum.model.config import Config
 from pathsum.model.families import gpt2, rope
 from pathsum.model.families.layout import Layout
-from pathsum.model.rotary import Rotary, angles
+from pathsum.model.rotary import Angles, Rotary
 
 _NAMES = replace(
     gpt2.NAMES,
@@ -25,7 +24,7 @@ def gptj(config: Config) -> Layout:
     config.implied(rotary=True, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
     layout = gpt2.common(config, gpt2.read_sizes(config, context=2048))
     turned = config.size("rotary_dim", most=layout.sizes.head_width)
-    rotary = Rotary(partial(angles, rope.frequencies(10000.0, turned), 1.0), adjacent=True)
+    rotary = Rotary(Angles(rope.frequencies(10000.0, turned)), adjacent=True)
     return replace(
         layout,
         names=_NAMES,

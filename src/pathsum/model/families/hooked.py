@@ -16,7 +16,7 @@ from pathsum.model.families import settings
 from pathsum.model.families.building import alibi_slopes
 from pathsum.model.linear import NO_NORM, Linear, Norm
 from pathsum.model.mlp import SOLU, Neurons
-from pathsum.model.rotary import Rotary
+from pathsum.model.rotary import Rotary, StoredAngles
 from pathsum.model.transformer import Block, Mlp, Transformer
 
 _PILE_VERSIONS = {1: 9, 2: 10, 4: 11, 6: 13, 8: 21, 10: 22, 12: 23}
@@ -131,7 +131,7 @@ class _Reader:
         cos, sin = (
             self.checkpoint.buffer(f"{name}.rotary_{half}")[:, pairs] for half in ("cos", "sin")
         )
-        return Rotary(lambda length: (cos[:length], sin[:length]), adjacent)
+        return Rotary(StoredAngles(cos, sin), adjacent)
 
     def neurons(self, name: str) -> Neurons:
         hidden, kind = self.config.size("d_mlp"), self.config.text("act_fn")

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 from pathsum.errors import PathsumError
 from pathsum.model.config import Config
 from pathsum.model.families.layout import Sizes
-from pathsum.model.rotary import Rotary, Table, angles
+from pathsum.model.rotary import Angles, AnglesByLength, Rotary
 
 
 def section_of(config: Config) -> Config:
@@ -77,20 +76,20 @@ def read(
     base = section.number("rope_theta", default=base)
     plain = frequencies(base, int(sizes.head_width * (fraction or 1)))
     original = original_context(config, section, sizes)
-    table: Callable[[int], Table]
+    table: Angles | AnglesByLength
     # Phi 3's first configs give longrope two other names.
     if kind == "longrope" or (kind in ("su", "yarn") and "short_factor" in section.values):
         table = _longrope(section, plain, original, sizes.context)
     elif kind == "yarn":
         table = _yarn(section, plain, base, original, sizes.context)
     elif kind == "llama3":
-        table = partial(angles, tuple(_llama3(section, f, original) for f in plain), 1.0)
+        table = Angles(tuple(_llama3(section, f, original) for f in plain))
     elif kind == "linear":
-        table = partial(angles, tuple(f / section.number("factor") for f in plain), 1.0)
+        table = Angles(tuple(f / section.number("factor") for f in plain))
     elif kind in ("default", "dynamic"):
         # Dynamic scaling begins past the context, and longer prompts are refused.
         section.ignore("factor")
-        table = partial(angles, plain, 1.0)
+        table = Angles(plain)
     else:
         raise section.unsupported("rope_type", kind)
     section.finish()
@@ -107,7 +106,7 @@ def _llama3(section: Config, frequency: float, original: int) -> float:
 
 def _yarn(
     section: Config, plain: tuple[float, ...], base: float, original: int, context: int
-) -> Callable[[int], Table]:
+) -> Angles:
     factor = section.number("factor", default=context / original)
     if base == 1:
         raise section.unsupported("rope_theta", base)
@@ -121,7 +120,7 @@ def _yarn(
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     slowed = [min(max((n - first) / (last - first or 0.001), 0), 1) for n in range(len(plain))]
     scaled = tuple(f * (1 - share + share / factor) for f, share in zip(plain, slowed, strict=True))
-    return partial(angles, scaled, _yarn_multiplier(section, factor))
+    return Angles(scaled, _yarn_multiplier(section, factor))
 
 
 def _yarn_multiplier(section: Config, factor: float) -> float:
@@ -135,7 +134,7 @@ def _yarn_multiplier(section: Config, factor: float) -> float:
 
 def _longrope(
     section: Config, plain: tuple[float, ...], original: int, context: int
-) -> Callable[[int], Table]:
+) -> AnglesByLength:
     factor = max(section.number("factor", default=context / original), 1)
     default = math.sqrt(1 + math.log(factor) / math.log(max(original, 2)))
     multiplier = section.number("attention_factor", default=default)
@@ -143,4 +142,4 @@ def _longrope(
         tuple(f / by for f, by in zip(plain, section.items(key, len(plain), float), strict=True))
         for key in ("short_factor", "long_factor")
     )
-    return lambda length: angles(long if length > original else short, multiplier, length)
+    return AnglesByLength(short, long, multiplier, original)
