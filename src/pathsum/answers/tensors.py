@@ -16,7 +16,7 @@ from pathsum.circuits.replacements import Written
 from pathsum.errors import PathsumError
 from pathsum.linearised.cases import Named, Span, Where
 from pathsum.linearised.metrics import logit_slopes
-from pathsum.linearised.secants import mean
+from pathsum.linearised.secants import change, mean
 from pathsum.linearised.sites import neurons_spot
 from pathsum.linearised.targets import exact
 from pathsum.linearised.units import INPUT, LOGITS
@@ -122,14 +122,22 @@ class Tensors:
         if name.kind == "head":
             return self._on_heads(layer, name.ports)
         if name.kind == "feature":
-            code = self.run.code(layer)
-            numbers = self.run.index(_numbers(name, code.dictionary.size))
-            directions = code.dictionary.coder.directions(numbers)
-            scales = mean(code.scales) if self.run.contrasted else code.scales
-            g = self._covectors.on(code.dictionary.writes) * scales[:, self.run.positions.start :]
-            return (g @ directions.T).unsqueeze(-1)
+            return self._on_features(name, layer).unsqueeze(-1)
         g = self._covectors.on(_spot(name, layer))
         return g.unsqueeze(-1 if name.kind == "neuron" else -2)
+
+    def _on_features(self, name: Name, layer: int) -> Float[Tensor, "prompt pos feature"]:
+        code, start = self.run.code(layer), self.run.positions.start
+        numbers, scales = _numbers(name, code.dictionary.size), code.scales
+        if self.run.contrasted:
+            # A dictionary that normalises writes activation * scale, and both change. The slope
+            # is that product's secant in the activation.
+            activations = code.dense(numbers)
+            moved = change(activations)
+            by_scale = mean(activations) * change(scales) / moved
+            scales = mean(scales) + by_scale.where(moved != 0, 0)
+        directions = code.dictionary.coder.directions(self.run.index(numbers))
+        return (self._covectors.on(code.dictionary.writes) @ directions.T) * scales[:, start:]
 
     def _on_heads(self, layer: int, part: str) -> Float[Tensor, "prompt pos head n"]:
         run, sublayer = self.run, Sublayer("head", layer)
