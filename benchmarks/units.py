@@ -16,6 +16,9 @@ from harness import pathsum_process, prompt_ids, ratio, report
 NAME = "openai-community/gpt2"
 ROUNDS = {15: 15, 128: 7, 512: 3}
 FEATURES, ACTIVE, WIDTH = 65_536, 32, 768
+PROSE = (
+    "Snow fell all night on the harbour, and by morning nobody in the village could find the road."
+)
 
 
 def neurons(model: pathsum.Model, ids: list[int], contrast: list[int] | None) -> None:
@@ -30,12 +33,15 @@ def neurons(model: pathsum.Model, ids: list[int], contrast: list[int] | None) ->
         report(label, f"{share:.2f} of through", f"({seconds:.3f} s)")
 
 
-def save_dictionary(folder: Path) -> dict[str, torch.Tensor]:
-    """Random weights cost what trained ones do. Few of its features fire at two positions."""
+def save_dictionary(folder: Path, mean: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Random weights cost what trained ones do. Few of its features fire at two positions.
+
+    The decoder is tied to the encoder, which is enough to reconstruct better than the mean does.
+    """
     torch.manual_seed(0)
-    weights = {"W_enc": torch.randn(WIDTH, FEATURES), "W_dec": torch.randn(FEATURES, WIDTH)}
-    weights |= {"b_enc": torch.zeros(FEATURES), "b_dec": torch.zeros(WIDTH)}
-    weights = {name: tensor / WIDTH**0.5 for name, tensor in weights.items()}
+    encoder = torch.randn(WIDTH, FEATURES) / WIDTH**0.5
+    weights = {"W_enc": encoder, "W_dec": encoder.T.contiguous() * 2 / 3}
+    weights |= {"b_enc": torch.zeros(FEATURES), "b_dec": mean}
     about = {"hook_name": "blocks.8.hook_mlp_out"}
     about["model_from_pretrained_kwargs"] = {"center_writing_weights": False}
     config = {"architecture": "topk", "k": ACTIVE, "d_sae": FEATURES, "metadata": about}
@@ -77,7 +83,8 @@ def circuits(model: pathsum.Model) -> None:
 def main() -> None:
     model = pathsum.load(NAME, device="cpu")
     with tempfile.TemporaryDirectory() as folder:
-        weights = save_dictionary(Path(folder))
+        mean = model.expand(PROSE).activation("M8@1..-1").mean(0)
+        weights = save_dictionary(Path(folder), mean)
         for length in ROUNDS:
             ids = prompt_ids(NAME, length)
             neurons(model, ids, None)

@@ -1,11 +1,24 @@
-"""Small random dictionaries for the tests, with a plain encoder and decoder of their own."""
+"""Small dictionaries for the tests, with a plain encoder and decoder of their own."""
 
 import json
 
 import torch
 from safetensors.torch import save_file
 
+from pathsum.dictionaries.fit import sample_run
+from pathsum.dictionaries.site_names import site_of
+from pathsum.model.spots import activation
+
 SIZE = 7
+
+
+def fitted(model, site, reads=None, seed=0, *, poorly=False):
+    """A random encoder, and the least-squares decoder, which is enough to beat the mean vector."""
+    weights, trace = model._loaded.weights, sample_run(model._loaded)
+    spots = (site_of(text, weights, "it").spot for text in (reads or site, site))
+    x, y = (activation(trace, spot)[0, 1:].flatten(1).cpu().double() for spot in spots)
+    y = torch.lerp(y.mean(0), y, 0.1) if poorly else y
+    return Autoencoder(x.shape[1], y.shape[1], seed).fit(x, y)
 
 
 class Autoencoder(torch.nn.Module):
@@ -28,6 +41,17 @@ class Autoencoder(torch.nn.Module):
 
     def decode(self, activations):
         return activations @ self.down + self.mean
+
+    def fit(self, x, y):
+        """With a ridge, so that a feature which is seldom active keeps some of its random direction."""
+        activations = self.encode(x)
+        a = activations - activations.mean(0)
+        ridge = 0.1 * torch.eye(SIZE, dtype=a.dtype, device=a.device)
+        self.down.data = torch.linalg.solve(
+            a.T @ a + ridge, a.T @ y + ridge @ self.down
+        ).contiguous()
+        self.mean.data = (y - activations @ self.down).mean(0)
+        return self
 
     def save(self, folder, hook, hook_out=None, **settings):
         """As SAELens would. The settings may replace any key of its config."""

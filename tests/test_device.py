@@ -15,7 +15,7 @@ import pathsum
 from pathsum.linearised.targets import exact
 
 import tiny
-from autoencoders import Autoencoder
+from autoencoders import fitted
 from simulated_gpu import simulated_gpu
 
 REAL = os.environ.get("PATHSUM_TEST_DEVICE")
@@ -102,7 +102,7 @@ class Asker:
         yield "mean of neurons", self.model.run(self.rows, by="neuron", pairs=True)
 
     def features(self):
-        live = self.model.dictionary(Autoencoder(self.width), "R1")
+        live = self.model.dictionary(fitted(self.model, "R1"), "R1")
         directions = self.model.dictionary(torch.eye(self.width)[:3], "R1")
         for kind, dictionary in (("autoencoder", live), ("directions", directions)):
             yield f"{kind} split", self.frozen(dictionary=dictionary).split("feature")

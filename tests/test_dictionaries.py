@@ -14,7 +14,7 @@ from pathsum import PathsumError
 from pathsum.dictionaries.codes import encode
 
 import tiny
-from autoencoders import SIZE, Autoencoder
+from autoencoders import SIZE, Autoencoder, fitted
 from enumeration import assert_same, values_of
 
 # The libraries wrote these themselves: see tests/peers/test_saved_dictionaries.py.
@@ -38,14 +38,17 @@ def test_a_saved_dictionary_gives_what_its_library_gave(tiny_model, file):
     for what, tensor in found.items():
         torch.testing.assert_close(tensor.float(), expected[f"{name} {what}"], rtol=1e-4, atol=1e-4)
     assert 0 < found["activations"].count_nonzero() < found["activations"].numel()
-    paths = tiny_model("gpt2").expand(
-        tiny.IDS, "L1F3", contrast=tiny.CONTRAST, dictionary=dictionary
-    )
-    assert paths.error == pytest.approx(0, abs=1e-9)
+    # These random weights reconstruct nothing, so no question would take them.
+    pair = torch.stack([x[:4], x[4:8]])
+    values, covectors = dictionary.coder.preactivation(3, pair)
+    torch.testing.assert_close(((pair[0] - pair[1]) * covectors).sum(-1), values[0] - values[1])
+    active = found["activations"][:8, 3]
+    torch.testing.assert_close(values.flatten().where(active != 0, 0), active)
 
 
 def test_a_file_an_object_and_its_named_decoder_agree(tiny_model, tmp_path):
-    model, coder = tiny_model("gpt2"), Autoencoder(12)
+    model = tiny_model("gpt2")
+    coder = fitted(model, "R1")
     expected = features(model, model.dictionary(coder, "R1"))
     assert_same(features(model, coder.save(tmp_path, HOOK)), expected)
     assert_same(features(model, model.dictionary(coder.float(), HOOK)), expected, 1e-4)
@@ -60,7 +63,7 @@ def test_a_file_an_object_and_its_named_decoder_agree(tiny_model, tmp_path):
 def test_an_object_made_and_used_in_inference_mode_gives_the_same(tiny_model):
     def fed():
         model = tiny_model("gpt2")
-        dictionary = model.dictionary(Autoencoder(12), "R1")
+        dictionary = model.dictionary(fitted(model, "R1"), "R1")
         number = int(model.expand(tiny.IDS, dictionary=dictionary).activation("L1F*@-1").argmax())
         return values_of(
             model.expand(tiny.IDS, f"L1F{number}", dictionary=dictionary).split("head")
@@ -82,7 +85,10 @@ def test_a_config_from_before_version_6_is_flat(tiny_model, tmp_path):
     (old / "cfg.json").write_text(json.dumps(flat | {"normalize_activations": False}))
     weights = load_file(old / "sae_weights.safetensors")
     save_file(weights | {"scaling_factor": torch.ones(SIZE)}, old / "sae_weights.safetensors")
-    assert_same(features(model, model.dictionary(old, centred=False)), features(model, new))
+    x = model.expand(tiny.IDS).activation("R1")
+    a, b = (encode(model.dictionary(each, centred=False), x, x) for each in (old, new))
+    assert a.activations.any()
+    torch.testing.assert_close((a.activations, a.errors), (b.activations, b.errors))
 
 
 @pytest.mark.parametrize("centred", [False, True])
@@ -233,7 +239,7 @@ def test_a_dictionary_is_for_one_model_and_one_layer(tiny_model, gpt2, tmp_path)
 
 def test_the_commands_take_dictionaries_neurons_and_a_layer(shell, folder_of, tmp_path):
     model, ids = pathsum.load(folder_of("gpt2")), "3 17 5 11"
-    folder, directions = Autoencoder(12).save(tmp_path / "sae", HOOK), tmp_path / "two.npy"
+    folder, directions = fitted(model, HOOK).save(tmp_path / "sae", HOOK), tmp_path / "two.npy"
     np.save(directions, np.eye(12)[:2])
     (tmp_path / "labels.json").write_text('{"1": "second"}')
     asked = [folder_of("gpt2"), ids, "--ids", "--target", "#7"]

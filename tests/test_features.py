@@ -10,7 +10,7 @@ from pathsum import PathsumError
 
 import plain_model as plain
 import tiny
-from autoencoders import SIZE, Autoencoder
+from autoencoders import SIZE, Autoencoder, fitted
 from enumeration import assert_largest, assert_same, every_path, merged, sources, values_of
 from secant_enumeration import both_runs, list_contrast, norm_change
 
@@ -83,9 +83,7 @@ def onward(weights, runs, site):
 
 @functools.cache
 def prepared(model, site, reads):
-    weights = model._loaded.weights
-    run = plain.run_on(weights, tuple(IDS))
-    coder = Autoencoder(*(vector_at(weights, run, s).shape[1] for s in (reads or site, site)))
+    coder = fitted(model, site, reads)
     return coder, model.dictionary(coder, site, reads=reads, labels={1: "one"})
 
 
@@ -205,6 +203,44 @@ def test_a_feature_as_the_target_is_its_preactivation(tiny_model, name, site, re
     assert feeds == pytest.approx(one[2].value, abs=1e-10)
 
 
+def normalised(x, normalise):
+    """As SAELens does it: the encoder's input, and what the decoder's output is multiplied by."""
+    if normalise == "layer_norm":
+        spread = x.std(-1, keepdim=True)
+        return (x - x.mean(-1, keepdim=True)) / (spread + 1e-5), spread
+    spread = x.norm(dim=-1, keepdim=True) / x.shape[-1] ** 0.5
+    return (x, 1) if normalise == "none" else (x / spread, spread)
+
+
+def normalising(model, folder, normalise, *, centred=False):
+    """A dictionary for the last stream, which is saved in the folder."""
+    x = model.expand([0, *range(tiny.VOCAB)]).activation("R2@1..-1")
+    x, _ = normalised(x - x.mean(-1, keepdim=True) if centred else x, normalise)
+    coder = Autoencoder(12).fit(x, x)
+    coder.save(folder, "blocks.1.hook_resid_post", normalize_activations=normalise)
+    return coder
+
+
+@KINDS
+@pytest.mark.parametrize("normalise", ["layer_norm", "constant_norm_rescale"])
+def test_under_a_normalising_dictionary_a_covector_gives_the_row(
+    tiny_model, tmp_path, normalise, contrast
+):
+    model = tiny_model("gpt2")
+    coder = normalising(model, tmp_path, normalise)
+    paths = model.expand(IDS, 7, contrast=contrast, dictionary=tmp_path)
+    moved, written = 0, 0
+    for other, sign in ((False, 1), (True, -1)) if contrast else ((False, 1),):
+        x, scales = normalised(paths.activation("R2", contrast=other), normalise)
+        written = written + sign * coder.encode(x) * scales
+        moved = moved + sign * paths.activation("L1F*", contrast=other)
+    expected = (written * (paths.covector("R2") @ coder.down.T)).sum(0)
+    rows = {row.number: row.value for row in paths.split("feature")}
+    assert [rows.get(n, 0) for n in range(SIZE)] == pytest.approx(expected.tolist())
+    torch.testing.assert_close((moved * paths.covector("L1F*")).sum(0), expected)
+    torch.testing.assert_close(paths.covector("L1F2@-1"), paths.covector("L1F*")[-1, 2])
+
+
 @KINDS
 @pytest.mark.parametrize("normalise", ["none", "layer_norm", "constant_norm_rescale"])
 @pytest.mark.parametrize("centred", [False, True])
@@ -212,10 +248,8 @@ def test_an_earlier_dictionary_feeds_a_later_one(
     tiny_model, tmp_path, normalise, centred, contrast
 ):
     model = tiny_model("gpt2")
-    folder = Autoencoder(12).save(
-        tmp_path, "blocks.1.hook_resid_post", normalize_activations=normalise
-    )
-    later, earlier = model.dictionary(folder, centred=centred), prepared(model, MID, None)[1]
+    normalising(model, tmp_path, normalise, centred=centred)
+    later, earlier = model.dictionary(tmp_path, centred=centred), prepared(model, MID, None)[1]
     whole = model.expand(IDS, 7, contrast=contrast, dictionary=[later, earlier])
     assert whole.error == pytest.approx(0, abs=1e-10)
     assert [facts["error"] is None for facts in whole.split("head").dictionaries] == [False, True]
@@ -240,7 +274,7 @@ def test_a_transcoder_is_fed_by_the_dictionary_of_the_stream_that_it_reads(
     tiny_model, name, first, site, reads
 ):
     model = tiny_model(name)
-    coders = [Autoencoder(model._loaded.weights.width, seed=seed) for seed in (0, 1)]
+    coders = [fitted(model, first), fitted(model, site, reads, seed=1)]
     both = [model.dictionary(coders[0], first), model.dictionary(coders[1], site, reads=reads)]
     number = int(model.expand(IDS, dictionary=both).activation("L1F*@-1").argmax())
     paths = model.expand(IDS, f"L1F{number}", dictionary=both)
@@ -269,7 +303,7 @@ def test_directions_share_out_the_projection_onto_their_span(tiny_model):
 def test_labels_stand_beside_the_numbers_as_plain_text(tiny_model):
     model = tiny_model("gpt2")
     labels = [f"name {n}\x1b[31m" for n in range(SIZE)]
-    dictionary = model.dictionary(Autoencoder(12), "R1", labels=labels)
+    dictionary = model.dictionary(fitted(model, "R1"), "R1", labels=labels)
     paths = model.expand(IDS, 7, dictionary=dictionary)
     feature = next(row for row in paths.split("feature") if row.number is not None)
     assert feature.label == labels[feature.number]
@@ -285,7 +319,8 @@ def test_labels_stand_beside_the_numbers_as_plain_text(tiny_model):
 
 
 def test_a_poor_reconstruction_is_reported_with_its_figure(tiny_model):
-    model, coder = tiny_model("gpt2"), Autoencoder(12)
+    model = tiny_model("gpt2")
+    coder = fitted(model, "R1", poorly=True)
     paths = model.expand(IDS, 7, dictionary=model.dictionary(coder, "R1"))
     stream = paths.activation("R1@1..-1")
     share = (stream - coder.decode(coder.encode(stream))).square().mean() / stream.var(0).mean()

@@ -18,7 +18,7 @@ from pathsum import PathsumError
 
 import tiny
 from adapters import adapted
-from autoencoders import Autoencoder
+from autoencoders import fitted
 
 REFUSALS = {"private": (403, ""), "missing": (404, "RepoNotFound"), "gated": (403, "GatedRepo")}
 
@@ -304,8 +304,8 @@ def test_an_adapter_beside_cached_weights_is_not_missed(hub):
 
 def test_a_dictionary_is_fetched_from_its_own_folder(hub, tiny_model, tmp_path, monkeypatch):
     model, hook = tiny_model("gpt2"), "blocks.1.hook_resid_pre"
-    saved = Autoencoder(12).save(tmp_path / "saes" / hook, hook)
-    Autoencoder(12).save(tmp_path / "saes" / "other", hook)
+    saved = fitted(model, hook).save(tmp_path / "saes" / hook, hook)
+    fitted(model, hook).save(tmp_path / "saes" / "other", hook)
     hub.repos["saes", "main"] = tmp_path / "saes"
 
     def features(source):

@@ -9,7 +9,7 @@ from test_patching import AIM, OTHER, Hooked, put
 from pathsum import PathsumError
 
 import tiny
-from autoencoders import Autoencoder
+from autoencoders import fitted
 
 IDS = tiny.IDS
 
@@ -102,11 +102,9 @@ def test_all_of_its_neurons_are_the_mlp(tiny_model, name, site):
     "site", ["R1", "blocks.0.hook_resid_mid", "L0H*", "L0H*:O", "M0", "M0N*", "transcoder"]
 )
 def test_a_feature_is_patched_and_the_error_is_kept(tiny_model, hooked, site):
-    model, block, coder = (
-        tiny_model("gpt2"),
-        hooked.blocks[0],
-        Autoencoder(10 if "N" in site else 12),
-    )
+    model, block = tiny_model("gpt2"), hooked.blocks[0]
+    where = ("M0", "blocks.0.mlp.hook_in") if site == "transcoder" else (site, None)
+    coder = fitted(model, *where)
     # The module that is read, whether that is its input, and the module whose output is changed.
     read, is_input, changed = {
         "R1": (block.mlp, None, block.mlp),
@@ -121,7 +119,6 @@ def test_a_feature_is_patched_and_the_error_is_kept(tiny_model, hooked, site):
         read, is_input = hooked.blocks[1].ln_1, True
     seen = (hooked.run(ids)[1][read] for ids in (IDS, OTHER))
     own, other = (coder.encode(x[0] if is_input else y) for x, y in seen)
-    where = ("M0", "blocks.0.mlp.hook_in") if site == "transcoder" else (site, None)
     dictionary = model.dictionary(coder, where[0], reads=where[1])
     layer = dictionary.layer
     mean = own[:, 1:].mean(1, keepdim=True).expand_as(own)
@@ -143,7 +140,7 @@ def test_a_feature_is_patched_and_the_error_is_kept(tiny_model, hooked, site):
 @pytest.mark.parametrize("site", ["R0", "L0H*", "M0", "h.0.mlp"])
 def test_the_frozen_effect_of_a_feature_is_its_paths(tiny_model, name, site):
     model = tiny_model(name)
-    dictionary = model.dictionary(Autoencoder(model._loaded.weights.width), site)
+    dictionary = model.dictionary(fitted(model, site, poorly=True), site)
     paths = model.expand(IDS, dictionary=dictionary, **AIM)
     path = paths.top(1, matching="feature > L1H*")[0]
     feature = path.name.partition("@")[0]

@@ -7,7 +7,7 @@ import pytest
 import pathsum
 from pathsum import PathsumError
 
-from autoencoders import Autoencoder
+from autoencoders import fitted
 from enumeration import assert_same
 
 PROMPTS = [[3, 17, 5, 11], [3, 4, 8, 2], [3, 20, 1]]
@@ -41,11 +41,11 @@ def means_of(splits):
 def test_a_run_gives_the_mean_of_each_prompts_split(tiny_model, by, asked, pairs):
     model = tiny_model("gpt2")
     if "feature" in by or asked["target"] == "L0F2":
-        coder = Autoencoder(12)
-        coder.threshold[2] = (
-            5  # What feeds a feature is found from its gradient, where it is active.
-        )
-        asked = asked | {"dictionary": model.dictionary(coder, "M0", labels={2: "two"})}
+        coder = fitted(model, "M0", poorly="feature" in by)
+        if by == "head":  # What feeds a feature is found from its gradient, where it is active.
+            coder.threshold[2] += 5
+            coder.mean -= 5 * coder.down[2]
+        asked = asked | {"dictionary": model.dictionary(coder, "M0", labels=list("abcdefg"))}
     means = model.run(ROWS, by=by, pairs=pairs, **asked)
     splits = [
         model.expand(row["prompt"], contrast=row["contrast"] if pairs else None, **asked).split(by)
@@ -58,13 +58,15 @@ def test_a_run_gives_the_mean_of_each_prompts_split(tiny_model, by, asked, pairs
     if "feature" in by:
         errors = [split.dictionaries[0]["error"] for split in splits]
         assert means["L0error > ..."].value == pytest.approx(sum(errors) / 3)
-        assert {row.label for row in means if row.name.startswith("L0F2")} == {"two"}
+        labels = {row.name[3]: row.label for row in means if row.name.startswith("L0F")}
+        assert labels
+        assert labels.items() <= dict(zip("0123456", "abcdefg", strict=True)).items()
         assert any("badly" in note for note in means.notes)
 
 
 def test_a_stored_run_knows_its_dictionary_its_layer_and_its_neuron(tiny_model, tmp_path):
     model, output = tiny_model("gpt2"), tmp_path / "run.csv"
-    coder, hook = Autoencoder(12), "blocks.0.hook_mlp_out"
+    coder, hook = fitted(model, "M0"), "blocks.0.hook_mlp_out"
     asked = {"by": "feature", "target": 7, "output": output}
     first = model.run(PROMPTS, dictionary=coder.save(tmp_path / "a", hook), **asked)
     again = model.run(PROMPTS, dictionary=coder.save(tmp_path / "b", hook), **asked)

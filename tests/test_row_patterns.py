@@ -10,7 +10,7 @@ from pathsum.linearised.cases import VIEWS
 from pathsum.paths.splits import KEYS
 
 import tiny
-from autoencoders import Autoencoder
+from autoencoders import fitted
 
 ALONE = [*zip(KEYS), ("neuron",)]
 PAIRS = [*itertools.combinations(KEYS, 2), ("neuron", "position")]
@@ -66,7 +66,7 @@ def test_patterns_hold_in_parallel_blocks_with_experts_and_with_no_mlps(tiny_mod
 @pytest.mark.parametrize(("site", "contrast"), [("R1", None), ("M0", tiny.CONTRAST)])
 def test_patterns_hold_for_paths_from_a_dictionary(tiny_model, site, contrast):
     model = tiny_model("gpt2")
-    dictionary = model.dictionary(Autoencoder(12), site)
+    dictionary = model.dictionary(fitted(model, site), site)
     paths = model.expand(tiny.IDS, 7, contrast=contrast, dictionary=dictionary)
     for keys in ("head", "layer", "token", "order", "path", "feature", "feature,position"):
         check(paths, keys, most=2)

@@ -7,7 +7,7 @@ from pathsum import PathsumError
 
 import plain_model as plain
 import tiny
-from autoencoders import Autoencoder
+from autoencoders import fitted
 from enumeration import values_of
 from secant_enumeration import both_runs, measured
 
@@ -99,19 +99,19 @@ def test_a_frozen_covector_is_the_gradient_of_the_frozen_run(tiny_model):
 
 def test_a_features_covector_gives_its_share_and_later_ones_are_worth_nothing(tiny_model):
     model = tiny_model("gpt2")
-    paths = model.expand(IDS, 7, dictionary=model.dictionary(Autoencoder(12), "M0"))
+    paths = model.expand(IDS, 7, dictionary=model.dictionary(fitted(model, "M0"), "M0"))
     shares = (paths.activation("L0F*") * paths.covector("L0F*")).sum(0)
     rows = {row.number: row.value for row in paths.split("feature")}
     assert shares.tolist() == pytest.approx([rows.get(n, 0) for n in range(7)])
     assert paths.covector("M0").any()
     assert not paths.covector("M0N*").any()
-    heads = model.expand(IDS, 7, dictionary=model.dictionary(Autoencoder(12), "L0H*:O"))
+    heads = model.expand(IDS, 7, dictionary=model.dictionary(fitted(model, "L0H*:O"), "L0H*:O"))
     assert [bool(heads.covector(s).any()) for s in ("L0H0", "L0H0:O", "L0H0:V")] == [
         True,
         True,
         False,
     ]
-    later = model.expand(IDS, 7, dictionary=model.dictionary(Autoencoder(12), "R1"))
+    later = model.expand(IDS, 7, dictionary=model.dictionary(fitted(model, "R1"), "R1"))
     assert later.covector("R*").flatten(1).any(1).tolist() == [False, True, True]
     early = model.expand(IDS, "M0N1")
     assert early.covector("L0H0").any()

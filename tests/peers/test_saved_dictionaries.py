@@ -4,6 +4,7 @@ Run as a script, this writes the small copies in tests/dictionaries, which the m
 """
 
 import functools
+import json
 import shutil
 from pathlib import Path
 
@@ -11,12 +12,17 @@ import pytest
 import sae_lens
 import sparsify
 import torch
+from sae_lens.load_model import boot_transformer_bridge
 from sae_lens.registry import get_sae_class
 from sae_lens.saes.sae import SAEMetadata
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pathsum
+from pathsum.dictionaries.codes import code_of
+from pathsum.model.forward import record
+
+import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -32,6 +38,11 @@ SAELENS = {
     "abstopk": ("abstopk", {"k": 5}),
     "transcoder": ("transcoder", {"normalize_activations": "layer_norm"}),
     "skip-transcoder": ("skip_transcoder", {}),
+    "topk-transcoder": ("topk_transcoder", {"k": 5}),
+    "topk-skip-transcoder": (
+        "topk_skip_transcoder",
+        {"k": 5, "rescale_acts_by_decoder_norm": True},
+    ),
     "jumprelu-skip-transcoder": ("jumprelu_skip_transcoder", {}),
 }
 SPARSIFY = {
@@ -39,6 +50,20 @@ SPARSIFY = {
     "groupmax": {"activation": "groupmax"},
     "skip-transcoder": {"transcode": True, "skip_connection": True},
 }
+DEFAULTS = ("center_writing_weights", "fold_ln", "fold_value_biases", "center_unembed")
+STEPS = (*DEFAULTS, "refactor_factored_attn_matrices")
+PROCESSINGS = [(), *((step,) for step in STEPS), DEFAULTS]
+HOOKS = [
+    "hook_resid_pre",
+    "hook_resid_mid",
+    "hook_resid_post",
+    "hook_attn_out",
+    "hook_mlp_out",
+    "attn.hook_z",
+    "mlp.hook_post",
+    "ln2.hook_normalized",
+    "mlp.hook_in",
+]
 
 
 def randomised(module):
@@ -95,14 +120,23 @@ def seen(gpt2):
     return ids, found
 
 
+def code(model, ids, dictionary):
+    """Random weights reconstruct nothing, so no question would take them."""
+    loaded = model._loaded
+    return code_of(dictionary, record(loaded.weights, loaded.embed([ids])))
+
+
+def activations_of(model, ids, dictionary):
+    return code(model, ids, dictionary).dense(range(dictionary.size))[0]
+
+
 def assert_agrees(gpt2, ids, dictionary, expected, vectors):
     activations, reconstructions = expected
-    paths = gpt2.expand(ids, dictionary=dictionary)
-    torch.testing.assert_close(paths.activation("L1F*"), activations, rtol=2e-3, atol=2e-3)
-    errors = paths._run.codes[0].errors[0]
+    found = activations_of(gpt2, ids, dictionary)
+    torch.testing.assert_close(found, activations, rtol=2e-3, atol=2e-3)
+    errors = code(gpt2, ids, dictionary).errors[0]
     torch.testing.assert_close(errors[1:], (vectors - reconstructions)[1:], rtol=2e-3, atol=5e-3)
     assert activations[1:].count_nonzero() > 10
-    assert abs(paths.error) < 2e-3
 
 
 @pytest.mark.parametrize("name", SAELENS)
@@ -133,52 +167,96 @@ def test_sparsify(gpt2, seen, name, module, tmp_path):
     assert_agrees(gpt2, ids, gpt2.dictionary(coder, module), expected, y)
 
 
-def test_a_class_that_is_not_read_from_files_runs_by_its_own_methods(gpt2, seen):
-    ids, found = seen
-    config = sae_lens.BatchTopKTrainingSAEConfig(d_in=768, d_sae=SIZE, k=4)
-    sae, x = randomised(sae_lens.BatchTopKTrainingSAE(config)), found["h.1.ln_1"][0][0][0]
-    paths = gpt2.expand(ids, dictionary=gpt2.dictionary(sae, "R1"))
-    torch.testing.assert_close(paths.activation("L1F*"), sae.encode(x), rtol=2e-3, atol=2e-3)
+def test_an_older_skip_transcoder_of_sparsifys(gpt2, seen, tmp_path):
+    (ids, found), folder = seen, tmp_path / "h.1.mlp"
+    ((x,),), (y,) = found["h.1.mlp"]
+    coder = of_sparsify("skip-transcoder", 768)
+    coder.save_to_disk(folder)
+    config = json.loads((folder / "cfg.json").read_text())
+    del config["transcode"]
+    (folder / "cfg.json").write_text(json.dumps(config))
+    old = sparsify.SparseCoder.load_from_disk(folder).requires_grad_(False)
+    assert_agrees(gpt2, ids, gpt2.dictionary(folder), answers(old, x), y)
 
 
-@pytest.mark.parametrize(
-    ("hook", "width"),
-    [
-        ("hook_resid_pre", 768),
-        ("hook_resid_mid", 768),
-        ("hook_resid_post", 768),
-        ("hook_attn_out", 768),
-        ("hook_mlp_out", 768),
-        ("attn.hook_z", 768),
-        ("mlp.hook_post", 3072),
-    ],
-)
-@pytest.mark.parametrize("centred", [False, True])
-def test_a_hook_is_where_transformer_lens_has_it(
-    gpt2, seen, lens_cache, hook, width, centred, tmp_path
-):
-    sae = of_saelens("topk", width, f"blocks.1.{hook}")
-    sae.cfg.metadata.model_from_pretrained_kwargs = {"center_writing_weights": centred}
-    sae.save_model(tmp_path)
-    x = lens_cache(centred)[f"blocks.1.{hook}"][0].flatten(1)
-    paths = gpt2.expand(seen[0], dictionary=tmp_path)
-    torch.testing.assert_close(paths.activation("L1F*"), sae.encode(x), rtol=2e-3, atol=2e-3)
+class Doubled(sae_lens.StandardSAE):
+    def encode(self, x):
+        return 2 * super().encode(x)
+
+
+OWN_METHODS = {
+    "batchtopk": (sae_lens.BatchTopKTrainingSAE, sae_lens.BatchTopKTrainingSAEConfig),
+    "matching pursuit": (sae_lens.MatchingPursuitSAE, sae_lens.MatchingPursuitSAEConfig),
+    "subclass": (Doubled, sae_lens.StandardSAEConfig),
+}
+
+
+@pytest.mark.parametrize("hook", ["blocks.1.hook_resid_pre", "blocks.1.attn.hook_z"])
+@pytest.mark.parametrize("name", OWN_METHODS)
+def test_a_class_that_runs_by_its_own_methods_keeps_its_record(gpt2, seen, lens_cache, name, hook):
+    kind, config = OWN_METHODS[name]
+    about = SAEMetadata(hook_name=hook, model_from_pretrained_kwargs=dict.fromkeys(DEFAULTS, True))
+    settings = {"k": 4} if name == "batchtopk" else {}
+    settings["reshape_activations"] = "hook_z" if hook.endswith("z") else "none"
+    sae = randomised(kind(config(d_in=768, d_sae=SIZE, metadata=about, **settings)))
+    sae.W_dec /= sae.W_dec.norm(dim=1, keepdim=True)
+    found = activations_of(gpt2, seen[0], gpt2.dictionary(sae))
+    x = lens_cache(DEFAULTS)[hook][0]
+    expected = sae.encode(x if sae.hook_z_reshaping_mode else x.flatten(1))
+    assert sae.hook_z_reshaping_mode == (hook.endswith("z") and name != "batchtopk")
+    torch.testing.assert_close(found, expected, rtol=2e-3, atol=2e-3)
+    sae.cfg.metadata.model_name = "opt-125m"
+    with pytest.raises(pathsum.PathsumError, match="trained on opt-125m"):
+        gpt2.dictionary(sae)
+
+
+def assert_read_as_cached(model, ids, cache, hook, steps, folder):
+    x = cache[f"blocks.1.{hook}"].reshape(len(ids), -1)
+    transcodes = hook in HOOKS[-2:]
+    sae = of_saelens("topk-transcoder" if transcodes else "topk", x.shape[1])
+    sae.cfg.metadata.hook_name = f"blocks.1.{hook}"
+    sae.cfg.metadata.model_from_pretrained_kwargs = {step: step in steps for step in STEPS}
+    sae.save_model(folder)
+    y = cache["blocks.1.hook_mlp_out"].reshape(len(ids), -1) if transcodes else x
+    assert_agrees(model, ids, model.dictionary(folder), answers(sae, x), y)
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+@pytest.mark.parametrize("steps", PROCESSINGS, ids="+".join)
+def test_a_hook_is_where_transformer_lens_has_it(gpt2, seen, lens_cache, hook, steps, tmp_path):
+    if "refactor_factored_attn_matrices" in steps and hook == "attn.hook_z":
+        with pytest.raises(pathsum.PathsumError, match="left to an SVD"):
+            assert_read_as_cached(gpt2, seen[0], lens_cache(steps), hook, steps, tmp_path)
+    else:
+        assert_read_as_cached(gpt2, seen[0], lens_cache(steps), hook, steps, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["gpt_neox", "gptj", "opt", "bloom", "llama", "qwen2", "gemma2"])
+def test_other_families_are_processed_as_transformer_lens_does_it(name, tmp_path):
+    folder, ids = str(tiny.save(name, tmp_path / name)), list(range(9))
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    model, cache = pathsum.load(folder), cache_of(folder, DEFAULTS, ids, tokenizer=tokenizer)
+    hooks = [hook for hook in HOOKS if f"blocks.1.{hook}" in cache]
+    assert len(hooks) >= 7
+    for hook in hooks:
+        if name == "bloom" and "resid" in hook:
+            assert cache[f"blocks.1.{hook}"].mean(-1).abs().max() > 0.01
+            with pytest.raises(pathsum.PathsumError, match="embedding keeps its mean"):
+                assert_read_as_cached(model, ids, cache, hook, DEFAULTS, tmp_path / hook)
+        else:
+            assert_read_as_cached(model, ids, cache, hook, DEFAULTS, tmp_path / hook)
+
+
+def cache_of(name, steps, ids, **options):
+    """By the function with which SAELens loads a model for a record."""
+    bridge = boot_transformer_bridge(name, device="cpu", **dict.fromkeys(steps, True), **options)
+    with torch.no_grad():
+        return bridge.run_with_cache(torch.tensor([ids]))[1]
 
 
 @pytest.fixture(scope="module")
 def lens_cache(seen):
-    from transformer_lens.model_bridge import TransformerBridge
-
-    @functools.cache
-    def cache(centred):
-        bridge = TransformerBridge.boot_transformers("gpt2", device="cpu")
-        off = dict.fromkeys(["fold_ln", "center_unembed", "fold_value_biases"], False)
-        bridge.enable_compatibility_mode(
-            disable_warnings=True, center_writing_weights=centred, **off
-        )
-        return bridge.run_with_cache(torch.tensor([seen[0]]))[1]
-
-    return cache
+    return functools.cache(lambda steps: cache_of("gpt2", steps, seen[0]))
 
 
 def write_fixtures(folder):

@@ -5,9 +5,10 @@ from itertools import combinations
 from typing import Any
 
 from pathsum.datasets.questions import Question
-from pathsum.dictionaries.coders import Matrices
+from pathsum.dictionaries.coders import Folded, Matrices
 from pathsum.dictionaries.codes import code_of
 from pathsum.dictionaries.dictionary import Dictionary
+from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.reading import Options, dictionary_of
 from pathsum.errors import PathsumError
 from pathsum.linearised.cases import Case
@@ -73,22 +74,25 @@ def check_no_unit(model: Loaded, tokens: Sequence[object]) -> None:
 
 
 def notes_on(model: Loaded, dictionaries: Sequence[Dictionary], case: Case) -> list[str]:
-    """From one prompt of many. A wrong site or centring shows on any."""
+    """From one prompt of many. A misread dictionary shows on any, and is refused for them all."""
     if not dictionaries:
         return []
+    check_fit(model, dictionaries, case.ids)
     trace = record(model.weights, model.embed([case.ids]))
     return [note for dictionary in dictionaries for note in code_of(dictionary, trace).notes]
 
 
 def stored_as(dictionary: Dictionary) -> str:
     """What a stored run knows a dictionary by."""
-    if not isinstance(dictionary.coder, Matrices):
+    coder = dictionary.coder
+    matrices = coder.coder if isinstance(coder, Folded) else coder
+    if not isinstance(matrices, Matrices):
         raise PathsumError(
             f"{dictionary.name} is run by its own methods, so nothing could tell later whether it had "
             "changed. Leave out the output, or give a dictionary that SAELens or sparsify saved."
         )
     placed = dictionary.layer, dictionary.reads, dictionary.writes, dictionary.centred
-    return digest_of((placed, dictionary.coder), dictionary.coder.decoder.dtype)
+    return digest_of((placed, coder), matrices.decoder.dtype)
 
 
 def _is_token(model: Loaded, target: Any) -> bool:

@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from pathsum.errors import PathsumError
+from pathsum.model.linear import Norm
 from pathsum.model.products import matmul
 
 _LAYER_NORM_EPS = 1e-5
@@ -179,3 +180,43 @@ class Matrices(Coder):
 
     def _divisors(self, x: Float[Tensor, "*rows wide"]) -> Float[Tensor, "*rows 1"]:
         return self._spread(x) + (_LAYER_NORM_EPS if self.normalise == "layer_norm" else 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Folded(Coder):
+    """A coder that was trained on vectors before their gain and bias: (vector - bias) / gain."""
+
+    coder: Coder
+    lost: Norm  # that gain and bias
+    on_input: bool  # A transcoder reads another vector, which has neither.
+
+    @property
+    def size(self) -> int:
+        return self.coder.size
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.coder.widths
+
+    def encode(self, x: Float[Tensor, "rows wide"]) -> Active:
+        return self.coder.encode(self._read(x))
+
+    def directions(self, numbers: Int[Tensor, "some"]) -> Float[Tensor, "some out"]:
+        directions = self.coder.directions(numbers)
+        return directions if self.lost.gain is None else directions * self.lost.gain
+
+    def frame(self, x: Float[Tensor, "rows wide"]) -> Frame:
+        scales, offsets = self.coder.frame(self._read(x))
+        return Frame(scales, self.lost.apply(offsets)[0])
+
+    def preactivation(self, number: int, x: Float[Tensor, "runs prompt wide"]) -> Preactivation:
+        values, covectors = self.coder.preactivation(number, self._read(x))
+        return Preactivation(values, self._ungained(covectors))
+
+    def _read(self, x: Tensor) -> Tensor:
+        if self.on_input and self.lost.bias is not None:
+            x = x - self.lost.bias
+        return self._ungained(x)
+
+    def _ungained(self, x: Tensor) -> Tensor:
+        return x / self.lost.gain if self.on_input and self.lost.gain is not None else x

@@ -50,7 +50,7 @@ class Code:
     @property
     def notes(self) -> list[str]:
         dictionary, notes = self.dictionary, list(self.dictionary.notes)
-        if dictionary.trained and self.unexplained > _POOR:
+        if dictionary.fit and self.unexplained > _POOR:
             notes.append(
                 f"{dictionary.name} reconstructs this run badly: its error is {self.unexplained:.0%} of "
                 f"the variance of {dictionary.writes}. Check its site, its model and its centring. Text "

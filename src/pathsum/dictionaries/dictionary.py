@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jaxtyping import Float
 from torch import Tensor
@@ -21,12 +22,21 @@ def description(model: Loaded) -> tuple[str, ...]:
     return model.name, str(model.parameters), str(weights.dtype), str(weights.device)
 
 
+class Fit(NamedTuple):
+    """How a dictionary does on a sample text."""
+
+    mean: Float[Tensor, "out"]  # of the vectors that it reconstructs
+    limit: float  # on the norms of the vectors that count
+    loss: float  # its squared error, over that of the mean
+    rivals: Mapping[str, "Dictionary"]  # other ways to read it that did worse, by their description
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Dictionary:
     """It encodes the vector at `reads`, and reconstructs the one at `writes`.
 
     A `centred` one was trained on a model whose every write to the stream had its mean taken off.
-    Plain directions are not `trained`, and are not expected to reconstruct much.
+    Plain directions have no `fit`, as they are not expected to reconstruct much.
     """
 
     name: str
@@ -36,7 +46,7 @@ class Dictionary:
     writes: Spot
     coder: Coder
     centred: bool = False
-    trained: bool = True
+    fit: Fit | None = None
     labels: Mapping[int, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 

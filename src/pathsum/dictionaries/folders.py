@@ -8,7 +8,8 @@ from pathlib import Path, PurePosixPath
 
 from huggingface_hub import HfApi, errors, hf_hub_download
 
-from pathsum.dictionaries.saved import Saved, from_saelens, from_sparsify
+from pathsum.dictionaries import saved
+from pathsum.dictionaries.coders import Matrices
 from pathsum.dictionaries.site_names import is_site
 from pathsum.errors import PathsumError
 from pathsum.model.checkpoint import read_tensors
@@ -20,7 +21,7 @@ _CONFIG, _SAELENS, _SPARSIFY = "cfg.json", "sae_weights.safetensors", "sae.safet
 _LISTED = 6
 
 
-def read_folder(name: str) -> Saved:
+def read_folder(name: str) -> tuple[Matrices, saved.Record]:
     """`name` is a folder, or a hub id followed by any folder within it: owner/name/layers.3."""
     path = Path(os.path.expanduser(name))
     if path.is_file():
@@ -58,7 +59,7 @@ def _listed(repo: str, folder: PurePosixPath) -> list[str]:
     return [str(file.relative_to(folder)) for file in files if file.is_relative_to(folder)]
 
 
-def _read(name: str, folder: str, fetch: Callable[[str], Path]) -> Saved:
+def _read(name: str, folder: str, fetch: Callable[[str], Path]) -> tuple[Matrices, saved.Record]:
     config = read_json(fetch(_CONFIG), "Save or download the dictionary again.")
     by_sparsify = "d_sae" not in config and "k" in config
     file = fetch(_SPARSIFY if by_sparsify else _SAELENS)
@@ -69,10 +70,11 @@ def _read(name: str, folder: str, fetch: Callable[[str], Path]) -> Saved:
         )
     tensors = read_tensors([file], mapped=True)
     if not by_sparsify:
-        return from_saelens(config, tensors, name)
+        return saved.saelens_coder(config, tensors, name), saved.saelens_record(config, name)
     # A folder of sparsify's is named for its module, and one that was renamed says nothing.
     is_module = is_site(folder) or re.search(r"(^|\.)(h|layers)\.[0-9]+\.", folder)
-    return from_sparsify(config, tensors, name)._replace(writes=folder if is_module else None)
+    record = saved.sparsify_record(config, name)._replace(writes=folder if is_module else None)
+    return saved.sparsify_coder(config, tensors, name), record
 
 
 def _not_one(name: str, files: Iterable[str]) -> PathsumError:

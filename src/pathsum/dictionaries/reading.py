@@ -1,9 +1,11 @@
 """From whatever the user has to a dictionary that is known to fit the model."""
 
+import copy
 import os
 import re
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import PurePosixPath
 from tokenize import TokenError
 from typing import Any, NamedTuple
@@ -12,23 +14,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum.dictionaries.coders import Coder, Matrices
-from pathsum.dictionaries.codes import code_of
+from pathsum.dictionaries import saved
+from pathsum.dictionaries.coders import Coder, Folded, Matrices
 from pathsum.dictionaries.dictionary import Dictionary, description
+from pathsum.dictionaries.fit import best_of, centred_if_so, projects, sample_run
 from pathsum.dictionaries.folders import read_folder
 from pathsum.dictionaries.labels import Labels, labels_of
 from pathsum.dictionaries.live import Live
-from pathsum.dictionaries.saved import Saved, from_saelens, from_sparsify
+from pathsum.dictionaries.processing import Processing, is_centred_by_lens, processed
+from pathsum.dictionaries.saved import Record
 from pathsum.dictionaries.site_names import Site, module_input, site_of
 from pathsum.errors import PathsumError
-from pathsum.model.forward import record
 from pathsum.model.loading import Loaded
 from pathsum.model.spots import DIVIDED, NORMED, Spot
-
-_SAMPLE = (
-    "The river rose in the spring of 1927, and the town council met twice a day. Nobody could say "
-    "how high the water would come, so the baker moved her flour upstairs and waited for news."
-)
 
 
 class Options(NamedTuple):
@@ -41,17 +39,18 @@ class Options(NamedTuple):
 
 def dictionary_of(model: Loaded, given: Any, options: Options) -> Dictionary:
     weights = model.weights
-    name, saved = _saved(given)
-    notes = _check_model(model, name, saved and saved.model, any_model=options.any_model)
-    reads, (layer, writes) = _spots(model, name, saved, options)
+    name, source, record = _source(given)
+    notes = _check_model(model, name, record.model, any_model=options.any_model)
+    reads, (layer, writes) = _spots(
+        model, name, record, options, transcodes=bool(record.transcodes)
+    )
     wanted = reads.width(weights), writes.width(weights)
     coder: Coder
-    if saved:
-        coder = saved.coder.to(weights.device, weights.dtype)
+    if isinstance(source, Matrices):
+        coder = source.to(weights.device, weights.dtype)
     else:
-        coder = Live(
-            given, name, torch.ones(1, wanted[0], dtype=weights.dtype, device=weights.device)
-        )
+        like = torch.ones(1, wanted[0], dtype=weights.dtype, device=weights.device)
+        coder = Live(source, name, like)
     for own, width, spot in zip(coder.widths, wanted, (reads, writes), strict=True):
         if own != width:
             raise PathsumError(
@@ -59,44 +58,83 @@ def dictionary_of(model: Loaded, given: Any, options: Options) -> Dictionary:
                 f"{width:,}. It is for another model or another site."
             )
     labels = {} if options.labels is None else labels_of(options.labels, coder.size)
-    trained = saved is None or saved.coder.rule != "all"
-    found = Dictionary(
-        name,
-        description(model),
-        layer,
-        reads,
-        writes,
-        coder,
-        trained=trained,
-        labels=labels,
-        notes=notes,
+    plain = Dictionary(
+        name, description(model), layer, reads, writes, coder, labels=labels, notes=notes
     )
-    centred = saved.centred if saved and options.centred is None else options.centred
-    if centred is None and saved:
-        return _better_centring(model, found)
-    return replace(found, centred=bool(centred))
+    readings = _readings(model, plain, record, options)
+    first = next(iter(readings.values()))
+    if isinstance(source, Matrices) and source.rule == "all":
+        return first
+    sample = sample_run(model)
+    if isinstance(coder, Live) and record == Record() and projects(first, sample):
+        return first
+    if record.steps is None and options.centred is None and is_centred_by_lens(weights):
+        readings = {words: centred_if_so(one, sample) for words, one in readings.items()}
+    return best_of(readings, sample)
 
 
-def _saved(given: Any) -> tuple[str, Saved | None]:
-    """A name for it, and its matrices unless only its own methods can run it."""
+def _readings(
+    model: Loaded, plain: Dictionary, record: Record, options: Options
+) -> dict[str, Dictionary]:
+    """Each different way to read it that its record leaves open, by its description."""
+    found: dict[str, Dictionary] = {}
+    kinds = [False, True] if record.transcodes is None else [record.transcodes]
+    foldings = [Processing(), Processing(fold_ln=True, fold_value_biases=True)]
+    for transcodes, steps in product(kinds, foldings if record.steps is None else [record.steps]):
+        if options.centred is not None:
+            steps = steps._replace(center_writing_weights=False)
+        try:
+            reads, _ = _spots(model, plain.name, record, options, transcodes=transcodes)
+            one = processed(replace(plain, reads=reads), model.weights, steps)
+        except PathsumError:
+            if not found:
+                raise
+            continue  # It is only a guess, which this site or this model rules out.
+        if options.centred is not None:
+            one = replace(one, centred=bool(options.centred))
+        found.setdefault(_described(one), one)
+    return found
+
+
+def _described(one: Dictionary) -> str:
+    words = str(one.reads) + (" before its norm's gain" if one.reads.part == DIVIDED else "")
+    if isinstance(one.coder, Folded):
+        words += ", with the biases folded away"
+    return words
+
+
+def _source(given: Any) -> tuple[str, Any, Record]:
+    """A name for it, its matrices or else an object whose methods run it, and its record."""
     if isinstance(given, str | os.PathLike):
         name = os.fspath(given)
         if name.lower().endswith(".npy"):
-            return name, _directions(_read_array(name), name)
-        return name, read_folder(name)
+            return name, _directions(_read_array(name), name), Record()
+        return name, *read_folder(name)
     if isinstance(given, Tensor | np.ndarray):
-        return "the directions", _directions(given, "The matrix of directions")
-    name, library = type(given).__name__, type(given).__module__.partition(".")[0]
+        return "the directions", _directions(given, "The matrix of directions"), Record()
+    name = type(given).__name__
     if not all(callable(getattr(given, method, None)) for method in ("encode", "decode")):
         raise PathsumError(
             f"A dictionary is a folder, a hub id, a matrix of directions or an object with encode and "
             f"decode, not {name}."
         )
-    if reader := {"sae_lens": from_saelens, "sparsify": from_sparsify}.get(library):
-        # Some of their classes keep state between the two methods, so their weights are read.
-        with suppress(PathsumError, AttributeError):
-            return name, reader(given.cfg.to_dict(), given.state_dict(), name)
-    return name, None
+    own, *inherited = (each.__module__.partition(".")[0] for each in type(given).__mro__)
+    if own == "sparsify":
+        config = given.cfg.to_dict()
+        coder = saved.sparsify_coder(config, given.state_dict(), name)
+        return name, coder, saved.sparsify_record(config, name)
+    if "sae_lens" not in (own, *inherited):
+        return name, given, Record()
+    config = given.cfg.to_dict()
+    record = saved.saelens_record(config, name)
+    # Some of its classes keep state between the two methods, so their weights are read. A class
+    # that is not known here, or a user's subclass, may compute anything.
+    if own == "sae_lens":
+        with suppress(PathsumError):
+            return name, saved.saelens_coder(config, given.state_dict(), name), record
+    flat = copy.copy(given)  # It would take the rows for heads, and the caller's must not change.
+    flat.turn_off_forward_pass_hook_z_reshaping()
+    return name, flat, record
 
 
 def _read_array(name: str) -> Any:
@@ -108,7 +146,7 @@ def _read_array(name: str) -> Any:
         raise PathsumError(f"{name} cannot be read: {cause}. Write it with numpy.save.") from None
 
 
-def _directions(given: Any, name: str) -> Saved:
+def _directions(given: Any, name: str) -> Matrices:
     shape = list(given.shape)
     real = not given.is_complex() if isinstance(given, Tensor) else given.dtype.kind in "fiu"
     if not real:
@@ -122,7 +160,7 @@ def _directions(given: Any, name: str) -> Saved:
     matrix = given.detach() if isinstance(given, Tensor) else torch.tensor(np.array(given, "f8"))
     if not matrix.isfinite().all():
         raise PathsumError(f"{name} has a NaN or an infinity, but it must be finite numbers.")
-    return Saved(Matrices.of_directions(torch.atleast_2d(matrix)), False, centred=False)
+    return Matrices.of_directions(torch.atleast_2d(matrix))
 
 
 def _check_model(
@@ -141,7 +179,9 @@ def _check_model(
     return (mismatch,)
 
 
-def _spots(model: Loaded, name: str, saved: Saved | None, options: Options) -> tuple[Spot, Site]:
+def _spots(
+    model: Loaded, name: str, record: Record, options: Options, *, transcodes: bool
+) -> tuple[Spot, Site]:
     def chosen(given: str | None, recorded: str | None) -> Site | None:
         sites = [
             site_of(text, model.weights, name) for text in (recorded, given) if text is not None
@@ -153,9 +193,7 @@ def _spots(model: Loaded, name: str, saved: Saved | None, options: Options) -> t
             )
         return sites[0] if sites else None
 
-    transcodes = bool(saved and saved.transcodes)
-    recorded = saved and (saved.writes if transcodes else saved.writes or saved.reads)
-    writes = chosen(options.site, recorded)
+    writes = chosen(options.site, record.writes if transcodes else record.writes or record.reads)
     if writes is None:
         raise PathsumError(
             f"Nothing says which vector {name} reconstructs. Give `site=`: R8 for the stream that "
@@ -166,7 +204,7 @@ def _spots(model: Loaded, name: str, saved: Saved | None, options: Options) -> t
             f"{name} reconstructs {writes.spot}, which is added to nothing, so no path starts there. "
             "A transcoder may read it."
         )
-    source = chosen(options.reads, saved.reads if saved and transcodes else None)
+    source = chosen(options.reads, record.reads if transcodes else None)
     if source is None:
         reads = module_input(writes, name) if transcodes else writes.spot
         return reads, writes
@@ -185,21 +223,3 @@ def _check_order(name: str, reads: Spot, writes: Site) -> None:
             f"{name} reads {reads} and reconstructs {writes.spot}. A transcoder must go from the input "
             "of one MLP, or of one layer, to its output."
         )
-
-
-def _better_centring(model: Loaded, plain: Dictionary) -> Dictionary:
-    """SAELens keeps the centring of some releases outside their files, so both ways are tried."""
-    centred, vocabulary = replace(plain, centred=True), model.vocabulary
-    if not (model.weights.final_norm.centre and centred.centres(centred.writes)):
-        return plain
-    ids = vocabulary.encode(_SAMPLE) if vocabulary.reads_text else list(range(vocabulary.size))
-    ids = [vocabulary.bos or 0, *ids][: min(model.weights.context, 64)]
-    trace = record(model.weights, model.embed([ids]))
-    as_is, less_mean = (code_of(each, trace).unexplained for each in (plain, centred))
-    guess = "less its mean" if less_mean < as_is else "as it is"
-    note = (
-        f"{plain.name} does not record whether it was trained on centred vectors. Each is given to it "
-        f"{guess}, which on a sample text leaves {min(as_is, less_mean):.1%} of the variance "
-        f"unexplained, against {max(as_is, less_mean):.1%}."
-    )
-    return replace(centred if less_mean < as_is else plain, notes=(*plain.notes, note))

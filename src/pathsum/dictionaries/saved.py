@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pathsum.dictionaries.coders import Matrices
+from pathsum.dictionaries.processing import Processing
 from pathsum.errors import PathsumError
 from pathsum.model.config import Config
 
@@ -18,21 +19,22 @@ _RULES = {
     "abstopk": "abstopk",
     "transcoder": "positive",
     "skip_transcoder": "positive",
+    "topk_transcoder": "topk",
+    "topk_skip_transcoder": "topk",
     "jumprelu_transcoder": "positive",
     "jumprelu_skip_transcoder": "positive",
 }
 _NORMALISATIONS = ("none", "layer_norm", "constant_norm_rescale")
 
 
-class Saved(NamedTuple):
-    """A coder, and what is recorded of where it belongs. None stands for no record."""
+class Record(NamedTuple):
+    """Where a dictionary belongs, and how it was trained. None stands for no record."""
 
-    coder: Matrices
-    transcodes: bool
+    transcodes: bool | None = False
+    steps: Processing | None = Processing()
     reads: str | None = None
     writes: str | None = None
     model: str | None = None
-    centred: bool | None = None
 
 
 class _Tensors:
@@ -67,10 +69,35 @@ class _Tensors:
             )
 
 
-def from_saelens(values: Mapping[str, Any], tensors: Mapping[str, Tensor], name: str) -> Saved:
+def saelens_record(values: Mapping[str, Any], name: str) -> Record:
     config = Config(values, f"The config of {name}")
     # Before version 6, there was no section of its own for where a dictionary belongs.
-    about = config.section("metadata") if values.get("metadata") else config
+    about = Config(config.values | config.section("metadata").values, config.where)
+    if (head := about.get("hook_head_index", "hook_point_head_index")) is not None:
+        raise PathsumError(
+            f"{name} sets hook_head_index to {str(head)[:80]}, so it is for one head. pathsum takes "
+            "a dictionary for all of a layer's heads together."
+        )
+    loading = about.section("model_from_pretrained_kwargs")
+    steps = Processing(*(loading.flag(step, default=False) for step in Processing._fields))
+    # SAELens takes only the steps that are named. But releases that name none were often trained
+    # with TransformerLens's defaults, and the package's own list is all that says so.
+    names_steps = any(loading.get(step) is not None for step in Processing._fields)
+    never_processed = about.get("model_class_name") in ("TransformerBridge", "AutoModelForCausalLM")
+    reads = about.text("hook_name", "hook_point", default="") or None
+    writes = about.text("hook_name_out", "out_hook_point", default="") or None
+    transcodes = "transcoder" in config.text("architecture", default="standard")
+    return Record(
+        transcodes or bool(reads and writes and reads != writes),
+        steps if names_steps or never_processed else None,
+        reads,
+        writes,
+        about.text("model_name", default="") or None,
+    )
+
+
+def saelens_coder(values: Mapping[str, Any], tensors: Mapping[str, Tensor], name: str) -> Matrices:
+    config = Config(values, f"The config of {name}")
     kind, k = config.text("architecture", default="standard"), config.get("k")
     function = config.text("activation_fn", "activation_fn_str", default="relu")
     if function == "topk":
@@ -80,7 +107,6 @@ def from_saelens(values: Mapping[str, Any], tensors: Mapping[str, Tensor], name:
         ("architecture", kind, tuple(_RULES)),
         ("activation_fn", function, ("relu", "topk")),
         ("normalize_activations", normalise, _NORMALISATIONS),
-        ("hook_head_index", about.get("hook_head_index", "hook_point_head_index"), (None,)),
     ):
         if value not in known:
             raise PathsumError(
@@ -111,21 +137,23 @@ def from_saelens(values: Mapping[str, Any], tensors: Mapping[str, Tensor], name:
     if "topk" in kind and config.flag("rescale_acts_by_decoder_norm", default=False):
         coder = _rescaled(coder)
     held.finish()
-    loading, centred = about.section("model_from_pretrained_kwargs"), None
-    if loading.get("center_writing_weights") is not None:
-        centred = loading.flag("center_writing_weights", default=False)
-    return Saved(
-        coder,
-        transcodes,
-        reads=about.text("hook_name", "hook_point", default="") or None,
-        writes=about.text("hook_name_out", "out_hook_point", default="") or None,
-        model=about.text("model_name", default="") or None,
-        centred=centred,
-    )
+    return coder
 
 
-def from_sparsify(values: Mapping[str, Any], tensors: Mapping[str, Tensor], name: str) -> Saved:
-    """Its site is recorded only in its folder's name."""
+def sparsify_record(values: Mapping[str, Any], name: str) -> Record:
+    """Its site is recorded only in its folder's name.
+
+    Older configs lack `transcode`, and sparsify sets it to false when it loads one. An autoencoder
+    has no use for a skip connection, which could copy its input.
+    """
+    config = Config(values, f"The config of {name}")
+    is_old, skips = config.get("transcode") is None, config.flag("skip_connection", default=False)
+    if config.flag("transcode", default=False) or (is_old and skips):
+        return Record(transcodes=True)
+    return Record(transcodes=None if is_old or skips else False)
+
+
+def sparsify_coder(values: Mapping[str, Any], tensors: Mapping[str, Tensor], name: str) -> Matrices:
     config, held = Config(values, f"The config of {name}"), _Tensors(tensors, name)
     encoder = held.take("encoder.weight", None, None).T
     wide, size = encoder.shape
@@ -139,19 +167,20 @@ def from_sparsify(values: Mapping[str, Any], tensors: Mapping[str, Tensor], name
             f"{name} has an activation that pathsum does not read from a file. It reads topk and "
             "groupmax, neither of them signed."
         )
-    transcodes, offset = config.flag("transcode", default=False), held.take("b_dec", wide)
+    offset = held.take("b_dec", wide)
     coder = Matrices(
         encoder,
         held.take("W_dec", size, wide),
         rule,
         k=k,
         bias=held.take("encoder.bias", size),
-        shift=None if transcodes else offset,
+        # A transcoder whose config does not call it one still takes the offset from its input.
+        shift=None if config.flag("transcode", default=False) else offset,
         offset=offset,
         skip=held.take("W_skip", wide, wide).T if config.get("skip_connection") else None,
     )
     held.finish()
-    return Saved(coder, transcodes, centred=False)
+    return coder
 
 
 def _gated(coder: Matrices, gate_bias: Tensor, log_gains: Tensor) -> Matrices:
@@ -165,7 +194,8 @@ def _rescaled(coder: Matrices) -> Matrices:
     assert coder.bias is not None
     decoder = _wide(coder.decoder)
     norms = decoder.norm(dim=1)
-    return replace(coder, gains=norms, bias=coder.bias * norms, decoder=decoder / norms[:, None])
+    units = decoder / norms.where(norms > 0, 1)[:, None]
+    return replace(coder, gains=norms, bias=coder.bias * norms, decoder=units)
 
 
 def _wide(x: Tensor) -> Tensor:
