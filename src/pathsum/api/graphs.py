@@ -20,6 +20,7 @@ from pathsum.circuits.costs import cost_of_passes
 from pathsum.datasets.columns import Columns
 from pathsum.datasets.prompts import Prompts
 from pathsum.datasets.questions import Question
+from pathsum.dictionaries.fit import check_fit
 from pathsum.errors import PathsumError
 from pathsum.linearised.cases import Case, batches
 from pathsum.linearised.run import LinearRun
@@ -117,6 +118,7 @@ class _Runs:
                 self.skipped.append((row.line, str(error)))
         if not self.cases:
             raise no_prompts(self.skipped)
+        check_fit(model, job.dictionaries, self.cases[0].ids)
         self.notes += job.notes_on(read.questions)
 
     def check_cost(self, nodes: int) -> None:

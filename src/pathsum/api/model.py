@@ -25,6 +25,7 @@ from pathsum.api.weights import FromWeights
 from pathsum.budget import Cost
 from pathsum.datasets.questions import Question
 from pathsum.dictionaries.dictionary import Dictionary
+from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.labels import Labels
 from pathsum.dictionaries.reading import Options, dictionary_of
 from pathsum.errors import PathsumError, check_count
@@ -185,7 +186,7 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
             reads: What a transcoder reads, such as "blocks.8.ln2.hook_normalized".
             labels: Words for its features: a dict by number, a list, or a JSON or CSV file.
             centred: Whether it was trained on vectors with their own mean subtracted, as
-                TransformerLens gives them by default.
+                TransformerLens gives them by default in a model with LayerNorm.
             any_model: Use it even if its files say that it was trained on another model.
         """
         return dictionary_of(self._loaded, source, Options(site, reads, labels, centred, any_model))
@@ -207,7 +208,9 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
         runs = 1 if case.contrast is None else 2
         cost = Cost(0, runs * weights.run_bytes(length), weights.device)
         cost.check(f"A run of {length:,} tokens", "Shorten the prompt.")
-        return with_dictionaries(linear_run(self._loaded, [case]), dictionaries)
+        run = linear_run(self._loaded, [case])
+        check_fit(self._loaded, dictionaries, case.ids)
+        return with_dictionaries(run, dictionaries)
 
     def __repr__(self) -> str:
         name, weights = self._loaded.name, self._loaded.weights

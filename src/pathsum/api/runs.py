@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -85,8 +85,11 @@ def _notes_on_dictionaries(model: Loaded, prompts: Prompts, job: Job) -> list[st
     if not job.dictionaries:
         return []
     for row in prompts.questions:
-        with suppress(PathsumError):
-            return notes_on(model, job.dictionaries, job.case(model, row))
+        try:
+            case = job.case(model, row)
+        except PathsumError:
+            continue
+        return notes_on(model, job.dictionaries, case)
     return []
 
 
