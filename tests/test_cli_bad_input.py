@@ -81,10 +81,6 @@ def test_standard_input_is_not_both_prompt_and_contrast(shell, model, monkeypatc
     assert "not for both" in shell.error("explain", model, "-", "--contrast", "-")
 
 
-def test_a_swap_notes_a_missing_space(mary):
-    assert any('" Tom"' in note for note in mary.swap(" Mary", "Tom", top=1).notes)
-
-
 def test_the_two_meanings_of_input_are_told_where_it_is_named(tiny_model):
     model, ids = tiny_model("gpt2"), [3, 17, 5, 11]
     frozen, contrast = model.expand(ids), model.expand(ids, blank=1)

@@ -86,15 +86,16 @@ def pairs_file(tmp_path):
     return file
 
 
-def test_a_file_of_pairs_is_contrasted_when_asked(shell, folder_of, tiny_model, pairs_file):
+def test_a_file_of_pairs_is_contrasted_by_its_rows_or_by_a_blank(
+    shell, folder_of, tiny_model, pairs_file
+):
     words = "run", folder_of("gpt2"), pairs_file, "--dtype", "float64"
     for flags, options in (
-        (["--pairs", "--metric", "prob"], {"contrast": tiny.CONTRAST, "metric": "prob"}),
+        (["--metric", "prob"], {"contrast": tiny.CONTRAST, "metric": "prob"}),
         (["--blank", "2"], {"blank": [2]}),
     ):
         ends = list_contrast(tiny_model("gpt2"), tiny.IDS, 7, **options).ends
         assert shell.json(*words, *flags)["ends"] == pytest.approx(ends, abs=1e-9)
-    assert "--pairs expands the differences" in printed(shell.text(*words))
 
 
 @pytest.mark.parametrize(
@@ -102,12 +103,13 @@ def test_a_file_of_pairs_is_contrasted_when_asked(shell, folder_of, tiny_model, 
     [
         ("explain", ["--contrast", "3 9 9 5 11"], ["they part here", "--blank 1,"]),
         ("explain", ["--contrast", CONTRAST, "--blank", "1"], ["--contrast or --blank"]),
-        ("explain", ["--metric", "prob"], ["not linear", "--contrast or --blank"]),
+        ("explain", ["--metric", "kl"], ["two predictions", "--contrast or --blank"]),
         ("explain", ["--blank", "1", "--metric", "prob", "--raw"], ["--raw"]),
         ("explain", ["--blank", "1", "--metric", "prob", "--key", "L1H0"], ["out --metric"]),
         ("explain", ["--blank", "1", "--metric", "odds"], ["--metric"]),
         ("sum", ["... > L1H0:Q"], ["--contrast"]),
-        ("run", ["--metric", "kl"], ["--pairs or --blank"]),
+        ("run", ["--metric", "kl", "--no-pairs"], ["--contrast or --blank"]),
+        ("run", ["--no-pairs", "--contrast", CONTRAST], ["--no-pairs asks", "--contrast"]),
         ("run", ["--pairs", "--blank", "1"], ["--blank makes", "--pairs and --contrast"]),
     ],
 )

@@ -78,12 +78,12 @@ def test_a_blank_applies_to_every_prompt(tiny_model, where):
     assert_is_mean(model.run(rows, blank=where, by="head,port"), alone, "head,port")
 
 
-def test_a_contrast_column_is_ignored_unless_pairs_are_asked_for(tiny_model):
+def test_a_contrast_column_can_be_set_aside(tiny_model):
     model, rows = tiny_model("gpt2"), pairs()
     frozen = [
         model.expand(row["prompt"], row["target"], row["versus"]).split("head") for row in rows
     ]
-    assert_same(values_of(model.run(rows)), mean_of(list(map(values_of, frozen))))
+    assert_same(values_of(model.run(rows, pairs=False)), mean_of(list(map(values_of, frozen))))
 
 
 def test_the_changed_tokens_are_a_named_position(tiny_model):

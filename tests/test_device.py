@@ -15,7 +15,7 @@ import pathsum
 from pathsum.linearised.targets import exact
 
 import tiny
-from autoencoders import Autoencoder
+from autoencoders import fitted
 from simulated_gpu import simulated_gpu
 
 REAL = os.environ.get("PATHSUM_TEST_DEVICE")
@@ -81,6 +81,12 @@ class Asker:
         yield "direction", self.frozen(self.vector, layer=1).split("head")
         yield "lens", self.contrast(layer=1).split("head")
         yield "blank", self.frozen(blank=1).split("head")
+        yield "frozen whole answers", self.frozen("4 5 6", versus="7 8").explain(3, prove=False)
+        yield "whole answers", self.contrast("4 5 6", versus="7 8").tree(4)
+        yield (
+            "patched whole answers",
+            self.model.patch(self.prompt, "M0", target="4 5", versus="7 8"),
+        )
         yield "answer", self.model.expand_answer(self.prompt, [4, 5])[1].split("head")
 
     def frozen_only(self):
@@ -102,7 +108,7 @@ class Asker:
         yield "mean of neurons", self.model.run(self.rows, by="neuron", pairs=True)
 
     def features(self):
-        live = self.model.dictionary(Autoencoder(self.width), "R1")
+        live = self.model.dictionary(fitted(self.model, "R1"), "R1")
         directions = self.model.dictionary(torch.eye(self.width)[:3], "R1")
         for kind, dictionary in (("autoencoder", live), ("directions", directions)):
             yield f"{kind} split", self.frozen(dictionary=dictionary).split("feature")

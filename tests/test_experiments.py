@@ -161,7 +161,7 @@ def test_sweeps_of_edges_and_of_layers_by_position(tiny_model):
     grid = swept.figure().axes[0].images[0].get_array()
     assert grid.flatten().tolist() == pytest.approx(list(alone.values()), abs=1e-9)
     mixed = model.patch([tiny.IDS, [1, 2]], "M0@*", each=True)
-    assert {row.name for row in mixed} == {"M0@-2", "M0@-1"}
+    assert {row.name for row in mixed} == {"M0@0", "M0@-3", "M0@-2", "M0@-1"}
 
 
 def test_generation_keeps_the_intervention_on(tiny_model):
@@ -265,8 +265,7 @@ def test_a_circuit_is_not_written_over_its_prompts(tiny_model, tmp_path):
 
 def test_an_option_is_never_passed_over_in_silence(tiny_model):
     model, own = tiny_model("gpt2"), {"prompt": tiny.IDS, "target": 7}
-    assert "Every row has its own target" in model.run([own], target=2).notes[-1]
-    assert "Every row" not in str(model.run([own, tiny.IDS], target=2).notes)
+    assert "Not used: target" in model.run([own], target=2).notes[-1]
     with pytest.raises(PathsumError, match="head"):
         model.run([own], query="")
     with pytest.raises(PathsumError, match="none was given"):

@@ -48,7 +48,8 @@ def test_a_direction_is_read_where_it_is_asked_for(tiny_model, layer):
 def test_the_error_notices_a_wrong_gate(folder_of, monkeypatch):
     wrong = mlp.Activation("wrong", mlp.GELU_TANH.function, torch.sigmoid)
     monkeypatch.setitem(pathsum.model.families.settings._ACTIVATIONS, "gelu_new", wrong)
-    assert abs(pathsum.load(folder_of("gpt2")).expand(tiny.IDS, 7).split("head").error) > 1e-3
+    with pytest.raises(pathsum.PathsumError, match="far beyond rounding"):
+        print(pathsum.load(folder_of("gpt2")).expand(tiny.IDS, 7).split("head"))
 
 
 @pytest.mark.parametrize(

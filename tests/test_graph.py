@@ -232,8 +232,7 @@ def test_the_command_takes_a_prompt_or_a_file(shell, folder_of, tiny_model, tmp_
         (["3 17", "-o", "a.png"], "must end in .dot or .json"),
         (["3 17", "--answer", "4 5", "-o", tmp_path / "a.dot"], "a graph for each token"),
         ([file, "--query", "L1H0"], "for one prompt"),
-        ([file, "--metric", "kl"], "--pairs or --blank"),
-        ([file, "--multi-token", "whole"], "--multi-token first"),
+        ([file, "--metric", "kl"], "--contrast or --blank"),
         ([tmp_path / "missing.csv"], "missing.csv"),
     ]:
         assert message in shell.error("graph", folder, *flags)

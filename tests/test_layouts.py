@@ -58,10 +58,8 @@ def said(prompts):
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_published_layout_gives_its_own_question(gpt2, name):
-    means = gpt2.run(INPUTS / name, by="layer")
+    means = gpt2.run(INPUTS / name, by="layer", pairs=False)
     assert (means.total, means.skipped) == (pytest.approx(RIGHT[name], abs=2e-3), [])
-    # GPT-2 cannot add.
-    assert ("most unlikely" in str(means.notes)) == (name == "mib_arithmetic_rows.jsonl")
 
 
 def test_a_blank_target_skips_its_row_unless_one_is_given_for_all(gpt2):
@@ -92,10 +90,12 @@ def test_a_named_position_is_patched(gpt2):
     assert patched[0].after == pytest.approx(10.936, abs=2e-3)
 
 
-def test_another_tokenizers_ids_get_a_warning(gpt2):
+def test_another_tokenizers_ids_are_refused_until_their_column_is_named(gpt2):
     file = INPUTS / "other_tokenizer_ids.csv"
-    for result in (gpt2.run(file), gpt2.patch(file, "M11")):
-        assert any("most unlikely" in note and '" Om"' in note for note in result.notes)
+    for ask in (gpt2.run, lambda rows: gpt2.patch(rows, "M11")):
+        with pytest.raises(PathsumError, match=r'most unlikely.*" Om".*"target_id=correct_idx'):
+            ask(file)
+    assert gpt2.run(file, columns="target_id=correct_idx").first["target"] == '" Om"'
 
 
 def test_the_prediction_stands_in_only_where_no_column_could_be_the_target(shell, gpt2, tmp_path):
@@ -103,20 +103,18 @@ def test_the_prediction_stands_in_only_where_no_column_could_be_the_target(shell
     refusal = shell.error("run gpt2", file)
     assert "group, plural" in refusal
     assert "--columns target=" in refusal
-    asked = shell.json("run gpt2", file, "--columns", "target=")
+    asked = shell.json("run gpt2", file, "--columns", "target=", "--no-pairs")
     assert asked["total"] == pytest.approx(14.997, abs=2e-3)
     assert "Not used: group, plural. Each target is the model's own" in asked["notes"][0]
     assert said(read(tmp_path, "id,prompt,target,notes\n1,a,,x\n")) == [("a", (), (), None)]
-    assert read(tmp_path, file.read_text(), target_for_all=True).questions
+    assert read(tmp_path, file.read_text(), in_call=["target"]).questions
 
 
 def test_an_answer_of_several_tokens_may_count_by_its_first(shell, gpt2):
     file = INPUTS / "multi_token_answer.csv"
-    assert 'multi_token="first"' in gpt2.run(file).skipped[0]["cause"]
+    assert (gpt2.run(file).metric, gpt2.run(file).skipped) == ("logprob", [])
     totals = shell.json("run gpt2 --multi-token first", file)["totals"]
     assert [row["total"] for row in totals] == pytest.approx([17.125, 17.059], abs=2e-3)
-    with pytest.raises(PathsumError, match='multi_token="first"'):
-        gpt2.run(file, target=" Juanita")
 
 
 @pytest.mark.parametrize(
@@ -149,18 +147,10 @@ def test_a_data_frame_is_read_as_its_file_is(gpt2):
     years, blank = INPUTS / "years_correct_idx.csv", INPUTS / "one_target_missing.csv"
     facts = INPUTS / "facts_attribute.json"
     for frame, file in ((pandas.read_csv(years), years), (polars.read_json(facts), facts)):
-        assert said(checked(gpt2, frame)) == said(read_prompts(file, Reading()))
+        assert said(checked(gpt2, frame)) == said(checked(gpt2, file))
     as_written = checked(gpt2, pandas.read_csv(blank).convert_dtypes())
     assert as_written.skipped == [(2, "Its target is blank, and other rows have a target.")]
-    assert sum("no leading space" in note for note in as_written.notes) == 1
-
-
-def test_a_prompt_that_names_a_file_gets_a_note(gpt2, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert "name of a file" not in str(checked(gpt2, "a.csv").notes)
-    saved(tmp_path, "prompt\na")
-    for result in (gpt2.patch("a.csv", "M11"), gpt2.expand("a.csv").split("layer")):
-        assert "name of a file" in str(result.notes)
+    assert said(as_written) == said(checked(gpt2, blank))
 
 
 CHOICES = {"choices": {"label": ["A", "B"]}, "answerKey": 1}
@@ -173,28 +163,28 @@ FACT = {"prompt": "{} is in", "subject": "Rome"}
     [
         (
             [{"prompt": "p", **CHOICES, "symbol_counterfactual": OTHER_CHOICES}],
-            ("p", (" B",), (" 1",), "q"),
+            ("p", ("B",), ("1",), "q"),
         ),
         (
             [{"two_prefix_prefix_good": "a", "two_prefix_prefix_bad": "b", "two_prefix_word": "c"}],
-            ("a", (" c",), (), "b"),
+            ("a", ("c",), (), "b"),
         ),
         (
             [{"src": "Who?", "answers": ["Al", "Bo"], "alt": "Cy"}],
-            ("Who?", (" Al",), (" Cy",), None),
+            ("Who?", ("Al",), ("Cy",), None),
         ),
         (
             [{**FACT, "target_true": {"str": "Italy"}, "target_new": {"str": "Peru"}}],
-            ("Rome is in", (" Italy",), (" Peru",), None),
+            ("Rome is in", ("Italy",), ("Peru",), None),
         ),
         ("prompt,target_true,target_false\na, b, c\n", ("a", (" b",), (" c",), None)),
-        ([{**FACT, "target": "Italy"}], ("Rome is in", (" Italy",), (), None)),
-        ("prompt,answer,s_idx,corrupted_s_idx\na,b,1,2\n", ("a", (" b",), (), None)),
-        ("prompt,correct,incorrect\na,b,c\n", ("a", (" b",), (" c",), None)),
-        ("clean_prompt,corrupted_prompt,answer\na,b,c\n", ("a", (" c",), (), "b")),
+        ([{**FACT, "target": "Italy"}], ("Rome is in", ("Italy",), (), None)),
+        ("prompt,answer,s_idx,corrupted_s_idx\na,b,1,2\n", ("a", ("b",), (), None)),
+        ("prompt,correct,incorrect\na,b,c\n", ("a", ("b",), ("c",), None)),
+        ("clean_prompt,corrupted_prompt,answer\na,b,c\n", ("a", ("c",), (), "b")),
         ("clean,verb_idx,corrupted_verb_idx\na,[4 5],6.0\n", ("a", (4, 5), (6,), None)),
-        ("prompt,answers\na,\"['b', 'c']\"\n", ("a", (" b", " c"), (), None)),
-        ([{"prompt": "a", "answer": 5.0, "wrong_answer": -2}], ("a", (" 5",), (" -2",), None)),
+        ("prompt,answers\na,\"['b', 'c']\"\n", ("a", ("b", "c"), (), None)),
+        ([{"prompt": "a", "answer": 5.0, "wrong_answer": -2}], ("a", ("5",), ("-2",), None)),
         ([{"prompt": [1, 2], "answer": 5}], ([1, 2], (5,), (), None)),
         ({"prompts": ["a"], "answers": [" b"]}, ("a", (" b",), (), None)),
     ],
@@ -225,10 +215,10 @@ ROW = {
 @pytest.mark.parametrize(
     ("columns", "expected"),
     [
-        ("prompt=sentence,target=good", ("a", (" 5",), (), None)),
+        ("prompt=sentence,target=good", ("a", ("5",), (), None)),
         ("prompt=sentence, target_id=good, versus_id=ids", ("a", (5,), (7,), None)),
-        ("prompt={meta data.city}, x={{{n}}},target=of[n]", ("Oslo, x={1}", (" y",), (), None)),
-        ({"prompt": "of.0", "target": "of", "contrast": "of[-1]"}, ("x", (" x", " y"), (), "y")),
+        ("prompt={meta data.city}, x={{{n}}},target=of[n]", ("Oslo, x={1}", ("y",), (), None)),
+        ({"prompt": "of.0", "target": "of", "contrast": "of[-1]"}, ("x", ("x", "y"), (), "y")),
     ],
 )
 def test_columns_can_be_named_in_json_and_in_a_table(tmp_path, columns, expected):
@@ -239,9 +229,9 @@ def test_columns_can_be_named_in_json_and_in_a_table(tmp_path, columns, expected
 def test_named_columns_overrule_a_layout_and_leave_the_rest(tmp_path):
     facts = json.loads((INPUTS / "facts_ground_truth.json").read_text())
     (row, _) = read(tmp_path, facts, "target=target_new,at_subject=subject").questions
-    assert (row.target, row.versus, row.places) == ((" Paris",), (), {"subject": "The Colosseum"})
+    assert (row.target, row.versus, row.places) == (("Paris",), (), {"subject": "The Colosseum"})
     (row,) = read(tmp_path, "prompt,n\nover 97 is,97\n", "greater_than=n").questions
-    assert (row.target, len(row.versus)) == ((" 98", " 99"), 98)
+    assert (row.target, len(row.versus)) == (("98", "99"), 98)
 
 
 @pytest.mark.parametrize(
@@ -273,22 +263,20 @@ def test_positions_keep_the_order_of_their_columns(tmp_path):
     assert list(row.places) == ["a", "b"]
 
 
-def test_a_digest_changes_with_the_reading_and_with_nothing_else(tmp_path):
+def test_a_digest_changes_with_the_reading_and_with_nothing_else(gpt2, tmp_path):
+    def digest(content, columns=None, multi_token=None):
+        file = saved(tmp_path, content)
+        return read_many(gpt2._loaded, file, Question(), columns, multi_token).digest
+
     sides = {"target_true": {"str": "Italy"}, "target_new": {"str": "Peru"}}
     # These are the digests that runs already stored have.
-    assert read(tmp_path, [{"requested_rewrite": FACT | sides}]).digest == "e395d90180755a96"
-    assert (
-        read(tmp_path, "clean,corrupted,label\nfrom 1732 to 17,x,32\n").digest == "e6a78797091f3d80"
-    )
-    table = "prompt,target,versus,other,at_x\na,b,c,d,1\n,e,f,g,\n"
-    assert (
-        read(tmp_path, table).digest
-        == read(tmp_path, table, "target=target").digest
-        == "a7623130499500a4"
-    )
+    assert digest([{"requested_rewrite": FACT | sides}]) == "e395d90180755a96"
+    assert digest("clean,corrupted,label\nfrom 1732 to 17,x,32\n") == "e6a78797091f3d80"
+    table = "prompt,target,versus,other,at_x\na, b, c, d,1\n,e,f,g,\n"
+    assert digest(table) == digest(table, "target=target") == "a7623130499500a4"
     others = [
-        read(tmp_path, table, "target=other"),
-        read(tmp_path, table, multi_token="first"),
-        read(tmp_path, table, multi_token="whole"),
+        digest(table, "target=other"),
+        digest(table, None, "first"),
+        digest(table, None, "whole"),
     ]
-    assert len({read(tmp_path, table).digest, *(other.digest for other in others)}) == 4
+    assert len({digest(table), *others}) == 4

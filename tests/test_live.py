@@ -197,7 +197,7 @@ def test_each_token_of_an_answer_is_conditioned_on_the_true_ones_before_it(tiny_
     each = model.expand_answer(tiny.IDS, answer)
     assert len({id(paths._run.trace) for paths in each}) == 1
     for index, paths in enumerate(each):
-        alone = model.expand(tiny.IDS + answer[:index], answer[index])
+        alone = model.expand(tiny.IDS + answer[:index], answer[index], metric="logprob")
         assert paths.total == pytest.approx(alone.total)
         assert_same(values_of(paths.top(10)), values_of(alone.top(10)))
         assert_same(values_of(paths.split("token")), values_of(alone.split("token")))

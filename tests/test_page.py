@@ -449,14 +449,13 @@ def test_only_the_latest_request_is_drawn_and_a_pattern_waits_for_it(live, model
 def test_errors_stay_and_results_that_they_outdate_are_marked(live, model):
     live.locator("[name=prompt]").fill("1 2 3")
     expect_stale(live)
-    enter(live, target="4 5")
-    expect(live.locator("#status")).to_contain_text("is 2 tokens")
-    expect(live.locator("#status")).not_to_contain_text("answer")
+    enter(live, target="99")
+    expect(live.locator("#status")).to_contain_text("not a token id")
     show(live, "Last writers")
     live.locator("#heat").get_by_label("L1H1:").click()
     live.get_by_text("Zero L1H1").click()
     expect(live.locator("#details")).to_contain_text("measured")
-    expect(live.locator("#status")).to_contain_text("is 2 tokens")
+    expect(live.locator("#status")).to_contain_text("not a token id")
     expect_stale(live)
     enter(live, target="4")
     expect_answer(live, model.expand("1 2 3", 4))
@@ -516,7 +515,10 @@ def test_live_mode_takes_a_contrast_or_a_click_that_blanks(live, model):
     expect_answer(live, model.expand(prompt, 7, blank=[0, 2], metric="logprob"))
     tokens.nth(0).click()
     tokens.nth(2).click()
-    expect_answer(live, model.expand(prompt, 7))
+    expect_answer(live, model.expand(prompt, 7, metric="logprob"))
+    live.get_by_label("Metric").select_option("default")
+    enter(live, target="7 8", versus="4 5 6")
+    expect_answer(live, model.expand(prompt, "7 8", "4 5 6"))
 
 
 def test_what_is_on_screen_is_saved_as_a_page_with_no_token(live, address, model, tmp_path):

@@ -114,7 +114,7 @@ def test_a_view_that_never_showed_a_family_finds_it_again(tiny_model, other):
 
 
 def test_messages_advise_only_what_the_page_offers():
-    text = 'It is 2 tokens. Use `Model.expand_answer`. Or give `blank="3"`, or `mlp="step"`.'
+    text = 'It is 2 tokens. Use `prove=True`. Or give `blank="3"`, or `mlp="step"`.'
     assert for_page(text, live=True) == 'It is 2 tokens. Or give Blank "3", or MLPs "step".'
     assert for_page(text, live=False) == "It is 2 tokens."
     assert for_page("It takes no `raw=True`.", live=True) == "It takes no raw."

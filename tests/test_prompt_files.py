@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 from pathsum import PathsumError
-from pathsum.datasets.prompts import read_prompts
+from pathsum.datasets.prompts import hard_to_see, read_prompts
 from pathsum.datasets.rows import Reading
 
 CLEAN = 'prompt,target,versus\n"Zoë met Mary, and then", Mary, John\n"Say ""hi""\nto", Tom, Dan\n'
@@ -28,9 +28,6 @@ VARIANTS = {
     "tabs.txt": CLEAN.replace(",", "\t").replace("Mary\t and", "Mary, and").encode("utf-16"),
     "headers.csv": CLEAN.replace("prompt,target,versus", " Prompt , TARGET,Versus,").encode(),
     "title.csv": ("My prompts,,\n\n" + CLEAN.replace("John\n", "John\n,,\n\n")).encode(),
-    "stripped.csv": CLEAN.replace(", Mary, John", ",Mary,John ")
-    .replace(", Tom, Dan", ",Tom,Dan")
-    .encode(),
     "fenced.csv": f"```csv\n{CLEAN}```\n".encode(),
     "list.json": json.dumps(RECORDS).encode("utf-8-sig"),
     "lines.jsonl": "\r\n\r\n".join(map(json.dumps, RECORDS)).encode(),
@@ -55,15 +52,12 @@ def said(prompts):
 def test_every_way_of_saving_gives_the_clean_files_prompts(tmp_path, name):
     prompts = read(tmp_path, name, VARIANTS[name])
     assert (said(prompts), prompts.skipped) == (EXPECTED, [])
-    assert ("given one" in " ".join(prompts.notes)) == (name == "stripped.csv")
 
 
-def test_the_rule_for_a_stripped_space(tmp_path):
-    rows = 'a,b\n"1, 2,",3\nto 17,33\na ,b\na,.\na,#46\ncosts $,5\nsaid (,hi\n北,京\n'
-    targets = [
-        example.target[0] for example in read(tmp_path, "a.csv", "prompt,target\n" + rows).questions
-    ]
-    assert targets == [" b", " 3", "33", "b", ".", "#46", "5", "hi", "京"]
+def test_the_padding_of_a_word_is_dropped_but_an_indent_is_kept(tmp_path):
+    rows = 'a,b \na,  b\na,\xa0b\n"a\n",    b\na, . \n'
+    prompts = read(tmp_path, "a.csv", "prompt,target\n" + rows)
+    assert [row.target[0] for row in prompts.questions] == ["b", " b", " b", "    b", " . "]
 
 
 def test_plain_text_is_a_prompt_a_line(tmp_path):
@@ -96,7 +90,7 @@ def test_the_layouts_of_other_tools(tmp_path):
         "target_new": {"str": "Peru"},
     }
     facts = read(tmp_path, "a.json", json.dumps([{"requested_rewrite": fact}]))
-    assert said(facts) == [("Rome is in", (" Italy",), (" Peru",))]
+    assert said(facts) == [("Rome is in", ("Italy",), ("Peru",))]
 
 
 def test_a_bad_row_is_reported_with_its_line_and_costs_no_other(tmp_path):
@@ -130,7 +124,7 @@ def test_a_file_that_cannot_be_used_says_why(tmp_path, name, content, message):
 
 def test_spaces_after_the_delimiters_are_not_text_if_the_header_has_them(tmp_path):
     prompts = read(tmp_path, "a.csv", 'id, prompt, target\n1, "a, b", c\n2, d, e\n')
-    assert said(prompts) == [("a, b", (" c",), ()), ("d", (" e",), ())]
+    assert said(prompts) == [("a, b", ("c",), ()), ("d", ("e",), ())]
 
 
 @pytest.mark.parametrize(
@@ -140,4 +134,4 @@ def test_spaces_after_the_delimiters_are_not_text_if_the_header_has_them(tmp_pat
 def test_what_is_hard_to_see_is_kept_and_noted(tmp_path, prompt, note):
     prompts = read(tmp_path, "a.txt", f"plain\n{prompt}\n")
     assert prompts.questions[1].prompt == prompt
-    assert [note in text and "line 2" in text for text in prompts.notes] == [True]
+    assert [note in text and "line 2" in text for text in hard_to_see(prompts.questions)] == [True]

@@ -90,11 +90,11 @@ def test_paths_are_aligned_by_name_or_from_the_end(tiny_model):
 
 def test_a_bad_row_is_skipped_with_its_line(shell, gpt2, tmp_path):
     (tmp_path / "a.csv").write_text(
-        "prompt,target\nI met,Mary\nI met,Xyzzyq\n" + "a " * 2000 + ",b\nI saw,John\n"
+        "prompt,target\nI met,Mary\nI met,#99999\n" + "a " * 2000 + ",b\nI saw,John\n"
     )
     answer = shell.json("run gpt2", tmp_path / "a.csv")
     assert (answer["prompts"], answer["first"]["target"]) == (2, '" Mary"')
-    assert [(skip["line"], "tokens" in skip["cause"]) for skip in answer["skipped"]] == [
+    assert [(skip["line"], "token" in skip["cause"]) for skip in answer["skipped"]] == [
         (3, True),
         (4, True),
     ]
@@ -254,9 +254,9 @@ def test_a_missing_extra_gives_its_install_command(tiny_model, tmp_path, monkeyp
         tiny_model("gpt2").run(prompts(1), output=tmp_path / "out.parquet")
 
 
-def test_a_direction_and_a_token_in_one_file_are_each_read_in_their_own_way(tiny_model):
+def test_a_direction_is_read_in_every_row_whatever_target_that_has(tiny_model):
     model, direction = tiny_model("gpt2"), torch.linspace(-1, 1, 12)
     rows = [{"prompt": tiny.IDS}, {"prompt": tiny.CONTRAST, "target": 7}]
-    alone = model.expand(tiny.IDS, direction, layer=1), model.expand(tiny.CONTRAST, 7, layer=1)
+    alone = [model.expand(ids, direction, layer=1) for ids in (tiny.IDS, tiny.CONTRAST)]
     mean = model.run(rows, target=direction, layer=1).total
     assert mean == pytest.approx(sum(paths.total for paths in alone) / 2)

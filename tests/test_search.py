@@ -106,7 +106,7 @@ def test_a_proof_that_cannot_fit_is_refused_with_a_length_that_would(gpt2, monke
 
 def test_one_proof_serves_every_token_of_an_answer(tiny_model, monkeypatch):
     model = tiny_model("gpt2")
-    first, second = model.expand_answer(tiny.IDS[:2], tiny.IDS[2:])
+    first, second = model.expand_answer(tiny.IDS[:2], tiny.IDS[2:], metric="logit")
     expected = merged(every_path(model.expand(tiny.IDS, tiny.IDS[3], at=2), "carry"))
     first.top(prove=True)
     monkeypatch.setattr(bounds.Moments, "__init__", None)

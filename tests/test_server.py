@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from pathsum import PathsumError
 from pathsum.cli.session import Question, Session
 
 QUESTION = {"prompt": "1 2", "target": "", "versus": "", "mlp": "carry"}
@@ -100,8 +101,9 @@ def test_abandoned_work_stops_and_what_waited_behind_it_never_starts(server):
     assert json.loads(server.ask("/explain?TOKEN", QUESTION)[1])["words"] == ["BOS", '"1"', '"2"']
 
 
-def test_a_swap_to_a_word_without_its_space_gets_a_note(gpt2):
+def test_a_swap_to_a_word_without_its_space_is_refused(gpt2):
     question = Question("Hi Mary", "", "", "carry")
     session = Session(gpt2, question, 1, {})
     asked = question._asdict() | {"position": 2, "token": "Anna"}
-    assert '" Anna"' in session.answer("swap", asked)["notes"][0]
+    with pytest.raises(PathsumError, match='" Anna" far likelier'):
+        session.answer("swap", asked)

@@ -98,13 +98,13 @@ def test_a_chat_keeps_its_markers_whole(tmp_path):
 
 
 @pytest.mark.parametrize("adds", [False, True])
-def test_bos_gets_a_note_only_if_the_tokenizer_would_not_add_it(tmp_path, adds):
+def test_a_bos_that_ends_no_text_is_added_only_if_the_tokenizer_adds_it(tmp_path, adds):
     settings = {"bos_token": START, "add_bos_token": adds}
     write(tmp_path, "tokenizer_config.json", settings | listed(with_pairs(tmp_path, "opt")))
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path)("a").input_ids
     paths = pathsum.load(tmp_path).expand("a")
-    assert (paths.tokens, len(expected)) == ([START, "a"], 1 + adds)
-    assert any("BOS" in note for note in paths.split("head").notes) != adds
+    assert (paths.tokens, len(expected)) == ([START] * adds + ["a"], 1 + adds)
+    assert paths.split("head").notes == []
 
 
 def like_llama_2(folder, family="llama", *, puts_first=None, **settings):

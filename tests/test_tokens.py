@@ -61,39 +61,32 @@ def test_padding_rows_are_never_listed(tmp_path):
 
 
 def test_a_vocabulary_and_merges_stand_in_for_a_tokenizer_file(gpt2, tmp_path):
-    tiny.save("gpt2", tmp_path, vocab_size=50257, bos_token_id=50256)
+    tiny.save("gpt2", tmp_path, vocab_size=50257, bos_token_id=50256, eos_token_id=50256)
     gpt2._loaded.vocabulary._tokenizer.model.save(str(tmp_path))
     text = f"Café 123\n\n  x{BOS}y"
     assert pathsum.load(tmp_path).expand(text).tokens == gpt2.expand(text).tokens
 
 
-def test_a_target_without_its_space_gets_a_note(gpt2):
-    assert '" Mary"' in gpt2.expand("I met", "Mary").split("head").notes[0]
-    assert gpt2.expand("I met", " Mary", bos=False).split("head").notes == []
-
-
-@pytest.mark.parametrize(
-    ("prompt", "count"),
-    [("He turned", 1), ("from 1732 to 17", 0), ("Age:\n", 0), ("It costs $", 0), ('He said "', 0)],
-)
-def test_a_missing_space_is_noted_once_and_only_where_one_belongs(gpt2, prompt, count):
+@pytest.mark.parametrize("prompt", ["from 1732 to 17", "Age:\n", "It costs $", 'He said "'])
+def test_a_set_of_answers_needs_its_spaces_only_where_they_belong(gpt2, prompt):
     years = [str(year) for year in range(10, 100)]
-    notes = gpt2.expand(prompt, years[40:], years[:40], bos=False).split("layer").notes
-    assert ["89 more have no leading space" in note for note in notes] == [True] * count
+    assert gpt2.expand(prompt, years[40:], years[:40], bos=False).split("layer").notes == []
+    with pytest.raises(PathsumError, match=r'" 50" far likelier.*49 more'):
+        gpt2.expand("He turned", years[40:], years[:40])
 
 
 def test_bos_is_noted_unless_the_tokenizer_adds_it_too(tmp_path):
     model = with_tokenizer(tmp_path, bos_token="<s>")
-    assert "BOS was put first" in model.expand("a b").split("head").notes[0]
+    assert '"<s>" was put first' in model.expand("a b").split("head").notes[0]
     tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     assert pathsum.load(tmp_path).expand("a b").split("head").notes == []
 
 
-def test_a_target_of_several_tokens_is_refused_with_its_pieces(gpt2):
-    with pytest.raises(PathsumError, match=r'2 tokens \("Cl", "aire"\).*mean " Claire".*in turn'):
-        gpt2.expand("I met", "Claire")
+def test_several_tokens_are_refused_with_their_pieces_where_one_is_needed(gpt2):
+    with pytest.raises(PathsumError, match=r'2 tokens \("Cl", "aire"\).*mean " Claire"'):
+        gpt2.expand("I met Mary").swap(-1, "Claire")
 
 
 def test_a_prompt_that_ends_in_a_space_gets_a_note(gpt2):

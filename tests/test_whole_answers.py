@@ -115,7 +115,9 @@ def test_a_frozen_log_probability_takes_the_secant_from_logits_of_zero(tiny_mode
     assert_same(values_of(paths.split("path")), values_of(weighted.split("path")))
     assert paths.covector("logits@-1").tolist() == pytest.approx(slopes.tolist())
     chance = model.expand(PROMPT, 7, metric="prob")
-    assert (chance.total, chance.constant, chance.error) == pytest.approx((float(p[7]), 1 / size, 0))
+    assert (chance.total, chance.constant, chance.error) == pytest.approx(
+        (float(p[7]), 1 / size, 0)
+    )
 
 
 def test_a_token_that_is_ruled_out_leaves_a_log_probability_exact(tmp_path):
@@ -159,7 +161,9 @@ def test_a_patch_can_be_reversed_name_the_answer_and_generate(tiny_model, refere
     changes = model.patch(ROWS, "M0@answer", ablation="zero")[0].changes
     assert [change != 0 for change in changes] == [True, True, True, True, False, False]
     alone = [{"prompt": row["prompt"], "contrast": row["contrast"]} for row in ROWS]
-    with_answers, without = (model.patch(rows, "R1@*", ablation="zero", generate=3) for rows in (ROWS, alone))
+    with_answers, without = (
+        model.patch(rows, "R1@*", ablation="zero", generate=3) for rows in (ROWS, alone)
+    )
     assert with_answers[0].generated == without[0].generated != without.generated
 
 

@@ -10,6 +10,7 @@ from pathsum.circuits.margins import SIDES
 from pathsum.linearised.cases import Answer, Case, Metric
 from pathsum.linearised.metrics import metric_values
 from pathsum.linearised.run import LinearRun
+from pathsum.linearised.targets import exact
 from pathsum.model.loading import BLANK, Loaded
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import from_each_source
@@ -223,5 +224,5 @@ def _capped(run: LinearRun) -> float | None:
         return None
     if run.target.firing or case.metric != "logit":
         return None
-    logits = run.model.weights.logits(run.readout.stream(run.trace)[0, case.reads])
+    logits = exact(run.model.weights.logits(run.readout.stream(run.trace)[0, case.reads]))
     return float(metric_values(case, run.readout.tokens[0], logits, logits))

@@ -1,6 +1,6 @@
 """A circuit: its heads, its edges, and how faithful it is."""
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from pathsum.answers.experiments import AboutExperiment
 from pathsum.answers.result import Row
@@ -82,6 +82,7 @@ class FoundCircuit(AboutExperiment[SenderRow]):
                 f"On these prompts all edges together make a difference of {judged.difference:+.3f}, "
                 "which cannot be told from zero. A share of that means little, so go by the KL."
             )
+        self._names, self._end = experiment.names, located(experiment, experiment.end)["position"]
         self._list(experiment, circuit)
 
     def _list(self, experiment: Experiment, circuit: Circuit) -> None:
@@ -113,7 +114,7 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         self.mlps = [node for node in nodes if node._item.kind == "mlp"]
 
 
-def located(experiment: Experiment, place: int) -> dict[str, object]:
+def located(experiment: Experiment, place: int) -> dict[str, Any]:
     """The details of a LocatedRow, from its number among the experiment's `names`."""
     if experiment.prompts > 1:
         return {"position": experiment.names[place], "token": None}

@@ -48,9 +48,11 @@ def prompt_ids(
         first = vocabulary.bos if bos and vocabulary.adds_bos else None
         if ids and first is not None and ids[0] != first:
             ids.insert(0, first)
-            notes.append(
-                f"{vocabulary.labels([first])} was put first, as BOS. `bos=False` leaves it out."
-            )
+            if not vocabulary.adds_bos_itself:
+                notes.append(
+                    f"{vocabulary.labels([first])} was put first as BOS, though the tokenizer adds "
+                    "none. `bos=False` leaves it out."
+                )
         if ids and prompt.endswith(" ") and vocabulary.label(ids[-1]).endswith(" "):
             notes.append(ends_in_a_space(role))
     elif isinstance(prompt, Tensor | np.ndarray) and prompt.ndim:

@@ -139,6 +139,12 @@ class Experiment:
         return self._names or [*range(-case.length, 0), *case.aligned[case.length :]]
 
     @property
+    def end(self) -> int:
+        """The number of the name at which the first prompt's target is read."""
+        case = self.cases[0]
+        return self._names.index(case.aligned[case.position]) if self._names else case.position
+
+    @property
     def exact(self) -> bool:
         """Whether its edges can be scored as sums of paths."""
         return self.ablation.kind == "contrast" and not callable(self.cases[0].metric)

@@ -30,6 +30,7 @@ class Vocabulary:
     template: ChatTemplate | None = None
     reads_text = False
     adds_bos = True  # whether a text gets BOS before it
+    adds_bos_itself = True  # whether the model's own tokenizer would put it there
 
     def __init__(self, size: int, bos: int | None = None, names: Sequence[str] = ()) -> None:
         self.size = size
@@ -122,7 +123,7 @@ class Subwords(Vocabulary):
         # Some tokenizers add or drop a space at the start of a text, so tokens are read after these.
         self._lead = self.encode("a\n")
         self._lead_text = self._decode(self._lead)
-        self.adds_bos = tokenizer.encode("a").ids[:1] == [bos]
+        self.adds_bos_itself = tokenizer.encode("a").ids[:1] == [bos]
 
     def label(self, token: int) -> str:
         text = self.text([token])

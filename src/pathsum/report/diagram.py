@@ -128,7 +128,6 @@ def _box(result: Graph, row: NodeRow, drawn: Sequence[EdgeRow]) -> Box:
 def _of_circuit(result: FoundCircuit, edges: Sequence[CircuitEdge]) -> Diagram:
     """A circuit's edges are summed over positions, so each unit stands where most of its effect is."""
     senders = {row._item: row for row in (*result.rows, *result.mlps)}
-    last = len(result.tokens) - 1 if result.prompts == 1 else -1
     boxes: dict[str, Box] = {}
 
     def box_of(unit: Unit, edge: CircuitEdge) -> str:
@@ -137,7 +136,7 @@ def _of_circuit(result: FoundCircuit, edges: Sequence[CircuitEdge]) -> Diagram:
                 f"{unit}@{edge.position}", edge.position, [unit.depth], None, [str(unit)], None
             )
         elif unit == LOGITS:
-            box = Box(str(unit), last, [LAST], None, [str(unit)], None)
+            box = Box(str(unit), result._end, [LAST], None, [str(unit)], None)
         else:
             row = senders[unit]
             words = (
@@ -160,8 +159,9 @@ def _of_circuit(result: FoundCircuit, edges: Sequence[CircuitEdge]) -> Diagram:
 
 
 def _circuit_rows(result: FoundCircuit, boxes: Iterable[Box]) -> list[TokenRow]:
-    """Positions count from the end if there are many prompts, whose tokens then differ."""
+    """Positions are aligned if there are many prompts, whose tokens then differ."""
     if result.prompts > 1:
-        first = min(int(box.position) for box in boxes)
-        return [TokenRow(position, None) for position in range(first, 0)]
+        names = list(dict.fromkeys(result._names))
+        first = min(names.index(box.position) for box in boxes)
+        return [TokenRow(position, None) for position in names[first:]]
     return [TokenRow(position, quote(token)) for position, token in enumerate(result.tokens)]
