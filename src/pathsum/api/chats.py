@@ -16,12 +16,14 @@ def is_chat(chat: Chat) -> bool:
 def chat_text(model: Loaded, prompt: object, chat: Chat) -> tuple[str, list[str]]:
     """The conversation in the model's template, and any notes."""
     template, options = _template(model), _options(chat)
-    known = template.variables
+    # One script may serve several models, so an option that this one lacks is no fault. A slip is.
+    lacking = [name for name in options if name not in template.variables]
+    for name in lacking:
+        if meant := did_you_mean(name, template.variables - SET_BY_US):
+            raise PathsumError(f"This model's chat template has no option {name[:80]}.{meant}")
     notes = [
         f"This model's chat template has no option {name[:80]}, so that changes nothing."
-        + did_you_mean(name, known - SET_BY_US)
-        for name in options
-        if name not in known
+        for name in lacking
     ]
     return template.render(_messages(prompt, chat), options), notes
 
