@@ -26,7 +26,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 lint-page:
-	npx --yes @biomejs/biome@2.6.11 ci src/pathsum/report/page
+	npx --yes @biomejs/biome@2.6.11 ci src/pathsum/draw/web
 
 wheel: .venv/installed
 	$(BIN)/python tests/check_wheel.py

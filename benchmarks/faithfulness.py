@@ -9,14 +9,13 @@ import pathsum
 from pathsum.api.cases import case_of
 from pathsum.circuits.circuit_file import read_circuit
 from pathsum.circuits.experiment import Experiment
-from pathsum.circuits.gradients import estimated_scores
-from pathsum.circuits.graph import Graph
-from pathsum.circuits.growing import grown
+from pathsum.circuits.graph import Graph, grown
 from pathsum.circuits.replacements import Ablation, FromContrast
+from pathsum.circuits.scores import estimated_scores
 from pathsum.circuits.search import Wanted, ladder, trials
-from pathsum.datasets.questions import Question
-from pathsum.linearised.cases import batches
-from pathsum.linearised.run import freeze
+from pathsum.linear.cases import batches
+from pathsum.linear.run import freeze
+from pathsum.many.question import Question
 
 import tasks
 from harness import report, seconds

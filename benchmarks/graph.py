@@ -3,7 +3,7 @@
 from functools import partial
 
 import pathsum
-from pathsum.report.graph_layout import graph_layout
+from pathsum.draw.graph_layout import graph_layout
 
 from contrast import changed
 from harness import MARY, forward_pass, prompt_ids, ratio, reference, report, seconds

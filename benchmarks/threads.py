@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from pathsum.model.products import matmul
+from pathsum.model.maps import matmul
 
 from harness import ratio, report
 

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from pathsum.dictionaries.fit import sample_run
 from pathsum.dictionaries.site_names import site_of
-from pathsum.model.spots import activation
+from pathsum.model.forward import activation
 
 SIZE = 7
 

@@ -7,10 +7,10 @@ import torch
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.circuits.margins import Margin, attention_from
-from pathsum.linearised.cases import VIEWS, Case
-from pathsum.linearised.run import freeze
-from pathsum.linearised.units import Unit
+from pathsum.linear.cases import VIEWS, Case
+from pathsum.linear.margins import Margin, attention_from
+from pathsum.linear.run import freeze
+from pathsum.linear.units import Unit
 from pathsum.model.forward import record
 
 import plain_model as plain

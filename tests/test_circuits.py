@@ -10,7 +10,7 @@ import torch
 
 from pathsum import PathsumError, budget
 from pathsum.circuits import experiment, search
-from pathsum.datasets.means import dominance
+from pathsum.many.means import dominance
 
 import tiny
 from enumeration import assert_same, values_of

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pathsum
-from pathsum.linearised.secants import secant
+from pathsum.linear.secants import secant
 
 import plain_model as plain
 import tiny

@@ -9,7 +9,7 @@ import pytest
 
 from pathsum import PathsumError
 from pathsum.api import runs
-from pathsum.datasets.store import Store
+from pathsum.many.store import Store
 
 import tiny
 from enumeration import assert_same, values_of

@@ -13,7 +13,7 @@ import torch
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.report.captions import caption_of
+from pathsum.draw.captions import caption_of
 
 import tiny
 

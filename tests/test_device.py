@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import pathsum
-from pathsum.linearised.targets import exact
+from pathsum.linear.targets import exact
 
 import tiny
 from autoencoders import fitted

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.dictionaries.codes import encode
+from pathsum.dictionaries.dictionary import encode
 
 import tiny
 from autoencoders import SIZE, Autoencoder, fitted

@@ -13,10 +13,9 @@ import pytest
 import pathsum
 from pathsum import PathsumError
 from pathsum.cli.arguments import standard_input
-from pathsum.datasets.prompts import read_prompts
-from pathsum.datasets.rows import Reading
 from pathsum.dictionaries.labels import labels_of
 from pathsum.files import replacing
+from pathsum.many.prompts import Reading, read_prompts
 
 import tiny
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.linearised.cases import VIEWS
+from pathsum.linear.cases import VIEWS
 from pathsum.model import mlp
 
 import plain_model as plain

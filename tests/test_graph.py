@@ -8,7 +8,7 @@ import pytest
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.report.graph import node_pattern, node_sentence
+from pathsum.questions.graph import node_pattern, node_sentence
 
 import test_features
 import tiny

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pathsum
-from pathsum.report.graph_layout import graph_layout
+from pathsum.draw.graph_layout import graph_layout
 
 import tiny
 

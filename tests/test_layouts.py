@@ -13,10 +13,9 @@ import pytest
 
 from pathsum import PathsumError
 from pathsum.api.reading import read_many
-from pathsum.datasets.columns import parse_columns
-from pathsum.datasets.prompts import read_prompts
-from pathsum.datasets.questions import Question
-from pathsum.datasets.rows import Reading
+from pathsum.many.columns import parse_columns
+from pathsum.many.prompts import Reading, read_prompts
+from pathsum.many.question import Question
 
 INPUTS = Path(__file__).parent / "inputs"
 RIGHT = {

@@ -84,7 +84,7 @@ def test_a_model_on_two_devices_is_copied_to_one(tiny_model, device, used):
 
 
 def test_a_model_on_two_devices_that_fits_on_neither_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr("pathsum.model.live_devices.free_memory", lambda device: 100)
+    monkeypatch.setattr("pathsum.model.live.free_memory", lambda device: 100)
     message = r'on cpu \(model.embed.* on cuda:0 \(model.layers.0.*needs 2.3 kB.*device="cpu"'
     with simulated_gpu(), pytest.raises(PathsumError, match=message):
         pathsum.load(spread_llama())

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from pathsum import PathsumError
-from pathsum.answers.view import View
-from pathsum.linearised.cases import VIEWS
-from pathsum.report.page_wording import for_page
-from pathsum.report.view import page_data, ribbon_data
+from pathsum.draw.page import page_data, ribbon_data
+from pathsum.draw.page_wording import for_page
+from pathsum.linear.cases import VIEWS
+from pathsum.questions.view import View
 
 import tiny
 

@@ -8,10 +8,11 @@ import torch
 from test_real_models import DIFFERENCES
 
 from pathsum import PathsumError
-from pathsum.circuits import gradients, patching, replacements
+from pathsum.circuits import patching, replacements
 from pathsum.circuits.graph import Graph
-from pathsum.linearised.cases import Case
-from pathsum.linearised.run import freeze
+from pathsum.circuits.scores import estimated_scores
+from pathsum.linear.cases import Case
+from pathsum.linear.run import freeze
 
 import indirect_object
 import tiny
@@ -165,9 +166,7 @@ def test_all_edges_patched_is_the_contrast_and_scores_add_up_to_the_difference(t
     )
     # The input's edges, integrated finely enough, carry the whole difference. Routing is not smooth.
     if name in ("gpt2", "gpt_neox", "qwen3", "bloom", "shortformer"):
-        scores = gradients.estimated_scores(
-            batch, graph, other, [(n + 0.5) / 24 for n in range(24)]
-        )
+        scores = estimated_scores(batch, graph, other, [(n + 0.5) / 24 for n in range(24)])
         assert float(scores[..., 0].sum()) == pytest.approx(total - contrasted, abs=0.01)
     assert len(model.circuit(tiny.IDS, **AIM, edges=5).edges) == 5
 

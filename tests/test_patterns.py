@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pathsum import PathsumError
-from pathsum.linearised.cases import VIEWS
+from pathsum.linear.cases import VIEWS
 from pathsum.paths.parser import parse
 from pathsum.paths.patterns import Name, Placed
 

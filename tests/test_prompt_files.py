@@ -6,8 +6,7 @@ import pandas
 import pytest
 
 from pathsum import PathsumError
-from pathsum.datasets.prompts import hard_to_see, read_prompts
-from pathsum.datasets.rows import Reading
+from pathsum.many.prompts import Reading, hard_to_see, read_prompts
 
 CLEAN = 'prompt,target,versus\n"Zoë met Mary, and then", Mary, John\n"Say ""hi""\nto", Tom, Dan\n'
 EXPECTED = [

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from pathsum.linearised.cases import VIEWS
+from pathsum.linear.cases import VIEWS
 from pathsum.paths.splits import KEYS
 
 import tiny

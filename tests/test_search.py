@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pathsum
-from pathsum.linearised.cases import VIEWS
+from pathsum.linear.cases import VIEWS
 from pathsum.paths import bounds, search
 
 import tiny

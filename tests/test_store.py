@@ -20,8 +20,8 @@ from tokenizers import Tokenizer, models
 import pathsum
 from pathsum import PathsumError
 from pathsum.api import runs, workers
-from pathsum.datasets.run_tables import as_text
-from pathsum.datasets.store import Store
+from pathsum.many.run_tables import as_text
+from pathsum.many.store import Store
 
 import tiny
 from enumeration import assert_same, values_of
@@ -62,7 +62,7 @@ def released(tmp_path):
 SUSPENDING = """
 import os, signal
 from pathsum import cli
-from pathsum.datasets.store import Store
+from pathsum.many.store import Store
 
 save = Store.save
 Store.save = lambda *arguments: (save(*arguments), os.kill(os.getpid(), signal.SIGSTOP))

@@ -1,6 +1,6 @@
 import pytest
 
-from pathsum.linearised.cases import VIEWS
+from pathsum.linear.cases import VIEWS
 
 import tiny
 

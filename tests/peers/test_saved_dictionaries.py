@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pathsum
-from pathsum.dictionaries.codes import code_of
+from pathsum.dictionaries.dictionary import code_of
 from pathsum.model.forward import record
 
 import tiny

@@ -3,11 +3,11 @@
 import inspect
 import sys
 
-from pathsum.answers.result import Result, Row
 from pathsum.api.expansion import Expansion
 from pathsum.api.model import Model, from_matrices, load
 from pathsum.api.opening import open_run
 from pathsum.model.torch_settings import shield, shielded
+from pathsum.questions.result import Result, Row
 from pathsum.weights.low_rank import LowRank
 
 __all__ = ["Expansion", "LowRank", "Model", "Result", "Row", "from_matrices", "load", "open_run"]

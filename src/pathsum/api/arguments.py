@@ -7,18 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum.answers.about import position_of, target_words
 from pathsum.api.chats import chat_text, is_chat
-from pathsum.circuits.margins import Margin, MarginChange, strongest_source
 from pathsum.errors import PathsumError, check_count
-from pathsum.linearised.cases import Case, Where
-from pathsum.linearised.run import LinearRun
-from pathsum.linearised.units import Unit
+from pathsum.linear.cases import Case, Where
+from pathsum.linear.margins import Margin, MarginChange, strongest_source
+from pathsum.linear.run import LinearRun
+from pathsum.linear.units import Unit
 from pathsum.model.chat import Chat, Messages
 from pathsum.model.loading import Loaded
 from pathsum.paths.meaning import check_name
 from pathsum.paths.parser import parse_heads, parse_where
 from pathsum.paths.patterns import name_of
+from pathsum.questions.about import position_of, target_words
 from pathsum.text import quote
 
 Prompt = str | Sequence[int] | Messages | Tensor | np.ndarray

@@ -7,10 +7,10 @@ from pathsum.api import arguments
 from pathsum.api.chats import is_chat, role_positions
 from pathsum.api.contrasts import with_contrast
 from pathsum.api.whole_answers import both_sides, sides_of, with_answers
-from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError, check_count
-from pathsum.linearised.cases import Answer, Answers, Case
-from pathsum.linearised.run import LinearRun, contrast, freeze
+from pathsum.linear.cases import Answer, Answers, Case
+from pathsum.linear.run import LinearRun, contrast, freeze
+from pathsum.many.question import Question
 from pathsum.model.loading import Loaded
 
 

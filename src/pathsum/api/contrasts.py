@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from pathsum.api import arguments
-from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import METRICS, Case, Where
+from pathsum.linear.cases import METRICS, Case, Where
+from pathsum.many.question import Question
 from pathsum.model.loading import BLANK, Loaded
 from pathsum.paths.parser import parse_where
 from pathsum.text import plural, quote

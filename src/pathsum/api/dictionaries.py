@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
-from pathsum.datasets.questions import Question
 from pathsum.dictionaries.coders import Folded, Matrices
-from pathsum.dictionaries.codes import code_of
-from pathsum.dictionaries.dictionary import Dictionary
+from pathsum.dictionaries.dictionary import Dictionary, code_of
 from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.reading import Options, dictionary_of
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import Case
-from pathsum.linearised.units import Unit
+from pathsum.linear.cases import Case
+from pathsum.linear.units import Unit
+from pathsum.many.question import Question
 from pathsum.model.fingerprint import digest_of
 from pathsum.model.forward import record
 from pathsum.model.loading import Loaded

@@ -6,20 +6,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.answers.about import contrast_tokens, position_of, target_words
-from pathsum.answers.anatomy import Anatomy
-from pathsum.answers.attention import AttentionMargin
-from pathsum.answers.families import Sums, Tree
-from pathsum.answers.flows import own_positions
-from pathsum.answers.graph import PathGraph, flows_of
-from pathsum.answers.importance import Importance
-from pathsum.answers.largest import Explanation, Top
-from pathsum.answers.members import MemberSplit
-from pathsum.answers.splits import Split
-from pathsum.answers.swap import Swap
-from pathsum.answers.tensors import Tensors
-from pathsum.answers.terms import Terms
-from pathsum.answers.unit import OneUnit
 from pathsum.api import arguments
 from pathsum.api.arguments import Prompt
 from pathsum.api.dictionaries import named_unit
@@ -27,9 +13,9 @@ from pathsum.api.groups import GroupsLike, check_sizes, groups_of
 from pathsum.api.live import refuse_changes
 from pathsum.api.pages import with_page
 from pathsum.api.spaces import check_spaces
-from pathsum.circuits.margins import Margin
-from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.linear.margins import Margin
+from pathsum.many.question import Question
 from pathsum.model.forward import HOLDS, held_logits
 from pathsum.paths.anatomy import route
 from pathsum.paths.parser import parse
@@ -37,6 +23,19 @@ from pathsum.paths.search import MOST_PATHS
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, parse_keys
 from pathsum.paths.tree import MOST_FAMILIES
+from pathsum.questions.about import contrast_tokens, position_of, target_words
+from pathsum.questions.anatomy import Anatomy
+from pathsum.questions.attention import AttentionMargin
+from pathsum.questions.flows import own_positions
+from pathsum.questions.graph import PathGraph, flows_of
+from pathsum.questions.importance import Importance
+from pathsum.questions.largest import Explanation, Top
+from pathsum.questions.members import MemberSplit
+from pathsum.questions.splits import Split, Terms
+from pathsum.questions.sums import Sums, Tree
+from pathsum.questions.swap import Swap
+from pathsum.questions.tensors import Tensors
+from pathsum.questions.unit import OneUnit
 
 
 @refuse_changes

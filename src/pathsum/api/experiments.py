@@ -5,28 +5,27 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pathsum.answers.means import no_prompts
 from pathsum.api.ablations import check_fits
 from pathsum.api.arguments import prompt_ids
 from pathsum.api.cases import case_of
 from pathsum.api.dictionaries import dictionaries_of, notes_on
-from pathsum.circuits.by_hand import written_circuit
-from pathsum.circuits.circuit_file import read_circuit
+from pathsum.circuits.circuit_file import read_circuit, written_circuit
 from pathsum.circuits.experiment import Experiment, Spread, check_room, with_means
-from pathsum.circuits.generation import MOST_TOKENS
-from pathsum.circuits.gradients import own_contrasts
 from pathsum.circuits.graph import Graph
+from pathsum.circuits.patching import MOST_TOKENS
 from pathsum.circuits.replacements import Ablation, Replaced
+from pathsum.circuits.scores import own_contrasts
 from pathsum.circuits.sites import Site, one_by_one, site_of
-from pathsum.datasets.prompts import Prompts
-from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError, check_count
-from pathsum.linearised.cases import Aligned, Case, Where, shared_names
-from pathsum.linearised.run import freeze
-from pathsum.linearised.sites import neurons_spot
+from pathsum.linear.cases import Aligned, Case, Where, shared_names
+from pathsum.linear.members import neurons_spot
+from pathsum.linear.run import freeze
+from pathsum.many.prompts import Prompts
+from pathsum.many.question import Question
+from pathsum.model.forward import Spot
 from pathsum.model.loading import Loaded
-from pathsum.model.spots import Spot
 from pathsum.progress import track
+from pathsum.questions.about import no_prompts
 
 Keep = str | os.PathLike[str] | Iterable[str]
 

@@ -5,29 +5,28 @@ from typing import Any
 
 import torch
 
-from pathsum.answers.about import prompt_text
-from pathsum.answers.flows import Flows, Sizes, aligned_positions, covectors_of
-from pathsum.answers.graph import MeanGraph, Measured, chosen
-from pathsum.answers.means import First, no_prompts
 from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
 from pathsum.api.cases import linear_run
 from pathsum.api.groups import GroupsLike, check_sizes, groups_of
 from pathsum.api.jobs import Job, aimed, job_of, read_for, sides_as_read
 from pathsum.api.reading import Many
 from pathsum.budget import Cost
-from pathsum.circuits.costs import cost_of_passes
-from pathsum.datasets.columns import Columns
-from pathsum.datasets.prompts import Prompts
-from pathsum.datasets.questions import Question
 from pathsum.dictionaries.fit import check_fit
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import Case, batches
-from pathsum.linearised.run import LinearRun
+from pathsum.linear.cases import Case, batches
+from pathsum.linear.run import LinearRun
+from pathsum.many.columns import Columns
+from pathsum.many.prompts import Prompts
+from pathsum.many.question import Question
 from pathsum.model.chat import Chat
+from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
 from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
 from pathsum.progress import announce, track
+from pathsum.questions.about import First, no_prompts, prompt_text
+from pathsum.questions.flows import Flows, Sizes, aligned_positions, covectors_of
+from pathsum.questions.graph import MeanGraph, Measured, chosen
 from pathsum.text import plural
 
 _ROWS = 512

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from pathsum.answers.flows import Placing
-from pathsum.answers.graph import MOST_NODES
-from pathsum.answers.groups import AUTO, Groups, Member
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError, check_count
-from pathsum.linearised.cases import Case, Where
-from pathsum.linearised.units import DICTIONARY_KINDS
+from pathsum.linear.cases import Case, Where
+from pathsum.linear.units import DICTIONARY_KINDS
 from pathsum.model.transformer import Transformer
 from pathsum.paths import meaning
 from pathsum.paths.parser import parse_site
 from pathsum.paths.patterns import Choice, Name, Placed
+from pathsum.questions.flows import Placing
+from pathsum.questions.graph import MOST_NODES
+from pathsum.questions.groups import AUTO, Groups, Member
 
 GroupsLike = Mapping[str, str | Sequence[str]] | str | None
 

@@ -6,9 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pathsum.answers.about import prompt_text, target_words
-from pathsum.answers.means import sides_in_words
-from pathsum.answers.outcomes import answer_each
 from pathsum.api import arguments, workers
 from pathsum.api.cases import case_of, linear_run
 from pathsum.api.chats import is_chat
@@ -16,20 +13,21 @@ from pathsum.api.contrasts import KL_NEEDS_TWO, NO_FUNCTIONS, check_contrast
 from pathsum.api.dictionaries import dictionaries_of, target_unit
 from pathsum.api.reading import Many, read_many
 from pathsum.api.whole_answers import sides_of
-from pathsum.datasets.columns import Columns
-from pathsum.datasets.prompts import Prompts
-from pathsum.datasets.questions import Question
-from pathsum.datasets.run_format import SKIPPED, Outcome
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import Case, batches
-from pathsum.linearised.features import with_dictionaries
-from pathsum.linearised.firing import firing_target
-from pathsum.linearised.run import LinearRun
-from pathsum.linearised.units import Unit
+from pathsum.linear.cases import Case, batches
+from pathsum.linear.members import firing_target, with_dictionaries
+from pathsum.linear.run import LinearRun
+from pathsum.linear.units import Unit
+from pathsum.many.columns import Columns
+from pathsum.many.prompts import Prompts
+from pathsum.many.question import Question
+from pathsum.many.run_format import SKIPPED, Outcome
 from pathsum.model.loading import Loaded
 from pathsum.paths.sets import PathSet
 from pathsum.progress import track
+from pathsum.questions.about import prompt_text, sides_in_words, target_words
+from pathsum.questions.outcomes import answer_each
 
 _TOKENS_AT_ONCE = 1024
 # A GPU spends a small batch waiting for the next operation, so it gets as much as fills this.

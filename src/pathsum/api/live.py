@@ -11,9 +11,9 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
-from pathsum.answers.result import Result
 from pathsum.errors import PathsumError
 from pathsum.model.loading import Loaded
+from pathsum.questions.result import Result
 
 Kind = TypeVar("Kind", bound=type)
 

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pathsum.answers.circuits import FoundCircuit
-from pathsum.answers.experiments import Patches
 from pathsum.api import arguments, workers
 from pathsum.api.ablations import ablation_of
 from pathsum.api.arguments import Prompt, TargetLike, Tokens
@@ -29,13 +27,15 @@ from pathsum.circuits.graph import Graph
 from pathsum.circuits.refining import STEPS, check_cost
 from pathsum.circuits.replacements import ABLATIONS
 from pathsum.circuits.search import Wanted, find_circuit
-from pathsum.datasets.columns import Columns
-from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError, check_choice
 from pathsum.files import check_output
-from pathsum.linearised.cases import Metric
+from pathsum.linear.cases import Metric
+from pathsum.many.columns import Columns
+from pathsum.many.question import Question
 from pathsum.model.chat import Chat
 from pathsum.model.loading import Loaded
+from pathsum.questions.circuit import FoundCircuit
+from pathsum.questions.patch import Patches
 
 File = str | os.PathLike[str]
 

@@ -5,20 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pathsum.answers.means import Means
 from pathsum.api import arguments, runs
 from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
 from pathsum.api.jobs import Job, job_of, read_for
 from pathsum.api.many import File
 from pathsum.api.reading import Many
-from pathsum.datasets.columns import Columns
-from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError, check_count
+from pathsum.many.columns import Columns
+from pathsum.many.question import Question
 from pathsum.model.chat import Chat
 from pathsum.model.loading import Loaded
 from pathsum.paths.parser import parse
 from pathsum.paths.search import MOST_PATHS
 from pathsum.paths.splits import parse_keys
+from pathsum.questions.means import Means
 
 _MOST_NEURONS = 100_000
 

@@ -9,7 +9,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.answers.info import Info
 from pathsum.api import arguments
 from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
 from pathsum.api.cases import case_of, linear_run
@@ -24,20 +23,20 @@ from pathsum.api.reading import names_a_file
 from pathsum.api.spaces import check_spaces
 from pathsum.api.weights import FromWeights
 from pathsum.budget import Cost
-from pathsum.datasets.questions import Question
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.labels import Labels
 from pathsum.dictionaries.reading import Options, dictionary_of
 from pathsum.errors import PathsumError, check_count
-from pathsum.linearised.cases import Case
-from pathsum.linearised.features import with_dictionaries
-from pathsum.linearised.firing import firing_target
-from pathsum.linearised.run import LinearRun
+from pathsum.linear.cases import Case
+from pathsum.linear.members import firing_target, with_dictionaries
+from pathsum.linear.run import LinearRun
+from pathsum.many.question import Question
 from pathsum.model import loading, matrices
 from pathsum.model.chat import Chat
 from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
 from pathsum.paths.sets import PathSet
+from pathsum.questions.info import Info
 from pathsum.text import quote
 
 

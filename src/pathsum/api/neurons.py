@@ -2,19 +2,19 @@
 
 from typing import Any
 
-from pathsum.answers.neurons import FoundNeurons
 from pathsum.api import workers
 from pathsum.api.arguments import Prompt, TargetLike, Tokens
 from pathsum.api.contrasts import NO_FUNCTIONS
 from pathsum.api.experiments import check_holdout, neuron_experiment
 from pathsum.api.reading import Many, read_many
-from pathsum.circuits.neurons import find_neurons
 from pathsum.circuits.replacements import ABLATIONS
-from pathsum.datasets.columns import Columns
-from pathsum.datasets.questions import Question
+from pathsum.circuits.search import find_neurons
 from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.many.columns import Columns
+from pathsum.many.question import Question
 from pathsum.model.chat import Chat
 from pathsum.model.loading import Loaded
+from pathsum.questions.circuit import FoundNeurons
 
 _TOP = 100
 

@@ -4,12 +4,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pathsum.answers.means import Means, means_of
-from pathsum.datasets.finished import FinishedRun
-from pathsum.datasets.run_format import Outcome, not_a_run
-from pathsum.datasets.run_tables import SUFFIXES
-from pathsum.datasets.unfinished import SUFFIX, Folder
 from pathsum.errors import PathsumError
+from pathsum.many.run_format import Outcome, not_a_run
+from pathsum.many.run_tables import SUFFIXES, FinishedRun
+from pathsum.many.store import SUFFIX, Folder
+from pathsum.questions.means import Means, means_of
 
 
 def open_run(path: str | os.PathLike[str]) -> Means:

@@ -1,10 +1,10 @@
 """An explanation that carries the interactive page."""
 
-from pathsum.answers.largest import Explanation
-from pathsum.answers.view import MOST_RIBBONS, View
+from pathsum.draw.page import page, page_data
 from pathsum.errors import PathsumError, check_count
 from pathsum.paths.sets import PathSet
-from pathsum.report.view import page, page_data
+from pathsum.questions.largest import Explanation
+from pathsum.questions.view import MOST_RIBBONS, View
 
 
 def with_page(paths: PathSet, top: int) -> Explanation:

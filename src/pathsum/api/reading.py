@@ -8,12 +8,11 @@ from typing import Any
 from pathsum.api import arguments, samples
 from pathsum.api.spaces import check_spaces, respell
 from pathsum.api.whole_answers import count_alike
-from pathsum.datasets.columns import Columns, parse_columns
-from pathsum.datasets.prompts import Prompts, hard_to_see, listed_prompts, read_prompts
-from pathsum.datasets.questions import MULTI_TOKEN, Question
-from pathsum.datasets.records import SUFFIXES
-from pathsum.datasets.rows import Reading
 from pathsum.errors import PathsumError, check_choice
+from pathsum.many.columns import Columns, parse_columns
+from pathsum.many.prompts import Prompts, Reading, hard_to_see, listed_prompts, read_prompts
+from pathsum.many.question import MULTI_TOKEN, Question
+from pathsum.many.records import SUFFIXES
 from pathsum.model.loading import Loaded
 
 Many = str | os.PathLike[str] | Iterable[str | Sequence[int] | Mapping[str, Any]]

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from pathsum.datasets.run_format import Outcome, damaged, other_model
 from pathsum.errors import PathsumError
+from pathsum.many.run_format import Outcome, damaged, other_model
 from pathsum.text import plural
 
 _RUN_AGAIN = 3

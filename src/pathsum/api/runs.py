@@ -9,23 +9,24 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from pathsum.answers.means import Means, means_of, no_prompts
 from pathsum.api import resuming, workers
 from pathsum.api.cases import linear_run
 from pathsum.api.chats import is_chat
 from pathsum.api.dictionaries import notes_on, stored_as
 from pathsum.api.jobs import Job, aimed, outcomes_of, skipped
 from pathsum.api.opening import unchecked_rows
-from pathsum.datasets import cluster
-from pathsum.datasets.prompts import Prompts
-from pathsum.datasets.run_format import ARRAYS, Outcome, Setting
-from pathsum.datasets.store import Store, storing
 from pathsum.errors import PathsumError
+from pathsum.many import cluster
+from pathsum.many.prompts import Prompts
+from pathsum.many.run_format import ARRAYS, Outcome, Setting
+from pathsum.many.store import Store, storing
 from pathsum.model import loading
 from pathsum.model.fingerprint import fingerprint
 from pathsum.model.loading import Loaded
 from pathsum.paths.splits import MEMBER_KEYS
 from pathsum.progress import track
+from pathsum.questions.about import no_prompts
+from pathsum.questions.means import Means, means_of
 
 # Stored runs depend on this. A stopped one knows its chunks by their numbers.
 CHUNK = 64

@@ -7,12 +7,12 @@ import torch
 
 from pathsum.api.cases import case_of
 from pathsum.api.spaces import fits, log_probabilities
-from pathsum.datasets.columns import whole_number
-from pathsum.datasets.doubts import number_or_id
-from pathsum.datasets.prompts import Prompts
-from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import Case
+from pathsum.linear.cases import Case
+from pathsum.many.columns import whole_number
+from pathsum.many.layouts import number_or_id
+from pathsum.many.prompts import Prompts
+from pathsum.many.question import Question
 from pathsum.model.forward import Hooks, forward
 from pathsum.model.loading import Loaded
 from pathsum.text import plural

@@ -18,11 +18,10 @@ from pathsum.api import arguments
 from pathsum.api.cases import prompt_case
 from pathsum.api.chats import is_chat
 from pathsum.api.whole_answers import Ids
-from pathsum.circuits.costs import cost_of_passes
-from pathsum.datasets.prompts import Prompts
-from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError
-from pathsum.model.forward import Hooks, forward
+from pathsum.many.prompts import Prompts
+from pathsum.many.question import Question
+from pathsum.model.forward import Hooks, cost_of_passes, forward
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary, is_written_id
 from pathsum.paths.parser import parse_unit

@@ -3,14 +3,14 @@
 from functools import partial
 from itertools import pairwise
 
-from pathsum.answers.heads import SORTS, Composition, Heads
-from pathsum.answers.tables import Entries, OwnEntries, TableChoice, Trigrams
 from pathsum.api import arguments
 from pathsum.api.live import follow_changes
 from pathsum.errors import PathsumError, check_choice, check_count
-from pathsum.linearised.units import Unit
+from pathsum.linear.units import Unit
 from pathsum.model.attention import PORTS
 from pathsum.model.loading import Loaded
+from pathsum.questions.heads import SORTS, Composition, Heads
+from pathsum.questions.tables import Entries, OwnEntries, TableChoice, Trigrams
 from pathsum.weights.low_rank import LowRank
 from pathsum.weights.tables import EMBEDDINGS, Tables, default_embedding
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from pathsum.api import arguments
 from pathsum.api.dictionaries import check_no_unit
-from pathsum.datasets.prompts import Prompts
-from pathsum.datasets.questions import Question
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import Answer, Answers, Case
+from pathsum.linear.cases import Answer, Answers, Case
+from pathsum.many.prompts import Prompts
+from pathsum.many.question import Question
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary
 from pathsum.text import quote

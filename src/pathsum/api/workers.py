@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, TypeVar
 import pathsum
 from pathsum.circuits.experiment import Batch, Spread
 from pathsum.circuits.replacements import Ablation
-from pathsum.datasets import cluster
 from pathsum.errors import PathsumError, need_extra
-from pathsum.linearised.cases import Case
+from pathsum.linear.cases import Case
+from pathsum.many import cluster
 from pathsum.model import loading
 from pathsum.model.fingerprint import Fingerprint, fingerprint
 from pathsum.model.loading import Loaded

@@ -5,6 +5,7 @@ any edge that is on no route from the input to the logits.
 """
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from pathsum.circuits.graph import Graph
+from pathsum.circuits.sites import site_of
 from pathsum.errors import PathsumError
 from pathsum.files import protect, replacing
-from pathsum.linearised.units import Unit
+from pathsum.linear.units import INPUT, LOGITS, Unit
 from pathsum.model.config import read_json
 from pathsum.model.transformer import Transformer
 from pathsum.text import plural
@@ -235,3 +237,37 @@ def _ends(edge: str) -> list[str]:
 def _node(unit: Unit) -> str:
     names = {"head": f"a{unit.layer}.h{unit.number}", "mlp": f"m{unit.layer}"}
     return names.get(unit.kind, unit.kind) + (f"<{unit.port.lower()}>" if unit.port else "")
+
+
+def written_circuit(
+    texts: Sequence[str], graph: Graph, weights: Transformer
+) -> tuple[Bool[Tensor, "receiver sender"], list[str]]:
+    """The edges that are named, and all those among the units that are named. Then any note."""
+    sites = [site_of(text, graph, weights) for text in texts]
+    for site in sites:
+        partial = any(place.where or not place.is_output for place in site.places)
+        if partial or site.path or site.neuron_edges:
+            raise PathsumError(
+                f"{site.name[:80]} cannot be part of a circuit, whose edges join whole heads and "
+                "MLPs at all positions. Give heads and MLPs (L9H9, M0), or edges (L8H6 -> L9H9:Q), "
+                "with no @."
+            )
+    named = [
+        (receiver, graph.senders[sender.unit])
+        for site in sites
+        for sender, receivers in site.edges
+        for receiver in receivers
+    ]
+    keep, notes = graph.mask(named), []
+    units = {place.unit for site in sites for place in site.nodes}
+    if units and weights.has_mlps and not any(unit.kind == "mlp" for unit in units):
+        units |= {unit for unit in graph.senders if unit.kind == "mlp"}
+        notes.append(
+            "The circuit names no MLP, so all are kept. Name some, such as M0, to keep only those."
+        )
+    if units:
+        units |= {INPUT, LOGITS}
+        receives = keep.new_tensor([receiver.whole in units for receiver in graph.receivers])
+        sends = keep.new_tensor([sender in units for sender in graph.senders])
+        keep |= graph.edges & receives[:, None] & sends
+    return keep, notes

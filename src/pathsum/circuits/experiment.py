@@ -10,17 +10,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.budget import Cost, free_memory
-from pathsum.circuits import edges, patching
-from pathsum.circuits.costs import cost_of_passes
-from pathsum.circuits.generation import generate
-from pathsum.circuits.gradients import estimated_scores
+from pathsum.circuits import patching, scores
 from pathsum.circuits.graph import Graph
+from pathsum.circuits.patching import generate
 from pathsum.circuits.replacements import Ablation, Replaced, Replacement, Zeros, means_of
+from pathsum.circuits.scores import estimated_scores
 from pathsum.circuits.sites import Site
-from pathsum.linearised.cases import Case, batches, shared_names
-from pathsum.linearised.metrics import uncapped_target
-from pathsum.linearised.run import LinearRun, contrast, freeze
-from pathsum.model.forward import HOLDS, record
+from pathsum.linear.cases import Case, batches, shared_names
+from pathsum.linear.run import LinearRun, contrast, freeze
+from pathsum.linear.targets import uncapped_target
+from pathsum.model.forward import HOLDS, cost_of_passes, record
 from pathsum.model.loading import Loaded
 from pathsum.progress import announce, track
 from pathsum.text import plural
@@ -188,7 +187,7 @@ class Experiment:
 
         def scores_of(batch: Batch) -> Tensor:
             if exact:
-                return edges.edge_scores(batch.contrast(), batch.graph)
+                return scores.edge_scores(batch.contrast(), batch.graph)
             return estimated_scores(batch.run, batch.graph, batch.replacement)
 
         return self.mean_by_position("Scoring edges", scores_of)
@@ -232,7 +231,7 @@ class Experiment:
 
         def work(batch: Batch) -> tuple[float, float]:
             run = batch.contrast()
-            within = edges.sum_within(run, batch.graph, keep.to(run.device))
+            within = scores.sum_within(run, batch.graph, keep.to(run.device))
             return float(within), float(run.target.totals.sum())
 
         within, whole = zip(*self.each("Summing paths", work), strict=True)

@@ -5,14 +5,16 @@ value, each MLP, and the logits. Both are numbered in the order that the model r
 receiver's possible senders are all those below some number.
 """
 
-from collections.abc import Sequence
+import heapq
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.linearised.units import INPUT, LOGITS, Unit, Units
+from pathsum.linear.units import INPUT, LOGITS, Unit, Units
 from pathsum.model.attention import PORTS
 from pathsum.model.forward import Sublayer
 from pathsum.model.transformer import Transformer
@@ -59,3 +61,26 @@ class Graph:
 
         group = Group(numbered(receivers, self.receivers), numbered(senders, self.senders), visible)
         self.groups[(senders or receivers)[0].sublayer] = group
+
+
+def grow(graph: Graph, strengths: Float[Tensor, "receiver sender"]) -> Iterator[tuple[int, int]]:
+    """Every edge, as receiver and sender: always the strongest whose receiver leads to the logits."""
+    readers: dict[int, list[int]] = {}
+    for receiver, number in graph.receivers.items():
+        readers.setdefault(graph.senders.get(receiver.whole, -1), []).append(number)
+    sizes, visible = strengths.tolist(), graph.edges.sum(1).tolist()
+    waiting: list[tuple[float, int, int]] = []
+    sender = -1  # the logits
+    while True:
+        for number in readers.pop(sender, ()):
+            for earlier in range(visible[number]):
+                heapq.heappush(waiting, (-sizes[number][earlier], number, earlier))
+        if not waiting:
+            return
+        _, number, sender = heapq.heappop(waiting)
+        yield number, sender
+
+
+def grown(graph: Graph, strengths: Tensor, size: int) -> Bool[Tensor, "receiver sender"]:
+    """The first `size` edges of `grow`."""
+    return graph.mask(list(islice(grow(graph, strengths), size)))

@@ -1,6 +1,7 @@
 """Interventions on the real model, each beside the same intervention on the frozen one."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -8,17 +9,18 @@ from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from pathsum.circuits.graph import Graph
-from pathsum.circuits.hooks import Along, Cuts, Patch
-from pathsum.circuits.members import change_alone
-from pathsum.circuits.replacements import Replacement, Written
+from pathsum.circuits.hooks import Along, Cuts, Patch, change_alone
+from pathsum.circuits.replacements import Ablation, Replacement, Written
 from pathsum.circuits.sites import Site
-from pathsum.linearised.metrics import metric_values
-from pathsum.linearised.run import LinearRun
-from pathsum.linearised.targets import exact
+from pathsum.linear.cases import Case
+from pathsum.linear.run import LinearRun, freeze
+from pathsum.linear.targets import exact, metric_values
 from pathsum.model.forward import HOLDS, Hooks, forward
+from pathsum.model.loading import Loaded
 from pathsum.progress import track
 
 _ROWS_AT_ONCE = 1024
+MOST_TOKENS = 100
 
 
 def rerun(
@@ -132,3 +134,30 @@ def _direct(
         effect = (change[:, position] * run.target.covectors).sum(-1)
         total += (effect * cut[:, position, graph.groups[sublayer].senders]).sum(-1)
     return total
+
+
+def generate(
+    model: Loaded,
+    cases: Sequence[Case],
+    graph: Graph,
+    ablation: Ablation,
+    site: Site | None,
+    count: int,
+) -> list[tuple[int, ...]]:
+    """Each prompt's next tokens. A contrast is continued by the same ones."""
+    cases, length = [case.unanswered() for case in cases], cases[0].length
+    for _ in range(count):
+        run = freeze(model, cases)
+        normed = run.trace.end.output
+        if site:
+            hooks = hooks_for(run, graph, [site], ablation.on(run))
+            normed = rerun(run, hooks, first_layer=site.first_layer)
+        logits = model.weights.logits(normed[..., -1, :]).reshape(len(run.cases), -1)
+        tokens = logits[:, : model.vocabulary.size].argmax(-1).tolist()
+        cases = list(map(_continued, run.cases, tokens))
+    return [case.ids[length:] for case in cases]
+
+
+def _continued(case: Case, token: int) -> Case:
+    contrast = None if case.contrast is None else (*case.contrast, token)
+    return replace(case, ids=(*case.ids, token), contrast=contrast)

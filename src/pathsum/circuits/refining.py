@@ -16,11 +16,11 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from pathsum.circuits import patching
-from pathsum.circuits.costs import cost_of_passes
 from pathsum.circuits.experiment import Experiment, edge_bytes
-from pathsum.circuits.growing import grown
-from pathsum.linearised.cases import Case, batches
-from pathsum.linearised.run import freeze
+from pathsum.circuits.graph import grown
+from pathsum.linear.cases import Case, batches
+from pathsum.linear.run import freeze
+from pathsum.model.forward import cost_of_passes
 from pathsum.model.torch_settings import recording_gradients
 from pathsum.progress import announce, track
 

@@ -10,13 +10,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.dictionaries.codes import Code, code_of
-from pathsum.dictionaries.dictionary import Dictionary
-from pathsum.linearised.run import LinearRun
+from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
+from pathsum.linear.run import LinearRun
 from pathsum.model.attention import Attention, AttentionTrace
-from pathsum.model.forward import EMBEDDING, Sublayer, SublayerTrace, Trace, record
+from pathsum.model.forward import (
+    EMBEDDING,
+    Activation,
+    Spot,
+    Sublayer,
+    SublayerTrace,
+    Trace,
+    activation,
+    record,
+)
 from pathsum.model.linear import FrozenNorm
-from pathsum.model.spots import Activation, Spot, activation
 
 ABLATIONS = ("zero", "mean", "contrast")
 WITH_A_VECTOR = ("set", "add", "remove")

@@ -1,13 +1,4 @@
-"""Where to intervene. One site is one experiment, and commas join its pieces.
-
-L9H9@-1                 what a head, an MLP or the input writes
-L9H9:Q@-1               a head's query, key or value, its pattern (A), or its whole output (O)
-M10N2326@-1, L8F12      a neuron's activation, or a dictionary's feature
-R5@7                    the residual stream as it enters layer 5
-L9H*@-1 ignores @2      attention from one position to another, blocked before the softmax
-L8H6 -> L9H9:Q          an edge: what one receiver sees of one sender
-input@2 > L9H9@14       one path, all the way to the logit
-"""
+"""The pieces that a site is made of."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,16 +6,19 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
+import torch
 from jaxtyping import Bool
 from torch import Tensor
 
 from pathsum.circuits.graph import Graph
-from pathsum.circuits.places import Place
+from pathsum.circuits.replacements import Features, Replaced
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.linearised.cases import EACH, Where
-from pathsum.linearised.units import INPUT, LOGITS, Unit
+from pathsum.linear.cases import EACH, Case, Where
+from pathsum.linear.members import neurons_spot
+from pathsum.linear.units import INPUT, LOGITS, Unit
 from pathsum.model.attention import PORTS
+from pathsum.model.forward import MIDDLE, Spot
 from pathsum.model.transformer import Transformer
 from pathsum.paths import meaning, parser
 from pathsum.paths.patterns import (
@@ -35,9 +29,103 @@ from pathsum.paths.patterns import (
     Name,
     Pattern,
     Placed,
+    name_of,
+    spell_where,
 )
 
 _MOST_SWEPT = 20_000
+
+
+class Place(NamedTuple):
+    """A unit at the positions that meet every condition. A head may have only some ports.
+
+    Neurons and features come in ranges: `size` of them, from the unit on.
+    """
+
+    unit: Unit
+    where: tuple[Where, ...] = ()
+    ports: str = ""
+    ignores: Where | None = None
+    size: int = 1
+    dictionary: Dictionary | None = None  # a feature's
+
+    @property
+    def units(self) -> slice:
+        """Which of its sublayer's units it is."""
+        first = max(self.unit.number, 0)
+        return slice(first, first + self.size)
+
+    @property
+    def spots(self) -> list[Replaced]:
+        """Where it is replaced."""
+        if self.dictionary:
+            return [Features(self.dictionary, range(self.units.start, self.units.stop))]
+        if self.unit.kind == "neuron":
+            return [neurons_spot(self.unit.layer)]
+        parts = [] if self.ignores is not None else list(self.ports) or [""]
+        return [Spot(self.unit.sublayer, part) for part in parts]
+
+    @property
+    def is_member(self) -> bool:
+        return self.unit.kind in ("neuron", "feature")
+
+    @property
+    def is_output(self) -> bool:
+        """Whether it is what a sender of the graph writes, and nothing else."""
+        whole = self.unit.kind != "stream" and not self.is_member
+        return whole and not self.ports and self.ignores is None
+
+    @property
+    def depth(self) -> tuple[int, int]:
+        """Its layer and its turn there. A feature has those of what its dictionary reconstructs."""
+        if self.dictionary is None:
+            return self.unit.depth
+        kind, layer = self.dictionary.writes.sublayer
+        return layer, {"stream": -1, "head": 0, MIDDLE: 0, "mlp": 1}[kind]
+
+    @property
+    def first_layer(self) -> int:
+        """The first that must be run again if it is changed."""
+        return self.dictionary.reads.sublayer.layer if self.dictionary else self.unit.layer
+
+    def mask(self, cases: Sequence[Case], device: torch.device) -> Bool[Tensor, "prompt pos"]:
+        rows = []
+        for case in cases:
+            allowed = list(map(case.positions, self.where))
+            rows.append([all(j in some for some in allowed) for j in range(len(case.ids))])
+        return torch.tensor(rows, device=device)
+
+    def overlaps(self, other: "Place") -> bool:
+        """Whether they share a unit and a port, at whatever positions."""
+        if self.unit.sublayer != other.unit.sublayer:
+            return False
+        if self.unit.kind != other.unit.kind:  # an MLP and its own neurons
+            return True
+        if self.ports and other.ports and set(self.ports).isdisjoint(other.ports):
+            return False
+        return self.units.start < other.units.stop and other.units.start < self.units.stop
+
+    def receivers(self, graph: Graph) -> list[int]:
+        units = [self.unit.merged._replace(port=port) for port in self.ports or ("", "Q", "K", "V")]
+        return [graph.receivers[unit] for unit in units if unit in graph.receivers]
+
+    def __str__(self) -> str:
+        own = name_of(self.unit._replace(port=self.ports))
+        if self.size > 1:
+            own = Name(own.kind, own.layers, (self.units.start, self.units.stop - 1))
+        name = str(own) + "".join(map(spell_where, self.where))
+        return name if self.ignores is None else f"{name} ignores {spell_where(self.ignores)}"
+
+
+# Where to intervene. One site is one experiment, and commas join its pieces.
+#
+# L9H9@-1                 what a head, an MLP or the input writes
+# L9H9:Q@-1               a head's query, key or value, its pattern (A), or its whole output (O)
+# M10N2326@-1, L8F12      a neuron's activation, or a dictionary's feature
+# R5@7                    the residual stream as it enters layer 5
+# L9H*@-1 ignores @2      attention from one position to another, blocked before the softmax
+# L8H6 -> L9H9:Q          an edge: what one receiver sees of one sender
+# input@2 > L9H9@14       one path, all the way to the logit
 
 
 @dataclass(frozen=True)

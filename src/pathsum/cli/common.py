@@ -76,13 +76,14 @@ class Common:
         self._print(result)
 
     def _print(self, result: "pathsum.Result") -> None:
-        from pathsum.report import blocks_of, terminal
-        from pathsum.report.blocks import reworded
+        from pathsum.draw import blocks
+        from pathsum.draw.blocks import reworded
+        from pathsum.questions.about import blocks_of
 
         if self.json:
             print(json.dumps(result.to_dict()))
         else:
-            terminal.show(reworded(blocks_of(result), with_flags))
+            blocks.show(reworded(blocks_of(result), with_flags))
 
 
 COMMON = Common()

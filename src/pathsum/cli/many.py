@@ -9,8 +9,8 @@ from cyclopts import Group, Parameter
 
 from pathsum.cli.arguments import Repeated
 from pathsum.cli.options import TargetFlags
-from pathsum.datasets.records import SUFFIXES
 from pathsum.errors import PathsumError
+from pathsum.many.records import SUFFIXES
 
 PromptOrFile = Annotated[
     str,

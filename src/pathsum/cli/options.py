@@ -205,7 +205,7 @@ class ExpandFlags(PathFlags):
     def ask(
         self, model: "pathsum.Model", prompt: str, ask: Callable[["pathsum.Expansion"], Any]
     ) -> "pathsum.Result":
-        from pathsum.answers.pieces import Pieces
+        from pathsum.questions.largest import Pieces
 
         options = self.path_options(model)
         if self.answer is not None:

@@ -56,9 +56,9 @@ def view(
         raise PathsumError("--serve takes text, one target and one versus, and writes no file.")
     for module in ("starlette", "uvicorn"):
         need_extra(module, "serve", "Live mode")
-    from pathsum.answers.view import MOST_RIBBONS
     from pathsum.cli import server
     from pathsum.cli.session import Question, Session, is_positions
+    from pathsum.questions.view import MOST_RIBBONS
 
     check_count("top", top, MOST_RIBBONS)
     blank = ", ".join(flags.blank)

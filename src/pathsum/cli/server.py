@@ -23,9 +23,9 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from pathsum.cli.session import Session, is_request
+from pathsum.draw.page_wording import for_page
 from pathsum.errors import PathsumError, check_count
 from pathsum.progress import until
-from pathsum.report.page_wording import for_page
 
 MOST_BYTES = 1 << 16
 

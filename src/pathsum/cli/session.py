@@ -4,11 +4,11 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from pathsum.answers.result import Result, plain
-from pathsum.answers.view import View
 from pathsum.api import Expansion, Model
+from pathsum.draw.page import page, page_data, ribbon_data, table_html
 from pathsum.errors import check_count
-from pathsum.report.view import page, page_data, ribbon_data, table_html
+from pathsum.questions.result import Result, plain
+from pathsum.questions.view import View
 
 # What each action needs besides the question, and what it may also be given.
 DETAILS: dict[str, dict[str, type]] = {

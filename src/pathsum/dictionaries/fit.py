@@ -11,8 +11,7 @@ from dataclasses import replace
 from jaxtyping import Bool
 from torch import Tensor
 
-from pathsum.dictionaries.codes import Code, code_of
-from pathsum.dictionaries.dictionary import Dictionary, Fit
+from pathsum.dictionaries.dictionary import Code, Dictionary, Fit, code_of
 from pathsum.errors import PathsumError
 from pathsum.model.forward import Trace, record
 from pathsum.model.loading import Loaded

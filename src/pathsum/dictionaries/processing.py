@@ -15,9 +15,8 @@ from typing import NamedTuple
 from pathsum.dictionaries.coders import Folded
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.model.forward import NEURONS
+from pathsum.model.forward import DIVIDED, NEURONS, NORMED
 from pathsum.model.linear import NO_NORM, Norm
-from pathsum.model.spots import DIVIDED, NORMED
 from pathsum.model.transformer import Transformer
 
 

@@ -15,18 +15,17 @@ import torch
 from torch import Tensor
 
 from pathsum.dictionaries import saved
-from pathsum.dictionaries.coders import Coder, Folded, Matrices
+from pathsum.dictionaries.coders import Coder, Folded, Live, Matrices
 from pathsum.dictionaries.dictionary import Dictionary, description
 from pathsum.dictionaries.fit import best_of, centred_if_so, projects, sample_run
 from pathsum.dictionaries.folders import read_folder
 from pathsum.dictionaries.labels import Labels, labels_of
-from pathsum.dictionaries.live import Live
 from pathsum.dictionaries.processing import Processing, is_centred_by_lens, processed
 from pathsum.dictionaries.saved import Record
 from pathsum.dictionaries.site_names import Site, module_input, site_of
 from pathsum.errors import PathsumError
+from pathsum.model.forward import DIVIDED, NORMED, Spot
 from pathsum.model.loading import Loaded
-from pathsum.model.spots import DIVIDED, NORMED, Spot
 
 
 class Options(NamedTuple):

@@ -4,8 +4,7 @@ import re
 from typing import NamedTuple
 
 from pathsum.errors import PathsumError
-from pathsum.model.forward import ADDED, MIDDLE, NEURONS, UNNORMED, Sublayer
-from pathsum.model.spots import DIVIDED, NORMED, Spot
+from pathsum.model.forward import ADDED, DIVIDED, MIDDLE, NEURONS, NORMED, UNNORMED, Spot, Sublayer
 from pathsum.model.transformer import Transformer
 
 _HOOK = r"blocks\.#\."

@@ -12,8 +12,7 @@ from torch.nn import functional
 from pathsum.budget import room_to_keep
 from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, Product, clamp_gate
 from pathsum.model.maps import At, Chain, Map, Scale
-from pathsum.model.order import Order
-from pathsum.model.rotary import QueryGrowth, Rotary
+from pathsum.model.positions import Order, QueryGrowth, Rotary
 
 # The three ways into a head.
 PORTS = ("Q", "K", "V")

@@ -7,8 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.model.maps import EVERYWHERE, At, Map
-from pathsum.model.products import matmul
+from pathsum.model.maps import EVERYWHERE, At, Map, matmul
 
 
 def clamp_gate(x: Float[Tensor, "*shape"], limit: float) -> Float[Tensor, "*shape"]:

@@ -15,14 +15,13 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError, did_you_mean
 from pathsum.model import live
-from pathsum.model.adapters.files import SETTINGS, SavedAdapter
-from pathsum.model.checkpoint import Checkpoint, read_tensors, widens
+from pathsum.model.checkpoint import Checkpoint, device_of, dtype_of, read_tensors, widens
 from pathsum.model.config import Config, read_json
 from pathsum.model.families import ALIASES, assemble, family_of
 from pathsum.model.families.adapting import adapted, resized
 from pathsum.model.hub import Hub
-from pathsum.model.live_devices import check_not_offloaded, main_device, notes_on_copying
-from pathsum.model.placement import device_of, dtype_of
+from pathsum.model.live import check_not_offloaded, main_device, notes_on_copying
+from pathsum.model.lora_files import SETTINGS, SavedAdapter
 from pathsum.model.repository import (
     Folder,
     Repository,

@@ -11,10 +11,9 @@ from torch import Tensor
 from pathsum.budget import room_to_keep
 from pathsum.errors import PathsumError
 from pathsum.model.attention import Attention
-from pathsum.model.experts import Experts
 from pathsum.model.linear import NO_NORM, Linear, Norm
-from pathsum.model.mlp import Neurons
-from pathsum.model.order import Order
+from pathsum.model.mlp import Experts, Neurons
+from pathsum.model.positions import Order
 
 
 @dataclass(frozen=True, eq=False)

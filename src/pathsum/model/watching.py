@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.model.adapters.modules import switches
 from pathsum.model.checksums import checksums
+from pathsum.model.lora import switches
 
 # Where the hooks are defined that these libraries add for their own bookkeeping.
 _OWN_HOOKS = ("transformers.", "transformer_lens.model_bridge.")

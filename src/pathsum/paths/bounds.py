@@ -16,9 +16,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from pathsum.budget import Cost
-from pathsum.linearised.branches import Branch
-from pathsum.linearised.run import LinearRun
-from pathsum.linearised.stages import Source, Walk
+from pathsum.linear.branches import Branch
+from pathsum.linear.run import LinearRun
+from pathsum.linear.stages import Source, Walk
 from pathsum.model.maps import At
 from pathsum.paths.automaton import Automaton
 from pathsum.paths.tails import Inputs

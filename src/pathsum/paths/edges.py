@@ -12,13 +12,12 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from pathsum.linearised.branches import Branch
-from pathsum.linearised.run import LinearRun
-from pathsum.linearised.stages import Source, Stage, Walk
-from pathsum.linearised.units import BIAS, INPUT, PARTS, TOKEN, Node, Unit
+from pathsum.linear.branches import Branch
+from pathsum.linear.run import LinearRun
+from pathsum.linear.stages import Source, Stage, Walk
+from pathsum.linear.units import BIAS, INPUT, PARTS, TOKEN, Node, Unit
 from pathsum.model.attention import PORTS
-from pathsum.paths.covectors import Covectors
-from pathsum.paths.through import Shares
+from pathsum.paths.through import Covectors, Shares
 
 WAYS = (*PORTS, None)
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.linearised.opening import Detail
-from pathsum.linearised.run import LinearRun
-from pathsum.linearised.units import BIAS, DICTIONARY_KINDS, POSITION, ROUTING, TOKEN, Unit
+from pathsum.linear.members import Detail
+from pathsum.linear.run import LinearRun
+from pathsum.linear.units import BIAS, DICTIONARY_KINDS, POSITION, ROUTING, TOKEN, Unit
 from pathsum.model.attention import PORTS
 from pathsum.model.transformer import Transformer
 from pathsum.paths.patterns import (

@@ -8,8 +8,8 @@ from typing import Any
 from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken, v_args
 
 from pathsum.errors import PathsumError, did_you_mean
-from pathsum.linearised.cases import Named, Span, Where
-from pathsum.linearised.units import DICTIONARY_KINDS, INPUT, LOGITS, PARTS, ROUTING, Unit
+from pathsum.linear.cases import Named, Span, Where
+from pathsum.linear.units import DICTIONARY_KINDS, INPUT, LOGITS, PARTS, ROUTING, Unit
 from pathsum.model.attention import PORTS
 from pathsum.paths.patterns import (
     EVERYTHING,

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pathsum.linearised.cases import Aligned, Named, Span, Where
-from pathsum.linearised.units import INPUT, PARTS, Path, Unit, spell
+from pathsum.linear.cases import Aligned, Named, Span, Where
+from pathsum.linear.units import INPUT, PARTS, Path, Unit, spell
 from pathsum.text import quote
 
 

@@ -6,19 +6,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.linearised.opening import opened
-from pathsum.linearised.run import LinearRun
-from pathsum.linearised.targets import exact
+from pathsum.linear.members import opened
+from pathsum.linear.run import LinearRun
+from pathsum.linear.targets import exact
 from pathsum.paths import meaning
 from pathsum.paths.automaton import Automaton, compile_pattern
 from pathsum.paths.bounds import Bounds, Moments
-from pathsum.paths.counts import path_count
-from pathsum.paths.flow import final_streams
+from pathsum.paths.flow import Plan, final_streams
 from pathsum.paths.parser import parse
 from pathsum.paths.patterns import EVERYTHING, Pattern
-from pathsum.paths.plan import Plan
 from pathsum.paths.search import Largest, choose_bounds, largest
-from pathsum.paths.total import check_rounding, whole_stream
+from pathsum.paths.total import check_rounding, path_count, whole_stream
 
 
 class PathSet:

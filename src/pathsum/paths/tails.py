@@ -11,11 +11,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pathsum.linearised.branches import Branch
-from pathsum.linearised.mixing import Pulled
-from pathsum.linearised.run import LinearRun
-from pathsum.linearised.stages import Source, Stage, Walk, with_own_bias
-from pathsum.linearised.units import INPUT, Node, Path, Unit
+from pathsum.linear.branches import Branch, Pulled
+from pathsum.linear.run import LinearRun
+from pathsum.linear.stages import Source, Stage, Walk, with_own_bias
+from pathsum.linear.units import INPUT, Node, Path, Unit
 from pathsum.model.maps import At
 
 

@@ -13,14 +13,14 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.linearised.branches import Branch
-from pathsum.linearised.opening import Detail, opened
-from pathsum.linearised.stages import Source, Stage
-from pathsum.linearised.targets import exact
-from pathsum.linearised.units import DICTIONARY_KINDS
+from pathsum.linear.branches import Branch
+from pathsum.linear.members import Detail, moment_of, opened, writer
+from pathsum.linear.stages import Source, Stage
+from pathsum.linear.targets import exact
+from pathsum.linear.units import DICTIONARY_KINDS
+from pathsum.model.forward import ADDED, NEURONS, UNNORMED, Spot
 from pathsum.model.maps import Chain, Scale
-from pathsum.paths.flow import Crossing, flow
-from pathsum.paths.plan import Plan
+from pathsum.paths.flow import Crossing, Plan, flow
 from pathsum.paths.sets import PathSet
 
 ByUnit = Float[Tensor, "prompt pos unit"]
@@ -163,3 +163,40 @@ def _from_sources(paths: PathSet, crossing: Crossing, kinds: tuple[str, ...]) ->
             yield Shares(kind, layer, source.basis.numbers, source.basis.shares(g, run.everywhere))
         elif (vectors := source.vectors(run.everywhere)) is not None:
             yield Shares(kind, layer, run.index([-1]), (g * vectors).sum(-1, keepdim=True))
+
+
+# The parts of heads, and then those of an MLP.
+_IN_ORDER = ("Q", "K", "V", "A", "O", ADDED, NEURONS, UNNORMED, "")
+
+
+class Covectors:
+    """From one pass back over all paths."""
+
+    def __init__(self, paths: PathSet) -> None:
+        self.run = paths.all.run
+        plan = backward_plan(paths.all)
+        self.after: dict[Stage, Float[Tensor, "prompt pos d"]]
+        self.after = {crossing.leg.stage: crossing.before.sum(0) for crossing in flow(plan)}
+
+    def on(self, spot: Spot) -> Float[Tensor, "prompt pos wide"]:
+        """With the spot's units side by side. It is zero where no path to the target passes."""
+        run = self.run
+        moment = moment_of(spot, run.model.weights)
+        earlier = [stage for stage in run.stages if stage.moment <= moment]
+        in_time = moment < run.target.moment or (spot.is_stream and moment == run.target.moment)
+        if earlier and in_time and not self.is_replaced(spot):
+            return writer(run.rules, spot).transpose(self.after[earlier[-1]])
+        return run.zeros(len(run.cases), run.length, spot.width(run.model.weights))
+
+    def is_replaced(self, spot: Spot) -> bool:
+        """Whether a dictionary stands in for something further on in the same sublayer."""
+        return any(
+            each.writes.sublayer == spot.sublayer
+            and _IN_ORDER.index(spot.part) < _IN_ORDER.index(each.writes.part)
+            for each in self.run.dictionaries
+        )
+
+    def on_read(self, stage: Stage, branch: Branch) -> Float[Tensor, "prompt pos unit r"]:
+        """On what each unit of a branch reads."""
+        at = self.run.everywhere
+        return branch.mixing.transpose(branch.write_transposed(self.after[stage], at), at.prompts)

@@ -14,9 +14,9 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from pathsum.linearised.run import LinearRun
-from pathsum.linearised.stages import Source
-from pathsum.linearised.units import Node, Path, Unit
+from pathsum.linear.run import LinearRun
+from pathsum.linear.stages import Source
+from pathsum.linear.units import Node, Path, Unit
 from pathsum.paths.tails import Level, Tail, descend, roots
 
 MOST_FAMILIES = 200

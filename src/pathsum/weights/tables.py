@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.linearised.units import Unit
+from pathsum.linear.units import Unit
 from pathsum.model.attention import Attention, finish_port
 from pathsum.model.forward import feed_forward
 from pathsum.model.linear import Norm

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from pathsum.budget import Cost
 from pathsum.errors import PathsumError
-from pathsum.model.adapters.lora import MERGE_FIRST, Adapter, Update, merged
 from pathsum.model.config import Config
 from pathsum.model.families import _LAYOUTS, family_of
 from pathsum.model.families.layout import Layout, Names
+from pathsum.model.lora import MERGE_FIRST, Adapter, Update, merged
 from pathsum.progress import track
 
 Value = TypeVar("Value")

@@ -7,10 +7,9 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.model.attention import Attention
 from pathsum.model.checkpoint import Checkpoint
-from pathsum.model.experts import Experts
 from pathsum.model.families.layout import Layout, Mixture
 from pathsum.model.linear import NO_NORM, Linear, Norm
-from pathsum.model.mlp import Neurons
+from pathsum.model.mlp import Experts, Neurons
 from pathsum.model.transformer import Block, Mlp, Transformer
 
 

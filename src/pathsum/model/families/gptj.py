@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathsum.model.config import Config
 from pathsum.model.families import gpt2, rope
 from pathsum.model.families.layout import Layout
-from pathsum.model.rotary import Angles, Rotary
+from pathsum.model.positions import Angles, Rotary
 
 _NAMES = replace(
     gpt2.NAMES,

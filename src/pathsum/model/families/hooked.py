@@ -16,7 +16,7 @@ from pathsum.model.families import settings
 from pathsum.model.families.building import alibi_slopes
 from pathsum.model.linear import NO_NORM, Linear, Norm
 from pathsum.model.mlp import SOLU, Neurons
-from pathsum.model.rotary import Rotary, StoredAngles
+from pathsum.model.positions import Rotary, StoredAngles
 from pathsum.model.transformer import Block, Mlp, Transformer
 
 _PILE_VERSIONS = {1: 9, 2: 10, 4: 11, 6: 13, 8: 21, 10: 22, 12: 23}

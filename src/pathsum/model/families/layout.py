@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pathsum.model.mlp import Activation
-from pathsum.model.rotary import QueryGrowth, Rotary
+from pathsum.model.positions import QueryGrowth, Rotary
 
 
 @dataclass(frozen=True)

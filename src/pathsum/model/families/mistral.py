@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathsum.model.config import Config
 from pathsum.model.families import llama, multimodal, rope, settings
 from pathsum.model.families.layout import Layout
-from pathsum.model.rotary import QueryGrowth
+from pathsum.model.positions import QueryGrowth
 
 _YARN = {
     "rope_type": "yarn",

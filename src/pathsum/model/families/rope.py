@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathsum.errors import PathsumError
 from pathsum.model.config import Config
 from pathsum.model.families.layout import Sizes
-from pathsum.model.rotary import Angles, AnglesByLength, Rotary
+from pathsum.model.positions import Angles, AnglesByLength, Rotary
 
 
 def section_of(config: Config) -> Config:

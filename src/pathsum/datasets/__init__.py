@@ -1,1 +1,0 @@
-"""Many prompts: files of them, and stored results."""

@@ -1,0 +1,240 @@
+"""The marks that a graph's picture is made of, as plain data in pixels, with y downwards.
+
+A tone is "up" for what raises the target, "down" for what lowers it, "quiet" or "ink".
+"""
+
+import math
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypedDict
+
+_BETWEEN, _LEVEL = 2.5, 0.05
+_ARC = 0.448  # how far a Bézier's controls stand from the corner of a quarter circle, in radii
+
+Point = tuple[float, float]
+
+
+class Label(TypedDict):
+    """`y` is the middle of the line, and `anchor` is "start", "middle" or "end"."""
+
+    x: float
+    y: float
+    text: str
+    size: float
+    anchor: str
+    tone: str
+    bold: bool
+
+
+class Rectangle(TypedDict):
+    x: float
+    y: float
+    width: float
+    height: float
+    tone: str
+
+
+class Stroke(TypedDict):
+    """`curve` is a point, then three more for each cubic Bézier. `arrow` is a polygon, or empty."""
+
+    curve: list[Point]
+    width: float
+    tone: str
+    dash: list[float]
+    faint: bool
+    arrow: list[Point]
+
+
+def tone_of(value: float | None) -> str:
+    return "quiet" if value is None else "up" if value >= 0 else "down"
+
+
+def label(
+    x: float,
+    y: float,
+    text: str,
+    size: float,
+    anchor: str = "start",
+    tone: str = "ink",
+    *,
+    bold: bool = False,
+) -> Label:
+    x, y = _rounded((x, y))
+    return Label(x=x, y=y, text=text, size=size, anchor=anchor, tone=tone, bold=bold)
+
+
+def rectangle(x: float, y: float, width: float, height: float, tone: str) -> Rectangle:
+    (x, y), (width, height) = _rounded((x, y)), _rounded((width, height))
+    return Rectangle(x=x, y=y, width=width, height=height, tone=tone)
+
+
+def arrow_length(width: float) -> float:
+    return 5.5 + 0.45 * width
+
+
+def arrow_width(width: float) -> float:
+    return 4.5 + 1.1 * width
+
+
+def stroke(curve: Sequence[Point], width: float, tone: str) -> Stroke:
+    """With an arrow that goes on to the right. What lowers the target is dashed, for print in grey."""
+    (x, y), half = curve[-1], arrow_width(width) / 2
+    arrow = [(x - 0.3, y - half), (x + arrow_length(width), y), (x - 0.3, y + half)]
+    return Stroke(
+        curve=list(map(_rounded, curve)),
+        width=round(width, 2),
+        tone=tone,
+        dash=[round(5 + width / 2, 2), 1.4] if tone == "down" else [],
+        faint=False,
+        arrow=list(map(_rounded, arrow)),
+    )
+
+
+def stub(start: Point, length: float, width: float, tone: str) -> Stroke:
+    line = stroke(level(start, length), width, tone)
+    line["faint"], line["arrow"], line["dash"] = True, [], []
+    return line
+
+
+def level(start: Point, length: float) -> list[Point]:
+    return [(start[0] + length * third / 3, start[1]) for third in range(4)]
+
+
+def text_width(text: str, size: float) -> float:
+    """Enough for DejaVu Sans, which is matplotlib's font and wider than most."""
+    return size * sum(map(_advance, text))
+
+
+def _advance(character: str) -> float:
+    if unicodedata.east_asian_width(character) in "WF" or character in "MWmw@%…":
+        return 1.0
+    if character in " ijlI.,:;'|!ft()[]r-\\/\"":
+        return 0.4
+    return 0.84 if character in "+<>=#&±\N{MINUS SIGN}" else 0.74 if character.isupper() else 0.64
+
+
+def fitted(text: str, size: float, room: float) -> str:
+    """The text, cut in the middle if it would be too wide."""
+    kept = min(len(text), int(room / (0.4 * size)))
+    shown = text if kept == len(text) else ""
+    while not shown or text_width(shown, size) > room:
+        if kept < 2:
+            return text[:1] if len(text) < 2 else "…"
+        kept -= 1
+        shown = f"{text[: (kept + 1) // 2]}…{text[len(text) - kept // 2 :]}"
+    return shown
+
+
+def wrapped(words: Sequence[str], size: float, room: float) -> list[str]:
+    """In as few lines as fit, made as even as they can be."""
+    words = [fitted(word, size, room) for word in words]
+    lines, widest = _filled(words, size, room), max(text_width(word, size) for word in words)
+    while (room := room - size / 2) >= widest:
+        if len(narrower := _filled(words, size, room)) > len(lines):
+            break
+        lines = narrower
+    return lines
+
+
+def _filled(words: Sequence[str], size: float, room: float) -> list[str]:
+    lines: list[str] = []
+    for word in words:
+        if lines and text_width(f"{lines[-1]} {word}", size) <= room:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(word)
+    return lines
+
+
+def lines_of(text: str, size: float, room: float) -> list[str]:
+    """Running text, whole. A word that is too long for a line is broken."""
+    lines, line, width = [], "", 0.0
+    for character in text:
+        line, width = line + character, width + size * _advance(character)
+        if width > room and len(line) > 1:
+            cut = line.rfind(" ", 1) + 1 or len(line) - 1
+            lines.append(line[:cut].rstrip())
+            line, width = line[cut:], text_width(line[cut:], size)
+    return [*lines, line]
+
+
+def signed(value: float, digits: int) -> str:
+    return f"{value:+z.{digits}f}".replace("-", "\N{MINUS SIGN}")
+
+
+def _rounded(point: Point) -> Point:
+    return round(point[0], 2), round(point[1], 2)
+
+
+@dataclass(eq=False)
+class Bend:
+    """A change of height in the gap after a column. `x` counts from the gap's first track."""
+
+    gap: int
+    start: float
+    end: float
+    width: float
+    x: float = 0.0
+
+    @property
+    def radius(self) -> float:
+        return 6 + 0.6 * self.width
+
+    @property
+    def is_level(self) -> bool:
+        return abs(self.end - self.start) < _LEVEL
+
+    def beside(self, other: "Bend") -> bool:
+        """Whether the two cover any of the same heights."""
+        top = max(min(self.start, self.end), min(other.start, other.end))
+        bottom = min(max(self.start, self.end), max(other.start, other.end))
+        return top - bottom < (self.width + other.width) / 2
+
+
+def lay_tracks(bends: Sequence[Bend]) -> float:
+    """Give each bend of one gap its `x`, and say how much room they take.
+
+    Of two that fall, the lower turns first, and of two that rise the higher does. So they nest.
+    """
+    falling = sorted((b for b in bends if b.end > b.start), key=lambda bend: -bend.start)
+    rising = sorted((b for b in bends if b.end <= b.start), key=lambda bend: bend.start)
+    laid: list[Bend] = []
+    for bend in (bend for bend in (*falling, *rising) if not bend.is_level):
+        taken = [other.x + other.width / 2 + _BETWEEN for other in laid if bend.beside(other)]
+        bend.x = max(taken, default=0.0) + bend.width / 2
+        laid.append(bend)
+    return max((bend.x + bend.radius for bend in laid), default=0.0)
+
+
+def routed(start: Point, turns: Sequence[tuple[float, Bend]], stop: float) -> list[Point]:
+    """A curve from a point to the x `stop`: level, but for each bend at its own x."""
+    curve, y = [start], start[1]
+    turns = [(x, bend) for x, bend in turns if not bend.is_level]
+    for n, (x, bend) in enumerate(turns):
+        onward = turns[n + 1][0] if n + 1 < len(turns) else stop
+        fall, radius = bend.end - bend.start, bend.radius
+        before = x - math.copysign(radius, x - curve[-1][0])
+        after = x + math.copysign(radius, onward - x)
+        curve += _line(curve[-1], (before, y))
+        if abs(fall) < 2 * radius and before != after:
+            curve += [(x, y), (x, y + fall), (after, y + fall)]
+        else:
+            down = math.copysign(min(radius, abs(fall) / 2), fall)
+            curve += _corner((before, y), (x, y), (x, y + down))
+            curve += _line(curve[-1], (x, y + fall - down))
+            curve += _corner(curve[-1], (x, y + fall), (after, y + fall))
+        y += fall
+    return curve + _line(curve[-1], (stop, y))
+
+
+def _line(start: Point, end: Point) -> list[Point]:
+    return [] if start == end else [_between(start, end, 1 / 3), _between(start, end, 2 / 3), end]
+
+
+def _corner(start: Point, corner: Point, end: Point) -> list[Point]:
+    return [_between(corner, start, _ARC), _between(corner, end, _ARC), end]
+
+
+def _between(a: Point, b: Point, share: float) -> Point:
+    return a[0] + share * (b[0] - a[0]), a[1] + share * (b[1] - a[1])

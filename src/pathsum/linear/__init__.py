@@ -1,0 +1,1 @@
+"""The model made linear: the run that every exact number comes from."""

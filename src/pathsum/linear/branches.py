@@ -1,0 +1,233 @@
+"""How the units of a branch move what they read from one position to another."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pathsum.linear.units import Units
+from pathsum.model.attention import AttentionTrace
+from pathsum.model.maps import EVERYWHERE, At, Chain, Map, matmul
+
+Inner = Float[Tensor, "*batch pos unit r"]
+Moments = Float[Tensor, "state pos unit r r"]
+
+
+class Pulled(NamedTuple):
+    """A covector taken back to each source: what a unit reads there is worth weight * covector."""
+
+    weights: Float[Tensor, "tail src unit"]
+    covectors: Float[Tensor, "tail unit r"]
+
+
+class Mixing(ABC):
+    """`prompts` picks from the run's prompts, as it does in `At`."""
+
+    @property
+    @abstractmethod
+    def reaches(self) -> tuple[int, ...]:
+        """For each port: how many positions a unit can read, its own included."""
+
+    @abstractmethod
+    def forward(self, x: Inner, prompts: int | slice) -> Inner: ...
+
+    @abstractmethod
+    def transpose(self, g: Inner, prompts: int | slice) -> Inner: ...
+
+    @abstractmethod
+    def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
+        """`transpose` for covectors that each stand at one position of one prompt."""
+
+    @abstractmethod
+    def moments(self, moments: Moments, prompt: int) -> Moments:
+        """`forward` for sums of v v', where the vectors of different sources never meet."""
+
+
+@dataclass(frozen=True)
+class InPlace(Mixing):
+    """An MLP reads only its own position."""
+
+    length: int
+
+    @property
+    def reaches(self) -> tuple[int, ...]:
+        return (1,)
+
+    def forward(self, x: Inner, prompts: int | slice) -> Inner:
+        return x
+
+    def transpose(self, g: Inner, prompts: int | slice) -> Inner:
+        return g
+
+    def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
+        positions = torch.arange(self.length, device=g.device)
+        own = (positions[at.positions, None] == positions).to(g.dtype)
+        return Pulled(own[..., None].expand(-1, -1, g.shape[1]), g)
+
+    def moments(self, moments: Moments, prompt: int) -> Moments:
+        return moments
+
+
+class ByPattern(Mixing):
+    """Values, weighted by an attention pattern."""
+
+    @abstractmethod
+    def pattern(self, at: At) -> Float[Tensor, "*prompt head dst src"]: ...
+
+    def forward(self, x: Inner, prompts: int | slice) -> Inner:
+        return torch.einsum("...hij,...jhr->...ihr", self.pattern(At(prompts)), x)
+
+    def transpose(self, g: Inner, prompts: int | slice) -> Inner:
+        return torch.einsum("...hij,...ihr->...jhr", self.pattern(At(prompts)), g)
+
+    def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
+        return Pulled(self.pattern(at).permute(1, 2, 0), g)
+
+    def moments(self, moments: Moments, prompt: int) -> Moments:
+        return torch.einsum("hij,sjhab->sihab", self.pattern(At(prompt)).square(), moments)
+
+
+@dataclass(frozen=True, eq=False)
+class HeldPattern(ByPattern):
+    trace: AttentionTrace
+
+    @property
+    def reaches(self) -> tuple[int, ...]:
+        return (self.trace.weights.window or self.trace.keys.shape[-2],)
+
+    def pattern(self, at: At) -> Float[Tensor, "*prompt head dst src"]:
+        return self.trace.pattern_rows(at)
+
+
+# Attention and MLPs as linear maps of one shape, each with its transpose.
+#
+#     x  --read-->  [pos, unit, r]  --mix-->  [pos, unit, r]  --write-->  what is added to x
+#
+# A unit is a head, or a head's port. An MLP is one unit as wide as the stream, which reads only its
+# own position. Any leading axes are a batch.
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    units: Units
+    width: int  # of what one unit reads
+    reader: Map
+    mixing: Mixing
+    writer: Map  # The ports of a head are added up before it.
+
+    @property
+    def size(self) -> int:
+        """How many weights one position passes through, those of the mixing included."""
+        mixed = sum(self.mixing.reaches) * self.units.count * self.width
+        return self.reader.size + mixed + self.writer.size
+
+    def read(self, x: Float[Tensor, "*rows d"], at: At) -> Float[Tensor, "*rows unit r"]:
+        return self.reader.forward(x, at).unflatten(-1, (-1, self.width))
+
+    def read_transposed(self, g: Float[Tensor, "*rows unit r"], at: At) -> Float[Tensor, "*rows d"]:
+        return self.reader.transpose(g.flatten(-2), at)
+
+    def unit_transposed(
+        self, g: Float[Tensor, "rows r"], units: Int[Tensor, "rows"], at: At
+    ) -> Float[Tensor, "rows d"]:
+        """`read_transposed` for covectors that are each on one unit."""
+        inner = g.new_zeros(len(g), len(self.units), self.width)
+        inner[torch.arange(len(g), device=g.device), units] = g
+        return self.read_transposed(inner, at)
+
+    def write(self, mixed: Float[Tensor, "*rows unit r"], at: At) -> Float[Tensor, "*rows d"]:
+        return self.writer.forward(self.merge_ports(mixed, -2).flatten(-2), at)
+
+    def write_transposed(
+        self, g: Float[Tensor, "*rows d"], at: At
+    ) -> Float[Tensor, "*rows unit r"]:
+        inner = self.writer.transpose(g, at).unflatten(-1, (-1, self.width))
+        return inner if len(self.units.ports) == 1 else inner.tile(len(self.units.ports), 1)
+
+    def merge_ports(self, x: Tensor, axis: int) -> Tensor:
+        """Sum an axis of units, counted from the end, over the ports of each head."""
+        ports = len(self.units.ports)
+        return x if ports == 1 else x.unflatten(axis, (ports, -1)).sum(axis - 1)
+
+
+def mlp_branch(layer: int, mlp: Map, length: int, width: int) -> Branch:
+    return Branch(Units("mlp", layer), width, mlp, InPlace(length), Chain())
+
+
+@dataclass(frozen=True, eq=False)
+class ToHeads(Map):
+    """Queries, keys or values as each head gets them: shared ones repeated, and turned by rotary.
+
+    The run's rows stand at these `positions` of the prompt.
+    """
+
+    trace: AttentionTrace
+    port: str
+    positions: range
+
+    def forward(self, x: Float[Tensor, "*rows wide"], at: At = EVERYWHERE) -> Tensor:
+        return self.turned(self.trace.weights.by_head(x), at).flatten(-2)
+
+    def transpose(self, g: Float[Tensor, "*rows wide"], at: At = EVERYWHERE) -> Tensor:
+        weights = self.trace.weights
+        heads = self.turned(g.unflatten(-1, (weights.heads, -1)), at, back=True)
+        if self.port != "Q" and weights.group > 1:
+            heads = heads.unflatten(-2, (-1, weights.group)).sum(-2)
+        return heads.flatten(-2)
+
+    def turned(
+        self, x: Float[Tensor, "*batch pos head r"], at: At, *, back: bool = False
+    ) -> Float[Tensor, "*batch pos head r"]:
+        rotary, order = self.trace.weights.rotary, self.trace.order
+        if self.port == "V" or rotary is None:
+            return x
+        rows = order.positions_on(x.device)[self.positions.start :][at.positions]
+        turned = rotary.turn(x.transpose(-3, -2), order.longest, rows, back=back)
+        return turned.transpose(-3, -2)
+
+
+# A source that has many members, each of which writes a direction of its own.
+#
+#     what enters the stream = writer(sum over members of amount * direction)
+#
+# An MLP's neurons are such a basis, and so are a dictionary's features. Members are handled as
+# columns of a matrix, and only those that are active somewhere in the run have one.
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    numbers: Int[Tensor, "member"]  # in rising order
+    amounts: Float[Tensor, "prompt pos member"]
+    directions: Float[Tensor, "member wide"]
+    writer: Map
+    stop: int  # one past the last number that a member could have
+
+    def vectors(self, at: At, signs: Tensor | int = 1) -> Float[Tensor, "*rows d"]:
+        """What all members write together."""
+        return self.writer.forward(matmul(self.amounts[at] * signs, self.directions), at)
+
+    def apart(self, at: At) -> Float[Tensor, "active d"]:
+        """What each active member writes, at a single row."""
+        amounts = self.amounts[at].flatten()
+        active = amounts != 0
+        return self.writer.forward(amounts[active, None] * self.directions[active], at)
+
+    def shares(self, covectors: Float[Tensor, "*rows d"], at: At) -> Float[Tensor, "*rows member"]:
+        """What each member's vector is worth under these covectors."""
+        return matmul(self.writer.transpose(covectors, at), self.directions.T) * self.amounts[at]
+
+    def within(self, first: int, stop: int) -> "Basis":
+        """The members whose numbers are in a range."""
+        start, end = torch.searchsorted(
+            self.numbers, self.numbers.new_tensor([first, stop])
+        ).tolist()
+        return replace(
+            self,
+            stop=stop,
+            numbers=self.numbers[start:end],
+            amounts=self.amounts[..., start:end],
+            directions=self.directions[start:end],
+        )

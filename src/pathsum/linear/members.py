@@ -1,0 +1,278 @@
+"""How a spot in the model is joined to the stream, in a linear run.
+
+One map takes the stream to the spot, and another takes the spot to what it adds to the stream.
+Neurons, dictionaries and covectors are all built from those two.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
+from pathsum.errors import PathsumError
+from pathsum.linear.branches import Basis, Branch, InPlace
+from pathsum.linear.run import LinearRun
+from pathsum.linear.secants import change
+from pathsum.linear.stages import Measured, Moment, Phase, Rules, Source, Stage
+from pathsum.linear.targets import Target, exact
+from pathsum.linear.units import Node, Unit, Units
+from pathsum.model.forward import (
+    ADDED,
+    DIVIDED,
+    MIDDLE,
+    NEURONS,
+    NORMED,
+    UNNORMED,
+    Spot,
+    Sublayer,
+    activation,
+)
+from pathsum.model.maps import At, Chain, Map
+from pathsum.model.transformer import Transformer
+
+
+def neurons_spot(layer: int) -> Spot:
+    return Spot(Sublayer("mlp", layer), NEURONS)
+
+
+def moment_of(spot: Spot, weights: Transformer) -> Moment:
+    """The stage in which a spot is written."""
+    kind, layer = spot.sublayer
+    if kind == "stream":
+        return Moment(layer, Phase.ENTERING)
+    if kind == MIDDLE:
+        return Moment(layer, Phase.MIDDLE)
+    beside_heads = kind == "head" or weights.blocks[layer].parallel
+    return Moment(layer, Phase.HEADS if beside_heads else Phase.MLP)
+
+
+def writer(rules: Rules, spot: Spot) -> Chain:
+    """From a spot, with its units side by side, to the stream."""
+    (kind, layer), part = spot
+    if kind == "head" and part == "O":
+        heads = rules.trace.attention[layer]
+        return Chain(heads.weights.output, rules.norm(heads.out_norm))
+    if kind == "mlp" and part in (NEURONS, UNNORMED):
+        output = rules.trace.weights.neurons(layer).output if part == NEURONS else None
+        return Chain(output, rules.norm(rules.trace.mlps[layer].out_norm))
+    return Chain()
+
+
+def mlp_reader(rules: Rules, spot: Spot) -> Map:
+    """From the stream that an MLP reads to a spot within it."""
+    layer, part = spot.sublayer.layer, spot.part
+    trace = rules.trace.mlps[layer]
+    if part == DIVIDED:
+        return rules.norm(trace.weights.norm.bare.freeze(trace.stream))
+    norm = rules.norm(trace.norm)
+    if part == NORMED:
+        return norm
+    hidden = Chain(norm, rules.activations(layer))
+    if part == NEURONS:
+        return hidden
+    out_norm = None if part == UNNORMED else rules.norm(trace.out_norm)
+    return Chain(hidden, rules.trace.weights.neurons(layer).output, out_norm)
+
+
+def neuron_branch(rules: Rules, layer: int) -> tuple[Branch, Measured]:
+    """An MLP whose units are its neurons. As with the whole MLP, its biases are on no step."""
+    spot = neurons_spot(layer)
+    reader = mlp_reader(rules, spot)
+
+    def brought(at: At) -> Tensor:
+        hidden = rules.explained(activation(rules.trace, spot).squeeze(-1))[at]
+        bias = rules.offset(reader, at)
+        return (hidden if bias is None else hidden - bias).unsqueeze(-1)
+
+    units = Units("neuron", layer, rules.trace.weights.neurons(layer).count)
+    branch = Branch(units, 1, reader, InPlace(len(rules.positions)), writer(rules, spot))
+    return branch, Measured(brought, brought)
+
+
+# The same run in finer detail: MLPs as steps, MLPs as neurons, or a basis as several sources.
+#
+# The sum of all paths stays the same. Only the ways to tell them apart grow, so a run is opened just
+# where a question names something, and costs nothing more elsewhere.
+
+
+class Detail(NamedTuple):
+    """The layers whose MLPs leave the wire to be steps, and those that are taken neuron by neuron.
+
+    `cuts` has, for neurons and for features, the numbers before which a basis is to be parted.
+    """
+
+    steps: Collection[int] = ()
+    neurons: Collection[int] = ()
+    cuts: Mapping[tuple[str, int], Collection[int]] = {}
+
+
+def opened(run: LinearRun, detail: Detail) -> LinearRun:
+    measured = dict(run.measured)
+
+    def finer(branch: Branch) -> Branch:
+        if branch.units.kind != "mlp" or branch.units.layer not in detail.neurons:
+            return branch
+        neurons, measured[neurons] = neuron_branch(run.rules, branch.units.layer)
+        return neurons
+
+    def open_stage(stage: Stage) -> Stage:
+        steps, wire = tuple(map(finer, stage.steps)), stage.wire and finer(stage.wire)
+        if wire and stage.layer in detail.steps:
+            steps, wire = (*steps, wire), None
+        sources = tuple(
+            piece
+            for source in stage.sources
+            for part in _by_neuron(run, source, stage, detail)
+            for piece in _parted(part, detail)
+        )
+        same = (steps, wire, sources) == (stage.steps, stage.wire, stage.sources)
+        return stage if same else replace(stage, steps=steps, wire=wire, sources=sources)
+
+    stages = tuple(map(open_stage, run.every_stage))
+    if stages == run.every_stage:
+        return run
+    return replace(run, every_stage=stages, measured=measured if run.measured else {})
+
+
+def _by_neuron(run: LinearRun, source: Source, stage: Stage, detail: Detail) -> Iterator[Source]:
+    """In view source, an MLP's output is its neurons'. Its output bias keeps the MLP's own name."""
+    unit, rules = source.unit, run.rules
+    done = any(other.unit.kind == "neuron" for other in stage.sources)
+    if unit.kind != "mlp" or unit.layer not in detail.neurons or done:
+        yield source
+        return
+    spot, output = neurons_spot(unit.layer), run.model.weights.neurons(unit.layer).output
+    amounts = rules.explained(activation(run.trace, spot).squeeze(-1))
+    numbers = torch.arange(amounts.shape[-1], device=run.device)
+    out_norm = rules.norm(run.trace.mlps[unit.layer].out_norm)
+    basis = Basis(numbers, amounts, output.weight, out_norm, len(numbers))
+    yield Source.of_basis(Unit("neuron", unit.layer, 0), basis)
+    yield from (replace(bias, unit=unit) for bias in rules.biases(writer(rules, spot)))
+
+
+def _parted(source: Source, detail: Detail) -> Iterator[Source]:
+    """Each range of a basis is a source, known by its first number."""
+    unit, basis = source.unit, source.basis
+    cuts = detail.cuts.get((unit.kind, unit.layer), ())
+    inside = [cut for cut in cuts if basis and unit.number < cut < basis.stop]
+    if basis is None or not inside:
+        yield source
+        return
+    for first, stop in pairwise(sorted({unit.number, *inside, basis.stop})):
+        yield Source.of_basis(Unit(unit.kind, unit.layer, first), basis.within(first, stop))
+
+
+# Dictionaries in a linear run. Each one's features take the place of what it reconstructs.
+#
+# Paths start at its features, at its offset, and at its error: what it fails to reconstruct. Those
+# three add up to the real vector, so the sum of all paths is unchanged.
+
+
+def with_dictionaries(run: LinearRun, dictionaries: Sequence[Dictionary]) -> LinearRun:
+    if not dictionaries:
+        return run
+    codes = tuple(code_of(dictionary, run.trace) for dictionary in dictionaries)
+    stages = {stage.moment: stage for stage in run.every_stage}
+    for code in codes:
+        spot = code.dictionary.writes
+        moment = moment_of(spot, run.model.weights)
+        stage = stages.get(moment, Stage(moment.layer, phase=moment.phase))
+        stages[moment] = _standing_in(stage, spot.sublayer.kind, _sources(run.rules, code))
+    return replace(run, every_stage=tuple(stages[each] for each in sorted(stages)), codes=codes)
+
+
+def _sources(rules: Rules, code: Code) -> tuple[Source, ...]:
+    layer, onward = code.dictionary.layer, writer(rules, code.dictionary.writes)
+    amounts = rules.explained(code.activations * code.scales)
+    basis = Basis(code.numbers, amounts, code.directions, onward, code.dictionary.size)
+    return (
+        Source.of_basis(Unit("feature", layer, 0), basis),
+        Source.of(Unit("offset", layer), onward.forward(rules.explained(code.offsets))),
+        Source.of(Unit("error", layer), onward.forward(rules.explained(code.errors))),
+        *rules.biases(onward),
+    )
+
+
+def _standing_in(stage: Stage, kind: str, sources: tuple[Source, ...]) -> Stage:
+    """A stage with these sources in place of its heads or its MLP, and of their own sources."""
+    steps = tuple(branch for branch in stage.steps if branch.units.kind != kind)
+    kept = tuple(source for source in stage.sources if source.beside != kind)
+    wire = None if kind == "mlp" else stage.wire
+    return replace(stage, steps=steps, wire=wire, sources=kept + sources)
+
+
+# A neuron or a feature as the target: what makes it fire.
+#
+# For a neuron that is its activation. For a feature it is its preactivation, which the activation
+# equals wherever it is not zero: a top-k rule has no slope to share out.
+
+
+def firing_target(run: LinearRun, unit: Unit, position: int) -> Target:
+    if position not in run.positions:
+        raise PathsumError(
+            f"Position {position} is before the first changed token, so {unit} is the same there in "
+            f"both runs. Pick position {run.positions.start} or later."
+        )
+    dictionary = run.code(unit.layer).dictionary if unit.kind == "feature" else None
+    spot = dictionary.reads if dictionary else neurons_spot(unit.layer)
+    x = activation(run.trace, spot).flatten(-2)[..., position, :]
+    x = x if run.contrasted else x[None]
+    if dictionary:
+        values, on_spot = dictionary.coder.preactivation(unit.number, dictionary.as_read(x))
+        on_spot = dictionary.as_read(on_spot)
+    else:
+        values, on_spot = x[..., unit.number], torch.zeros_like(x[0])
+        on_spot[:, unit.number] = 1
+    rows, covectors, offsets = _on_stream(
+        run, spot, run.positions.index(position), on_spot[:, None]
+    )
+    layer, phase = moment_of(spot, run.model.weights)
+    if dictionary and spot.is_stream and spot != dictionary.writes:
+        # A transcoder reads a stream after any other dictionary has stood in for it.
+        phase = Phase(phase + 1)
+    values = exact(values)
+    if run.contrasted:
+        totals, constants, ends = change(values), torch.zeros_like(values[0]), values
+    else:
+        # What no path brings: the biases on the way to the spot, and the encoder's own.
+        encoder_bias = values[0] - (exact(on_spot) * exact(x[0])).sum(-1)
+        totals, constants, ends = values[0], encoder_bias + exact(offsets), None
+    return Target(
+        layer, rows, covectors, totals, constants, ends, None, Node(unit, position), phase
+    )
+
+
+def _on_stream(
+    run: LinearRun, spot: Spot, row: int, g: Float[Tensor, "prompt 1 wide"]
+) -> tuple[Tensor, Float[Tensor, "prompt read d"], Float[Tensor, "prompt"]]:
+    """A covector at one row of a spot, on the stream before it: the rows read, and a constant."""
+    rules, (kind, layer), at = run.rules, spot.sublayer, At(positions=run.index([row]))
+    if spot.is_stream:
+        return run.index([row]), g, run.zeros(len(g))
+    if kind == "mlp":
+        reader = mlp_reader(rules, spot)
+        rows, covectors, offset = (
+            run.index([row]),
+            reader.transpose(g, at),
+            rules.offset(reader, at),
+        )
+    else:
+        branch, sources, measured = rules.heads(layer)
+        mixed_spot = Spot(spot.sublayer, "O")
+        on_mixed = writer(rules, mixed_spot).transpose(g, at) if spot.part == ADDED else g
+        inner = run.zeros(len(g), run.length, len(branch.units), branch.width)
+        inner[:, [row]] = on_mixed.unflatten(-1, (-1, branch.width)).tile(
+            len(branch.units.ports), 1
+        )
+        read = branch.read_transposed(branch.mixing.transpose(inner, slice(None)), At())
+        rows, covectors, offset = run.index(range(row + 1)), read[:, : row + 1], None
+        if sources and spot.part == ADDED:
+            offset = sources[0].vectors(at)
+        elif sources:
+            offset = (activation(run.trace, spot)[at] - measured.mixed(at)).flatten(-2)
+    return rows, covectors, run.zeros(len(g)) if offset is None else (g * offset).sum((1, 2))

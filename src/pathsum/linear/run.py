@@ -1,0 +1,222 @@
+"""The one linear run, which every exact number comes from: a batch of prompts, as linear stages."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pathsum.dictionaries.dictionary import Code, Dictionary
+from pathsum.errors import PathsumError
+from pathsum.linear.branches import Branch
+from pathsum.linear.cases import Case
+from pathsum.linear.contrast import Contrast
+from pathsum.linear.frozen import Frozen
+from pathsum.linear.stages import Measured, Rules, Source, Stage, build_stages
+from pathsum.linear.targets import Readout, Target, contrast_target, frozen_target, readout_of
+from pathsum.linear.units import INPUT, PARTS, TOKEN, Node, Unit
+from pathsum.model.forward import Trace, record
+from pathsum.model.loading import Loaded
+from pathsum.model.maps import At
+
+
+@dataclass(frozen=True, eq=False)
+class LinearRun:
+    """A model's stages, and a target. `prompts` says which of the trace's are `cases`.
+
+    The engine counts *rows* of the stream from 0, and `positions` gives each one's position.
+    """
+
+    model: Loaded
+    cases: Sequence[Case]
+    rules: Rules
+    every_stage: tuple[Stage, ...]
+    measured: Mapping[Branch, Measured]
+    readout: Readout
+    target: Target
+    prompts: slice
+    codes: tuple[Code, ...] = ()  # what each dictionary makes of this run
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        """Those that a path to the target can cross."""
+        before = [stage for stage in self.every_stage if stage.moment < self.target.moment]
+        first = max((n for n, stage in enumerate(before) if stage.restarts), default=0)
+        return tuple(before[first:])
+
+    @property
+    def case(self) -> Case:
+        """The first, which is the only one for questions that take one prompt at a time."""
+        return self.cases[0]
+
+    @property
+    def trace(self) -> Trace:
+        return self.rules.trace
+
+    @property
+    def positions(self) -> range:
+        return self.rules.positions
+
+    @property
+    def length(self) -> int:
+        return len(self.positions)
+
+    @property
+    def width(self) -> int:
+        return self.model.weights.width
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.weights.device
+
+    @property
+    def everywhere(self) -> At:
+        return At(self.prompts)
+
+    @cached_property
+    def read(self) -> At:
+        """Where the target is read."""
+        return At(self.prompts, self.target.rows)
+
+    @property
+    def contrasted(self) -> bool:
+        return isinstance(self.rules, Contrast)
+
+    def starts(self, source: Unit, case: Case) -> Collection[int]:
+        """The positions at which paths may start from a source."""
+        return case.changed if self.contrasted and source in (INPUT, TOKEN) else self.positions
+
+    @property
+    def reads_logits(self) -> bool:
+        return self.readout.layer is None and not (self.target.attending or self.target.firing)
+
+    @property
+    def reads_one_prediction(self) -> bool:
+        """Whether a vector at the target can be said to push some tokens up."""
+        return self.reads_logits and len(self.case.reads) == 1
+
+    def distances(self, rows: slice) -> Int[Tensor, "dst row"]:
+        """How far back each row is from some of them. It is negative for one that is not seen."""
+        positions = self.index(self.positions[rows])
+        return self.trace.order.distances(positions, self.device)[:, self.positions.start :]
+
+    def at(self, rows: slice | Tensor = slice(None)) -> At:
+        """Some rows of the first prompt, with no prompt axis."""
+        return At(self.prompts.start or 0, rows)
+
+    @cached_property
+    def steps(self) -> tuple[Branch, ...]:
+        return tuple(branch for stage in self.stages for branch in stage.steps)
+
+    @property
+    def has_mlp_steps(self) -> bool:
+        return any(branch.units.kind != "head" for branch in self.steps)
+
+    @cached_property
+    def sources(self) -> tuple[Unit, ...]:
+        return tuple(dict.fromkeys(s.unit for stage in self.stages for s in stage.sources))
+
+    @cached_property
+    def row_flops(self) -> float:
+        """The arithmetic of carrying one vector through every stage."""
+        return 2.0 * sum(branch.size for stage in self.stages for branch in stage.branches)
+
+    @property
+    def dictionaries(self) -> list[Dictionary]:
+        return [code.dictionary for code in self.codes]
+
+    def code(self, layer: int) -> Code:
+        return next(code for code in self.codes if code.dictionary.layer == layer)
+
+    def label(self, unit: Unit) -> str | None:
+        """The user's own, for a feature."""
+        if unit.kind != "feature":
+            return None
+        return self.code(unit.layer).dictionary.labels.get(unit.number)
+
+    def whole(self, source: Unit) -> Unit:
+        """The parts of input are known as input, unless a dictionary has left only the biases."""
+        return INPUT if source in PARTS and TOKEN in self.sources else source
+
+    def node(self, unit: Unit, row: int) -> Node:
+        return Node(unit, self.positions[row])
+
+    def zeros(self, *shape: int) -> Tensor:
+        return self.trace.start.input.new_zeros(shape)
+
+    def index(self, values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+    def only(self, prompt: int) -> "LinearRun":
+        """One prompt of a whole batch."""
+        if len(self.cases) == 1:
+            return self
+        one = slice(prompt, prompt + 1)
+        return replace(self, cases=self.cases[one], target=self.target.of(one), prompts=one)
+
+    def aimed_at(self, target: Target) -> "LinearRun":
+        return replace(self, target=target)
+
+    def asking(self, case: Case) -> "LinearRun":
+        """The same run of one prompt, with another position and target token."""
+        readout, target = _aim(self.model, [case], self.rules)
+        return replace(self, cases=[case], readout=readout, target=target)
+
+    def viewed(self, view: str) -> "LinearRun":
+        """With no dictionaries."""
+        stages, measured = build_stages(self.rules, view)
+        cases = [replace(case, view=view) for case in self.cases]
+        return replace(self, cases=cases, every_stage=stages, measured=measured, codes=())
+
+    def fed(self, embeddings: Float[Tensor, "prompt pos d"]) -> "LinearRun":
+        """The same maps with these token embeddings as the only source. Nothing of it is measured."""
+        parts = [self.rules.norm(self.trace.start.norm).forward(embeddings), None, None]
+        first = Stage(-1, sources=tuple(map(Source.of, PARTS, parts)))
+        stages = [replace(stage, sources=()) for stage in self.stages[1:]]
+        return replace(self, every_stage=(first, *stages), measured={})
+
+
+def freeze(model: Loaded, cases: Sequence[Case]) -> LinearRun:
+    """Run a batch of cases, which have one length and one position read, and hold the run."""
+    trace = _recorded(model, model.embed([case.ids for case in cases]), cases[0].parents)
+    return _linear_run(model, cases, Frozen(trace))
+
+
+def contrast(model: Loaded, cases: Sequence[Case]) -> LinearRun:
+    """Run such a batch beside its contrasts, in one pass, and take the secants between them."""
+    both = [[case.ids for case in cases], [case.contrast or case.ids for case in cases]]
+    first = min([cases[0].position, *(position for case in cases for position in case.changed)])
+    trace = _recorded(model, torch.stack(list(map(model.embed, both))), cases[0].parents, first)
+    return _linear_run(model, cases, Contrast(trace, first))
+
+
+def _recorded(
+    model: Loaded,
+    embeddings: Float[Tensor, "*batch pos d"],
+    parents: tuple[int, ...],
+    shared: int = 0,
+) -> Trace:
+    trace = record(model.weights, embeddings, parents, shared)
+    # The mean column stands for the unembedding. Its bias may be minus infinity, to rule a token out.
+    parts, bias = [trace.end.output, model.weights.mean_unembed], model.weights.unembed.bias
+    finite = trace.end.input.isfinite().all() and all(part.isfinite().all() for part in parts)
+    if not finite or (bias is not None and bias.isnan().any()):
+        raise PathsumError(f"{model.name} gives numbers that are not finite. Check its weights.")
+    return trace
+
+
+def _aim(model: Loaded, cases: Sequence[Case], rules: Rules) -> tuple[Readout, Target]:
+    normed = rules.trace.end.output
+    if isinstance(rules, Contrast):
+        readout = readout_of(model, cases, normed[0])
+        return readout, contrast_target(rules, cases, readout)
+    readout = readout_of(model, cases, normed)
+    return readout, frozen_target(rules, cases, readout)
+
+
+def _linear_run(model: Loaded, cases: Sequence[Case], rules: Rules) -> LinearRun:
+    readout, target = _aim(model, cases, rules)
+    stages, measured = build_stages(rules, cases[0].view)
+    return LinearRun(model, cases, rules, stages, measured, readout, target, slice(None))

@@ -1,0 +1,225 @@
+"""A run as a list of linear stages. Each one maps the stream x to
+
+    x + wire(x) + sum of step(x) + sum of sources
+
+so a target is a sum over paths: start at a source, and at each stage take a step or none. The wire
+is an MLP that is no step: a path's value includes every way through it or past it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Generic, NamedTuple, TypeVar
+
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from pathsum.linear.branches import Basis, Branch
+from pathsum.linear.units import Unit
+from pathsum.model.attention import AttentionTrace
+from pathsum.model.forward import Trace
+from pathsum.model.linear import FrozenNorm
+from pathsum.model.maps import At, Map
+
+Read = TypeVar("Read")
+
+
+class Phase(IntEnum):
+    """Within a layer. Only a dictionary of the stream makes a stage at ENTERING or MIDDLE."""
+
+    ENTERING = 0
+    HEADS = 1  # and the MLP too, in a parallel block
+    MIDDLE = 2
+    MLP = 3
+
+
+class Moment(NamedTuple):
+    layer: int
+    phase: Phase
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Vectors that enter the stream from outside. None stands for zeros.
+
+    A source with a basis is a range of neurons or features, and its unit is the first of them.
+    """
+
+    unit: Unit
+    vectors: Callable[[At], Tensor | None]
+    basis: Basis | None = None
+    beside: str = ""  # "head" or "mlp", if it is part of what that sublayer adds
+    bias_of: Branch | None = None  # an MLP, if it is the offset of that branch's reader
+
+    @classmethod
+    def of(cls, unit: Unit, vectors: Float[Tensor, "prompt pos d"] | None) -> "Source":
+        return cls(unit, lambda at: None if vectors is None else vectors[at])
+
+    @classmethod
+    def of_basis(cls, first: Unit, basis: Basis) -> "Source":
+        return cls(first, basis.vectors, basis)
+
+    def members(self, columns: Int[Tensor, "some"]) -> list[Unit]:
+        """The units in some columns of its basis. With no basis, its own unit is in column 0."""
+        if self.basis is None:
+            return [self.unit] * len(columns)
+        kind, layer = self.unit.kind, self.unit.layer
+        return [Unit(kind, layer, number) for number in self.basis.numbers[columns].tolist()]
+
+    @property
+    def gathered(self) -> bool:
+        """A source with no layer is all that enters under its name before a path's first step."""
+        return self.unit.layer < 0
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    layer: int
+    steps: tuple[Branch, ...] = ()
+    wire: Branch | None = None
+    sources: tuple[Source, ...] = ()
+    phase: Phase = Phase.HEADS
+
+    @property
+    def moment(self) -> Moment:
+        return Moment(self.layer, self.phase)
+
+    @property
+    def restarts(self) -> bool:
+        """Whether its sources are the whole stream, so that no path comes from before it."""
+        return self.phase in (Phase.ENTERING, Phase.MIDDLE)
+
+    @property
+    def branches(self) -> tuple[Branch, ...]:
+        return (*self.steps, self.wire) if self.wire else self.steps
+
+
+def with_own_bias(stages: Iterable[Stage]) -> set[Branch]:
+    """The MLPs whose bias enters beside them. Applied with it, they cost a third less than apart."""
+    return {
+        branch
+        for stage in stages
+        for branch in stage.branches
+        if any(source.bias_of is branch for source in stage.sources)
+    }
+
+
+class Measured(NamedTuple):
+    """What all paths together bring to a branch's units, before and after the mixing.
+
+    The forward pass has left these behind, so they cost no pass of their own.
+    """
+
+    read: Callable[[At], Tensor]
+    mixed: Callable[[At], Tensor]
+
+
+class Linearised(NamedTuple):
+    """A sublayer, as a branch and what enters the stream beside it."""
+
+    branch: Branch
+    sources: tuple[Source, ...]
+    measured: Measured
+
+
+class Rules(ABC):
+    """One way to make a run linear. Its stream has a row for each of these `positions`."""
+
+    trace: Trace
+    positions: range
+
+    @abstractmethod
+    def explained(self, x: Float[Tensor, "*runs prompt pos n"]) -> Float[Tensor, "prompt _ n"]:
+        """What the paths add up to, for any vectors in the trace."""
+
+    @abstractmethod
+    def norm(self, norm: FrozenNorm) -> Map: ...
+
+    @abstractmethod
+    def port(self, trace: AttentionTrace, port: str) -> Map:
+        """From the normed stream to the queries, keys or values of every head."""
+
+    @abstractmethod
+    def activations(self, layer: int) -> Map:
+        """From the normed stream to an MLP's neurons."""
+
+    @abstractmethod
+    def offset(self, affine: Map, at: At) -> Tensor | None:
+        """What a map's biases add to what is explained. None stands for zeros."""
+
+    @abstractmethod
+    def biases(self, writer: Map) -> tuple[Source, ...]:
+        """The same as a source, for a map that ends in the stream."""
+
+    @abstractmethod
+    def inputs(self) -> tuple[Source, ...]: ...
+
+    @abstractmethod
+    def heads(self, layer: int) -> Linearised: ...
+
+    @abstractmethod
+    def mlp(self, layer: int) -> Linearised: ...
+
+
+def build_stages(rules: Rules, view: str) -> tuple[tuple[Stage, ...], dict[Branch, Measured]]:
+    """The first stage holds only the inputs."""
+    measured: dict[Branch, Measured] = {}
+
+    def stages_of(layer: int) -> Iterator[Stage]:
+        heads, sources, found = rules.heads(layer)
+        measured[heads], sources = found, _beside("head", sources)
+        block, attention = rules.trace.weights.blocks[layer], Stage(layer, (heads,), None, sources)
+        if block.mlp is None:
+            yield attention
+        elif view == "source":
+            output = rules.explained(rules.trace.mlps[layer].output)
+            (source,) = _beside("mlp", [Source.of(Unit("mlp", layer), output)])
+            if block.parallel:
+                yield Stage(layer, (heads,), None, (*sources, source))
+            else:
+                yield attention
+                yield Stage(layer, (), None, (source,), Phase.MLP)
+        else:
+            mlp, more, found = rules.mlp(layer)
+            measured[mlp], more = found, _beside("mlp", more)
+            steps, wire = ((mlp,), None) if view == "step" else ((), mlp)
+            if block.parallel:
+                yield Stage(layer, (heads, *steps), wire, sources + more)
+            else:
+                yield attention
+                yield Stage(layer, steps, wire, more, Phase.MLP)
+
+    layers = [stage for layer in range(len(rules.trace.attention)) for stage in stages_of(layer)]
+    return (Stage(-1, sources=rules.inputs()), *layers), measured
+
+
+def _beside(kind: str, sources: Iterable[Source]) -> tuple[Source, ...]:
+    return tuple(replace(source, beside=kind) for source in sources)
+
+
+class Walk(ABC, Generic[Read]):
+    """Carries something forwards through the stages: vectors, their moments, or counts of paths."""
+
+    def walk(self, stages: Iterable[Stage]) -> None:
+        for stage in stages:
+            # In a parallel block, neither branch sees what the other writes.
+            read = [self.read(branch) for branch in stage.steps]
+            if stage.wire:
+                self.carry(stage.wire)
+            for branch, found in zip(stage.steps, read, strict=True):
+                self.write(branch, found)
+            for source in stage.sources:
+                self.enter(source)
+
+    @abstractmethod
+    def read(self, branch: Branch) -> Read: ...
+
+    @abstractmethod
+    def carry(self, wire: Branch) -> None: ...
+
+    @abstractmethod
+    def write(self, branch: Branch, read: Read) -> None: ...
+
+    @abstractmethod
+    def enter(self, source: Source) -> None: ...

@@ -1,0 +1,143 @@
+"""The things that a path is made of, and their names."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from pathsum.model.forward import Sublayer
+
+# What a dictionary makes of a vector: its features, its decoder's offset, and what it misses.
+DICTIONARY_KINDS = ("feature", "offset", "error")
+_SPELLINGS = {
+    "head": "L{layer}H{number}",
+    "mlp": "M{layer}",
+    "neuron": "M{layer}N{number}",
+    "feature": "L{layer}F{number}",
+    "offset": "L{layer}offset",
+    "error": "L{layer}error",
+}
+
+# Spells a position. Over many prompts, one is known by a name or by its distance from the end.
+PositionName = Callable[[int], object]
+
+
+class Unit(NamedTuple):
+    """A source, a head, an MLP, a neuron, or in a site the stream that enters a layer.
+
+    `number` is a head's, a neuron's or a feature's within its layer. A head may be known by the
+    port through which a path enters it.
+    """
+
+    kind: str
+    layer: int = -1
+    number: int = -1
+    port: str = ""
+
+    @property
+    def whole(self) -> "Unit":
+        return self._replace(port="")
+
+    @property
+    def merged(self) -> "Unit":
+        """A neuron's MLP, or all the features of a feature's dictionary. Any other unit is itself."""
+        if self.kind == "neuron":
+            return Unit("mlp", self.layer)
+        return Unit(self.kind, self.layer) if self.kind == "feature" else self
+
+    @property
+    def sublayer(self) -> Sublayer:
+        return Sublayer(self.merged.kind, self.layer)
+
+    @property
+    def depth(self) -> tuple[int, int]:
+        """Sorts units in the order that the model runs them, with a dictionary first in its layer."""
+        if self.kind in DICTIONARY_KINDS:
+            return self.layer, -1
+        return self.layer, int(self.kind in ("mlp", "neuron"))
+
+    def __str__(self) -> str:
+        if self.layer < 0:
+            return self.kind
+        name = spell(self.kind, str(self.layer), "*" if self.number < 0 else str(self.number))
+        return f"{name}:{self.port}" if self.port else name
+
+
+def spell(kind: str, layer: str, number: str) -> str:
+    """The name of a unit that has a layer. Either part may be a range."""
+    return _SPELLINGS.get(kind, "R{layer}").format(layer=layer, number=number)
+
+
+INPUT, LOGITS = Unit("input"), Unit("logits")
+ROUTING = Unit("routing")  # in a contrast: the change in which experts are used
+TOKEN, POSITION, BIAS = PARTS = (Unit("token"), Unit("position"), Unit("bias"))
+
+
+@dataclass(frozen=True)
+class Units:
+    """The units of one sublayer, numbered port by port. They are handled as ranges of numbers."""
+
+    kind: str
+    layer: int
+    count: int = 1  # for each port
+    ports: tuple[str, ...] = ("",)
+
+    def __len__(self) -> int:
+        return self.count * len(self.ports)
+
+    def __getitem__(self, number: int) -> Unit:
+        port, index = divmod(number, self.count)
+        return Unit(self.kind, self.layer, -1 if self.kind == "mlp" else index, self.ports[port])
+
+    def __iter__(self) -> Iterator[Unit]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __contains__(self, unit: Unit) -> bool:
+        return (unit.kind, unit.layer) == (self.kind, self.layer)
+
+    def index(self, unit: Unit) -> int:
+        return self.ports.index(unit.port) * self.count + max(unit.number, 0)
+
+    def cut(self, cuts: Iterable[int]) -> list[range]:
+        """The numbers, as ranges that part between ports, and within each port before these."""
+        ends = sorted({0, self.count, *(cut for cut in cuts if cut < self.count)})
+        firsts = range(0, len(self), self.count)
+        return [range(first + a, first + b) for first in firsts for a, b in pairwise(ends)]
+
+
+class Node(NamedTuple):
+    """A unit at the position that it writes to."""
+
+    unit: Unit
+    position: int
+
+    def spelt(self, name: PositionName) -> str:
+        return f"{self.unit}@{name(self.position)}"
+
+    def __str__(self) -> str:
+        return self.spelt(str)
+
+
+class Path(tuple[Node, ...]):
+    """From source to target. It prints in the notation that patterns accept."""
+
+    def spelt(self, name: PositionName) -> str:
+        return " > ".join(node.spelt(name) for node in self)
+
+    def __str__(self) -> str:
+        return self.spelt(str)
+
+
+class Term(tuple[Unit, ...]):
+    """A path with its positions summed out."""
+
+    def __str__(self) -> str:
+        return " > ".join(map(str, self))
+
+
+class Edge(NamedTuple):
+    sender: Unit
+    receiver: Unit
+
+    def __str__(self) -> str:
+        return f"{self.sender} -> {self.receiver}"

@@ -1,0 +1,1 @@
+"""Many prompts: files of them, their means, and stored results."""

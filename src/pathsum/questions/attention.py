@@ -1,0 +1,92 @@
+"""An attention margin by the query's writers, by the keys' writers, and by pairs of them."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import TypedDict
+
+from pathsum.draw.blocks import Block, Cell, Line, Table, heading, note
+from pathsum.linear.margins import Margin
+from pathsum.linear.units import Unit
+from pathsum.paths.total import check_rounding
+from pathsum.questions.about import (
+    AboutPrompt,
+    blocks_of,
+    left_out,
+    notes_of,
+    place,
+    token_line,
+    totals,
+)
+from pathsum.questions.result import Row
+
+
+class PairRow(Row):
+    query: str
+    key: str
+
+
+class Side(TypedDict):
+    rows: list[Row]
+
+
+class AttentionMargin(AboutPrompt[PairRow]):
+    def __init__(self, margin: Margin, top: int) -> None:
+        queries, keys, pairs = margin.pairs()
+        pairs, rows = pairs.cpu(), []
+        for index in pairs.abs().flatten().topk(min(top, pairs.numel())).indices.tolist():
+            row, column = divmod(index, len(keys))
+            query, key, value = str(queries[row]), str(keys[column]), float(pairs[row, column])
+            rows.append(PairRow(f"{query} x {key}", value, query=query, key=key))
+
+        def side(writers: list[Unit], values: list[float]) -> Side:
+            terms = [*zip(writers, values, strict=True), *margin.fixed_terms.items()]
+            return Side(rows=[Row(*term) for term in sorted(terms, key=lambda t: -abs(t[1]))])
+
+        super().__init__(margin.run, rows)
+        self.head = str(margin.head)
+        self.to = margin.to
+        self.source = margin.source
+        self.weight = margin.attention[0]
+        self.total = margin.total
+        if margin.capped is not None:
+            self.capped = margin.capped
+        self.constant = sum(margin.fixed_terms.values(), 0.0)
+        self.rest = float(pairs.sum()) - sum(row.value for row in rows)
+        self.error = self.total - self.constant - float(pairs.sum())
+        size = pairs.abs().sum() + abs(self.constant)
+        check_rounding(margin.run.model, size.new_tensor(self.error), size)
+        self.query = side(queries, pairs.sum(1).tolist())
+        self.key = side(keys, pairs.sum(0).tolist())
+        self._top = top
+
+
+@blocks_of.register
+def _attention(result: AttentionMargin) -> Iterator[Block]:
+    yield token_line(result.tokens)
+    yield Line(
+        f"{result.head} at {place(result, result.to)} gives {place(result, result.source)} a weight "
+        f"of {result.weight:.3f} (measured). Before the softmax, that token's score less the "
+        f"attention-weighted mean of the others' is {result.total:+.3f}. That is its margin."
+    )
+    yield heading(
+        "The margin by which head or MLP wrote the query, and again by which wrote the keys"
+    )
+    columns = [_side(result.query, result._top), _side(result.key, result._top)]
+    lines = [[*left, *right] for left, right in zip_longest(*columns, fillvalue=("", ""))]
+    yield Table(["value", "query side", "value", "key side"], lines, [[result.total, "total"] * 2])
+    yield heading("The largest pairs of a query's writer and a key's writer")
+    listed: list[list[Cell]] = [[row.value, row.name] for row in result]
+    yield Table(["value", "query x key"], listed, totals(result, "all other pairs"))
+    yield note(
+        "Values are exact, with norm divisors held as they were on this prompt. To follow a side back "
+        f'to the tokens, use `explain` with `query("{result.head}")` or `key("{result.head}")`.'
+    )
+    yield from notes_of(result)
+
+
+def _side(side: Side, top: int) -> list[list[Cell]]:
+    """The largest writers, and then the bias and positional terms, however small."""
+    writers = [row for row in side["rows"] if row._item.layer >= 0]
+    lines: list[list[Cell]] = [[row.value, row.name] for row in writers[:top]]
+    lines += left_out(writers, writers[:top], "other writers")
+    return lines + [[row.value, row.name] for row in side["rows"] if row._item.layer < 0]

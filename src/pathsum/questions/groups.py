@@ -1,0 +1,174 @@
+"""Nodes that play the same part, as one node: named by hand, or suggested by their edges."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from pathsum.errors import PathsumError
+from pathsum.linear.units import Unit
+from pathsum.model.attention import PORTS
+from pathsum.paths.patterns import Name
+from pathsum.questions.flows import Flows, Place, Site, Sizes, membership
+from pathsum.text import quote
+
+AUTO = "auto"
+_VERBS = {"Q": "look at", "K": "match", "V": "move"}
+_ALIKE = 0.5  # the product of two cosines: of what two nodes read, and of what they feed
+
+
+class Member(NamedTuple):
+    """Some units as they were written, at these places or at any."""
+
+    text: str
+    name: Name
+    places: Collection[Place] | None
+
+    @property
+    def unit(self) -> Unit | None:
+        """The only one that it names, if it is no range."""
+        kind, layers, numbers = self.name.kind, self.name.layers, self.name.numbers
+        if layers is None or layers[0] != layers[1]:
+            return None
+        if kind == "mlp":
+            return Unit(kind, layers[0])
+        return Unit(kind, layers[0], numbers[0]) if numbers and numbers[0] == numbers[1] else None
+
+    def covers(self, site: Site) -> bool:
+        here = self.places is None or site.place in self.places
+        return here and site.unit.layer >= 0 and self.name.covers(site.unit)
+
+
+Groups = Mapping[str, Sequence[Member]]
+
+
+def with_members(sites: Sequence[Site], groups: Groups, sizes: Sizes) -> list[Site]:
+    """A unit that a group names joins the graph, where it is largest, if it was not chosen."""
+    found = list(sites)
+    for member in (member for members in groups.values() for member in members):
+        if any(map(member.covers, found)):
+            continue
+        if member.unit is None:
+            raise PathsumError(
+                f"{member.text} is none of the graph's nodes. Name its units one by one to add them, "
+                "or raise `top=`."
+            )
+        sized = {Site(member.unit, place): size for place, size in sizes.of(member.unit).items()}
+        if not (possible := list(filter(member.covers, sized))):
+            raise PathsumError(f"No path to the target takes {member.text}. {_advice(member.unit)}")
+        found.append(max(possible, key=sized.__getitem__))
+    return found
+
+
+def _advice(unit: Unit) -> str:
+    if unit.kind == "mlp":
+        return 'An MLP is a node with `mlp="step"` or `mlp="source"`, unless there are `neurons=`.'
+    if unit.kind == "neuron":
+        return "A neuron is a node only with `neurons=`."
+    return "Leave it out of its group, or give another position."
+
+
+def by_hand(sites: Sequence[Site], groups: Groups) -> dict[Site, str]:
+    """The title of each site that is in a group."""
+    titles: dict[Site, str] = {}
+    for title, members in groups.items():
+        if any(title == str(site.unit) for site in sites):
+            raise PathsumError(f"{title} is the name of a node. Give the group another.")
+        for site in (site for member in members for site in sites if member.covers(site)):
+            if titles.setdefault(site, title) != title:
+                raise PathsumError(
+                    f"{site} is in both {quote(titles[site])} and {quote(title)}. Keep it in one."
+                )
+    return titles
+
+
+def suggested_titles(flows: Flows) -> dict[Site, str]:
+    """A number tells apart two groups that would have one name at one place."""
+    titles, used = dict[Site, str](), Counter[tuple[str, Place]]()
+    for members in _suggested(flows):
+        title, place = _title(flows, members), flows.sites[members[0]].place
+        used[title, place] += 1
+        title += f" ({used[title, place]})" if used[title, place] > 1 else ""
+        titles |= {flows.sites[n]: title for n in members}
+    return titles
+
+
+def _title(flows: Flows, members: list[int]) -> str:
+    """Heads are named for what they do with their attention, and anything else for its kind."""
+    kind = flows.sites[members[0]].unit.kind
+    title = "MLPs" if kind == "mlp" else f"{kind}s"
+    if kind == "head":
+        port, ((place, weights), *_) = flows.reading(members)
+        verb = _VERBS[PORTS[port]]
+        if PORTS[port] == "Q" and weights[0] < weights[1]:
+            verb = "look away from"
+        elif PORTS[port] == "V" and place == flows.sites[members[0]].place:
+            verb = "read"
+        title = f"{verb} {_in_words(flows, place)}"
+    helps = sum(values[members].sum() for values in flows.values) > 0
+    return title if helps else f"{title}, against"
+
+
+def _in_words(flows: Flows, place: Place) -> str:
+    if word := flows.word(place):
+        return f"{place}:{word}"
+    return f"the {place} token" if isinstance(place, str) else f"position {place}"
+
+
+def _suggested(flows: Flows) -> list[list[int]]:
+    """Sets of two or more sites at one place, of one kind and sign, that read and feed alike.
+
+    The two most alike sets are joined, for as long as their members are alike enough on average.
+    """
+    sites, values = flows.sites, torch.stack(flows.values).mean(0).tolist()
+    alike = _cosines(_what_is_read(flows)) * _cosines(_what_is_fed(flows))
+    families: dict[object, list[list[int]]] = defaultdict(list)
+    for n, (unit, place) in enumerate(sites):
+        if unit.layer >= 0:
+            families[unit.kind, place, values[n] > 0].append([n])
+    found = [joined for sets in families.values() for joined in _joined(sets, alike)]
+    return sorted(sorted(joined) for joined in found if len(joined) > 1)
+
+
+def _joined(sets: list[list[int]], alike: Float[Tensor, "site site"]) -> list[list[int]]:
+    while len(sets) > 1:
+        means = alike.new_zeros(len(sets), len(alike))
+        for mean, members in zip(means, sets, strict=True):
+            mean[members] = 1 / len(members)
+        between = (means @ alike @ means.T).triu(1)
+        if between.max() < _ALIKE:
+            break
+        first, second = divmod(int(between.argmax()), len(sets))
+        sets[first] += sets.pop(second)
+    return sets
+
+
+def _what_is_read(flows: Flows) -> Float[Tensor, "site way"]:
+    """A head's paths by port and place. A query's are shared out by how its attention shifts."""
+    places = flows.places
+    reads = torch.stack([flows.reads[place] for place in places], -1).abs()
+    if flows.contrasted:
+        attention = torch.stack([flows.attention[place] for place in places], -1)
+        shifts = (attention[:, 0] - attention[:, 1]).abs()
+        shifts[:, [n for n, place in enumerate(places) if place in flows.bos]] = 0
+        query = PORTS.index("Q")
+        reads[:, query] = reads[:, query].sum(-1, keepdim=True) * normalize(shifts, dim=-1)
+    # Whatever is no head reads its own position, and only that.
+    in_place = reads.new_tensor([site.unit.kind != "head" for site in flows.sites])
+    return torch.cat([reads.flatten(1), in_place[:, None]], 1)
+
+
+def _what_is_fed(flows: Flows) -> Float[Tensor, "site way"]:
+    """The sizes of a node's edges by the place and port that they enter, and into the target."""
+    edges, places = torch.stack(flows.edges).mean(0).abs(), flows.places
+    owners = [*(places.index(site.place) for site in flows.sites), len(places)]
+    return torch.einsum("srp,rq->sqp", edges, membership(owners, len(places) + 1)).flatten(1)
+
+
+def _cosines(rows: Float[Tensor, "site way"]) -> Float[Tensor, "site site"]:
+    directions = normalize(rows, dim=-1)
+    return directions @ directions.T

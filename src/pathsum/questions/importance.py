@@ -1,0 +1,113 @@
+"""Term importance (Elhage et al., 2021): the loss on the text when only some paths are kept.
+
+The paths are kept at every position. Patterns, divisors and gates stay those of the whole model.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+
+from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
+from pathsum.errors import PathsumError
+from pathsum.linear.run import LinearRun
+from pathsum.linear.units import Unit
+from pathsum.paths.flow import Label, Labelling, Plan, final_streams
+from pathsum.paths.sets import PathSet
+from pathsum.questions.about import ERROR, HELD, AboutPrompt, blocks_of, notes_of, token_line
+from pathsum.questions.result import Row
+
+_POSITIONS_AT_ONCE = 256
+
+
+class _ByOrder(Labelling):
+    def step(self, label: Label, unit: Unit) -> Iterable[Label]:
+        return (label._replace(order=label.order + (unit.kind == "head")),)
+
+
+def read_everywhere(run: LinearRun) -> PathSet:
+    """For judging patterns whose paths may end at any position. Its target has no value."""
+    rows, covectors = run.index(range(run.length)), run.zeros(1, run.length, run.width)
+    return PathSet(run.aimed_at(replace(run.target, rows=rows, covectors=covectors)))
+
+
+def streams_by_order(paths: PathSet) -> Float[Tensor, "order prompt pos d"]:
+    """The final stream, divided by the number of heads on each path."""
+    plan = Plan(paths.run, paths.automaton, _ByOrder())
+    plan.cost.check("Keeping paths by order", "Use a shorter text.")
+    streams = final_streams(plan)
+    orders = [key.label.order for key in plan.legs[-1].after]
+    by_order = paths.run.zeros(max(orders, default=0) + 1, *streams.shape[1:])
+    return by_order.index_add_(0, paths.run.index(orders), streams)
+
+
+def loss(run: LinearRun, stream: Float[Tensor, "1 pos d"]) -> float:
+    """The mean loss, in nats, of predicting each next token from this final stream."""
+    total, predicted = 0.0, run.length - 1
+    for start in range(0, predicted, _POSITIONS_AT_ONCE):
+        stop = min(start + _POSITIONS_AT_ONCE, predicted)
+        logits = run.trace.logits(run.at(slice(start, stop)), stream)
+        answers = run.index(run.case.ids[start + 1 : stop + 1])
+        total += float(functional.cross_entropy(logits, answers, reduction="sum"))
+    return total / predicted
+
+
+class LossRow(Row):
+    gain: float
+    order: int  # if there are no patterns
+
+
+class Importance(AboutPrompt[LossRow]):
+    def __init__(self, paths: PathSet, patterns: Sequence[str]) -> None:
+        run = paths.run
+        families = list(map(read_everywhere(run).matching, patterns))
+        if run.length < 2:
+            raise PathsumError(
+                "The text is one token, but a loss needs two or more. Make it longer."
+            )
+        real = run.trace.end.input
+        baseline, rows = loss(run, run.zeros(*real.shape)), list[LossRow]()
+        for family in families:
+            value = loss(run, family.stream())
+            rows.append(LossRow(family.text, value, gain=baseline - value))
+        if not families:
+            for order, stream in enumerate(streams_by_order(paths).cumsum(0)):
+                value, before = loss(run, stream), rows[-1].value if rows else baseline
+                rows.append(
+                    LossRow(f"up to order {order}", value, gain=before - value, order=order)
+                )
+        super().__init__(run, rows, [note for family in families for note in family.notes])
+        self.total = loss(run, real)
+        self.baseline = baseline
+        self._paths, self._by_order = paths, not families
+
+    @cached_property
+    def error(self) -> float:
+        _ = self._paths.errors  # The same paths must add up to a logit, whose rounding is known.
+        return self.total - loss(self._paths.run, self._paths.stream())
+
+
+@blocks_of.register
+def _importance(result: Importance) -> Iterator[Block]:
+    yield token_line(result.tokens)
+    yield heading(
+        f"{result.model}: the mean loss on each next token, with only some paths kept (nats, exact)"
+    )
+    lines: list[list[Cell]] = [[Figure(result.baseline, ".3f"), "no paths"]]
+    lines += [[Figure(row.value, ".3f"), row.name, row.gain] for row in result]
+    footer: list[list[Cell]] = [
+        [Figure(result.total, ".3f"), "the real model (measured)"],
+        [Figure(result.error, ".0e"), ERROR],
+    ]
+    yield Table(["loss", "paths kept", "gain"], lines, footer)
+    over = "keeping no paths"
+    if result._by_order:
+        over = "the line above, and a path's order is its number of heads"
+    yield note(
+        f"Gain is the loss saved over {over}. The {HELD} are held as in the whole model, so they "
+        "still reflect what the dropped paths carried."
+    )
+    yield from notes_of(result)

@@ -1,0 +1,236 @@
+"""Experiments on the real model: means over prompts, and the patches that are made on each."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pathsum.circuits.experiment import Experiment
+from pathsum.circuits.sites import Site
+from pathsum.draw.blocks import Block, Cell, Line, Table, heading, note
+from pathsum.errors import PathsumError
+from pathsum.linear.cases import Aligned, shared_names
+from pathsum.linear.units import INPUT, Unit
+from pathsum.many.means import dominance, interval_of
+from pathsum.many.prompts import Prompts
+from pathsum.questions.about import (
+    HELD,
+    INTERVAL,
+    AboutModel,
+    First,
+    Total,
+    answers_line,
+    blocks_of,
+    first_row,
+    interval_text,
+    labelled,
+    metric_name,
+    notes_of,
+    prompt_text,
+    sides_in_words,
+    skipped_lines,
+    skips_of,
+    target_of,
+    token_line,
+)
+from pathsum.questions.result import AnyRow, Row, largest_rows
+from pathsum.text import quote
+
+_ROWS_CHECKED = 5
+_REPLACEMENTS = {
+    "zero": "zeros",
+    "mean": "its mean",
+    "contrast": "its value on the contrast",
+    "set": "the vector",
+    "add": "itself plus the vector",
+    "remove": "itself less its part along the vector",
+    "noise": "itself plus noise",
+}
+REVERSED = (
+    "Reversed: the contrast is what is run and patched, and the prompt stands in as its contrast."
+)
+_PATCHES_SHOWN, _CIRCUIT_SHOWN = 20, 15
+
+
+class AboutExperiment(AboutModel[AnyRow]):
+    """`read` has the notes on the prompts, and the rows that were skipped."""
+
+    def __init__(
+        self, experiment: Experiment, read: Prompts, totals: Tensor, rows: Iterable[AnyRow]
+    ) -> None:
+        super().__init__(experiment.model, rows, read.notes)
+        model, case = experiment.model, experiment.cases[0]
+        self.metric = metric_name(case.metric)
+        self.tokens, self._length = list(case.tokens), case.length
+        self.prompts = experiment.prompts
+        target, versus = sides_in_words(model, case, experiment.first_target)
+        asked = case.original or case
+        prompt = prompt_text(model, asked.ids[: asked.length])
+        self.first = First(line=case.line, prompt=prompt, target=target, versus=versus)
+        # For a figure's caption.
+        self._contrast = prompt_text(model, (asked.contrast or ())[: asked.length])
+        self.skipped = skips_of(read.skipped)
+        self.ablation = experiment.ablation.kind
+        self.total = float(totals.mean())
+        self.notes += dominance(list(zip(experiment.lines, totals.tolist(), strict=True)), "target")
+
+
+class SiteName(NamedTuple):
+    """A site as it was written."""
+
+    text: str
+    unit: Unit | None = None
+    position: int | str | None = None
+
+    @classmethod
+    def of(cls, site: Site) -> "SiteName":
+        if (place := site.only_place) is None:
+            return cls(site.name)
+        where = place.where[-1] if place.where else None
+        unit = place.unit._replace(port=place.ports)
+        if isinstance(where, Aligned):
+            return cls(site.name, unit, where.name)
+        if isinstance(where, tuple) and len(where) == 2 and where[0] == where[1]:
+            return cls(site.name, unit, int(where[0]))
+        return cls(site.name, unit)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class PatchRow(Row):
+    """Its value is the measured change. `direct` and `frozen` are changes too."""
+
+    after: float
+    frozen: float
+    direct: float | None
+    interval: list[float] | None
+    changes: list[float]  # one for each prompt
+    generated: list[str] | None
+    label: str | None  # if the site is one feature
+    _item: SiteName
+
+
+class Patches(AboutExperiment[PatchRow]):
+    def __init__(
+        self,
+        experiment: Experiment,
+        read: Prompts,
+        sites: Sequence[Site],
+        generate: int,
+        *,
+        ranked: bool,
+        reverse: bool,
+    ) -> None:
+        totals, changes = (values.cpu() for values in experiment.patch(sites))
+        # Prompts are run by length, and listed by line.
+        order = sorted(range(len(totals)), key=experiment.lines.__getitem__)
+
+        def generated(site: Site | None) -> list[str] | None:
+            if not generate:
+                return None
+            found, vocabulary = experiment.generate(site, generate), experiment.model.vocabulary
+            return [vocabulary.text(found[n]) for n in order]
+
+        rows = []
+        for site, (direct, frozen, measured) in zip(sites, changes, strict=True):
+            if not measured.isfinite().all() or not frozen.isfinite().all():
+                raise PathsumError(
+                    f"With {site.name} patched, the target is not a finite number. If there is a "
+                    "`scale=` or a `vector=`, make it smaller."
+                )
+            row = PatchRow(
+                SiteName.of(site),
+                float(measured.mean()),
+                after=float((totals + measured).mean()),
+                frozen=float(frozen.mean()),
+                direct=None if math.isnan(direct[0]) else float(direct.mean()),
+                interval=interval_of(measured, experiment.contents),
+                changes=measured[order].tolist(),
+                generated=generated(site),
+                **_label(site),
+            )
+            rows.append(row)
+        if ranked:
+            rows.sort(key=lambda row: -abs(row.value))
+        super().__init__(experiment, read, totals, rows)
+        self.interval = interval_of(totals, experiment.contents)
+        self.generated = generated(None)
+        self.totals = [Total(line=experiment.lines[n], total=float(totals[n])) for n in order]
+        for row in rows[:_ROWS_CHECKED] if ranked else rows:
+            by_line = list(zip(sorted(experiment.lines), row.changes, strict=True))
+            self.notes += dominance(by_line, f"change from {row.name}")
+        self.reverse = reverse
+        self._ranked, self._swept = ranked, shared_names(experiment.cases) if ranked else None
+        places = [place for site in sites for place in site.places]
+        # Biases are the same on a contrast, so there the two meanings of input agree.
+        names_input = any(place.unit == INPUT for place in places)
+        self._input_without_biases = names_input and self.ablation != "contrast"
+        self._blocks = any(place.ignores is not None for place in places)
+        self._replaces = any(site.keep is not None for site in sites) or any(
+            place.ignores is None for place in places
+        )
+
+
+def _label(site: Site) -> dict[str, str | None]:
+    place = site.only_place
+    if place is None or place.dictionary is None or place.size > 1:
+        return {}
+    return {"label": place.dictionary.labels.get(place.unit.number)}
+
+
+@blocks_of.register
+def _patches(result: Patches) -> Iterator[Block]:
+    yield from _opening(result)
+    if result.reverse:
+        yield Line(REVERSED)
+    total = result.total
+    replacement = _REPLACEMENTS[result.ablation]
+    if result.reverse and result.ablation == "contrast":
+        replacement = "its value on the prompt"
+    done = [f"replaced by {replacement}"] if result._replaces else []
+    if result._blocks:
+        done.append("blocked")
+    yield heading(f"The target, {total:+.3f} untouched, when each of these is {', or '.join(done)}")
+    shown = largest_rows(result.rows, _PATCHES_SHOWN if result._ranked else None)
+    lines: list[list[Cell]] = []
+    for row in shown:
+        direct = None if row.direct is None else total + row.direct
+        lines.append([row.name, direct, total + row.frozen, row.after, row.value])
+    headers = ["site", "direct", "frozen", "measured", "measured change"]
+    if result.prompts > 1:
+        headers.append(INTERVAL)
+        lines = [
+            [*line, interval_text(row.interval)] for line, row in zip(lines, shown, strict=True)
+        ]
+    yield labelled(Table(headers, lines), shown)
+    if result.generated:
+        yield heading(
+            "How the first prompt continues, always taking the likeliest token (measured)"
+        )
+        lines = [["no intervention", quote(result.generated[0])]]
+        lines += [[row.name, quote(row.generated[0])] for row in shown if row.generated]
+        yield Table(["site", "text"], lines)
+    if len(shown) < len(result):
+        yield note(f"These are the largest of {len(result):,}. The JSON has them all.")
+    yield note(
+        "Measured is the real model, where later layers may make up for the change. The other two are "
+        "exact sums of paths. Direct counts only what goes straight to the logit. Frozen counts every "
+        f"path, with {HELD} held, so it misses any change in where a head looks."
+    )
+    if result._input_without_biases:
+        yield note(
+            "Here input is the embeddings alone. In `sum` and `explain` it has the biases too."
+        )
+    yield from skipped_lines(result.skipped)
+    yield from notes_of(result)
+
+
+def _opening(result: AboutExperiment) -> Iterator[Block]:
+    if result.prompts > 1:
+        yield from first_row(result)
+    else:
+        yield token_line(result.tokens)
+        yield from answers_line(result._length, len(result.tokens))
+        yield Line(f"{result.model}. Target: {target_of(result.first, result.metric)}.")

@@ -1,0 +1,298 @@
+"""A split as rows."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.draw.blocks import Block, Cell, Table, heading, note
+from pathsum.linear.run import LinearRun
+from pathsum.linear.units import BIAS, INPUT, PARTS, POSITION, TOKEN, Node, PositionName, Term, Unit
+from pathsum.model.attention import PORTS
+from pathsum.paths.patterns import EVERYTHING, And, Chain, Choice, name_of
+from pathsum.paths.sets import PathSet
+from pathsum.paths.splits import Part, port_owner, split, terms
+from pathsum.paths.total import stepless_sums
+from pathsum.questions.about import (
+    AboutTarget,
+    TokenRow,
+    blocks_of,
+    closing,
+    left_out,
+    opening,
+    place,
+    pushes,
+    tokens_of,
+    totals,
+    with_patterns,
+)
+from pathsum.questions.result import Row, largest_rows
+from pathsum.questions.row_patterns import RowPatterns, any_source, step_names
+
+_IN_OWN_ORDER = {"token", "source", "order", "layer", "port"}
+NOT_TOKENS = "positions and biases"
+_PUSHES = 4
+_WHOLE_TABLE, _ROWS_SHOWN, _TERMS_SHOWN = 100, 20, 40
+_MORE = "`top=` sets how many are listed."
+_WITH_PORT = ", and whether it enters by the query, a key or a value"
+_TITLES = {
+    "head": "the last head or MLP on a path (direct logit attribution)",
+    "token": "the token that a path starts at",
+    "source": "what a path starts from",
+    "order": "the number of heads on a path",
+    "layer": "the layer of the last head or MLP on a path",
+    "through": "each step that a path passes through",
+    "path": "the steps of a path, at any positions",
+    "port": "how a path enters its last head: by the query, a key or a value",
+}
+# A split by any other key is the same whether or not MLPs are steps.
+_BY_STEPS = {"order", "through", "path", "port"}
+
+
+class Group(NamedTuple):
+    """The paths that have one value of each key. `source` stands for any source at a position."""
+
+    keys: tuple[str, ...]
+    parts: tuple[Part, ...]
+    source: Unit
+
+    @property
+    def unit(self) -> Unit | None:
+        first, *others = self.parts
+        return first if isinstance(first, Unit) and not others else None
+
+    def names(self, position_name: PositionName = str) -> list[str]:
+        names = []
+        for key, part in zip(self.keys, self.parts, strict=True):
+            if key == "port":
+                names += [] if port_owner(self.keys) else [str(part) or "none"]
+            elif not isinstance(part, int):
+                names.append(str(part))
+            elif key == "token":
+                names.append(Node(self.source, part).spelt(position_name))
+            elif key == "order":
+                names.append(f"order {part}")
+            else:
+                names.append(f"L{part}" if part >= 0 else str(INPUT))
+        return names
+
+    def spelt(self, position_name: PositionName) -> str:
+        return ", ".join(self.names(position_name))
+
+    def __str__(self) -> str:
+        return self.spelt(str)
+
+
+class SplitRow(Row):
+    """It has the details of its split's keys."""
+
+    head: str
+    token: str
+    position: int
+    source: str
+    order: int
+    layer: int | None
+    through: str
+    path: str
+    port: str | None
+    _item: Group
+    _patterns: RowPatterns
+    _lazy = ("pattern",)
+
+    @property
+    def pattern(self) -> str:
+        """What `sum` takes to give this row's value."""
+        return self._patterns.of_group(self._item.keys, self._item.parts)
+
+
+class Split(AboutTarget[SplitRow]):
+    def __init__(self, paths: PathSet, keys: tuple[str, ...], top: int | None) -> None:
+        rows = split_rows(paths, keys)
+        super().__init__(paths, largest_rows(rows, top))
+        self.by = list(keys)
+        self.matching = paths.text
+        self.groups = first_position_groups(paths.run, rows) if keys == ("token",) else []
+        self._top = top
+        self._cut = len(self.rows) < len(rows)
+        self._whole = not self._cut and not paths.text and "through" not in keys
+
+    def _listed(self) -> float:
+        if "through" not in self.by:
+            return super()._listed()
+        groups = [row._item for row in self.rows] if self._cut else None
+        return float(through_any(self._paths, groups))
+
+
+def split_rows(paths: PathSet, keys: tuple[str, ...]) -> list[SplitRow]:
+    run, patterns = paths.run, RowPatterns(paths)
+    table = {parts: float(values[0]) for parts, values in split(paths, keys).items()}
+    if set(keys) <= _IN_OWN_ORDER:
+        ordered = sorted(table, key=lambda parts: tuple(map(_rank, parts)))
+    else:
+        ordered = sorted(table, key=lambda parts: -abs(table[parts]))
+    rows = []
+    for parts in ordered:
+        group, details = Group(keys, parts, patterns.any_source), _details(run, keys, parts)
+        rows.append(SplitRow(group, table[parts], _patterns=patterns, **details))
+    return rows
+
+
+def through_any(paths: PathSet, groups: Iterable[Group] | None) -> Float[Tensor, "prompt"]:
+    """The rows of a split by through overlap, so their paths are summed again, each once.
+
+    With no groups, these are the paths through any step at all.
+    """
+    if groups is None and paths.pattern is EVERYTHING:
+        return paths.sums - stepless_sums(paths.run)  # This saves a pass.
+    if groups is None:
+        names = step_names(paths.run)
+    else:
+        steps = dict.fromkeys(group.parts[group.keys.index("through")] for group in groups)
+        names = [name_of(step) for step in steps if isinstance(step, Unit)]
+    through = Chain((EVERYTHING, Choice(tuple(names)), EVERYTHING))
+    return paths.subset(And((through, paths.pattern))).sums
+
+
+def first_position_groups(run: LinearRun, rows: Sequence[Row]) -> list[Row]:
+    """Position 0 and all the others. Heads with nothing to do attend to it, so it can loom large."""
+    if len(rows) < 2 or run.contrasted:
+        return []
+    others = sum(row.value for row in rows[1:])
+    last = len(run.case.ids) - 1 if run.case.parents else -1
+    return [Row(rows[0].name, rows[0].value), Row(f"{any_source(run)}@1..{last}", others)]
+
+
+def _details(run: LinearRun, keys: tuple[str, ...], parts: tuple[Part, ...]) -> dict[str, Any]:
+    details: dict[str, Any] = {}
+    for key, part in zip(keys, parts, strict=True):
+        if key == "port":
+            details[key] = part or None
+        elif key == "layer":
+            details[key] = part if isinstance(part, int) and part >= 0 else None
+        elif not isinstance(part, int):
+            details[key] = str(part.whole if isinstance(part, Unit) else part)
+        elif key == "token":
+            details |= {"position": part, "token": run.case.tokens[part]}
+        else:
+            details[key] = part
+    return details
+
+
+def _rank(part: Part) -> int:
+    if isinstance(part, Unit):
+        return PARTS.index(part) if part in PARTS else len(PARTS) + part.layer
+    if isinstance(part, str):
+        return (*PORTS, "").index(part)
+    return part if isinstance(part, int) else 0
+
+
+class TermRow(Row):
+    group: str
+    up: list[TokenRow]
+    pattern: str  # What `sum` takes to give this row's value.
+    _item: Term
+
+
+class TermGroup(Row):
+    terms: int
+
+
+class Terms(AboutTarget[TermRow]):
+    def __init__(self, paths: PathSet, top: int | None) -> None:
+        run, found, patterns = paths.run, terms(paths), RowPatterns(paths)
+        ordered = sorted(found, key=_term_rank)
+        vectors = torch.cat([run.target.covectors[:0], *(found[term] for term in ordered)])
+        values = (vectors * run.target.covectors).sum((1, 2)).tolist()
+        rows = [
+            TermRow(term, value, group=_group(term), up=up, pattern=patterns.of_term(term))
+            for term, value, up in zip(
+                ordered, values, pushes(run, vectors[:, 0], _PUSHES), strict=True
+            )
+        ]
+        grouped = defaultdict(list)
+        for row in rows:
+            grouped[row.group].append(row.value)
+        super().__init__(paths, largest_rows(rows, top))
+        self.by = ["path"]
+        self.matching = paths.text
+        self.groups = [
+            TermGroup(name, sum(each), terms=len(each)) for name, each in grouped.items()
+        ]
+        self._top = top
+        self._whole = len(self.rows) == len(rows) and not paths.text
+
+
+def _term_rank(term: Term) -> tuple[object, ...]:
+    kind = {TOKEN: 0, POSITION: 2, BIAS: 3}.get(term[0], 1)
+    return kind, len(term), [(unit.depth, unit.number) for unit in term]
+
+
+def _group(term: Term) -> str:
+    source, *steps = term
+    if source in (POSITION, BIAS):
+        return NOT_TOKENS
+    if source != TOKEN:
+        return "from MLPs" if source.kind == "mlp" else f"from {source}"
+    if any(step.kind == "mlp" for step in steps):
+        return "through MLPs"
+    if len(steps) > 1:
+        return "virtual heads" if len(steps) == 2 else f"virtual heads of order {len(steps)}"
+    return f"layer-{steps[0].layer} heads" if steps else "direct path"
+
+
+@blocks_of.register
+def _split(result: Split) -> Iterator[Block]:
+    yield from opening(result)
+    among = f", of the paths that match {result.matching}" if result.matching else ""
+    owned = "port" in result.by and ("through" in result.by or "head" in result.by)
+    keys = [key for key in result.by if key != "port" or not owned]
+    title = " and by ".join(_TITLES[key] for key in keys) + (_WITH_PORT if owned else "")
+    yield heading(f"By {title}{among}")
+    cut = result._top is None and len(result) > _WHOLE_TABLE
+    shown = largest_rows(result.rows, _ROWS_SHOWN if cut else None)
+    lines: list[list[Cell]] = []
+    for row in shown:
+        names = zip(keys, row._item.names(), strict=True)
+        cells = [place(result, row.position) if key == "token" else name for key, name in names]
+        lines.append([row.value, *cells])
+    lines += left_out(result.rows, shown, "smaller rows")
+    yield with_patterns(Table(["value", *keys], lines, _totals(result)), shown)
+    if cut:
+        yield note(_MORE)
+    if "through" in result.by:
+        yield note("A path is in the row of every step that it passes, so the rows overlap.")
+    if result.groups:
+        others = result.groups[1].value
+        yield note(f"Without position 0, where idle heads look, the tokens add {others:+.3f}.")
+    yield from closing(result, explain_view=not _BY_STEPS.isdisjoint(result.by))
+
+
+@blocks_of.register
+def _terms(result: Terms) -> Iterator[Block]:
+    yield from opening(result)
+    among = f", of those that match {result.matching}" if result.matching else ""
+    yield heading(f"Terms: the paths that take the same steps, added up over all positions{among}")
+    cut = result._top is None and len(result) > _WHOLE_TABLE
+    shown = largest_rows(result.rows, _TERMS_SHOWN if cut else None)
+    lines: list[list[Cell]] = [[row.value, row.name, tokens_of(row.up)] for row in shown]
+    lines += left_out(result.rows, shown, "smaller terms")
+    yield with_patterns(Table(["value", "term", "pushes up most"], lines, _totals(result)), shown)
+    if cut:
+        yield note(_MORE)
+    yield heading("By group")
+    # Tables made from folded weights count the constant among the biases.
+    biases = [("biases", row.value) for row in result if row._item[0] == BIAS]
+    biases += [(group.name, group.value) for group in result.groups if group.name == NOT_TOKENS]
+    yield Table(
+        ["value", "group", "terms"],
+        [[group.value, group.name, group.terms] for group in result.groups],
+        [[value + result.constant, f"{what}, with the constant"] for what, value in biases],
+    )
+    yield from closing(result)
+
+
+def _totals(result: Split | Terms) -> list[list[Cell]]:
+    return totals(result, None if result._whole else "all other paths")

@@ -1,0 +1,210 @@
+"""Another token in the prompt: what the frozen run expects, beside what the real model does.
+
+The frozen run is linear, so its change is the frozen run of the change in the embedding.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+from itertools import permutations
+from typing import TypedDict
+
+import torch
+
+from pathsum.circuits.patching import targets
+from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
+from pathsum.linear.margins import attention_from
+from pathsum.linear.run import LinearRun, freeze
+from pathsum.linear.targets import secant_target, uncapped_logits
+from pathsum.linear.units import Unit
+from pathsum.model.forward import HOLDS, Hooks, forward
+from pathsum.paths.patterns import pattern_of
+from pathsum.paths.sets import PathSet
+from pathsum.paths.splits import last_writers
+from pathsum.questions.about import (
+    HELD,
+    AboutTarget,
+    TokenRow,
+    blocks_of,
+    logits_of,
+    notes_of,
+    opening,
+    place,
+    predictions,
+)
+from pathsum.questions.result import Row
+from pathsum.text import quote
+
+_PREDICTIONS = 3
+_HEADS_WATCHED = 3
+_COLUMNS_SHOWN = 8
+_GAPS = {
+    "patterns": "attention patterns",
+    "divisors": "norm divisors",
+    "gates": "MLP gates",
+    "mlp_outputs": "MLP outputs, which are held as they start paths",
+}
+
+
+class SwapRow(Row):
+    """Its value is from before the swap."""
+
+    frozen: float
+    real: float
+
+
+class Swapped(TypedDict):
+    position: int
+    old: str
+    new: str
+
+
+class ByPath(TypedDict):
+    rows: list[SwapRow]
+
+
+class Watched(TypedDict):
+    """Where a head looks from the position that is read."""
+
+    name: str
+    before: list[float]
+    real: list[float]
+
+
+class Swap(AboutTarget[SwapRow]):
+    def __init__(self, paths: PathSet, position: int, token: int, top: int) -> None:
+        run, case = paths.run, paths.run.case
+        ids, tokens = list(case.ids), list(case.tokens)
+        ids[position], tokens[position] = token, run.model.vocabulary.label(token)
+        other = replace(case, ids=tuple(ids), tokens=tuple(tokens), target=run.readout.tokens[0])
+        real = PathSet(freeze(run.model, [other]))
+        change = _change(run, real.run)
+
+        before, after = last_writers(paths), last_writers(real)
+        moved = dict.fromkeys(before, 0.0) | last_writers(change)
+        writers = sorted(before, key=lambda unit: -abs(moved[unit]))
+        rows = [SwapRow(u, before[u], frozen=before[u] + moved[u], real=after[u]) for u in writers]
+        notes = []
+        old, new = case.tokens[position], tokens[position]
+        self._holds_mlp_outputs = any(source.kind == "mlp" for source in run.sources)
+        if self._holds_mlp_outputs:
+            notes.append(
+                "As MLP outputs start paths here, they are held too: no frozen change passes an MLP."
+            )
+        super().__init__(paths, rows, notes)
+        self.swapped = Swapped(position=position, old=old, new=new)
+        self.frozen = self.total + sum(moved.values())
+        self.real = float(real.run.target.totals)
+        here = run.at(slice(case.position, case.position + 1))
+        logits = {
+            "before": logits_of(run, case.position),
+            "frozen": run.trace.logits(here, run.trace.end.input + change.stream())[0],
+            "real": logits_of(real.run, case.position),
+        }
+        self.predictions: dict[str, list[TokenRow]]
+        self.predictions = {key: predictions(run, row, _PREDICTIONS) for key, row in logits.items()}
+        self.by_path = ByPath(rows=[])
+        for path, value, _ in change.largest(top, prove=None).paths:
+            was, now = (float(each.subset(pattern_of(path)).sums) for each in (paths, real))
+            self.by_path["rows"].append(SwapRow(path, was, frozen=was + value, real=now))
+
+        def attention(run: LinearRun, head: Unit) -> list[float]:
+            return attention_from(run, head, case.position).tolist()
+
+        self.attention = [
+            Watched(name=str(head), before=attention(run, head), real=attention(real.run, head))
+            for head in [unit for unit in writers if unit.kind == "head"][:_HEADS_WATCHED]
+        ]
+        self._top, self._swapped_ids = top, ids
+
+    @cached_property
+    def gap(self) -> dict[str, float]:
+        """Real less frozen, by what the real model works out again: each one's Shapley value.
+
+        That is the change when it is let go, averaged over every order of letting the three go.
+        """
+        run = self._paths.run
+        embeddings = run.model.embed([self._swapped_ids])
+
+        @cache
+        def holding(held: frozenset[str]) -> float:
+            normed = forward(run.model.weights, embeddings, Hooks(), run.trace, held)
+            return float(targets(run, normed))
+
+        gap, orders = dict.fromkeys(HOLDS, 0.0), list(permutations(HOLDS))
+        for order in orders:
+            for n, kind in enumerate(order):
+                change = holding(frozenset(order[n + 1 :])) - holding(frozenset(order[n:]))
+                gap[kind] += change / len(orders)
+        if self._holds_mlp_outputs:
+            gap["mlp_outputs"] = holding(frozenset(HOLDS)) - self.frozen
+        return gap
+
+
+def _change(run: LinearRun, real: LinearRun) -> PathSet:
+    """The paths of the change in the embeddings, which add up to the frozen change in the target."""
+    change = run.fed(real.trace.start.input - run.trace.start.input)
+    if run.case.metric == "logit":
+        return PathSet(change)
+    end, reads = run.trace.end, run.case.reads
+    normed = end.norm.affine(end.input + PathSet(change).stream())[:, reads]
+    logits = (
+        run.model.weights.unembed.affine(normed),
+        uncapped_logits(run.rules, run.case, run.readout),
+    )
+    target = secant_target(run.rules, run.cases, run.readout, torch.stack(logits))
+    return PathSet(change.aimed_at(target))
+
+
+@blocks_of.register
+def _swap(result: Swap) -> Iterator[Block]:
+    def likeliest(run: str) -> str:
+        return "  ".join(f"{quote(row.name)} {row.value:.3f}" for row in result.predictions[run])
+
+    yield from opening(result)
+    swapped = result.swapped
+    yield heading(
+        f"{quote(swapped['old'])} at {swapped['position']} becomes {quote(swapped['new'])}"
+    )
+    lines: list[list[Cell]] = [
+        ["before", result.total, likeliest("before")],
+        ["frozen (exact)", result.frozen, likeliest("frozen")],
+        ["real (measured)", result.real, likeliest("real")],
+    ]
+    yield Table(["run", "target", "likeliest tokens"], lines)
+    yield heading("Why real and frozen differ: what the real model computes afresh (measured)")
+    lines = [[value, _GAPS[kind]] for kind, value in result.gap.items()]
+    yield Table(["value", "from"], lines, [[result.real - result.frozen, "real less frozen"]])
+    yield heading("The paths that change most in the frozen run (the search may have missed some)")
+    yield _comparison("path", result.by_path["rows"])
+    yield heading("The heads and MLPs whose direct effect on the target changes most")
+    yield _comparison("writer", result.rows[: result._top])
+    if result.attention:
+        yield heading(
+            f"Where the heads that change most look from position {result.position} (measured)"
+        )
+        yield _attention(result)
+    yield note(
+        f"Frozen has the new token, but the old prompt's {HELD}. Each one's part of the gap "
+        "is what it adds when it is let go, averaged over every order of letting the three go."
+    )
+    yield from notes_of(result)
+
+
+def _comparison(what: str, rows: Sequence[SwapRow]) -> Table:
+    lines: list[list[Cell]] = [[row.name, row.value, row.frozen, row.real] for row in rows]
+    return Table([what, "before", "frozen", "real"], lines)
+
+
+def _attention(result: Swap) -> Table:
+    rows = []
+    for head in result.attention:
+        rows += [(head["name"], "before", head["before"]), (head["name"], "real", head["real"])]
+    strongest = [max(column) for column in zip(*(weights for *_, weights in rows), strict=True)]
+    swapped = result.swapped["position"]
+    ranked = sorted(range(len(strongest)), key=lambda j: (j != swapped, -strongest[j]))
+    columns = sorted(ranked[:_COLUMNS_SHOWN])
+    lines: list[list[Cell]] = [
+        [name, run, *(Figure(weights[j], ".3f") for j in columns)] for name, run, weights in rows
+    ]
+    return Table(["head", "run", *(place(result, j) for j in columns)], lines)

@@ -1,0 +1,194 @@
+"""A run's tensors, and the covectors that say what each is worth to the target, by name.
+
+The axes are layer, pos, unit and n, as far as they apply. A pattern's are layer, head, dst and src.
+An axis is left out where the name gives a single number.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn import functional
+
+from pathsum.circuits.replacements import Written
+from pathsum.errors import PathsumError
+from pathsum.linear.cases import Aligned, Named, Span, Where
+from pathsum.linear.members import neurons_spot
+from pathsum.linear.secants import change, mean
+from pathsum.linear.targets import exact, from_zero, logit_slopes
+from pathsum.linear.units import INPUT, LOGITS
+from pathsum.model.attention import PORTS
+from pathsum.model.forward import ADDED, Spot, Sublayer, activation
+from pathsum.paths import meaning
+from pathsum.paths.parser import parse, parse_where
+from pathsum.paths.patterns import Name
+from pathsum.paths.sets import PathSet
+from pathsum.paths.through import Covectors
+
+_KINDS = (INPUT.kind, "stream", "head", "mlp", "neuron", "feature", LOGITS.kind)
+
+# For one layer of a name, in one prompt.
+Whole = Float[Tensor, "pos unit n"]
+
+
+class Tensors:
+    def __init__(self, paths: PathSet) -> None:
+        self.paths, self.run = paths, paths.run
+
+    def activation(self, text: str, *, contrast: bool) -> Tensor:
+        if contrast and not self.run.contrasted:
+            raise PathsumError("This run has no contrast. Give `contrast=` to `expand`.")
+        which = (int(contrast), 0) if self.run.contrasted else (0,)
+        return self._picked(text, lambda name, layer: self._activations(name, layer)[which])
+
+    def covector(self, text: str) -> Tensor:
+        def padded(name: Name, layer: int) -> Whole:
+            # A contrast's stream starts at the first changed token.
+            return functional.pad(
+                self._covector(name, layer)[0], (0, 0, 0, 0, self.run.positions.start, 0)
+            )
+
+        return self._picked(text, padded)
+
+    @cached_property
+    def _covectors(self) -> Covectors:
+        return Covectors(self.paths)
+
+    def _picked(self, text: str, find: Callable[[Name, int], Whole]) -> Tensor:
+        name, where = self._parsed(text)
+        layers = [self._narrowed(find(name, layer), name, where) for layer in self._layers(name)]
+        if len({x.shape for x in layers}) > 1:
+            raise PathsumError(f"The layers of {name} differ in shape. Name one at a time.")
+        stacked = torch.stack(layers)  # a copy, so the caller cannot change the run
+        has_no_layer = name.kind in (INPUT.kind, LOGITS.kind)
+        return stacked[0] if has_no_layer or _is_single(name.layers) else stacked
+
+    def _narrowed(self, x: Whole, name: Name, where: Where | None) -> Tensor:
+        """The positions and units that are named, without the axes that have no use."""
+        if where is not None:
+            x = x[sorted(self.run.case.positions(where))]
+        # Features come narrowed already, as there may be a million.
+        if name.numbers and name.kind != "feature":
+            x = x[:, name.numbers[0] : name.numbers[1] + 1]
+        if name.kind in ("neuron", "feature"):
+            x = x.squeeze(2)
+        if _is_single(name.numbers) or name.kind not in ("head", "neuron", "feature"):
+            x = x.squeeze(1)
+        if not isinstance(where, Named | Aligned | str) and _is_single(where):
+            return x[0]
+        return x.transpose(0, 1) if name.ports == "A" and x.dim() == 3 else x
+
+    def _parsed(self, text: str) -> tuple[Name, Where | None]:
+        first, at, where = str(text).partition("@")
+        name = Name(LOGITS.kind) if first.strip().lower() == LOGITS.kind else parse(first)
+        if not isinstance(name, Name) or not _is_tensor(name):
+            raise PathsumError(
+                f"{str(text)[:80]} is not one tensor. Name one like input, R8, L9H9, L9H*:Q, "
+                "L9H9:A, M10, M10N*, L8F12 or logits, with any position after it."
+            )
+        if name.kind != "feature":
+            meaning.check_name(name, self.run.model.weights)
+        return name, parse_where(at + where) if at else None
+
+    def _layers(self, name: Name) -> list[int]:
+        blocks = self.run.model.weights.blocks
+        if name.kind in (INPUT.kind, LOGITS.kind):
+            return [-1]
+        if name.kind == "feature":
+            named = meaning.dictionaries_of(name, self.run.dictionaries)
+            return sorted(dictionary.layer for dictionary in named)
+        if not blocks and name.kind == "head":
+            raise PathsumError("This model has no heads.")
+        return list(name.in_layers(len(blocks) + (name.kind == "stream")))
+
+    def _activations(self, name: Name, layer: int) -> Float[Tensor, "*runs prompt pos unit n"]:
+        trace = self.run.trace
+        if name.kind == LOGITS.kind:
+            return trace.weights.logits(trace.end.output).unsqueeze(-2)
+        if name.kind == "feature":
+            code = self.run.code(layer)
+            return code.dense(_numbers(name, code.dictionary.size)).unsqueeze(-1)
+        if name.kind == "head" and not name.ports:
+            return Written.at(trace, Sublayer("head", layer)).outputs()
+        return activation(trace, _spot(name, layer))
+
+    def _covector(self, name: Name, layer: int) -> Float[Tensor, "prompt pos unit n"]:
+        if name.kind == LOGITS.kind:
+            return self._on_logits()
+        if name.kind == "head":
+            return self._on_heads(layer, name.ports)
+        if name.kind == "feature":
+            return self._on_features(name, layer).unsqueeze(-1)
+        g = self._covectors.on(_spot(name, layer))
+        return g.unsqueeze(-1 if name.kind == "neuron" else -2)
+
+    def _on_features(self, name: Name, layer: int) -> Float[Tensor, "prompt pos feature"]:
+        code, start = self.run.code(layer), self.run.positions.start
+        numbers, scales = _numbers(name, code.dictionary.size), code.scales
+        if self.run.contrasted:
+            # A dictionary that normalises writes activation * scale, and both change. The slope
+            # is that product's secant in the activation.
+            activations = code.dense(numbers)
+            moved = change(activations)
+            by_scale = mean(activations) * change(scales) / moved
+            scales = mean(scales) + by_scale.where(moved != 0, 0)
+        directions = code.dictionary.coder.directions(self.run.index(numbers))
+        return (self._covectors.on(code.dictionary.writes) @ directions.T) * scales[:, start:]
+
+    def _on_heads(self, layer: int, part: str) -> Float[Tensor, "prompt pos head n"]:
+        run, sublayer = self.run, Sublayer("head", layer)
+        trace = run.trace.attention[layer]
+        on_a_path = not self._covectors.is_replaced(Spot(sublayer, part or "O"))
+        if not part:
+            g = self._covectors.on(Spot(sublayer, ADDED)) * on_a_path
+            return g.unsqueeze(-2).expand(-1, -1, trace.weights.heads, -1)
+        mixed = self._covectors.on(Spot(sublayer, "O")).unflatten(-1, (trace.weights.heads, -1))
+        mixed = mixed * on_a_path
+        if part == "O":
+            return mixed
+        if part == "A":
+            values = mean(trace.values) if run.contrasted else trace.values
+            on_pattern = torch.einsum("bihr,bjhr->bhij", mixed, values).tril(run.positions.start)
+            return on_pattern.transpose(1, 2)
+        if part != "V" and not run.contrasted:
+            raise PathsumError(
+                "In a frozen run attention is held, so queries and keys are worth nothing to the "
+                'target. Give `contrast=`, or make the attention the target, as `query("L9H9")` does.'
+            )
+        branch = run.rules.heads(layer).branch
+        ports = len(branch.units.ports)
+        read = branch.mixing.transpose(mixed.tile(ports, 1), slice(None))
+        return read.chunk(ports, -2)[PORTS.index(part) if run.contrasted else 0]
+
+    def _on_logits(self) -> Float[Tensor, "prompt pos 1 vocab"]:
+        run, case = self.run, self.run.case
+        if not run.reads_logits or case.direction is not None:
+            raise PathsumError("The target is not read from the logits, so they have no covector.")
+        logits = exact(run.model.weights.logits(run.trace.end.output[..., 0, case.reads, :]))
+        both = logits if run.contrasted else from_zero(logits)
+        g = run.zeros(1, run.length, 1, logits.shape[-1])
+        g[0, run.target.rows, 0] = logit_slopes(case, run.readout.tokens[0], both).to(g)
+        return g
+
+
+def _is_tensor(name: Name) -> bool:
+    most_ports = 1 if name.kind == "head" else 0
+    return name.kind in _KINDS and len(name.ports) <= most_ports
+
+
+def _is_single(span: Span | None) -> bool:
+    return span is not None and span[0] == span[1]
+
+
+def _numbers(name: Name, count: int) -> range:
+    return range(count) if name.numbers is None else range(name.numbers[0], name.numbers[1] + 1)
+
+
+def _spot(name: Name, layer: int) -> Spot:
+    return (
+        neurons_spot(layer)
+        if name.kind == "neuron"
+        else Spot(Sublayer(name.kind, layer), name.ports)
+    )

@@ -1,0 +1,191 @@
+"""One neuron or feature: where it fires, what feeds it, what it feeds, and the tokens that it moves."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypedDict
+
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.draw.blocks import Block, Cell, Figure, Line, Table, heading
+from pathsum.errors import PathsumError
+from pathsum.linear.members import firing_target, opened
+from pathsum.linear.run import LinearRun
+from pathsum.linear.stages import Stage
+from pathsum.linear.units import Unit
+from pathsum.paths import meaning
+from pathsum.paths.edges import written
+from pathsum.paths.patterns import name_of
+from pathsum.paths.sets import PathSet
+from pathsum.paths.splits import last_writers
+from pathsum.paths.through import Covectors
+from pathsum.questions.about import (
+    AboutTarget,
+    TokenRow,
+    blocks_of,
+    closing,
+    label_cell,
+    opening,
+    place,
+    pushed,
+    up_and_down,
+)
+from pathsum.questions.members import _POSITIONS_SHOWN
+from pathsum.questions.result import Row, largest_rows
+from pathsum.questions.tensors import Tensors
+
+_PUSHES = 8
+TARGET = "the target"
+
+
+class PositionRow(Row):
+    """Its value is the sum of all paths through the unit at this position."""
+
+    position: int
+    token: str
+    activation: float
+    contrast_activation: float | None
+
+
+class Shared(TypedDict):
+    """total = constant + the rows + rest."""
+
+    total: float
+    constant: float
+    rest: float
+    rows: list[Row]
+
+
+class OneUnit(AboutTarget[PositionRow]):
+    def __init__(self, paths: PathSet, unit: Unit, at: int | None, top: int) -> None:
+        run = paths.run
+        meaning.check(name_of(unit), run)
+        stage, vectors = _written(run, unit)
+        covectors = Covectors(paths)
+        shares = (vectors * covectors.after[stage][0]).sum(-1)
+        super().__init__(paths, _by_position(paths, unit, shares))
+        self.unit = str(unit)
+        self.label = run.label(unit)
+        self.value = float(shares.sum())
+        self.at = _strongest(self.rows, run) if at is None else at
+        self.fed_by: Shared | None = None
+        try:
+            self.fed_by = _fed_by(paths, unit, self.at, top)
+        except PathsumError as error:
+            if unit.kind == "neuron" or self.at not in run.positions:
+                raise
+            self.notes.append(str(error))  # All else can still be said of a feature.
+        row = run.positions.index(self.at)
+        feeds = _feeds(covectors, stage, vectors[row], row)
+        self.feeds = _shared(feeds, float(shares[row]), 0.0, top)
+        self.up: list[TokenRow] = []
+        self.down: list[TokenRow] = []
+        if run.reads_one_prediction and vectors[row].any():
+            self.up, self.down = up_and_down(run, vectors[row], _PUSHES)
+        self._kind = unit.kind
+
+
+def _written(run: LinearRun, unit: Unit) -> tuple[Stage, Float[Tensor, "pos d"]]:
+    """The unit's stage, and what all paths through it add to the stream there."""
+    fine, rows = opened(run, meaning.detail_of(name_of(unit), run)), run.index(range(run.length))
+    for stage, fine_stage in zip(run.stages, fine.stages, strict=True):
+        if (vectors := written(fine, fine_stage, [unit] * run.length, rows)) is not None:
+            return stage, vectors
+    raise PathsumError(f"{unit} comes after the target is read. Ask about an earlier one.")
+
+
+def _by_position(paths: PathSet, unit: Unit, shares: Float[Tensor, "pos"]) -> list[PositionRow]:
+    run, tensors = paths.run, Tensors(paths)
+    own = tensors.activation(str(unit), contrast=False).tolist()
+    other = [None] * len(own)
+    if run.contrasted:
+        other = tensors.activation(str(unit), contrast=True).tolist()
+    values = [0.0] * run.positions.start + shares.tolist()
+    return [
+        PositionRow(
+            f"{unit}@{j}",
+            values[j],
+            position=j,
+            token=token,
+            activation=own[j],
+            contrast_activation=other[j],
+        )
+        for j, token in enumerate(run.case.tokens)
+    ]
+
+
+def _strongest(rows: Sequence[PositionRow], run: LinearRun) -> int:
+    """Where it matters most to the target, or if it matters nowhere, where the target is read."""
+    best = max(rows, key=lambda row: abs(row.value))
+    return best.position if best.value else run.case.position
+
+
+def _fed_by(paths: PathSet, unit: Unit, position: int, top: int) -> Shared:
+    run = paths.run.aimed_at(firing_target(paths.run, unit, position))
+    writers = {str(unit): value for unit, value in last_writers(PathSet(run)).items()}
+    return _shared(writers, float(run.target.totals), float(run.target.constants), top)
+
+
+def _feeds(
+    covectors: Covectors, own: Stage, vector: Float[Tensor, "d"], row: int
+) -> dict[str, float]:
+    """The paths through a vector at one row, by the next head or MLP that reads it."""
+    run = covectors.run
+    at, found = run.at(slice(row, row + 1)), dict[str, float]()
+    for stage in run.stages[run.stages.index(own) + 1 :]:
+        for branch in stage.branches:
+            values = (branch.read(vector[None], at) * covectors.on_read(stage, branch)[at]).sum(-1)
+            found |= zip(map(str, branch.units), values[0].tolist(), strict=True)
+    read = run.target.covectors[0, run.target.rows == row]
+    return found | {TARGET: float((read @ vector).sum())}
+
+
+def _shared(values: dict[str, float], total: float, constant: float, top: int) -> Shared:
+    names = sorted(filter(values.__getitem__, values), key=lambda name: -abs(values[name]))
+    rows = [Row(name, values[name]) for name in names[:top]]
+    rest = sum((values[name] for name in names[top:]), 0.0)
+    return Shared(total=total, constant=constant, rest=rest, rows=rows)
+
+
+@blocks_of.register
+def _one_unit(result: OneUnit) -> Iterator[Block]:
+    yield from opening(result)
+    label = f" ({label_cell(result.label)})" if result.label else ""
+    yield heading(
+        f"{result.unit}{label} at each token: all paths through it, and its activation (measured)"
+    )
+    yield _positions(result)
+    at = place(result, result.at)
+    if result.fed_by:
+        what = "activation" if result._kind == "neuron" else "preactivation"
+        what = f"the change in its {what}" if result.contrast else f"its {what}"
+        yield heading(f"What feeds it at {at}: {what}, by the head, MLP or source that writes it")
+        yield _shared_table(result.fed_by, "writer", what)
+    yield heading(f"What it feeds from {at}: its paths, by what reads it next")
+    yield _shared_table(result.feeds, "reader", "all paths through it there")
+    if result.up:
+        what = "The change in what it writes" if result.contrast else "What it writes"
+        yield Line(f"{what} there also goes straight to the logits.")
+        yield from pushed(result.up, result.down)
+    yield from closing(result, explain_view=False)
+
+
+def _positions(result: OneUnit) -> Table:
+    active = [r for r in result if r.activation or r.contrast_activation or r.position == result.at]
+    shown = largest_rows(active, _POSITIONS_SHOWN)
+    lines: list[list[Cell]] = []
+    for row in shown:
+        both = [row.activation, *([row.contrast_activation] if result.contrast else [])]
+        lines.append([row.value, place(result, row.position), *(Figure(x, "z.3f") for x in both)])
+    if len(shown) < len(active):
+        others = result.value - sum(row.value for row in shown)
+        lines.append([others, f"{len(active) - len(shown):,} other positions"])
+    runs = ["on the prompt", "on the contrast"] if result.contrast else ["activation"]
+    return Table(["value", "token", *runs], lines, [[result.value, "all positions"]])
+
+
+def _shared_table(shared: Shared, header: str, whole: str) -> Table:
+    footer: list[list[Cell]] = [[shared["rest"], "all others"]]
+    if shared["constant"]:
+        footer.append([shared["constant"], "its own biases"])
+    lines: list[list[Cell]] = [[row.value, row.name] for row in shared["rows"]]
+    return Table(["value", header], lines, [*footer, [shared["total"], whole]])
