@@ -15,8 +15,8 @@ SIZE = 7
 def fitted(model, site, reads=None, seed=0, *, poorly=False):
     """A random encoder, and the least-squares decoder, which is enough to beat the mean vector."""
     weights, trace = model._loaded.weights, sample_run(model._loaded)
-    spots = (site_of(text, weights, "it").spot for text in (reads or site, site))
-    x, y = (activation(trace, spot)[0, 1:].flatten(1).cpu().double() for spot in spots)
+    parts = (site_of(text, weights, "it").part for text in (reads or site, site))
+    x, y = (activation(trace, part)[0, 1:].flatten(1).cpu().double() for part in parts)
     y = torch.lerp(y.mean(0), y, 0.1) if poorly else y
     return Autoencoder(x.shape[1], y.shape[1], seed).fit(x, y)
 

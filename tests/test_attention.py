@@ -10,8 +10,8 @@ from pathsum import PathsumError
 from pathsum.linear.cases import VIEWS, Case
 from pathsum.linear.margins import Margin, attention_from
 from pathsum.linear.run import freeze
-from pathsum.linear.units import Unit
 from pathsum.model.forward import record
+from pathsum.model.units import Unit
 
 import plain_model as plain
 import tiny

@@ -3,7 +3,7 @@
 import pytest
 
 from pathsum import PathsumError
-from pathsum.linear.units import Units
+from pathsum.model.units import Units
 from pathsum.paths.flow import Plan
 from pathsum.paths.parser import parse_site
 from pathsum.paths.patterns import Arrow, Name, Placed

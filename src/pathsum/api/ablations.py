@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum.circuits.replacements import ABLATIONS, NOISE, WITH_A_VECTOR, Ablation, Replaced
+from pathsum.circuits.replacements import ABLATIONS, NOISE, WITH_A_VECTOR, Ablation
+from pathsum.circuits.sites import Place
 from pathsum.errors import PathsumError, check_choice, check_count
-from pathsum.model.forward import NEURONS
 from pathsum.model.loading import Loaded
+from pathsum.model.units import NEURONS
 
 _WIDEST = 1 << 20
 
@@ -41,18 +42,18 @@ def ablation_of(kind: Any, vector: Any, scale: float | None, seed: int | None) -
     return Ablation(kind, None if vector is None else _vector(vector, kind), scale, seed or 0)
 
 
-def check_fits(model: Loaded, ablation: Ablation, spot: Replaced) -> None:
-    if spot.part == "A" and ablation.kind not in ("zero", "contrast"):
+def check_fits(model: Loaded, ablation: Ablation, place: Place) -> None:
+    if place.unit.port == "A" and ablation.kind not in ("zero", "contrast"):
         raise PathsumError(
             f"A pattern is replaced by zeros or by the contrast's, not by {ablation.kind}."
         )
     if ablation.vector is None:
         return
-    kind, layer = spot.sublayer
+    kind, layer, *_ = place.unit
     what, width = "the stream", model.weights.width
     if kind == "head":
         what, width = "a head", model.weights.blocks[layer].attention.head_width
-    if kind == "feature" or spot.part == NEURONS:
+    if kind == "feature" or place.unit.port == NEURONS:
         what, width = "a neuron or a feature", 1
     elif len(ablation.vector) == 1 and width > 1:
         raise PathsumError(

@@ -12,9 +12,9 @@ from pathsum.errors import PathsumError, check_count
 from pathsum.linear.cases import Case, Where
 from pathsum.linear.margins import Margin, MarginChange, strongest_source
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import Unit
 from pathsum.model.chat import Chat, Messages
 from pathsum.model.loading import Loaded
+from pathsum.model.units import Unit
 from pathsum.paths.meaning import check_name
 from pathsum.paths.parser import parse_heads, parse_where
 from pathsum.paths.patterns import name_of

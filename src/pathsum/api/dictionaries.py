@@ -10,11 +10,11 @@ from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.reading import Options, dictionary_of
 from pathsum.errors import PathsumError
 from pathsum.linear.cases import Case
-from pathsum.linear.units import Unit
 from pathsum.many.question import Question
 from pathsum.model.fingerprint import digest_of
 from pathsum.model.forward import record
 from pathsum.model.loading import Loaded
+from pathsum.model.units import Unit
 from pathsum.paths import meaning
 from pathsum.paths.parser import parse_unit
 from pathsum.paths.patterns import name_of
@@ -91,7 +91,8 @@ def stored_as(dictionary: Dictionary) -> str:
             f"{dictionary.name} is run by its own methods, so nothing could tell later whether it had "
             "changed. Leave out the output, or give a dictionary that SAELens or sparsify saved."
         )
-    placed = dictionary.layer, dictionary.reads, dictionary.writes, dictionary.centred
+    reads, writes = (((u.kind, u.layer), u.port) for u in (dictionary.reads, dictionary.writes))
+    placed = dictionary.layer, reads, writes, dictionary.centred
     return digest_of((placed, coder), matrices.decoder.dtype)
 
 

@@ -13,17 +13,16 @@ from pathsum.circuits.circuit_file import read_circuit, written_circuit
 from pathsum.circuits.experiment import Experiment, Spread, check_room, with_means
 from pathsum.circuits.graph import Graph
 from pathsum.circuits.patching import MOST_TOKENS
-from pathsum.circuits.replacements import Ablation, Replaced
+from pathsum.circuits.replacements import Ablation
 from pathsum.circuits.scores import own_contrasts
-from pathsum.circuits.sites import Site, one_by_one, site_of
+from pathsum.circuits.sites import Place, Site, one_by_one, site_of
 from pathsum.errors import PathsumError, check_count
 from pathsum.linear.cases import Aligned, Case, Where, shared_names
-from pathsum.linear.members import neurons_spot
 from pathsum.linear.run import freeze
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
-from pathsum.model.forward import Spot
 from pathsum.model.loading import Loaded
+from pathsum.model.units import neurons_of
 from pathsum.progress import track
 from pathsum.questions.about import no_prompts
 
@@ -126,7 +125,7 @@ def patch_experiment(
     spread: Spread | None,
 ) -> Experiment:
     check_room(model, graph, cases, edges=any(s.edges or s.keep is not None for s in sites))
-    spots = {spot for site in sites for place in site.replaced for spot in place.spots}
+    spots = {spot for site in sites for place in site.replaced for spot in place.parts}
     if any(site.keep is not None for site in sites):
         spots |= _outputs(graph)
     for spot in spots:
@@ -171,7 +170,7 @@ def neuron_experiment(
     cases = _with_contrasts(read, _cases(model, read, question, (), paired=True))
     graph = Graph(model.weights)
     check_room(model, graph, cases, edges=False)
-    spots: set[Replaced] = set(map(neurons_spot, model.weights.neuron_counts()))
+    spots: set[Place] = {Place(neurons_of(layer)) for layer in model.weights.neuron_counts()}
     return _experiment(model, graph, read, question, cases, Ablation(ablation), spots, spread)
 
 
@@ -221,7 +220,7 @@ def _experiment(
     question: Question,
     cases: list[Case],
     ablation: Ablation,
-    spots: set[Replaced],
+    spots: set[Place],
     spread: Spread | None,
 ) -> Experiment:
     if ablation.kind == "contrast":
@@ -253,5 +252,5 @@ def _with_contrasts(read: Prompts, cases: list[Case]) -> list[Case]:
     return [case for case in cases if case.contrast is not None]
 
 
-def _outputs(graph: Graph) -> set[Replaced]:
-    return {Spot(unit.sublayer) for unit in graph.senders}
+def _outputs(graph: Graph) -> set[Place]:
+    return {Place(unit.sublayer) for unit in graph.senders}

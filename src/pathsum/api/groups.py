@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError, check_count
 from pathsum.linear.cases import Case, Where
-from pathsum.linear.units import DICTIONARY_KINDS
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import DICTIONARY_KINDS
 from pathsum.paths import meaning
 from pathsum.paths.parser import parse_site
 from pathsum.paths.patterns import Choice, Name, Placed

@@ -18,12 +18,12 @@ from pathsum.errors import PathsumError
 from pathsum.linear.cases import Case, batches
 from pathsum.linear.members import firing_target, with_dictionaries
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import Unit
 from pathsum.many.columns import Columns
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
 from pathsum.many.run_format import SKIPPED, Outcome
 from pathsum.model.loading import Loaded
+from pathsum.model.units import Unit
 from pathsum.paths.sets import PathSet
 from pathsum.progress import track
 from pathsum.questions.about import prompt_text, sides_in_words, target_words

@@ -6,9 +6,8 @@ from itertools import pairwise
 from pathsum.api import arguments
 from pathsum.api.live import follow_changes
 from pathsum.errors import PathsumError, check_choice, check_count
-from pathsum.linear.units import Unit
-from pathsum.model.attention import PORTS
 from pathsum.model.loading import Loaded
+from pathsum.model.units import PORTS, Unit
 from pathsum.questions.heads import SORTS, Composition, Heads
 from pathsum.questions.tables import Entries, OwnEntries, TableChoice, Trigrams
 from pathsum.weights.low_rank import LowRank

@@ -16,9 +16,9 @@ from pathsum.circuits.graph import Graph
 from pathsum.circuits.sites import site_of
 from pathsum.errors import PathsumError
 from pathsum.files import protect, replacing
-from pathsum.linear.units import INPUT, LOGITS, Unit
 from pathsum.model.config import read_json
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import INPUT, LOGITS, Unit
 from pathsum.text import plural
 
 FORMAT = 1

@@ -13,9 +13,9 @@ from pathsum.budget import Cost, free_memory
 from pathsum.circuits import patching, scores
 from pathsum.circuits.graph import Graph
 from pathsum.circuits.patching import generate
-from pathsum.circuits.replacements import Ablation, Replaced, Replacement, Zeros, means_of
+from pathsum.circuits.replacements import Ablation, Replacement, Zeros, means_of
 from pathsum.circuits.scores import estimated_scores
-from pathsum.circuits.sites import Site
+from pathsum.circuits.sites import Place, Site
 from pathsum.linear.cases import Case, batches, shared_names
 from pathsum.linear.run import LinearRun, contrast, freeze
 from pathsum.linear.targets import uncapped_target
@@ -264,12 +264,10 @@ class Experiment:
         return track(done, job, len(self._batches))
 
 
-def with_means(
-    model: Loaded, texts: Iterable[Sequence[int]], spots: Iterable[Replaced]
-) -> Ablation:
+def with_means(model: Loaded, texts: Iterable[Sequence[int]], parts: Iterable[Place]) -> Ablation:
     each = list(batches([Case(tuple(ids), (), 0) for ids in texts], _ROWS))
     traces = (
         record(model.weights, model.embed([case.ids for case in some]))
         for some in track(each, "Taking means")
     )
-    return Ablation("mean", means=means_of(traces, spots))
+    return Ablation("mean", means=means_of(traces, parts))

@@ -14,10 +14,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.linear.units import INPUT, LOGITS, Unit, Units
-from pathsum.model.attention import PORTS
-from pathsum.model.forward import Sublayer
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import INPUT, LOGITS, PORTS, Unit, Units
 
 
 class Group(NamedTuple):
@@ -32,7 +30,7 @@ class Graph:
     def __init__(self, weights: Transformer) -> None:
         self.senders: dict[Unit, int] = {}
         self.receivers: dict[Unit, int] = {}
-        self.groups: dict[Sublayer, Group] = {}
+        self.groups: dict[Unit, Group] = {}
         self._add([], [INPUT], 0)
         for layer, block in enumerate(weights.blocks):
             before, heads = len(self.senders), block.attention.heads

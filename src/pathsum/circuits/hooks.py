@@ -10,26 +10,15 @@ from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
 from pathsum.circuits.graph import Graph
-from pathsum.circuits.replacements import Features, Replacement, Written
+from pathsum.circuits.replacements import Replacement, Written
 from pathsum.circuits.sites import Place, Site
 from pathsum.dictionaries.dictionary import Code, Dictionary, encode
-from pathsum.linear.members import neurons_spot, writer
+from pathsum.linear.members import writer
 from pathsum.linear.run import LinearRun
-from pathsum.model.attention import PORTS
-from pathsum.model.forward import (
-    DIVIDED,
-    NEURONS,
-    NORMED,
-    UNEMBEDDING,
-    Activation,
-    Hooks,
-    Spot,
-    Sublayer,
-    SublayerTrace,
-    activation,
-)
+from pathsum.model.forward import Activation, Hooks, SublayerTrace, activation
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import matmul
+from pathsum.model.units import DIVIDED, LOGITS, NEURONS, NORMED, PORTS, Unit, neurons_of
 
 # Some features, and the experiments and positions in which they are replaced.
 FeatureCut = tuple[range, Bool[Tensor, "*experiment prompt pos"]]
@@ -42,8 +31,8 @@ class Cuts:
     An edge may also be replaced by a share between 0 and 1, which can take a gradient.
     """
 
-    nodes: dict[Spot, Bool[Tensor, "experiment prompt pos unit"]] = field(default_factory=dict)
-    blocked: dict[Sublayer, Bool[Tensor, "experiment prompt dst head src"]] = field(
+    nodes: dict[Unit, Bool[Tensor, "experiment prompt pos unit"]] = field(default_factory=dict)
+    blocked: dict[Unit, Bool[Tensor, "experiment prompt dst head src"]] = field(
         default_factory=dict
     )
     edges: Shaped[Tensor, "*batch receiver sender"] | None = None
@@ -65,20 +54,20 @@ class Cuts:
                     sources = Place(place.unit, (place.ignores,)).mask(run.cases, run.device)
                     blocked = cuts.blocked[sublayer]
                     blocked[number, :, :, place.unit.number] |= where[:, :, None] & sources[:, None]
-                for spot in place.spots:
-                    if isinstance(spot, Spot):
-                        if spot not in cuts.nodes:
-                            cuts.nodes[spot] = where.new_zeros(*shape, units)
-                        cuts.nodes[spot][number, :, :, place.units] |= where[..., None]
-                    else:
-                        mask = where.new_zeros(shape)
-                        mask[number] = where
-                        cuts.features.setdefault(spot.dictionary, []).append((spot.numbers, mask))
+                if place.dictionary:
+                    mask = where.new_zeros(shape)
+                    mask[number] = where
+                    cuts.features.setdefault(place.dictionary, []).append((place.numbers, mask))
+                    continue
+                for part, *_ in place.parts:
+                    if part not in cuts.nodes:
+                        cuts.nodes[part] = where.new_zeros(*shape, units)
+                    cuts.nodes[part][number, :, :, place.units] |= where[..., None]
         return cuts
 
 
 def _count_beside(run: LinearRun, place: Place) -> int:
-    """How many units share its spot."""
+    """How many units its sublayer has."""
     weights, layer = run.model.weights, place.unit.layer
     if place.unit.kind == "neuron":
         return weights.neurons(layer).count
@@ -116,13 +105,13 @@ class Patch(Hooks):
         self.features = FeaturePatch(cuts.features, replacement)
         self.neuron_edges = NeuronEdges(replacement.run, graph, cuts.neuron_edges)
 
-    def read(self, sublayer: Sublayer, stream: Tensor) -> Tensor:
+    def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
         streams = self._by_receiver(sublayer, stream)
         if sublayer.kind == "mlp":
             self.features.mlp_reads(sublayer.layer, streams[0])
         return self.neuron_edges.read(sublayer, streams)
 
-    def _by_receiver(self, sublayer: Sublayer, stream: Tensor) -> Tensor:
+    def _by_receiver(self, sublayer: Unit, stream: Tensor) -> Tensor:
         receivers, _, visible = self.groups[sublayer]
         if self.cuts.edges is None or not any(self.cut_into[receivers]):
             return stream[None]
@@ -131,32 +120,31 @@ class Patch(Hooks):
         changes = torch.einsum("...rs,s...d->r...d", edges, seen)
         return stream + changes.reshape(len(changes), *stream.shape)
 
-    def looks_inside(self, sublayer: Sublayer) -> bool:
-        inside = any(Spot(sublayer, part) in self.cuts.nodes for part in ("K", "A"))
+    def looks_inside(self, sublayer: Unit) -> bool:
+        inside = any(sublayer.at(port) in self.cuts.nodes for port in ("K", "A"))
         return inside or sublayer in self.cuts.blocked
 
-    def write(self, sublayer: Sublayer, inner: Tensor, part: str = "") -> Tensor:
-        if part == "scores" and sublayer in self.cuts.blocked:
-            return torch.where(self.cuts.blocked[sublayer], -torch.inf, inner)
-        spot = Spot(sublayer, part)
-        if part == NEURONS:
+    def write(self, part: Unit, inner: Tensor) -> Tensor:
+        if part.port == "scores" and part.whole in self.cuts.blocked:
+            return torch.where(self.cuts.blocked[part.whole], -torch.inf, inner)
+        if part.port == NEURONS:
             inner = self.neuron_edges.joined(inner)
-        if spot in self.cuts.nodes:
-            replaced = self.replacement.value(spot, inner)
-            inner = torch.where(self.cuts.nodes[spot][..., None], replaced, inner)
-        inner = self.features.write(spot, inner)
-        if part == NEURONS:
-            self._send_from_neurons(sublayer, inner)
+        if part in self.cuts.nodes:
+            replaced = self.replacement.value(Place(part), inner)
+            inner = torch.where(self.cuts.nodes[part][..., None], replaced, inner)
+        inner = self.features.write(part, inner)
+        if part.port == NEURONS:
+            self._send_from_neurons(part.whole, inner)
         return inner
 
-    def _send_from_neurons(self, sublayer: Sublayer, neurons: Tensor) -> None:
+    def _send_from_neurons(self, sublayer: Unit, neurons: Tensor) -> None:
         run = self.replacement.run
         for sender in self.neuron_edges.senders_in(sublayer):
             if sender.is_member:
                 change = neuron_change(run, sender, self.replacement, neurons, frozen=self.frozen)
                 self.neuron_edges.sent[sender] = change.flatten(0, -3)
 
-    def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
+    def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
         run = self.replacement.run
         for sender in self.neuron_edges.senders_in(sublayer):
             if not sender.is_member:
@@ -164,14 +152,14 @@ class Patch(Hooks):
                 where = sender.mask(run.cases, run.device)
                 self.neuron_edges.sent[sender] = change * where[..., None]
         edges, senders = self.cuts.edges, self.groups[sublayer].senders
-        if edges is None or sublayer == UNEMBEDDING:
+        if edges is None or sublayer == LOGITS:
             return
         if edges.requires_grad:
             self.differences = torch.cat([self.differences, self._difference(sublayer, trace)])
         elif any(self.cut_from[senders]):
             self.differences[senders] = self._difference(sublayer, trace)
 
-    def _difference(self, sublayer: Sublayer, trace: SublayerTrace) -> Tensor:
+    def _difference(self, sublayer: Unit, trace: SublayerTrace) -> Tensor:
         now = Written.by(trace)
         difference = self.replacement.written(sublayer, now).outputs() - now.outputs()
         return difference.movedim(-2, 0).flatten(1, -3)
@@ -193,8 +181,8 @@ class Along(Hooks):
             self.change = self._change_at(self.start, replaced)
         self.entering = self.change
 
-    def read(self, sublayer: Sublayer, stream: Tensor) -> Tensor:
-        trace, (kind, layer) = self.run.trace, sublayer
+    def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
+        trace, (kind, layer, *_) = self.run.trace, sublayer
         if kind == "mlp":
             parallel = trace.weights.blocks[layer].parallel
             return (trace.mlps[layer].stream + (self.entering if parallel else self.change))[None]
@@ -209,15 +197,15 @@ class Along(Hooks):
             streams[PORTS.index(port), place.unit.number] += self.change
         return streams.flatten(0, 1)
 
-    def write(self, sublayer: Sublayer, inner: Tensor, part: str = "") -> Tensor:
-        step = self.steps.get(sublayer)
-        if part != NEURONS or step is None or not step.is_member:
+    def write(self, part: Unit, inner: Tensor) -> Tensor:
+        step = self.steps.get(part.whole)
+        if part.port != NEURONS or step is None or not step.is_member:
             return inner
-        neurons = activation(self.run.trace, Spot(sublayer, part))
+        neurons = activation(self.run.trace, part)
         neurons[..., step.units, :] = inner[..., step.units, :]
         return neurons
 
-    def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
+    def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
         if sublayer in self.steps:
             self.change = self._change_at(self.steps[sublayer], Written.by(trace))
         elif sublayer.kind == "mlp" and self._carries(sublayer.layer):
@@ -229,10 +217,10 @@ class Along(Hooks):
         if self.run.case.view != "carry":
             return False
         if self.run.model.weights.blocks[layer].parallel:
-            return (layer, 0) > self.start.depth and Sublayer("head", layer) not in self.steps
+            return (layer, 0) > self.start.depth and Unit("head", layer) not in self.steps
         return (layer, 1) > self.start.depth
 
-    def _clean(self, sublayer: Sublayer) -> Written:
+    def _clean(self, sublayer: Unit) -> Written:
         return Written.at(self.run.trace, sublayer)
 
     def _change_at(self, place: Place, written: Written) -> Float[Tensor, "prompt pos d"]:
@@ -250,7 +238,9 @@ def feature_change(
     for piece in disjoint([numbers for numbers, _ in cuts]):
         where = torch.stack([mask for numbers, mask in cuts if piece.start in numbers]).any(0)
         now = code.dense(piece).unsqueeze(-1)
-        moved = (replacement.value(Features(dictionary, piece), now) - now).squeeze(-1)
+        first = Unit("feature", dictionary.layer, piece.start)
+        features = Place(first, size=len(piece), dictionary=dictionary)
+        moved = (replacement.value(features, now) - now).squeeze(-1)
         columns = moved.flatten(0, -2).any(0).nonzero()[:, 0]
         directions = dictionary.coder.directions(columns + piece.start)
         change = change + matmul(moved[..., columns], directions) * code.scales * where[..., None]
@@ -267,12 +257,12 @@ def neuron_change(
     run: LinearRun, place: Place, replacement: Replacement, now: Activation, *, frozen: bool
 ) -> Float[Tensor, "*batch pos d"]:
     """What replacing some neurons adds to the stream."""
-    spot = neurons_spot(place.unit.layer)
-    moved = (replacement.value(spot, now) - now).squeeze(-1)
+    part = neurons_of(place.unit.layer)
+    moved = (replacement.value(Place(part), now) - now).squeeze(-1)
     chosen = torch.zeros_like(moved)
     chosen[..., place.units] = moved[..., place.units]
     chosen = chosen * place.mask(run.cases, run.device)[..., None]
-    return _in_stream(run, spot, now.squeeze(-1), chosen, frozen=frozen)
+    return _in_stream(run, part, now.squeeze(-1), chosen, frozen=frozen)
 
 
 def change_alone(
@@ -280,24 +270,24 @@ def change_alone(
 ) -> Float[Tensor, "prompt pos d"]:
     """What replacing some neurons or features adds to the stream, in a run that is otherwise whole."""
     if (dictionary := place.dictionary) is None:
-        now = activation(run.trace, neurons_spot(place.unit.layer))
+        now = activation(run.trace, neurons_of(place.unit.layer))
         return neuron_change(run, place, replacement, now, frozen=frozen)
     code = replacement.untouched.code(dictionary)
-    cut = range(place.units.start, place.units.stop), place.mask(run.cases, run.device)
+    cut = place.numbers, place.mask(run.cases, run.device)
     change = feature_change(code, [cut], replacement)
     return _in_stream(run, dictionary.writes, code.vectors, change, frozen=frozen)
 
 
 def _in_stream(
     run: LinearRun,
-    spot: Spot,
+    part: Unit,
     now: Float[Tensor, "*batch pos wide"],
     change: Tensor,
     *,
     frozen: bool,
 ) -> Float[Tensor, "*batch pos d"]:
-    """What a change at a spot adds to the stream. On the real model, a norm on the way responds."""
-    held = writer(run.rules, spot)
+    """What a change at a part adds to the stream. On the real model, a norm on the way responds."""
+    held = writer(run.rules, part)
     if frozen:
         return held.forward(change)
 
@@ -319,17 +309,17 @@ class FeaturePatch:
     def mlp_reads(self, layer: int, stream: Float[Tensor, "*batch pos d"]) -> None:
         mlp = self.replacement.run.model.weights.blocks[layer].mlp
         for dictionary in self.cuts:
-            sublayer, part = dictionary.reads
-            if mlp and sublayer.layer == layer and part in (DIVIDED, NORMED):
-                norm = mlp.norm.bare if part == DIVIDED else mlp.norm
+            reads = dictionary.reads
+            if mlp and reads.layer == layer and reads.port in (DIVIDED, NORMED):
+                norm = mlp.norm.bare if reads.port == DIVIDED else mlp.norm
                 self._read[dictionary], _ = norm.apply(stream)
 
-    def write(self, spot: Spot, inner: Activation) -> Activation:
+    def write(self, part: Unit, inner: Activation) -> Activation:
         # A stream is reconstructed before it is read, so an earlier layer's dictionary comes first.
-        for dictionary in sorted(self.cuts, key=lambda each: each.writes != spot):
-            if spot == dictionary.reads:
+        for dictionary in sorted(self.cuts, key=lambda each: each.writes != part):
+            if part == dictionary.reads:
                 self._read[dictionary] = inner.flatten(-2)
-            if spot == dictionary.writes:
+            if part == dictionary.writes:
                 read, cuts = self._read[dictionary], self.cuts[dictionary]
                 vectors = inner.flatten(-2)
                 rows = torch.broadcast_shapes(read.shape[:-1], vectors.shape[:-1])
@@ -348,10 +338,10 @@ class NeuronEdges:
         self.sent: dict[Place, Float[Tensor, "prompt pos d"]] = {}
         self._variants: list[range] = []
 
-    def senders_in(self, sublayer: Sublayer) -> set[Place]:
+    def senders_in(self, sublayer: Unit) -> set[Place]:
         return {sender for sender, _ in self.edges if sender.unit.sublayer == sublayer}
 
-    def read(self, sublayer: Sublayer, streams: Tensor) -> Float[Tensor, "receiver *batch pos d"]:
+    def read(self, sublayer: Unit, streams: Tensor) -> Float[Tensor, "receiver *batch pos d"]:
         """An MLP whose neurons see different streams is run on each, along one more axis."""
         edges = [edge for edge in self.edges if edge[1].unit.sublayer == sublayer]
         if not edges:

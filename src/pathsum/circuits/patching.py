@@ -123,7 +123,7 @@ def _direct(
         return total + torch.nan
     cuts, position = Cuts.of(run, graph, [site]), run.case.position
     cut = graph.edges.new_zeros(len(run.cases), run.length, len(graph.senders))
-    for (sublayer, _), mask in cuts.nodes.items():
+    for sublayer, mask in cuts.nodes.items():
         cut[..., graph.groups[sublayer].senders] = mask[0]
     if cuts.edges is not None:
         cut |= cuts.edges[..., -1, :]

@@ -4,61 +4,35 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pathsum.circuits.sites import Place
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
 from pathsum.linear.run import LinearRun
 from pathsum.model.attention import Attention, AttentionTrace
-from pathsum.model.forward import (
-    EMBEDDING,
-    Activation,
-    Spot,
-    Sublayer,
-    SublayerTrace,
-    Trace,
-    activation,
-    record,
-)
+from pathsum.model.forward import Activation, SublayerTrace, Trace, activation, record
 from pathsum.model.linear import FrozenNorm
+from pathsum.model.units import INPUT, Unit
 
 ABLATIONS = ("zero", "mean", "contrast")
 WITH_A_VECTOR = ("set", "add", "remove")
 NOISE = "noise"
 
 
-class Features(NamedTuple):
-    """Some of a dictionary's features, which are replaced as a spot's units are."""
-
-    dictionary: Dictionary
-    numbers: range
-
-    @property
-    def sublayer(self) -> Sublayer:
-        return Sublayer("feature", self.dictionary.layer)
-
-    @property
-    def part(self) -> str:
-        return ""
-
-
-Replaced = Spot | Features
-
-
 class Activations:
-    """What one run has at each spot. Each dictionary encodes it once."""
+    """What one run has at each place. Each dictionary encodes it once."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self._codes: dict[Dictionary, Code] = {}
 
-    def __getitem__(self, spot: Replaced) -> Activation:
-        if isinstance(spot, Spot):
-            return activation(self.trace, spot)
-        return self.code(spot.dictionary).dense(spot.numbers).unsqueeze(-1)
+    def __getitem__(self, place: Place) -> Activation:
+        if place.dictionary is None:
+            return activation(self.trace, place.unit)
+        return self.code(place.dictionary).dense(place.numbers).unsqueeze(-1)
 
     def code(self, dictionary: Dictionary) -> Code:
         if dictionary not in self._codes:
@@ -81,8 +55,8 @@ class Written:
         return cls(trace.output.unsqueeze(-2))
 
     @classmethod
-    def at(cls, trace: Trace, sublayer: Sublayer) -> "Written":
-        if sublayer == EMBEDDING:
+    def at(cls, trace: Trace, sublayer: Unit) -> "Written":
+        if sublayer == INPUT:
             return cls.by(trace.start)
         layer = sublayer.layer
         return cls.by(trace.attention[layer] if sublayer.kind == "head" else trace.mlps[layer])
@@ -103,20 +77,20 @@ class Replacement(ABC):
         self.untouched = Activations(run.trace)
 
     @abstractmethod
-    def value(self, spot: Replaced, now: Activation) -> Activation: ...
+    def value(self, place: Place, now: Activation) -> Activation: ...
 
-    def written(self, sublayer: Sublayer, now: Written) -> Written:
+    def written(self, sublayer: Unit, now: Written) -> Written:
         """For an edge, which carries a replacement beside the real output."""
         clean = Written.at(self.run.trace, sublayer)
-        return replace(clean, inner=self.value(Spot(sublayer), now.inner).expand_as(now.inner))
+        return replace(clean, inner=self.value(Place(sublayer), now.inner).expand_as(now.inner))
 
 
 class Zeros(Replacement):
     """A zeroed head still passes its value bias on, unless it is named whole, as :O."""
 
-    def value(self, spot: Replaced, now: Activation) -> Activation:
-        if spot.sublayer.kind == "head" and not spot.part:
-            attention = self.run.model.weights.blocks[spot.sublayer.layer].attention
+    def value(self, place: Place, now: Activation) -> Activation:
+        if place.unit.kind == "head" and not place.unit.port:
+            attention = self.run.model.weights.blocks[place.unit.layer].attention
             if attention.value_bias is not None:
                 return attention.by_head(attention.value_bias)
         return now.new_zeros(())
@@ -129,10 +103,10 @@ class FromContrast(Replacement):
         self.trace = record(run.model.weights, run.model.embed(ids), run.case.parents)
         self._activations = Activations(self.trace)
 
-    def value(self, spot: Replaced, now: Activation) -> Activation:
-        return self._activations[spot]
+    def value(self, place: Place, now: Activation) -> Activation:
+        return self._activations[place]
 
-    def written(self, sublayer: Sublayer, now: Written) -> Written:
+    def written(self, sublayer: Unit, now: Written) -> Written:
         return Written.at(self.trace, sublayer)
 
 
@@ -144,7 +118,7 @@ class Ablation:
     vector: Float[Tensor, "n"] | None = None
     scale: float = 1.0
     seed: int = 0
-    means: dict[Replaced, Float[Tensor, "2 unit n"]] = field(default_factory=dict)
+    means: dict[Place, Float[Tensor, "2 unit n"]] = field(default_factory=dict)
 
     def on(self, run: LinearRun) -> Replacement:
         if self.kind == "zero":
@@ -154,20 +128,20 @@ class Ablation:
         return _Means(run, self) if self.kind == "mean" else _Changed(run, self)
 
 
-def means_of(traces: Iterable[Trace], spots: Iterable[Replaced]) -> dict[Replaced, Tensor]:
+def means_of(traces: Iterable[Trace], places: Iterable[Place]) -> dict[Place, Tensor]:
     """Each unit's mean over all prompts and positions. Position 0, unlike the rest, has its own."""
-    sums: dict[Replaced, Tensor | int] = dict.fromkeys(spots, 0)
+    sums: dict[Place, Tensor | int] = dict.fromkeys(places, 0)
     prompts = others = 0
     for trace in traces:
         count, length = trace.start.input.shape[:2]
         prompts, others = prompts + count, others + count * (length - 1)
         activations = Activations(trace)
-        for spot in sums:
-            x = activations[spot]
-            sums[spot] += torch.stack([x[:, 0].sum(0), x[:, 1:].sum((0, 1))])
-    totals = {spot: torch.as_tensor(total) for spot, total in sums.items()}
+        for place in sums:
+            x = activations[place]
+            sums[place] += torch.stack([x[:, 0].sum(0), x[:, 1:].sum((0, 1))])
+    totals = {place: torch.as_tensor(total) for place, total in sums.items()}
     return {
-        spot: torch.stack([x[0] / prompts, x[1] / max(others, 1)]) for spot, x in totals.items()
+        place: torch.stack([x[0] / prompts, x[1] / max(others, 1)]) for place, x in totals.items()
     }
 
 
@@ -176,21 +150,21 @@ class _Means(Replacement):
         super().__init__(run)
         self.means = ablation.means
 
-    def value(self, spot: Replaced, now: Activation) -> Activation:
-        first, later = self._mean(spot).to(now.device)
+    def value(self, place: Place, now: Activation) -> Activation:
+        first, later = self._mean(place).to(now.device)
         return torch.stack([first, *[later] * (self.run.length - 1)])
 
-    def _mean(self, spot: Replaced) -> Float[Tensor, "2 unit n"]:
-        if isinstance(spot, Spot) or spot in self.means:
-            return self.means[spot]
+    def _mean(self, place: Place) -> Float[Tensor, "2 unit n"]:
+        if place.dictionary is None or place in self.means:
+            return self.means[place]
         # Features that were named in ranges that overlap are replaced in smaller ranges.
         for known, means in self.means.items():
-            if isinstance(known, Features) and known.dictionary is spot.dictionary:
-                first = spot.numbers.start - known.numbers.start
-                stop = first + len(spot.numbers)
+            if known.dictionary is place.dictionary:
+                first = place.numbers.start - known.numbers.start
+                stop = first + len(place.numbers)
                 if first >= 0 and stop <= len(known.numbers):
                     return means[:, first:stop]
-        raise KeyError(spot)
+        raise KeyError(place)
 
 
 class _Changed(Replacement):
@@ -200,29 +174,30 @@ class _Changed(Replacement):
         super().__init__(run)
         self.ablation = ablation
 
-    def value(self, spot: Replaced, now: Activation) -> Activation:
+    def value(self, place: Place, now: Activation) -> Activation:
         kind, vector, scale = self.ablation.kind, self.ablation.vector, self.ablation.scale
         if vector is None:
-            return now + scale * self._noise(spot, now.shape[-2:]).to(now)
+            return now + scale * self._noise(place, now.shape[-2:]).to(now)
         vector = vector.to(now)
         if kind == "remove":
             return now - scale * (now @ vector)[..., None] * vector / (vector @ vector)
         return scale * vector if kind == "set" else now + scale * vector
 
-    def written(self, sublayer: Sublayer, now: Written) -> Written:
-        return replace(now, inner=self.value(Spot(sublayer), now.inner).expand_as(now.inner))
+    def written(self, sublayer: Unit, now: Written) -> Written:
+        return replace(now, inner=self.value(Place(sublayer), now.inner).expand_as(now.inner))
 
-    def _noise(self, spot: Replaced, shape: Sequence[int]) -> Float[Tensor, "prompt pos unit n"]:
+    def _noise(self, place: Place, shape: Sequence[int]) -> Float[Tensor, "prompt pos unit n"]:
         """Each row has a seed of its own, so a prompt's noise is the same in any batch.
 
         It is drawn for a whole dictionary, so a feature's is its own, in any range that names it.
         """
         random, rows, units = torch.Generator("cpu"), [], slice(None)
-        if isinstance(spot, Features):
-            shape, units = (spot.dictionary.size, 1), slice(spot.numbers.start, spot.numbers.stop)
+        kind, layer, _, port = place.unit
+        if place.dictionary:
+            shape, units = (place.dictionary.size, 1), place.units
         for case in self.run.cases:
             for position in range(self.run.length):
-                name = f"{self.ablation.seed} {case.line} {position} {tuple(spot.sublayer)} {spot.part}"
+                name = f"{self.ablation.seed} {case.line} {position} {(kind, layer)} {port}"
                 random.manual_seed(zlib.crc32(name.encode()))
                 rows.append(torch.randn(shape, generator=random, device="cpu")[units].clone())
         return torch.stack(rows).unflatten(0, (len(self.run.cases), -1))

@@ -22,11 +22,10 @@ from pathsum.linear.cases import Case, batches
 from pathsum.linear.contrast import Contrast
 from pathsum.linear.run import LinearRun, freeze
 from pathsum.linear.secants import change
-from pathsum.linear.units import ROUTING
-from pathsum.model.attention import PORTS
-from pathsum.model.forward import EMBEDDING, UNEMBEDDING, Hooks, Sublayer
+from pathsum.model.forward import Hooks
 from pathsum.model.loading import Loaded
 from pathsum.model.torch_settings import recording_gradients
+from pathsum.model.units import INPUT, LOGITS, PORTS, ROUTING, Unit
 
 STEPS = (1 / 6, 1 / 2, 5 / 6)
 _TOKENS_TRIED, _TOKENS_KEPT = 16, 3
@@ -49,7 +48,7 @@ def sum_within(run: LinearRun, graph: Graph, keep: Bool[Tensor, "receiver sender
     covectors, total = _covectors(run, graph, keep), run.zeros(1)
     for stage in run.stages:
         for source in stage.sources:
-            sender = Sublayer("mlp", stage.layer) if source.unit == ROUTING else Sublayer("input")
+            sender = Unit("mlp", stage.layer) if source.unit == ROUTING else INPUT
             (covector,) = _sent(keep[:, graph.groups[sender].senders], covectors)
             total += (covector * source.vectors(run.everywhere)).sum()
     return total[0]
@@ -63,7 +62,7 @@ def _covectors(
     covectors = run.zeros(len(graph.receivers), len(run.cases), run.length, run.width)
     covectors[-1][:, run.target.rows] = run.target.covectors
     for branch in reversed(run.steps):
-        receivers, senders, _ = graph.groups[Sublayer(branch.units.kind, branch.units.layer)]
+        receivers, senders, _ = graph.groups[Unit(branch.units.kind, branch.units.layer)]
         later = slice(receivers.stop, None)
         sent = _sent(keep[later, senders], covectors[later])
         if branch.units.kind == "head":
@@ -128,25 +127,25 @@ class _Differentiable(Hooks):
 
     def __init__(self, graph: Graph, start: Tensor) -> None:
         self.groups, self.start = graph.groups, start
-        self.zeros: dict[Sublayer, Tensor] = {}
+        self.zeros: dict[Unit, Tensor] = {}
 
-    def read(self, sublayer: Sublayer, stream: Tensor) -> Tensor:
+    def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
         receivers = self.groups[sublayer].receivers
         zeros = stream.new_zeros(()).expand(receivers.stop - receivers.start, *stream.shape)
         self.zeros[sublayer] = zeros.requires_grad_()
         return stream + zeros
 
-    def write(self, sublayer: Sublayer, inner: Tensor, part: str = "") -> Tensor:
-        return self.start if sublayer == EMBEDDING else inner
+    def write(self, part: Unit, inner: Tensor) -> Tensor:
+        return self.start if part == INPUT else inner
 
 
 def estimated_scores(
     run: LinearRun, graph: Graph, replacement: Replacement, steps: Sequence[float] = STEPS
 ) -> Float[Tensor, "prompt pos receiver sender"]:
     """What each edge adds to the target at each position."""
-    clean = {s: Written.at(run.trace, s) for s in graph.groups if s != UNEMBEDDING}
+    clean = {s: Written.at(run.trace, s) for s in graph.groups if s != LOGITS}
     other = {sublayer: replacement.written(sublayer, now) for sublayer, now in clean.items()}
-    starts = [torch.lerp(clean[EMBEDDING].inner, other[EMBEDDING].inner, step) for step in steps]
+    starts = [torch.lerp(clean[INPUT].inner, other[INPUT].inner, step) for step in steps]
     gradients = _gradients(run, graph, starts[0])
     for start in starts[1:]:
         for sublayer, more in _gradients(run, graph, start).items():
@@ -185,7 +184,7 @@ def own_contrasts(model: Loaded, graph: Graph, case: Case) -> list[Case]:
     return [replace(case, contrast=tried[index].ids) for index in chosen.tolist()]
 
 
-def _gradients(run: LinearRun, graph: Graph, start: Tensor) -> dict[Sublayer, Tensor]:
+def _gradients(run: LinearRun, graph: Graph, start: Tensor) -> dict[Unit, Tensor]:
     """For each sublayer, the gradient of the targets by the stream that each receiver sees."""
     hooks = _Differentiable(graph, start)
     with recording_gradients():

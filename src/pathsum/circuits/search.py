@@ -20,7 +20,7 @@ from pathsum.circuits.experiment import Batch, Experiment, Keeping, Measured
 from pathsum.circuits.graph import grown
 from pathsum.circuits.hooks import Cuts, Patch
 from pathsum.circuits.refining import refine
-from pathsum.linear.members import neurons_spot
+from pathsum.model.units import neurons_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import by_neuron, through_each_neuron
 
@@ -262,7 +262,7 @@ def _scores(batch: Batch) -> Float[Tensor, "prompt row neuron"]:
 def _keeping(batch: Batch, keep: NeuronMask) -> Float[Tensor, "prompt pos d"]:
     counts = batch.model.weights.neuron_counts()
     by_layer = (~keep).to(batch.run.device).split(list(counts.values()))
-    cuts = Cuts(dict(zip(map(neurons_spot, counts), by_layer, strict=True)))
+    cuts = Cuts(dict(zip(map(neurons_of, counts), by_layer, strict=True)))
     return patching.rerun(batch.run, Patch(batch.graph, batch.replacement, cuts))
 
 

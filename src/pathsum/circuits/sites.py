@@ -11,15 +11,11 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from pathsum.circuits.graph import Graph
-from pathsum.circuits.replacements import Features, Replaced
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
 from pathsum.linear.cases import EACH, Case, Where
-from pathsum.linear.members import neurons_spot
-from pathsum.linear.units import INPUT, LOGITS, Unit
-from pathsum.model.attention import PORTS
-from pathsum.model.forward import MIDDLE, Spot
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import INPUT, LOGITS, MIDDLE, PORTS, Unit, neurons_of
 from pathsum.paths import meaning, parser
 from pathsum.paths.patterns import (
     Arrow,
@@ -56,14 +52,18 @@ class Place(NamedTuple):
         return slice(first, first + self.size)
 
     @property
-    def spots(self) -> list[Replaced]:
-        """Where it is replaced."""
+    def numbers(self) -> range:
+        return range(self.units.start, self.units.stop)
+
+    @property
+    def parts(self) -> list["Place"]:
+        """What is replaced for it, at some positions: whole parts of a sublayer, or its features."""
         if self.dictionary:
-            return [Features(self.dictionary, range(self.units.start, self.units.stop))]
+            return [self._replace(where=())]
         if self.unit.kind == "neuron":
-            return [neurons_spot(self.unit.layer)]
-        parts = [] if self.ignores is not None else list(self.ports) or [""]
-        return [Spot(self.unit.sublayer, part) for part in parts]
+            return [Place(neurons_of(self.unit.layer))]
+        ports = [] if self.ignores is not None else list(self.ports) or [""]
+        return [Place(self.unit.sublayer.at(port)) for port in ports]
 
     @property
     def is_member(self) -> bool:
@@ -80,13 +80,13 @@ class Place(NamedTuple):
         """Its layer and its turn there. A feature has those of what its dictionary reconstructs."""
         if self.dictionary is None:
             return self.unit.depth
-        kind, layer = self.dictionary.writes.sublayer
+        kind, layer, *_ = self.dictionary.writes
         return layer, {"stream": -1, "head": 0, MIDDLE: 0, "mlp": 1}[kind]
 
     @property
     def first_layer(self) -> int:
         """The first that must be run again if it is changed."""
-        return self.dictionary.reads.sublayer.layer if self.dictionary else self.unit.layer
+        return self.dictionary.reads.layer if self.dictionary else self.unit.layer
 
     def mask(self, cases: Sequence[Case], device: torch.device) -> Bool[Tensor, "prompt pos"]:
         rows = []
@@ -231,8 +231,7 @@ def one_by_one(site: Site, graph: Graph, positions: Sequence[Where]) -> list[Sit
     def singly(place: Place) -> list[Place]:
         if not place.is_member:
             return [place]
-        numbers = range(place.units.start, place.units.stop)
-        return [place._replace(unit=place.unit._replace(number=n), size=1) for n in numbers]
+        return [place._replace(unit=place.unit._replace(number=n), size=1) for n in place.numbers]
 
     def spread(place: Place) -> list[Place]:
         if EACH not in place.where:

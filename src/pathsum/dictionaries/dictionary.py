@@ -11,9 +11,10 @@ from torch import Tensor
 
 from pathsum.dictionaries.coders import Coder
 from pathsum.errors import PathsumError
-from pathsum.model.forward import DIVIDED, NEURONS, NORMED, Spot, Trace, activation
+from pathsum.model.forward import Trace, activation
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import matmul
+from pathsum.model.units import DIVIDED, NEURONS, NORMED, Unit, in_words
 
 _NUMBERS_AT_ONCE = 1 << 24
 _POOR = 0.5
@@ -48,8 +49,8 @@ class Dictionary:
     name: str
     model: tuple[str, ...]  # as `description` gives it
     layer: int
-    reads: Spot
-    writes: Spot
+    reads: Unit
+    writes: Unit
     coder: Coder
     centred: bool = False
     fit: Fit | None = None
@@ -62,13 +63,14 @@ class Dictionary:
 
     @property
     def site(self) -> str:
-        return str(self.writes) + ("" if self.reads == self.writes else f", from {self.reads}")
+        source = "" if self.reads == self.writes else f", from {in_words(self.reads)}"
+        return in_words(self.writes) + source
 
     def is_for(self, model: Loaded) -> bool:
         return self.model == description(model)
 
-    def centres(self, spot: Spot) -> bool:
-        return self.centred and spot.part not in _NEVER_CENTRED
+    def centres(self, part: Unit) -> bool:
+        return self.centred and part.port not in _NEVER_CENTRED
 
     def as_read(self, x: Float[Tensor, "*rows wide"]) -> Float[Tensor, "*rows wide"]:
         """A vector as the encoder takes it. This is its own transpose."""
@@ -115,9 +117,10 @@ class Code:
         dictionary, notes = self.dictionary, list(self.dictionary.notes)
         if dictionary.fit and self.unexplained > _POOR:
             notes.append(
-                f"{dictionary.name} reconstructs this run badly: its error is {self.unexplained:.0%} of "
-                f"the variance of {dictionary.writes}. Check its site, its model and its centring. Text "
-                "unlike its training data has the same effect."
+                f"{dictionary.name} reconstructs this run badly: its error is "
+                f"{self.unexplained:.0%} of the variance of {in_words(dictionary.writes)}. Check "
+                "its site, its model and its centring. Text unlike its training data has the same "
+                "effect."
             )
         return notes
 

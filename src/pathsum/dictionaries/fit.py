@@ -15,6 +15,7 @@ from pathsum.dictionaries.dictionary import Code, Dictionary, Fit, code_of
 from pathsum.errors import PathsumError
 from pathsum.model.forward import Trace, record
 from pathsum.model.loading import Loaded
+from pathsum.model.units import in_words
 
 _SAMPLE = (
     "The river rose in the spring of 1927, and the town council met twice a day. Nobody could say "
@@ -96,8 +97,8 @@ def check_fit(model: Loaded, dictionaries: Sequence[Dictionary], ids: Sequence[i
                 )
         if loss > 1:
             raise PathsumError(
-                f"{dictionary.name} reconstructs {dictionary.writes} worse than the mean vector "
-                f"does. Its squared error is {loss:,.2f} times as large on this prompt, and "
+                f"{dictionary.name} reconstructs {in_words(dictionary.writes)} worse than the mean "
+                f"vector does. Its squared error is {loss:,.2f} times as large on this prompt, and "
                 f"{fit.loss:,.2f} times on a sample text, so its features would mean nothing. Check "
                 "its model, its site and its centring, and that it was trained on such text. If it "
                 "is not meant to reconstruct, give its directions as a matrix."

@@ -15,9 +15,9 @@ from typing import NamedTuple
 from pathsum.dictionaries.coders import Folded
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.model.forward import DIVIDED, NEURONS, NORMED
 from pathsum.model.linear import NO_NORM, Norm
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import DIVIDED, NEURONS, NORMED, in_words
 
 
 class Processing(NamedTuple):
@@ -44,10 +44,10 @@ def processed(plain: Dictionary, weights: Transformer, steps: Processing) -> Dic
     on_stream = found.reads.is_stream or found.writes.is_stream
     if found.centred and on_stream and not weights.embed_norm.is_identity:
         raise _unreadable(plain, "center_writing_weights", "the normed embedding keeps its mean")
-    if steps.fold_ln and found.reads.part == NORMED:
-        mlp = weights.blocks[found.reads.sublayer.layer].mlp
+    if steps.fold_ln and found.reads.port == NORMED:
+        mlp = weights.blocks[found.reads.layer].mlp
         if mlp and mlp.norm.gain is not None:
-            found = replace(found, reads=found.reads._replace(part=DIVIDED))
+            found = replace(found, reads=found.reads.at(DIVIDED))
     lost = _folded_away(plain, weights, steps)
     if lost.gain is None and lost.bias is None:
         return found
@@ -56,7 +56,7 @@ def processed(plain: Dictionary, weights: Transformer, steps: Processing) -> Dic
 
 def _folded_away(plain: Dictionary, weights: Transformer, steps: Processing) -> Norm:
     """The gain and the bias that the processed model lacks, in the vector that is reconstructed."""
-    (_, layer), part = plain.writes
+    _, layer, _, part = plain.writes
     if part == NEURONS and steps.fold_ln:
         inner = weights.neurons(layer).inner_norm
         return Norm(gain=inner.gain, bias=inner.bias)
@@ -74,6 +74,7 @@ def _folded_away(plain: Dictionary, weights: Transformer, steps: Processing) -> 
 
 def _unreadable(dictionary: Dictionary, step: str, cause: str) -> PathsumError:
     return PathsumError(
-        f"{dictionary.name} was trained on {dictionary.writes} after TransformerLens's {step}. "
-        f"pathsum cannot work out those vectors, as {cause}. Take one that was trained without it."
+        f"{dictionary.name} was trained on {in_words(dictionary.writes)} after TransformerLens's "
+        f"{step}. pathsum cannot work out those vectors, as {cause}. Take one that was trained "
+        "without it."
     )

@@ -22,10 +22,10 @@ from pathsum.dictionaries.folders import read_folder
 from pathsum.dictionaries.labels import Labels, labels_of
 from pathsum.dictionaries.processing import Processing, is_centred_by_lens, processed
 from pathsum.dictionaries.saved import Record
-from pathsum.dictionaries.site_names import Site, module_input, site_of
+from pathsum.dictionaries.site_names import DictionarySite, module_input, site_of
 from pathsum.errors import PathsumError
-from pathsum.model.forward import DIVIDED, NORMED, Spot
 from pathsum.model.loading import Loaded
+from pathsum.model.units import DIVIDED, NORMED, Unit, in_words
 
 
 class Options(NamedTuple):
@@ -40,21 +40,21 @@ def dictionary_of(model: Loaded, given: Any, options: Options) -> Dictionary:
     weights = model.weights
     name, source, record = _source(given)
     notes = _check_model(model, name, record.model, any_model=options.any_model)
-    reads, (layer, writes) = _spots(
+    reads, (layer, writes) = _parts(
         model, name, record, options, transcodes=bool(record.transcodes)
     )
-    wanted = reads.width(weights), writes.width(weights)
+    wanted = weights.width_of(reads), weights.width_of(writes)
     coder: Coder
     if isinstance(source, Matrices):
         coder = source.to(weights.device, weights.dtype)
     else:
         like = torch.ones(1, wanted[0], dtype=weights.dtype, device=weights.device)
         coder = Live(source, name, like)
-    for own, width, spot in zip(coder.widths, wanted, (reads, writes), strict=True):
+    for own, width, part in zip(coder.widths, wanted, (reads, writes), strict=True):
         if own != width:
             raise PathsumError(
-                f"{name} is for vectors of width {own:,}, but in {model.name} {spot} has width "
-                f"{width:,}. It is for another model or another site."
+                f"{name} is for vectors of width {own:,}, but in {model.name} {in_words(part)} has "
+                f"width {width:,}. It is for another model or another site."
             )
     labels = {} if options.labels is None else labels_of(options.labels, coder.size)
     plain = Dictionary(
@@ -83,7 +83,7 @@ def _readings(
         if options.centred is not None:
             steps = steps._replace(center_writing_weights=False)
         try:
-            reads, _ = _spots(model, plain.name, record, options, transcodes=transcodes)
+            reads, _ = _parts(model, plain.name, record, options, transcodes=transcodes)
             one = processed(replace(plain, reads=reads), model.weights, steps)
         except PathsumError:
             if not found:
@@ -96,7 +96,7 @@ def _readings(
 
 
 def _described(one: Dictionary) -> str:
-    words = str(one.reads) + (" before its norm's gain" if one.reads.part == DIVIDED else "")
+    words = in_words(one.reads) + (" before its norm's gain" if one.reads.port == DIVIDED else "")
     if isinstance(one.coder, Folded):
         words += ", with the biases folded away"
     return words
@@ -178,17 +178,18 @@ def _check_model(
     return (mismatch,)
 
 
-def _spots(
+def _parts(
     model: Loaded, name: str, record: Record, options: Options, *, transcodes: bool
-) -> tuple[Spot, Site]:
-    def chosen(given: str | None, recorded: str | None) -> Site | None:
+) -> tuple[Unit, DictionarySite]:
+    def chosen(given: str | None, recorded: str | None) -> DictionarySite | None:
         sites = [
             site_of(text, model.weights, name) for text in (recorded, given) if text is not None
         ]
-        if sites and sites[0].spot != sites[-1].spot:
+        if sites and sites[0].part != sites[-1].part:
             raise PathsumError(
-                f"{name} is for {sites[0].spot} ({recorded}), not for {sites[-1].spot} ({given}). "
-                "Leave the site out, or take another dictionary."
+                f"{name} is for {in_words(sites[0].part)} ({recorded}), not for "
+                f"{in_words(sites[-1].part)} ({given}). Leave the site out, or take another "
+                "dictionary."
             )
         return sites[0] if sites else None
 
@@ -198,27 +199,27 @@ def _spots(
             f"Nothing says which vector {name} reconstructs. Give `site=`: R8 for the stream that "
             "enters layer 8, M8 for an MLP's output, or a hook's name."
         )
-    if writes.spot.part in (DIVIDED, NORMED):
+    if writes.part.port in (DIVIDED, NORMED):
         raise PathsumError(
-            f"{name} reconstructs {writes.spot}, which is added to nothing, so no path starts there. "
-            "A transcoder may read it."
+            f"{name} reconstructs {in_words(writes.part)}, which is added to nothing, so no path "
+            "starts there. A transcoder may read it."
         )
     source = chosen(options.reads, record.reads if transcodes else None)
     if source is None:
-        reads = module_input(writes, name) if transcodes else writes.spot
+        reads = module_input(writes, name) if transcodes else writes.part
         return reads, writes
-    _check_order(name, source.spot, writes)
-    return source.spot, writes
+    _check_order(name, source.part, writes)
+    return source.part, writes
 
 
-def _check_order(name: str, reads: Spot, writes: Site) -> None:
+def _check_order(name: str, reads: Unit, writes: DictionarySite) -> None:
     """A transcoder stands in for an MLP, or for the step from one stream to the next."""
-    kind, layer = writes.spot.sublayer
-    is_input = reads.is_stream or reads.part in (DIVIDED, NORMED)
-    own_mlp = kind == "mlp" and is_input and reads.sublayer.layer == layer
-    own_layer = kind == "stream" and reads.sublayer == ("stream", layer - 1)
-    if not (reads == writes.spot or own_mlp or own_layer):
+    kind, layer, *_ = writes.part
+    is_input = reads.is_stream or reads.port in (DIVIDED, NORMED)
+    own_mlp = kind == "mlp" and is_input and reads.layer == layer
+    own_layer = kind == "stream" and reads == Unit("stream", layer - 1)
+    if not (reads == writes.part or own_mlp or own_layer):
         raise PathsumError(
-            f"{name} reads {reads} and reconstructs {writes.spot}. A transcoder must go from the input "
-            "of one MLP, or of one layer, to its output."
+            f"{name} reads {in_words(reads)} and reconstructs {in_words(writes.part)}. A transcoder "
+            "must go from the input of one MLP, or of one layer, to its output."
         )

@@ -4,13 +4,13 @@ import re
 from typing import NamedTuple
 
 from pathsum.errors import PathsumError
-from pathsum.model.forward import ADDED, DIVIDED, MIDDLE, NEURONS, NORMED, UNNORMED, Spot, Sublayer
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import ADDED, DIVIDED, MIDDLE, NEURONS, NORMED, UNNORMED, Unit, in_words
 
 _HOOK = r"blocks\.#\."
 _MODULE = r"(?:\w+\.)*(?:h|layers)\.#"
 _AFTER = "after"  # the stream that leaves the layer, which is the one that enters the next
-# Each name has the kind and the part of its spot, and # stands for its layer.
+# Each name has the kind and the port of its unit, and # stands for its layer.
 _NAMES = {
     rf"r#|{_HOOK}hook_(?:resid_pre|in)": ("stream", ""),
     rf"{_HOOK}hook_(?:resid_post|out)|{_MODULE}": (_AFTER, ""),
@@ -26,18 +26,18 @@ _NAMES = {
 }
 
 
-class Site(NamedTuple):
+class DictionarySite(NamedTuple):
     """`layer` is the one in its name, which its features are known by."""
 
     layer: int
-    spot: Spot
+    part: Unit
 
 
 def is_site(text: str) -> bool:
     return _match(text) is not None
 
 
-def site_of(text: object, weights: Transformer, name: str) -> Site:
+def site_of(text: object, weights: Transformer, name: str) -> DictionarySite:
     if not isinstance(text, str) or (found := _match(text)) is None:
         raise PathsumError(
             f"The site of {name} is {str(text)[:80]!r}, where pathsum cannot put a dictionary. A site "
@@ -52,7 +52,7 @@ def site_of(text: object, weights: Transformer, name: str) -> Site:
             "another model."
         )
     if kind in ("stream", _AFTER):
-        return Site(layer, Spot(Sublayer("stream", layer + 1 if kind == _AFTER else layer)))
+        return DictionarySite(layer, Unit("stream", layer + 1 if kind == _AFTER else layer))
     block = weights.blocks[layer]
     if kind in ("mlp", MIDDLE) and block.mlp is None:
         raise PathsumError(f"The site of {name} is {text}, but layer {layer} has no MLP.")
@@ -72,18 +72,19 @@ def site_of(text: object, weights: Transformer, name: str) -> Site:
                 f"The site of {name} is {text}, before this model's norm on attention's output, "
                 "where pathsum cannot put a dictionary."
             )
-    return Site(layer, Spot(Sublayer(kind, layer), part))
+    return DictionarySite(layer, Unit(kind, layer, port=part))
 
 
-def module_input(output: Site, name: str) -> Spot:
+def module_input(output: DictionarySite, name: str) -> Unit:
     """What a module reads, given what it writes: the two ends of one of sparsify's transcoders."""
-    kind, layer = output.spot.sublayer
+    kind, layer, *_ = output.part
     if kind == "stream" and layer:
-        return Spot(Sublayer("stream", layer - 1))
-    if kind == "mlp" and output.spot.part != NEURONS:
-        return Spot(Sublayer("mlp", layer), NORMED)
+        return Unit("stream", layer - 1)
+    if kind == "mlp" and output.part.port != NEURONS:
+        return Unit("mlp", layer, port=NORMED)
     raise PathsumError(
-        f"{name} is a transcoder for {output.spot}, but pathsum takes one for an MLP or a whole layer."
+        f"{name} is a transcoder for {in_words(output.part)}, but pathsum takes one for an MLP or a "
+        "whole layer."
     )
 
 

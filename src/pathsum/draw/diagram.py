@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
-from pathsum.linear.units import INPUT, LOGITS, Unit
+from pathsum.model.units import INPUT, LOGITS, Unit
 from pathsum.questions.circuit import EdgeRow as CircuitEdge
 from pathsum.questions.circuit import FoundCircuit
 from pathsum.questions.flows import TARGET, EdgeRow, NodeRow, Place

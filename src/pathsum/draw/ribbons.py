@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from pathsum.draw.graph_figure import DOWN, QUIET, UP, canvas
-from pathsum.linear.units import TOKEN, Node, Path
+from pathsum.model.units import TOKEN, Node, Path
 from pathsum.questions.largest import Top
 from pathsum.text import plural, quote
 

@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pathsum.linear.units import Units
 from pathsum.model.attention import AttentionTrace
 from pathsum.model.maps import EVERYWHERE, At, Chain, Map, matmul
+from pathsum.model.units import Units
 
 Inner = Float[Tensor, "*batch pos unit r"]
 Moments = Float[Tensor, "state pos unit r r"]

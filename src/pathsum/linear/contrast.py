@@ -31,12 +31,12 @@ from pathsum.linear.secants import (
     secant,
 )
 from pathsum.linear.stages import Linearised, Measured, Rules, Source
-from pathsum.linear.units import ROUTING, TOKEN, Units
-from pathsum.model.attention import PORTS, AttentionTrace, given_rows, raw_scores, softmax_inputs
+from pathsum.model.attention import AttentionTrace, given_rows, raw_scores, softmax_inputs
 from pathsum.model.forward import MlpTrace, Trace
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import At, Beside, Chain, Deferred, Map, Scale
 from pathsum.model.mlp import ExpertsTrace, Route, Routed, busy_experts
+from pathsum.model.units import PORTS, ROUTING, TOKEN, Units
 
 
 class Contrast(Rules):

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from pathsum.linear.branches import Branch, HeldPattern, ToHeads, mlp_branch
 from pathsum.linear.stages import Linearised, Measured, Rules, Source
-from pathsum.linear.units import BIAS, PARTS, Units
 from pathsum.model.attention import AttentionTrace
 from pathsum.model.forward import Trace
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import At, Chain, Map
+from pathsum.model.units import BIAS, PARTS, Units
 
 
 class Frozen(Rules):

@@ -21,9 +21,9 @@ from pathsum.linear.branches import Branch, ToHeads
 from pathsum.linear.run import LinearRun
 from pathsum.linear.secants import change, logsumexp_slopes, mean, secant
 from pathsum.linear.targets import Attending, Target, exact
-from pathsum.linear.units import Unit
 from pathsum.model.attention import find_pattern, raw_scores, softmax_inputs
 from pathsum.model.maps import At, Chain
+from pathsum.model.units import Unit
 
 SIDES = {"Q": "query", "K": "key"}
 

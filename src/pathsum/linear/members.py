@@ -1,6 +1,6 @@
-"""How a spot in the model is joined to the stream, in a linear run.
+"""How a part in the model is joined to the stream, in a linear run.
 
-One map takes the stream to the spot, and another takes the spot to what it adds to the stream.
+One map takes the stream to the part, and another takes the part to what it adds to the stream.
 Neurons, dictionaries and covectors are all built from those two.
 """
 
@@ -20,29 +20,26 @@ from pathsum.linear.run import LinearRun
 from pathsum.linear.secants import change
 from pathsum.linear.stages import Measured, Moment, Phase, Rules, Source, Stage
 from pathsum.linear.targets import Target, exact
-from pathsum.linear.units import Node, Unit, Units
-from pathsum.model.forward import (
+from pathsum.model.forward import activation
+from pathsum.model.maps import At, Chain, Map
+from pathsum.model.transformer import Transformer
+from pathsum.model.units import (
     ADDED,
     DIVIDED,
     MIDDLE,
     NEURONS,
     NORMED,
     UNNORMED,
-    Spot,
-    Sublayer,
-    activation,
+    Node,
+    Unit,
+    Units,
+    neurons_of,
 )
-from pathsum.model.maps import At, Chain, Map
-from pathsum.model.transformer import Transformer
 
 
-def neurons_spot(layer: int) -> Spot:
-    return Spot(Sublayer("mlp", layer), NEURONS)
-
-
-def moment_of(spot: Spot, weights: Transformer) -> Moment:
-    """The stage in which a spot is written."""
-    kind, layer = spot.sublayer
+def moment_of(part: Unit, weights: Transformer) -> Moment:
+    """The stage in which a part is written."""
+    kind, layer, *_ = part
     if kind == "stream":
         return Moment(layer, Phase.ENTERING)
     if kind == MIDDLE:
@@ -51,46 +48,46 @@ def moment_of(spot: Spot, weights: Transformer) -> Moment:
     return Moment(layer, Phase.HEADS if beside_heads else Phase.MLP)
 
 
-def writer(rules: Rules, spot: Spot) -> Chain:
-    """From a spot, with its units side by side, to the stream."""
-    (kind, layer), part = spot
-    if kind == "head" and part == "O":
+def writer(rules: Rules, part: Unit) -> Chain:
+    """From a part, with its units side by side, to the stream."""
+    kind, layer, _, port = part
+    if kind == "head" and port == "O":
         heads = rules.trace.attention[layer]
         return Chain(heads.weights.output, rules.norm(heads.out_norm))
-    if kind == "mlp" and part in (NEURONS, UNNORMED):
-        output = rules.trace.weights.neurons(layer).output if part == NEURONS else None
+    if kind == "mlp" and port in (NEURONS, UNNORMED):
+        output = rules.trace.weights.neurons(layer).output if port == NEURONS else None
         return Chain(output, rules.norm(rules.trace.mlps[layer].out_norm))
     return Chain()
 
 
-def mlp_reader(rules: Rules, spot: Spot) -> Map:
-    """From the stream that an MLP reads to a spot within it."""
-    layer, part = spot.sublayer.layer, spot.part
+def mlp_reader(rules: Rules, part: Unit) -> Map:
+    """From the stream that an MLP reads to a part within it."""
+    _, layer, _, port = part
     trace = rules.trace.mlps[layer]
-    if part == DIVIDED:
+    if port == DIVIDED:
         return rules.norm(trace.weights.norm.bare.freeze(trace.stream))
     norm = rules.norm(trace.norm)
-    if part == NORMED:
+    if port == NORMED:
         return norm
     hidden = Chain(norm, rules.activations(layer))
-    if part == NEURONS:
+    if port == NEURONS:
         return hidden
-    out_norm = None if part == UNNORMED else rules.norm(trace.out_norm)
+    out_norm = None if port == UNNORMED else rules.norm(trace.out_norm)
     return Chain(hidden, rules.trace.weights.neurons(layer).output, out_norm)
 
 
 def neuron_branch(rules: Rules, layer: int) -> tuple[Branch, Measured]:
     """An MLP whose units are its neurons. As with the whole MLP, its biases are on no step."""
-    spot = neurons_spot(layer)
-    reader = mlp_reader(rules, spot)
+    part = neurons_of(layer)
+    reader = mlp_reader(rules, part)
 
     def brought(at: At) -> Tensor:
-        hidden = rules.explained(activation(rules.trace, spot).squeeze(-1))[at]
+        hidden = rules.explained(activation(rules.trace, part).squeeze(-1))[at]
         bias = rules.offset(reader, at)
         return (hidden if bias is None else hidden - bias).unsqueeze(-1)
 
     units = Units("neuron", layer, rules.trace.weights.neurons(layer).count)
-    branch = Branch(units, 1, reader, InPlace(len(rules.positions)), writer(rules, spot))
+    branch = Branch(units, 1, reader, InPlace(len(rules.positions)), writer(rules, part))
     return branch, Measured(brought, brought)
 
 
@@ -127,8 +124,8 @@ def opened(run: LinearRun, detail: Detail) -> LinearRun:
         sources = tuple(
             piece
             for source in stage.sources
-            for part in _by_neuron(run, source, stage, detail)
-            for piece in _parted(part, detail)
+            for finest in _by_neuron(run, source, stage, detail)
+            for piece in _parted(finest, detail)
         )
         same = (steps, wire, sources) == (stage.steps, stage.wire, stage.sources)
         return stage if same else replace(stage, steps=steps, wire=wire, sources=sources)
@@ -146,13 +143,13 @@ def _by_neuron(run: LinearRun, source: Source, stage: Stage, detail: Detail) -> 
     if unit.kind != "mlp" or unit.layer not in detail.neurons or done:
         yield source
         return
-    spot, output = neurons_spot(unit.layer), run.model.weights.neurons(unit.layer).output
-    amounts = rules.explained(activation(run.trace, spot).squeeze(-1))
+    part, output = neurons_of(unit.layer), run.model.weights.neurons(unit.layer).output
+    amounts = rules.explained(activation(run.trace, part).squeeze(-1))
     numbers = torch.arange(amounts.shape[-1], device=run.device)
     out_norm = rules.norm(run.trace.mlps[unit.layer].out_norm)
     basis = Basis(numbers, amounts, output.weight, out_norm, len(numbers))
     yield Source.of_basis(Unit("neuron", unit.layer, 0), basis)
-    yield from (replace(bias, unit=unit) for bias in rules.biases(writer(rules, spot)))
+    yield from (replace(bias, unit=unit) for bias in rules.biases(writer(rules, part)))
 
 
 def _parted(source: Source, detail: Detail) -> Iterator[Source]:
@@ -179,10 +176,10 @@ def with_dictionaries(run: LinearRun, dictionaries: Sequence[Dictionary]) -> Lin
     codes = tuple(code_of(dictionary, run.trace) for dictionary in dictionaries)
     stages = {stage.moment: stage for stage in run.every_stage}
     for code in codes:
-        spot = code.dictionary.writes
-        moment = moment_of(spot, run.model.weights)
+        part = code.dictionary.writes
+        moment = moment_of(part, run.model.weights)
         stage = stages.get(moment, Stage(moment.layer, phase=moment.phase))
-        stages[moment] = _standing_in(stage, spot.sublayer.kind, _sources(run.rules, code))
+        stages[moment] = _standing_in(stage, part.kind, _sources(run.rules, code))
     return replace(run, every_stage=tuple(stages[each] for each in sorted(stages)), codes=codes)
 
 
@@ -219,8 +216,8 @@ def firing_target(run: LinearRun, unit: Unit, position: int) -> Target:
             f"both runs. Pick position {run.positions.start} or later."
         )
     dictionary = run.code(unit.layer).dictionary if unit.kind == "feature" else None
-    spot = dictionary.reads if dictionary else neurons_spot(unit.layer)
-    x = activation(run.trace, spot).flatten(-2)[..., position, :]
+    part = dictionary.reads if dictionary else neurons_of(unit.layer)
+    x = activation(run.trace, part).flatten(-2)[..., position, :]
     x = x if run.contrasted else x[None]
     if dictionary:
         values, on_spot = dictionary.coder.preactivation(unit.number, dictionary.as_read(x))
@@ -229,17 +226,17 @@ def firing_target(run: LinearRun, unit: Unit, position: int) -> Target:
         values, on_spot = x[..., unit.number], torch.zeros_like(x[0])
         on_spot[:, unit.number] = 1
     rows, covectors, offsets = _on_stream(
-        run, spot, run.positions.index(position), on_spot[:, None]
+        run, part, run.positions.index(position), on_spot[:, None]
     )
-    layer, phase = moment_of(spot, run.model.weights)
-    if dictionary and spot.is_stream and spot != dictionary.writes:
+    layer, phase = moment_of(part, run.model.weights)
+    if dictionary and part.is_stream and part != dictionary.writes:
         # A transcoder reads a stream after any other dictionary has stood in for it.
         phase = Phase(phase + 1)
     values = exact(values)
     if run.contrasted:
         totals, constants, ends = change(values), torch.zeros_like(values[0]), values
     else:
-        # What no path brings: the biases on the way to the spot, and the encoder's own.
+        # What no path brings: the biases on the way to the part, and the encoder's own.
         encoder_bias = values[0] - (exact(on_spot) * exact(x[0])).sum(-1)
         totals, constants, ends = values[0], encoder_bias + exact(offsets), None
     return Target(
@@ -248,14 +245,14 @@ def firing_target(run: LinearRun, unit: Unit, position: int) -> Target:
 
 
 def _on_stream(
-    run: LinearRun, spot: Spot, row: int, g: Float[Tensor, "prompt 1 wide"]
+    run: LinearRun, part: Unit, row: int, g: Float[Tensor, "prompt 1 wide"]
 ) -> tuple[Tensor, Float[Tensor, "prompt read d"], Float[Tensor, "prompt"]]:
-    """A covector at one row of a spot, on the stream before it: the rows read, and a constant."""
-    rules, (kind, layer), at = run.rules, spot.sublayer, At(positions=run.index([row]))
-    if spot.is_stream:
+    """A covector at one row of a part, on the stream before it: the rows read, and a constant."""
+    rules, (kind, layer, *_), at = run.rules, part, At(positions=run.index([row]))
+    if part.is_stream:
         return run.index([row]), g, run.zeros(len(g))
     if kind == "mlp":
-        reader = mlp_reader(rules, spot)
+        reader = mlp_reader(rules, part)
         rows, covectors, offset = (
             run.index([row]),
             reader.transpose(g, at),
@@ -263,16 +260,15 @@ def _on_stream(
         )
     else:
         branch, sources, measured = rules.heads(layer)
-        mixed_spot = Spot(spot.sublayer, "O")
-        on_mixed = writer(rules, mixed_spot).transpose(g, at) if spot.part == ADDED else g
+        on_mixed = writer(rules, part.at("O")).transpose(g, at) if part.port == ADDED else g
         inner = run.zeros(len(g), run.length, len(branch.units), branch.width)
         inner[:, [row]] = on_mixed.unflatten(-1, (-1, branch.width)).tile(
             len(branch.units.ports), 1
         )
         read = branch.read_transposed(branch.mixing.transpose(inner, slice(None)), At())
         rows, covectors, offset = run.index(range(row + 1)), read[:, : row + 1], None
-        if sources and spot.part == ADDED:
+        if sources and part.port == ADDED:
             offset = sources[0].vectors(at)
         elif sources:
-            offset = (activation(run.trace, spot)[at] - measured.mixed(at)).flatten(-2)
+            offset = (activation(run.trace, part)[at] - measured.mixed(at)).flatten(-2)
     return rows, covectors, run.zeros(len(g)) if offset is None else (g * offset).sum((1, 2))

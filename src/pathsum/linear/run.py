@@ -16,10 +16,10 @@ from pathsum.linear.contrast import Contrast
 from pathsum.linear.frozen import Frozen
 from pathsum.linear.stages import Measured, Rules, Source, Stage, build_stages
 from pathsum.linear.targets import Readout, Target, contrast_target, frozen_target, readout_of
-from pathsum.linear.units import INPUT, PARTS, TOKEN, Node, Unit
 from pathsum.model.forward import Trace, record
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
+from pathsum.model.units import INPUT, PARTS, TOKEN, Node, Unit
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,11 +16,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from pathsum.linear.branches import Basis, Branch
-from pathsum.linear.units import Unit
 from pathsum.model.attention import AttentionTrace
 from pathsum.model.forward import Trace
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import At, Map
+from pathsum.model.units import Unit
 
 Read = TypeVar("Read")
 

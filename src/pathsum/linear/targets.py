@@ -12,11 +12,11 @@ from pathsum.errors import PathsumError
 from pathsum.linear.cases import Answer, Case
 from pathsum.linear.secants import change, logarithmic_mean, logsumexp_slopes, secant
 from pathsum.linear.stages import Moment, Phase, Rules
-from pathsum.linear.units import Node, Unit
 from pathsum.model.forward import EndTrace, Trace
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import Node, Unit
 
 OF_PROBABILITIES = ("logprob", "prob")
 

@@ -13,9 +13,7 @@ from pathsum.budget import room_to_keep
 from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, Product, clamp_gate
 from pathsum.model.maps import At, Chain, Map, Scale
 from pathsum.model.positions import Order, QueryGrowth, Rotary
-
-# The three ways into a head.
-PORTS = ("Q", "K", "V")
+from pathsum.model.units import PORTS
 
 # May change a part of the heads, laid out as [..., pos, head, n]. The parts are the ports, then
 # "scores" and the pattern "A", and last the mixed values, under the names "" and "O".

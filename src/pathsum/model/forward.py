@@ -6,7 +6,6 @@ Axes: any leading ones number the experiments or the runs, and then come prompt,
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -19,26 +18,20 @@ from pathsum.model.maps import At
 from pathsum.model.mlp import ExpertsTrace, Neurons, NeuronsTrace
 from pathsum.model.positions import Order
 from pathsum.model.transformer import Mlp, Transformer
+from pathsum.model.units import (
+    ADDED,
+    DIVIDED,
+    INPUT,
+    LOGITS,
+    MIDDLE,
+    NEURONS,
+    NORMED,
+    UNNORMED,
+    Unit,
+)
 from pathsum.progress import track
 
 HOLDS = ("patterns", "divisors", "gates")
-MIDDLE = "middle"  # a kind of sublayer: the stream between a layer's heads and its MLP
-# Parts that a hook can write, besides those inside the heads.
-ADDED = "added"  # what a layer's heads add to the stream together
-NEURONS = "N"  # an MLP's activations, as units of width one
-UNNORMED = "unnormed"  # an MLP's output, before any norm on it
-# An MLP's input after its norm's divisor, and after the gain and bias too. These are only read.
-DIVIDED, NORMED = "divided", "normed"
-
-
-class Sublayer(NamedTuple):
-    """The input, the stream that enters a layer, that layer's heads, its MLP, or the logits."""
-
-    kind: str
-    layer: int = -1
-
-
-EMBEDDING, UNEMBEDDING = Sublayer("input"), Sublayer("logits")
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +54,7 @@ class EndTrace:
 
 
 SublayerTrace = AttentionTrace | MlpTrace | EndTrace
+Activation = Float[Tensor, "*batch pos unit n"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,24 +90,22 @@ class Trace:
 class Hooks:
     """What an experiment changes or watches. These change nothing."""
 
-    def read(self, sublayer: Sublayer, stream: Tensor) -> Float[Tensor, "receiver *batch pos d"]:
+    def read(self, sublayer: Unit, stream: Tensor) -> Float[Tensor, "receiver *batch pos d"]:
         """The stream as the sublayer sees it: one for all, or one for each head of each port."""
         return stream[None]
 
-    def write(
-        self, sublayer: Sublayer, inner: Float[Tensor, "*batch pos unit n"], part: str = ""
-    ) -> Tensor:
+    def write(self, part: Unit, inner: Activation) -> Tensor:
         """What each unit writes: a vector as wide as the stream, or a part of a head or an MLP."""
         return inner
 
-    def looks_inside(self, sublayer: Sublayer) -> bool:
+    def looks_inside(self, sublayer: Unit) -> bool:
         """Whether `write` may change this layer's keys, scores or pattern."""
         return False
 
     def product(self, linear: Linear, x: Float[Tensor, "*batch pos m"]) -> Tensor:
         return linear.affine(x)
 
-    def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
+    def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
         pass
 
 
@@ -137,39 +129,43 @@ def forward(
         stream, norm = weights.embed_norm.apply(x, divisors.start.norm if divisors else None)
         if (positions := weights.embed_positions(order)) is not None:
             stream = stream + positions
-        start = EndTrace(x, norm, _written(hooks, EMBEDDING, stream))
-        hooks.ran(EMBEDDING, start)
+        start = EndTrace(x, norm, _written(hooks, INPUT, stream))
+        hooks.ran(INPUT, start)
         x = start.output
     for layer in track(range(max(first_layer, 0), len(weights.blocks)), "Running the model"):
-        block, here = weights.blocks[layer], Sublayer("head", layer)
-        x = _written(hooks, Sublayer("stream", layer), x)
+        block, here = weights.blocks[layer], Unit("head", layer)
+        x = _written(hooks, Unit("stream", layer), x)
         kept = (run.attention[layer] if run else None for run in (patterns, divisors, gates))
-        rewrite = partial(hooks.write, here), hooks.looks_inside(here)
+        rewrite = partial(_rewritten, hooks, here), hooks.looks_inside(here)
         written, heads = attend(
             block.attention, order, hooks.read(here, x), *rewrite, hooks.product, *kept
         )
         hooks.ran(here, heads)
-        after = x + _written(hooks, here, written, ADDED)
+        after = x + _written(hooks, here.at(ADDED), written)
         if block.mlp:
-            here, after = Sublayer("mlp", layer), _written(hooks, Sublayer(MIDDLE, layer), after)
+            here, after = Unit("mlp", layer), _written(hooks, Unit(MIDDLE, layer), after)
             read = hooks.read(here, x if block.parallel else after)[0]
             kept_mlps = (run.mlps[layer] if run else None for run in (divisors, gates))
             mlp = feed_forward(
-                block.mlp, read, partial(hooks.write, here), hooks.product, *kept_mlps
+                block.mlp, read, partial(_rewritten, hooks, here), hooks.product, *kept_mlps
             )
             mlp = replace(mlp, output=_written(hooks, here, mlp.output))
             hooks.ran(here, mlp)
             after = after + mlp.output
         x = after
-    x = _written(hooks, Sublayer("stream", len(weights.blocks)), x)
-    x = hooks.read(UNEMBEDDING, x)[0]
+    x = _written(hooks, Unit("stream", len(weights.blocks)), x)
+    x = hooks.read(LOGITS, x)[0]
     normed, norm = weights.final_norm.apply(x, divisors.end.norm if divisors else None)
-    hooks.ran(UNEMBEDDING, EndTrace(x, norm, normed))
+    hooks.ran(LOGITS, EndTrace(x, norm, normed))
     return normed
 
 
-def _written(hooks: Hooks, sublayer: Sublayer, x: Tensor, part: str = "") -> Tensor:
-    return hooks.write(sublayer, x.unsqueeze(-2), part).squeeze(-2)
+def _written(hooks: Hooks, part: Unit, x: Tensor) -> Tensor:
+    return hooks.write(part, x.unsqueeze(-2)).squeeze(-2)
+
+
+def _rewritten(hooks: Hooks, sublayer: Unit, inner: Tensor, port: str) -> Tensor:
+    return hooks.write(sublayer.at(port), inner)
 
 
 def feed_forward(
@@ -228,7 +224,7 @@ class _Recorder(Hooks):
         both[0], both[1, :, :shared], both[1, :, shared:] = first, first[:, :shared], second
         return both
 
-    def ran(self, sublayer: Sublayer, trace: SublayerTrace) -> None:
+    def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
         if isinstance(trace, AttentionTrace):
             self.attention.append(trace)
         elif isinstance(trace, MlpTrace):
@@ -253,43 +249,9 @@ def record(
     return Trace(weights, order, seen.ends[0], tuple(seen.attention), seen.mlps, seen.ends[1])
 
 
-Activation = Float[Tensor, "*batch pos unit n"]
-
-
-class Spot(NamedTuple):
-    """A sublayer's output, or a part of it. `forward` and `attention.Rewrite` list the parts."""
-
-    sublayer: Sublayer
-    part: str = ""
-
-    @property
-    def is_stream(self) -> bool:
-        return self.sublayer.kind in ("stream", MIDDLE)
-
-    def width(self, weights: Transformer) -> int:
-        """Of all of its units, side by side."""
-        if self.part == "O":
-            return len(weights.blocks[self.sublayer.layer].attention.output.weight)
-        if self.part == NEURONS:
-            return weights.neurons(self.sublayer.layer).count
-        return weights.width
-
-    def __str__(self) -> str:
-        kind, layer = self.sublayer
-        if kind == "stream":
-            return f"the stream that enters layer {layer}"
-        if kind == MIDDLE:
-            return f"the stream between the heads and the MLP of layer {layer}"
-        if kind == "head":
-            return (
-                f"the {'mixed values' if self.part == 'O' else 'output'} of layer {layer}'s heads"
-            )
-        parts = {NEURONS: "neurons", DIVIDED: "input", NORMED: "input"}
-        return f"the {parts.get(self.part, 'output')} of MLP {layer}"
-
-
-def activation(trace: Trace, spot: Spot) -> Activation:
-    (kind, layer), part = spot
+def activation(trace: Trace, unit: Unit) -> Activation:
+    """What all units of a sublayer wrote in a run, or have at a port."""
+    kind, layer, _, part = unit
     if kind == "input":
         return trace.start.output.unsqueeze(-2)
     if kind == "stream":

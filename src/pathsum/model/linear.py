@@ -23,6 +23,11 @@ class Linear(Map):
     _last_vector: dict[Tensor, Tensor] = field(default_factory=dict, repr=False)
 
     @property
+    def shape(self) -> tuple[int, int]:
+        """The widths of what goes in and of what comes out."""
+        return self.weight.shape[0], self.weight.shape[1]
+
+    @property
     def size(self) -> int:
         return self.weight.numel()
 

@@ -14,6 +14,7 @@ from pathsum.model.attention import Attention
 from pathsum.model.linear import NO_NORM, Linear, Norm
 from pathsum.model.mlp import Experts, Neurons
 from pathsum.model.positions import Order
+from pathsum.model.units import NEURONS, Unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,12 @@ class Transformer:
                 f"tell apart. Name it whole, as M{layer}."
             )
         return mlp.neurons
+
+    def width_of(self, part: Unit) -> int:
+        """Of a part of a sublayer, with all of its units side by side."""
+        if part.port == "O":
+            return self.blocks[part.layer].attention.output.shape[0]
+        return self.neurons(part.layer).count if part.port == NEURONS else self.width
 
     def neuron_counts(self) -> dict[int, int]:
         """By layer, for the MLPs that are no mixture of experts. There must be one."""

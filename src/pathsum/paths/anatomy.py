@@ -15,7 +15,7 @@ from pathsum.errors import PathsumError
 from pathsum.linear.branches import Basis, Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Walk
-from pathsum.linear.units import INPUT, PARTS, Node, Path, Unit
+from pathsum.model.units import INPUT, PARTS, Node, Path, Unit
 from pathsum.paths import meaning
 from pathsum.paths.patterns import Chain, Name, Pattern, Placed
 from pathsum.paths.sets import PathSet

@@ -18,7 +18,7 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.linear.cases import Where
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import INPUT, PARTS, TOKEN, Unit, Units
+from pathsum.model.units import INPUT, PARTS, TOKEN, Unit, Units
 from pathsum.paths import patterns as tree
 
 NOTHING, EMPTY, ALL = 0, 1, 2  # no word; the empty word; every word

@@ -15,8 +15,7 @@ from torch import Tensor
 from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Stage, Walk
-from pathsum.linear.units import BIAS, INPUT, PARTS, TOKEN, Node, Unit
-from pathsum.model.attention import PORTS
+from pathsum.model.units import BIAS, INPUT, PARTS, PORTS, TOKEN, Node, Unit
 from pathsum.paths.through import Covectors, Shares
 
 WAYS = (*PORTS, None)

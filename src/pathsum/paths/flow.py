@@ -17,8 +17,8 @@ from pathsum.budget import Cost
 from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Stage
-from pathsum.linear.units import Unit
 from pathsum.model.maps import At
+from pathsum.model.units import Unit
 from pathsum.paths.automaton import Automaton
 from pathsum.progress import track
 

@@ -9,9 +9,8 @@ from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
 from pathsum.linear.members import Detail
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import BIAS, DICTIONARY_KINDS, POSITION, ROUTING, TOKEN, Unit
-from pathsum.model.attention import PORTS
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import BIAS, DICTIONARY_KINDS, PORTS, POSITION, ROUTING, TOKEN, Unit
 from pathsum.paths.patterns import (
     And,
     Anything,

@@ -9,8 +9,7 @@ from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken, v_a
 
 from pathsum.errors import PathsumError, did_you_mean
 from pathsum.linear.cases import Named, Span, Where
-from pathsum.linear.units import DICTIONARY_KINDS, INPUT, LOGITS, PARTS, ROUTING, Unit
-from pathsum.model.attention import PORTS
+from pathsum.model.units import DICTIONARY_KINDS, INPUT, LOGITS, PARTS, PORTS, ROUTING, Unit
 from pathsum.paths.patterns import (
     EVERYTHING,
     And,

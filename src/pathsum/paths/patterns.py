@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pathsum.linear.cases import Aligned, Named, Span, Where
-from pathsum.linear.units import INPUT, PARTS, Path, Unit, spell
+from pathsum.model.units import INPUT, PARTS, Path, Unit, spell
 from pathsum.text import quote
 
 

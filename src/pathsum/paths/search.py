@@ -20,7 +20,7 @@ from torch.nn import functional
 from pathsum.budget import Cost, max_seconds
 from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import BIAS, INPUT, PARTS, POSITION, TOKEN, Path, Unit
+from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, TOKEN, Path, Unit
 from pathsum.paths.automaton import Automaton
 from pathsum.paths.bounds import Bounds, Moments, Probes
 from pathsum.paths.tails import Inputs, Level, Tail, descend, roots

@@ -17,7 +17,7 @@ from pathsum.errors import PathsumError, check_choice
 from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact
-from pathsum.linear.units import BIAS, INPUT, PARTS, POSITION, ROUTING, Term, Unit, Units
+from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, ROUTING, Term, Unit, Units
 from pathsum.paths.automaton import compile_pattern
 from pathsum.paths.flow import MOST_STREAMS, Label, Labelling, Plan, entering, final_streams, flow
 from pathsum.paths.parser import parse

@@ -14,8 +14,8 @@ from torch import Tensor
 from pathsum.linear.branches import Branch, Pulled
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Stage, Walk, with_own_bias
-from pathsum.linear.units import INPUT, Node, Path, Unit
 from pathsum.model.maps import At
+from pathsum.model.units import INPUT, Node, Path, Unit
 
 
 @dataclass(frozen=True, eq=False, slots=True)

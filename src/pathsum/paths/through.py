@@ -17,9 +17,8 @@ from pathsum.linear.branches import Branch
 from pathsum.linear.members import Detail, moment_of, opened, writer
 from pathsum.linear.stages import Source, Stage
 from pathsum.linear.targets import exact
-from pathsum.linear.units import DICTIONARY_KINDS
-from pathsum.model.forward import ADDED, NEURONS, UNNORMED, Spot
 from pathsum.model.maps import Chain, Scale
+from pathsum.model.units import ADDED, DICTIONARY_KINDS, NEURONS, UNNORMED, Unit
 from pathsum.paths.flow import Crossing, Plan, flow
 from pathsum.paths.sets import PathSet
 
@@ -178,21 +177,21 @@ class Covectors:
         self.after: dict[Stage, Float[Tensor, "prompt pos d"]]
         self.after = {crossing.leg.stage: crossing.before.sum(0) for crossing in flow(plan)}
 
-    def on(self, spot: Spot) -> Float[Tensor, "prompt pos wide"]:
-        """With the spot's units side by side. It is zero where no path to the target passes."""
+    def on(self, part: Unit) -> Float[Tensor, "prompt pos wide"]:
+        """With the part's units side by side. It is zero where no path to the target passes."""
         run = self.run
-        moment = moment_of(spot, run.model.weights)
+        moment = moment_of(part, run.model.weights)
         earlier = [stage for stage in run.stages if stage.moment <= moment]
-        in_time = moment < run.target.moment or (spot.is_stream and moment == run.target.moment)
-        if earlier and in_time and not self.is_replaced(spot):
-            return writer(run.rules, spot).transpose(self.after[earlier[-1]])
-        return run.zeros(len(run.cases), run.length, spot.width(run.model.weights))
+        in_time = moment < run.target.moment or (part.is_stream and moment == run.target.moment)
+        if earlier and in_time and not self.is_replaced(part):
+            return writer(run.rules, part).transpose(self.after[earlier[-1]])
+        return run.zeros(len(run.cases), run.length, run.model.weights.width_of(part))
 
-    def is_replaced(self, spot: Spot) -> bool:
+    def is_replaced(self, part: Unit) -> bool:
         """Whether a dictionary stands in for something further on in the same sublayer."""
         return any(
-            each.writes.sublayer == spot.sublayer
-            and _IN_ORDER.index(spot.part) < _IN_ORDER.index(each.writes.part)
+            each.writes.sublayer == part.sublayer
+            and _IN_ORDER.index(part.port) < _IN_ORDER.index(each.writes.port)
             for each in self.run.dictionaries
         )
 

@@ -18,10 +18,10 @@ from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Stage, Walk, with_own_bias
 from pathsum.linear.targets import exact
-from pathsum.linear.units import INPUT, PARTS, Unit
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import INPUT, PARTS, Unit
 from pathsum.paths.automaton import Automaton
 from pathsum.progress import track
 

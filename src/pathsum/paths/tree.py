@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source
-from pathsum.linear.units import Node, Path, Unit
+from pathsum.model.units import Node, Path, Unit
 from pathsum.paths.tails import Level, Tail, descend, roots
 
 MOST_FAMILIES = 200

@@ -6,7 +6,7 @@ from typing import TypedDict
 
 from pathsum.draw.blocks import Block, Cell, Line, Table, heading, note
 from pathsum.linear.margins import Margin
-from pathsum.linear.units import Unit
+from pathsum.model.units import Unit
 from pathsum.paths.total import check_rounding
 from pathsum.questions.about import (
     AboutPrompt,

@@ -8,9 +8,9 @@ from typing import Any, TypedDict
 from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.search import Circuit, NeuronCircuit, Size, Trial
 from pathsum.draw.blocks import Block, Cell, Figure, Line, Table, heading, note
-from pathsum.linear.units import Edge, Unit
 from pathsum.many.means import interval_of
 from pathsum.many.prompts import Prompts
+from pathsum.model.units import Edge, Unit
 from pathsum.questions.about import INTERVAL, blocks_of, experts_notes, notes_of, skipped_lines
 from pathsum.questions.patch import _CIRCUIT_SHOWN, AboutExperiment, _opening
 from pathsum.questions.result import Row

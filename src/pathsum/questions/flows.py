@@ -16,9 +16,8 @@ from pathsum.linear.cases import Case
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact
-from pathsum.linear.units import Node, Unit
 from pathsum.many.means import intervals_of
-from pathsum.model.attention import PORTS
+from pathsum.model.units import PORTS, Node, Unit
 from pathsum.paths.edges import WAYS, among, node_shares
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import Covectors, by_neuron

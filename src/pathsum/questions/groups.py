@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pathsum.errors import PathsumError
-from pathsum.linear.units import Unit
-from pathsum.model.attention import PORTS
+from pathsum.model.units import PORTS, Unit
 from pathsum.paths.patterns import Name
 from pathsum.questions.flows import Flows, Place, Site, Sizes, membership
 from pathsum.text import quote

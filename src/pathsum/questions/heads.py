@@ -13,9 +13,8 @@ from pathsum.errors import PathsumError
 from pathsum.linear.cases import Case
 from pathsum.linear.margins import Margin
 from pathsum.linear.run import LinearRun, freeze
-from pathsum.linear.units import Edge, Unit
-from pathsum.model.attention import PORTS
 from pathsum.model.loading import Loaded
+from pathsum.model.units import PORTS, Edge, Unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
 from pathsum.questions.about import AboutModel, blocks_of, notes_of

@@ -14,7 +14,7 @@ from torch.nn import functional
 from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
 from pathsum.errors import PathsumError
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import Unit
+from pathsum.model.units import Unit
 from pathsum.paths.flow import Label, Labelling, Plan, final_streams
 from pathsum.paths.sets import PathSet
 from pathsum.questions.about import ERROR, HELD, AboutPrompt, blocks_of, notes_of, token_line

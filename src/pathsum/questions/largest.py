@@ -9,7 +9,7 @@ import torch
 
 from pathsum.draw.blocks import Block, Cell, Figure, Line, Table, heading, note
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import Node, Path
+from pathsum.model.units import Node, Path
 from pathsum.paths.search import Found
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_step

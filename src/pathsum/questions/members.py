@@ -11,7 +11,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from pathsum.draw.blocks import Block, Cell, Table, heading, note
-from pathsum.linear.units import Node, Unit
+from pathsum.model.units import Node, Unit
 from pathsum.paths.parser import parse_unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import OWN_POSITION

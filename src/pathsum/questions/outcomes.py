@@ -12,9 +12,9 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError
 from pathsum.linear.targets import exact
-from pathsum.linear.units import PositionName, Unit
 from pathsum.many.means import Mean, RowMeans
 from pathsum.many.run_format import CONTRAST, END, REST, SKIPPED, SPLIT, SUM, TOP, Outcome
+from pathsum.model.units import PositionName, Unit
 from pathsum.paths.parser import parse_heads, parse_unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, split, terms

@@ -11,9 +11,9 @@ from pathsum.circuits.sites import Site
 from pathsum.draw.blocks import Block, Cell, Line, Table, heading, note
 from pathsum.errors import PathsumError
 from pathsum.linear.cases import Aligned, shared_names
-from pathsum.linear.units import INPUT, Unit
 from pathsum.many.means import dominance, interval_of
 from pathsum.many.prompts import Prompts
+from pathsum.model.units import INPUT, Unit
 from pathsum.questions.about import (
     HELD,
     INTERVAL,

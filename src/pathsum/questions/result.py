@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, overload
 
 from typing_extensions import TypeVar
 
-from pathsum.linear.units import Unit
 from pathsum.model.torch_settings import shield
+from pathsum.model.units import Unit
 
 SCHEMA = 1
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import BIAS, INPUT, PARTS, POSITION, Node, Term, Unit
+from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, Node, Term, Unit
 from pathsum.paths.meaning import faults
 from pathsum.paths.patterns import EVERYTHING, And, Name, Not, Or, Pattern, name_of
 from pathsum.paths.sets import PathSet
@@ -28,7 +28,7 @@ class RowPatterns:
         self.any_source = any_source(run)
         self.any_step = _one_of(step_names(run))
         branches = [branch for stage in run.stages for branch in stage.branches]
-        self.sublayers = [Unit(*branch.units[0].sublayer) for branch in branches]
+        self.sublayers = [branch.units[0].sublayer for branch in branches]
         self.sources = list(dict.fromkeys(source.merged for source in run.sources))
         steps = [branch.units[0].merged for branch in run.steps]
         self.mlp_steps = [unit for unit in steps if unit.kind == "mlp"]
@@ -125,7 +125,7 @@ def any_source(run: LinearRun) -> Unit:
 def step_names(run: LinearRun) -> list[Name]:
     """Names that cover every step. MLPs go by layer in view carry, where only some are steps."""
     names = []
-    for kind, layer in (branch.units[0].sublayer for branch in run.steps):
+    for kind, layer, *_ in (branch.units[0].sublayer for branch in run.steps):
         by_layer = kind == "mlp" and run.case.view == "carry"
         names.append(name_of(Unit(kind, layer)) if by_layer else Name(kind))
     return list(dict.fromkeys(names))

@@ -10,8 +10,18 @@ from torch import Tensor
 
 from pathsum.draw.blocks import Block, Cell, Table, heading, note
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import BIAS, INPUT, PARTS, POSITION, TOKEN, Node, PositionName, Term, Unit
-from pathsum.model.attention import PORTS
+from pathsum.model.units import (
+    BIAS,
+    INPUT,
+    PARTS,
+    PORTS,
+    POSITION,
+    TOKEN,
+    Node,
+    PositionName,
+    Term,
+    Unit,
+)
 from pathsum.paths.patterns import EVERYTHING, And, Chain, Choice, name_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import Part, port_owner, split, terms

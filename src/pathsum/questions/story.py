@@ -9,7 +9,7 @@ import torch
 from pathsum.draw.blocks import Block, Line, heading
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import INPUT, TOKEN, Node, Path, Unit
+from pathsum.model.units import INPUT, TOKEN, Node, Path, Unit
 from pathsum.questions.about import AboutTarget, place
 from pathsum.text import quote
 

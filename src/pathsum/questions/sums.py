@@ -10,7 +10,7 @@ from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
 from pathsum.errors import PathsumError
 from pathsum.linear.cases import Case
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import BIAS, INPUT
+from pathsum.model.units import BIAS, INPUT
 from pathsum.paths.parser import parse_unit
 from pathsum.paths.patterns import Name, Or, walk
 from pathsum.paths.sets import PathSet

@@ -16,8 +16,8 @@ from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun, freeze
 from pathsum.linear.targets import secant_target, uncapped_logits
-from pathsum.linear.units import Unit
 from pathsum.model.forward import HOLDS, Hooks, forward
+from pathsum.model.units import Unit
 from pathsum.paths.patterns import pattern_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers

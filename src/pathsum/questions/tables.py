@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
-from pathsum.linear.units import Unit
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary
+from pathsum.model.units import Unit
 from pathsum.questions.about import (
     VECTORS_AT_ONCE,
     AboutModel,

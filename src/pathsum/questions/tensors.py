@@ -15,12 +15,10 @@ from torch.nn import functional
 from pathsum.circuits.replacements import Written
 from pathsum.errors import PathsumError
 from pathsum.linear.cases import Aligned, Named, Span, Where
-from pathsum.linear.members import neurons_spot
 from pathsum.linear.secants import change, mean
 from pathsum.linear.targets import exact, from_zero, logit_slopes
-from pathsum.linear.units import INPUT, LOGITS
-from pathsum.model.attention import PORTS
-from pathsum.model.forward import ADDED, Spot, Sublayer, activation
+from pathsum.model.forward import activation
+from pathsum.model.units import ADDED, INPUT, LOGITS, PORTS, Unit, neurons_of
 from pathsum.paths import meaning
 from pathsum.paths.parser import parse, parse_where
 from pathsum.paths.patterns import Name
@@ -111,7 +109,7 @@ class Tensors:
             code = self.run.code(layer)
             return code.dense(_numbers(name, code.dictionary.size)).unsqueeze(-1)
         if name.kind == "head" and not name.ports:
-            return Written.at(trace, Sublayer("head", layer)).outputs()
+            return Written.at(trace, Unit("head", layer)).outputs()
         return activation(trace, _spot(name, layer))
 
     def _covector(self, name: Name, layer: int) -> Float[Tensor, "prompt pos unit n"]:
@@ -138,13 +136,13 @@ class Tensors:
         return (self._covectors.on(code.dictionary.writes) @ directions.T) * scales[:, start:]
 
     def _on_heads(self, layer: int, part: str) -> Float[Tensor, "prompt pos head n"]:
-        run, sublayer = self.run, Sublayer("head", layer)
+        run, sublayer = self.run, Unit("head", layer)
         trace = run.trace.attention[layer]
-        on_a_path = not self._covectors.is_replaced(Spot(sublayer, part or "O"))
+        on_a_path = not self._covectors.is_replaced(sublayer.at(part or "O"))
         if not part:
-            g = self._covectors.on(Spot(sublayer, ADDED)) * on_a_path
+            g = self._covectors.on(sublayer.at(ADDED)) * on_a_path
             return g.unsqueeze(-2).expand(-1, -1, trace.weights.heads, -1)
-        mixed = self._covectors.on(Spot(sublayer, "O")).unflatten(-1, (trace.weights.heads, -1))
+        mixed = self._covectors.on(sublayer.at("O")).unflatten(-1, (trace.weights.heads, -1))
         mixed = mixed * on_a_path
         if part == "O":
             return mixed
@@ -186,9 +184,5 @@ def _numbers(name: Name, count: int) -> range:
     return range(count) if name.numbers is None else range(name.numbers[0], name.numbers[1] + 1)
 
 
-def _spot(name: Name, layer: int) -> Spot:
-    return (
-        neurons_spot(layer)
-        if name.kind == "neuron"
-        else Spot(Sublayer(name.kind, layer), name.ports)
-    )
+def _spot(name: Name, layer: int) -> Unit:
+    return neurons_of(layer) if name.kind == "neuron" else Unit(name.kind, layer, port=name.ports)

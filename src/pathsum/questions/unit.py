@@ -11,7 +11,7 @@ from pathsum.errors import PathsumError
 from pathsum.linear.members import firing_target, opened
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Stage
-from pathsum.linear.units import Unit
+from pathsum.model.units import Unit
 from pathsum.paths import meaning
 from pathsum.paths.edges import written
 from pathsum.paths.patterns import name_of

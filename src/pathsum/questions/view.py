@@ -13,8 +13,8 @@ from pathsum.errors import PathsumError
 from pathsum.linear.branches import Branch
 from pathsum.linear.margins import Margin
 from pathsum.linear.members import Detail, opened
-from pathsum.linear.units import Node, Unit
 from pathsum.model.loading import BLANK
+from pathsum.model.units import Node, Unit
 from pathsum.paths.anatomy import PathVectors
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers

@@ -14,11 +14,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.linear.units import Unit
 from pathsum.model.attention import Attention, finish_port
 from pathsum.model.forward import feed_forward
 from pathsum.model.linear import Norm
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import Unit
 from pathsum.progress import track
 from pathsum.weights.factors import attending_to_itself, factors, finite, over_tokens, unembedded
 from pathsum.weights.low_rank import LowRank

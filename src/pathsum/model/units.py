@@ -1,11 +1,19 @@
-"""The things that a path is made of, and their names."""
+"""The one address for anything in a model, and the paths that are made of such units."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from pathsum.model.forward import Sublayer
+# The three ways into a head of softmax attention. Its pattern is "A", and its mixed values are "O".
+PORTS = ("Q", "K", "V")
+MIDDLE = "middle"  # a kind of unit: the stream between a layer's heads and its MLP
+# Parts of a sublayer that a hook can write, besides those inside the heads.
+ADDED = "added"  # what a layer's heads add to the stream together
+NEURONS = "N"  # an MLP's activations
+UNNORMED = "unnormed"  # an MLP's output, before any norm on it
+# An MLP's input after its norm's divisor, and after the gain and bias too. These are only read.
+DIVIDED, NORMED = "divided", "normed"
 
 # What a dictionary makes of a vector: its features, its decoder's offset, and what it misses.
 DICTIONARY_KINDS = ("feature", "offset", "error")
@@ -23,10 +31,10 @@ PositionName = Callable[[int], object]
 
 
 class Unit(NamedTuple):
-    """A source, a head, an MLP, a neuron, or in a site the stream that enters a layer.
+    """A source, a head, an MLP, a neuron, a feature, or the stream that enters a layer.
 
-    `number` is a head's, a neuron's or a feature's within its layer. A head may be known by the
-    port through which a path enters it.
+    `number` is a head's, a neuron's or a feature's within its layer, and without one the unit is the
+    whole sublayer. `port` is the way by which a path enters a head, or any other part of a sublayer.
     """
 
     kind: str
@@ -46,8 +54,15 @@ class Unit(NamedTuple):
         return Unit(self.kind, self.layer) if self.kind == "feature" else self
 
     @property
-    def sublayer(self) -> Sublayer:
-        return Sublayer(self.merged.kind, self.layer)
+    def sublayer(self) -> "Unit":
+        return Unit(self.merged.kind, self.layer)
+
+    @property
+    def is_stream(self) -> bool:
+        return self.kind in ("stream", MIDDLE)
+
+    def at(self, port: str) -> "Unit":
+        return Unit(self.kind, self.layer, self.number, port)
 
     @property
     def depth(self) -> tuple[int, int]:
@@ -61,6 +76,23 @@ class Unit(NamedTuple):
             return self.kind
         name = spell(self.kind, str(self.layer), "*" if self.number < 0 else str(self.number))
         return f"{name}:{self.port}" if self.port else name
+
+
+def neurons_of(layer: int) -> Unit:
+    return Unit("mlp", layer, port=NEURONS)
+
+
+def in_words(part: Unit) -> str:
+    """A part of a sublayer, for a message."""
+    kind, layer, _, port = part
+    if kind == "stream":
+        return f"the stream that enters layer {layer}"
+    if kind == MIDDLE:
+        return f"the stream between the heads and the MLP of layer {layer}"
+    if kind == "head":
+        return f"the {'mixed values' if port == 'O' else 'output'} of layer {layer}'s heads"
+    words = {NEURONS: "neurons", DIVIDED: "input", NORMED: "input"}
+    return f"the {words.get(port, 'output')} of MLP {layer}"
 
 
 def spell(kind: str, layer: str, number: str) -> str:
