@@ -263,3 +263,10 @@ def test_a_files_name_is_never_explained_as_text(tiny_model, tmp_path, monkeypat
     assert tiny_model("gpt2").patch("a.csv", "M0").prompts == 2
     with pytest.raises(PathsumError, match="is the name of a file"):
         tiny_model("gpt2").expand("a.csv")
+
+
+def test_a_probability_too_small_for_float32_is_no_fault(gpt2):
+    answer = " are lying under the old wooden table in the kitchen of my grandmother in Ulaanbaatar"
+    paths = gpt2.expand("The keys to the cabinet", answer + ", who has never once locked it", metric="prob")
+    assert 0 < paths.total < 1e-38
+    assert abs(paths.error) < 1e-38

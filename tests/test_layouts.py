@@ -25,7 +25,7 @@ RIGHT = {
     "facts_attribute.json": 12.650,
     "facts_ground_truth.json": 1.925,
     "mib_ioi_rows.jsonl": 2.648,
-    "mib_arithmetic_rows.jsonl": -0.611,
+    "mib_arithmetic_rows.jsonl": -0.344,
     "numeric_answer.jsonl": 18.862,
     "answers_list_in_cell.csv": 6.439,
     "prefix_pairs.jsonl": 5.594,

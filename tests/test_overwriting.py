@@ -16,7 +16,7 @@ from pathsum.model import loading, watching
 
 import tiny
 from adapters import adapted
-from autoencoders import Autoencoder
+from autoencoders import fitted
 
 OVERWRITTEN = "has been overwritten since the model was loaded"
 
@@ -128,7 +128,7 @@ def test_an_adapter_no_longer_needs_its_file(tmp_path):
 
 def test_a_dictionary_no_longer_needs_its_file(folder_of, tmp_path):
     model = pathsum.load(folder_of("gpt2"))
-    folder = Autoencoder(12).save(tmp_path / "sae", "blocks.1.hook_resid_pre")
+    folder = fitted(model, "R1").save(tmp_path / "sae", "blocks.1.hook_resid_pre")
     dictionary, file = model.dictionary(folder), folder / "sae_weights.safetensors"
     expected = model.expand(tiny.IDS, 7, dictionary=dictionary).activation("L1F*")
     file.write_bytes(bytes(file.stat().st_size))

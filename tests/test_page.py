@@ -286,7 +286,7 @@ def test_a_saved_picture_stands_alone(page, tiny_model, tmp_path):
     show(page, "Paths")
     page.locator("#listed .link").first.click()
     picture, words = saved_picture(page)
-    assert result.model in words.replace(" ", "")
+    assert Path(result.model).name in words.replace(" ", "")
     for text in (
         "Prompt: 3 17 5 11 Contrast: 3 9 5 20",
         'The logit of "7" minus the logit of "2"',

@@ -34,7 +34,9 @@ def whole_stream(run: LinearRun) -> Float[Tensor, "prompt pos d"]:
 
 def check_rounding(model: Loaded, errors: Tensor, sizes: Tensor) -> None:
     """Refuse an error that has lost over half the digits of the terms that were added up."""
-    allowed = sizes * torch.finfo(model.weights.dtype).eps ** 0.5
+    precision = torch.finfo(model.weights.dtype)
+    # The probability of a long answer can be so small that its covector underflows.
+    allowed = sizes * precision.eps**0.5 + precision.tiny / precision.eps
     if not (errors.abs() <= allowed).all():
         raise PathsumError(
             f"The paths of {model.name} miss the measured total by {errors.abs().max():.2g}, which is "
