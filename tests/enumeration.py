@@ -161,7 +161,7 @@ def _listed(weights, ids, view, depth, stand_ins):
     paths += sources("position", positions) + sources("bias", bias)
     for layer, block in enumerate(weights.blocks[:depth]):
         paths = stand_ins.get(f"R{layer}", paths)
-        edges, bias = _held_heads(block.attention, run.attention[layer], layer)
+        edges, bias = _held_heads(block.mixer, run.attention[layer], layer)
         written = stand_ins.get(f"L{layer}") or through_heads(paths, edges) + sources("bias", bias)
         if f"middle{layer}" in stand_ins:
             paths, written = stand_ins[f"middle{layer}"], []

@@ -29,7 +29,7 @@ def forward(weights, embeddings):
         x = x + weights.positions[: len(x)].double()
     run = SimpleNamespace(embeddings=embeddings, streams=[x], attention=[], mlps=[])
     for block in weights.blocks:
-        attention, mlp = _attention(block.attention, x), None
+        attention, mlp = _attention(block.mixer, x), None
         after = x + attention.output
         if block.mlp:
             mlp = _mlp(block.mlp, x if block.parallel else after)

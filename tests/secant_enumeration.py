@@ -64,7 +64,7 @@ def list_contrast(
 def list_key_side(model, ids, contrast, view, layer, head, source):
     """The paths into a head's keys that change its log-odds of `source`, from the last position."""
     weights = model._loaded.weights
-    runs, attention = both_runs(weights, ids, contrast), weights.blocks[layer].attention
+    runs, attention = both_runs(weights, ids, contrast), weights.blocks[layer].mixer
     a, b = (run.attention[layer] for run in runs)
     rivals = [
         run.log_pattern[head, -1].index_fill(0, torch.tensor(source), -torch.inf) for run in (a, b)
@@ -86,7 +86,7 @@ def reads_of_beginnings(model, ids, contrast, view):
     weights = model._loaded.weights
     runs, layer = both_runs(weights, ids, contrast), len(weights.blocks) - 1
     a, b = (run.attention[layer] for run in runs)
-    change = functools.partial(_side_change, weights.blocks[layer].attention, a, b)
+    change = functools.partial(_side_change, weights.blocks[layer].mixer, a, b)
     ports = torch.cat([matrices_of(functools.partial(change, side), a.x) for side in range(3)])
     paths = _beginnings(weights, *runs, _changed(ids, contrast), view, layer)
     for name, vector in merged(paths).items():
@@ -217,7 +217,7 @@ def _beginnings(weights, a, b, changed, view, depth, stand_ins=None):
     paths = sources("token", change, changed)
     for layer, block in enumerate(weights.blocks[:depth]):
         paths = stand_ins.get(f"R{layer}", paths)
-        edges = _edges(block.attention, a.attention[layer], b.attention[layer], layer)
+        edges = _edges(block.mixer, a.attention[layer], b.attention[layer], layer)
         written = stand_ins.get(f"L{layer}") or through_heads(paths, edges)
         if f"middle{layer}" in stand_ins:
             paths, written = stand_ins[f"middle{layer}"], []

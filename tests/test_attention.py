@@ -49,7 +49,7 @@ def assert_terms_add_up(result, tolerance):
 
 def parts_of_side(weights, layer, side):
     """The queries or keys of head 1 at every position, by what last wrote the stream they read."""
-    attention, run = weights.blocks[layer].attention, plain.run_on(weights, tuple(tiny.IDS))
+    attention, run = weights.blocks[layer].mixer, plain.run_on(weights, tuple(tiny.IDS))
     zeros = torch.zeros_like(run.embeddings)
     streams = defaultdict(zeros.clone)
     for path in beginnings(weights, tiny.IDS, "source", layer):
@@ -73,7 +73,7 @@ def test_a_pair_is_one_writers_query_times_anothers_key(tiny_model, name):
     mixture = torch.eye(4)[2] - (others / others.sum())[:4]
     queries, keys = (parts_of_side(weights, 1, side) for side in (plain.QUERY, plain.KEY))
     expected = {
-        f"{a} x {b}": float(mixture @ key @ query[3]) * weights.blocks[1].attention.scale
+        f"{a} x {b}": float(mixture @ key @ query[3]) * weights.blocks[1].mixer.scale
         for a, query in queries.items()
         for b, key in keys.items()
     }
@@ -130,7 +130,7 @@ def test_a_margin_is_a_target_like_any_other(tiny_model, name, side, view):
 def frozen_key_side(weights, view, source):
     """The paths into the keys of L1H1 that make its margin for `source`, from the last position."""
     attention, run = (
-        weights.blocks[1].attention,
+        weights.blocks[1].mixer,
         plain.run_on(weights, tuple(tiny.IDS)).attention[1],
     )
     others = run.log_pattern[1, 3].exp()
@@ -201,7 +201,7 @@ def test_leaving_out_part_of_the_key_bias_changes_no_logit(tiny_model, name):
 def test_the_key_bias_is_kept_where_a_shift_of_the_keys_can_be_seen(tiny_model, setting):
     """The families that have these also turn whole keys by rotary, which keeps the bias anyway."""
     weights = tiny_model("gpt2")._loaded.weights
-    blocks = [replace(b, attention=replace(b.attention, **setting)) for b in weights.blocks]
+    blocks = [replace(b, mixer=replace(b.mixer, **setting)) for b in weights.blocks]
     weights = replace(weights, blocks=tuple(blocks))
     trace = record(weights, weights.embed_tokens(tiny.IDS)[None])
     expected = plain.run_on(weights, tuple(tiny.IDS)).final

@@ -104,7 +104,7 @@ def test_what_enters_a_head_or_an_mlp_equals_what_leaves_it(tiny_model, name, la
     own, other = a.attention[layer], b.attention[layer]
     leaving = {f"... > L{layer}H*": own.output - other.output}
     # A norm on the layer's output leaves no one head an output of its own.
-    if block.attention.out_norm.eps is None:
+    if block.mixer.out_norm.eps is None:
         leaving[f"... > L{layer}H1:QKV"] = own.by_head[1] - other.by_head[1]
     if block.mlp and not plain.has_experts(block.mlp):
         leaving[f"... > M{layer}"] = a.mlps[layer].output - b.mlps[layer].output

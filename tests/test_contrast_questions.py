@@ -260,4 +260,4 @@ def test_a_run_with_no_room_to_keep_anything_gives_the_same(
     monkeypatch.setattr(budget, "_ROOM_TO_KEEP", float("inf"))
     found, run = values()
     assert found == [pytest.approx(each, abs=1e-12) for each in expected]
-    assert run.trace.attention[0].pattern is not run.trace.attention[0].pattern
+    assert run.trace.attention(0).pattern is not run.trace.attention(0).pattern

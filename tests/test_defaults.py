@@ -251,7 +251,7 @@ def test_a_live_experiment_is_in_the_metric_of_its_page(tiny_model):
 def test_paths_that_do_not_add_up_are_refused(folder_of, contrast):
     model = pathsum.load(folder_of("llama"))
     paths = model.expand(tiny.IDS, 7, contrast=contrast)
-    paths._run.trace.attention[1].weights.output.weight.mul_(1.5)
+    paths._run.trace.attention(1).weights.output.weight.mul_(1.5)
     for ask in (lambda: paths.error, lambda: str(paths.split("head")), lambda: paths.top().rest):
         with pytest.raises(PathsumError, match="far beyond rounding"):
             ask()
@@ -267,6 +267,8 @@ def test_a_files_name_is_never_explained_as_text(tiny_model, tmp_path, monkeypat
 
 def test_a_probability_too_small_for_float32_is_no_fault(gpt2):
     answer = " are lying under the old wooden table in the kitchen of my grandmother in Ulaanbaatar"
-    paths = gpt2.expand("The keys to the cabinet", answer + ", who has never once locked it", metric="prob")
+    paths = gpt2.expand(
+        "The keys to the cabinet", answer + ", who has never once locked it", metric="prob"
+    )
     assert 0 < paths.total < 1e-38
     assert abs(paths.error) < 1e-38

@@ -65,7 +65,7 @@ def onward(weights, runs, site):
     if not inner:
         return (lambda x: x), None
     block = weights.blocks[layer]
-    part = block.attention if site[0] == "L" else block.mlp
+    part = block.mixer if site[0] == "L" else block.mlp
     held = [(run.attention if site[0] == "L" else run.mlps)[layer].unnormed for run in runs]
     matrix = None if site.endswith(".mlp") else getattr(part, "neurons", part).output
 

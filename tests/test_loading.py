@@ -85,7 +85,7 @@ def test_narrow_weights_are_computed_in_float32_whenever_they_are_widened(
     monkeypatch.setattr(checkpoint, "free_memory", lambda device: 0)
     monkeypatch.setattr(maps, "_WIDENED_ON_CPU", 50)
     model = pathsum.load(tmp_path)
-    assert model._loaded.weights.blocks[0].attention.value.weight.dtype == stored
+    assert model._loaded.weights.blocks[0].mixer.value.weight.dtype == stored
     assert_same(table(tmp_path), exact, 1e-4)
     assert_same(values_of(model.expand(tiny.IDS, 7).top(prove=True)), proven, 1e-4)
 

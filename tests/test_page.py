@@ -200,7 +200,7 @@ def test_attention_maps_name_their_tokens_and_report_their_own_values(
     for axis in ("along", "across"):
         expect(details.locator(f".{axis} > *").nth(2)).to_have_text("2 Mary")
     weight = float(mary.activation("L9H9:A")[14, 2])
-    output = mary._run.trace.attention[9].weights.output_by_head(torch.float32)[9]
+    output = mary._run.trace.attention(9).weights.output_by_head(torch.float32)[9]
     size = float((mary.activation("L9H9:V")[2] @ output).norm())
     for name, value in (("Attention", weight), ("Value-weighted", weight * size)):
         details.get_by_role("button", name=name).click()

@@ -139,7 +139,7 @@ def test_a_change_in_the_middle_of_a_long_array_is_refused(tmp_path):
 
 def test_weights_that_change_during_a_run_are_not_stored(tmp_path, monkeypatch):
     model, work = toy(), runs._work
-    query = model._loaded.weights.blocks[0].attention.query.weight
+    query = model._loaded.weights.blocks[0].mixer.query.weight
     monkeypatch.setattr(runs, "CHUNK", 1)
     monkeypatch.setattr(runs, "_work", lambda *job: (work(*job), query.add_(1))[0])
     with pytest.raises(PathsumError, match="changed while the run lasted"):
@@ -254,7 +254,7 @@ def test_a_sorted_file_gives_the_same_means(released, name, how):
 @pytest.mark.parametrize("name", ["run-1.csv", "run-1.parquet", "stopped-1.csv"])
 def test_format_1_says_what_was_not_checked_and_refuses_what_it_can(released, name):
     other = toy()
-    other._loaded.weights.blocks[1].attention.query.weight.mul_(3)
+    other._loaded.weights.blocks[1].mixer.query.weight.mul_(3)
     assert other._loaded.fingerprint == toy()._loaded.fingerprint
     with pytest.raises(PathsumError, match=r"another model \(line 1 had the total \+0.612"):
         other.run(PROMPTS, **OPTIONS, output=released / name)

@@ -22,7 +22,7 @@ def test_activations_are_the_plain_models(tiny_model, name):
     a, b = both_runs(weights, IDS, CONTRAST)
     frozen, both = model.expand(IDS, 7), model.expand(IDS, 7, contrast=CONTRAST)
     for paths, run, contrast in ((frozen, a, False), (both, a, False), (both, b, True)):
-        heads, mlp, out_norm = run.attention[1], run.mlps[1], weights.blocks[1].attention.out_norm
+        heads, mlp, out_norm = run.attention[1], run.mlps[1], weights.blocks[1].mixer.out_norm
         expected = {
             "input": run.streams[0],
             "R*": torch.stack(run.streams),

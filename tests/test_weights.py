@@ -97,7 +97,7 @@ def test_tables_equal_dense_products(tiny_model, divisors):
 def test_the_qk_table_of_layer_zero_holds_the_real_scores_at_a_distance(tmp_path, name):
     changes = {"attention_bias": False} if name == "qwen3" else {}
     model = pathsum.load(tiny.save(name, tmp_path, **changes), dtype="float64")
-    trace = model.expand(tiny.IDS)._run.trace.attention[0]
+    trace = model.expand(tiny.IDS)._run.trace.attention(0)
     for distance in (0, 2):
         score = trace.queries[0, 1, 3] @ trace.keys[0, 1, 3 - distance] * trace.weights.scale
         where = {"row": tiny.IDS[3], "column": tiny.IDS[3 - distance]}

@@ -52,7 +52,7 @@ def check_fits(model: Loaded, ablation: Ablation, place: Place) -> None:
     kind, layer, *_ = place.unit
     what, width = "the stream", model.weights.width
     if kind == "head":
-        what, width = "a head", model.weights.blocks[layer].attention.head_width
+        what, width = "a head", model.weights.blocks[layer].mixer.head_width
     if kind == "feature" or place.unit.port == NEURONS:
         what, width = "a neuron or a feature", 1
     elif len(ablation.vector) == 1 and width > 1:

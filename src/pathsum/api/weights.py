@@ -149,7 +149,7 @@ class FromWeights:
 
     def _distance(self, head: Unit, distance: int | None) -> int | None:
         weights = self._loaded.weights
-        if weights.blocks[head.layer].attention.rotary:
+        if weights.attention(head.layer).rotary:
             distance = 1 if distance is None else distance
             check_count("distance", distance, weights.context - 1, least=0)
         elif distance is not None:

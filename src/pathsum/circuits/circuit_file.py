@@ -219,7 +219,7 @@ def _connected(edges: list[str]) -> list[str]:
 def _shape(weights: Transformer) -> dict[str, Any]:
     return {
         "n_layers": len(weights.blocks),
-        "n_heads": max((block.attention.heads for block in weights.blocks), default=0),
+        "n_heads": max((block.mixer.heads for block in weights.blocks), default=0),
         "parallel_attn_mlp": any(block.parallel for block in weights.blocks),
         "d_model": weights.width,
     }

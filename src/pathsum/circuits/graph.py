@@ -1,7 +1,7 @@
 """The model as a graph. Senders write to the stream, and receivers read it.
 
-The senders are the input, each head and each MLP. The receivers are each head's query, key and
-value, each MLP, and the logits. Both are numbered in the order that the model runs, so a
+The senders are the input, each head and each MLP. The receivers are each port of each head,
+each MLP, and the logits. Both are numbered in the order that the model runs, so a
 receiver's possible senders are all those below some number.
 """
 
@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from pathsum.model.transformer import Transformer
-from pathsum.model.units import INPUT, LOGITS, PORTS, Unit, Units
+from pathsum.model.units import INPUT, LOGITS, Unit
 
 
 class Group(NamedTuple):
@@ -33,8 +33,8 @@ class Graph:
         self.groups: dict[Unit, Group] = {}
         self._add([], [INPUT], 0)
         for layer, block in enumerate(weights.blocks):
-            before, heads = len(self.senders), block.attention.heads
-            self._add([*Units("head", layer, heads, PORTS)], [*Units("head", layer, heads)], before)
+            before = len(self.senders)
+            self._add([*block.mixer.receivers(layer)], [*block.mixer.senders(layer)], before)
             if block.mlp:
                 mlp = [Unit("mlp", layer)]
                 self._add(mlp, mlp, before if block.parallel else len(self.senders))

@@ -18,7 +18,7 @@ from pathsum.linear.run import LinearRun
 from pathsum.model.forward import Activation, Hooks, SublayerTrace, activation
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import matmul
-from pathsum.model.units import DIVIDED, LOGITS, NEURONS, NORMED, PORTS, Unit, neurons_of
+from pathsum.model.units import DIVIDED, LOGITS, NEURONS, NORMED, Unit, neurons_of
 
 # Some features, and the experiments and positions in which they are replaced.
 FeatureCut = tuple[range, Bool[Tensor, "*experiment prompt pos"]]
@@ -71,7 +71,7 @@ def _count_beside(run: LinearRun, place: Place) -> int:
     weights, layer = run.model.weights, place.unit.layer
     if place.unit.kind == "neuron":
         return weights.neurons(layer).count
-    return weights.blocks[layer].attention.heads if place.unit.kind == "head" else 1
+    return weights.blocks[layer].mixer.heads if place.unit.kind == "head" else 1
 
 
 def _edge_mask(run: LinearRun, graph: Graph, site: Site) -> Tensor | None:
@@ -192,10 +192,11 @@ class Along(Hooks):
         if sublayer not in self.steps:
             return clean[None]
         place = self.steps[sublayer]
-        streams = clean.repeat(len(PORTS), trace.attention[layer].weights.heads, 1, 1, 1)
+        receivers = trace.weights.blocks[layer].mixer.receivers(layer)
+        streams = clean.repeat(len(receivers), 1, 1, 1)
         for port in place.ports or "V":
-            streams[PORTS.index(port), place.unit.number] += self.change
-        return streams.flatten(0, 1)
+            streams[receivers.index(place.unit.at(port))] += self.change
+        return streams
 
     def write(self, part: Unit, inner: Tensor) -> Tensor:
         step = self.steps.get(part.whole)

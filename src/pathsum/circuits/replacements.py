@@ -12,9 +12,9 @@ from torch import Tensor
 from pathsum.circuits.sites import Place
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
 from pathsum.linear.run import LinearRun
-from pathsum.model.attention import Attention, AttentionTrace
 from pathsum.model.forward import Activation, SublayerTrace, Trace, activation, record
 from pathsum.model.linear import FrozenNorm
+from pathsum.model.mixer import Mixer, MixerTrace
 from pathsum.model.units import INPUT, Unit
 
 ABLATIONS = ("zero", "mean", "contrast")
@@ -45,12 +45,12 @@ class Written:
     """What a sublayer's units wrote, and how that reaches the stream."""
 
     inner: Activation
-    attention: Attention | None = None
+    mixer: Mixer | None = None
     out_norm: FrozenNorm | None = None
 
     @classmethod
     def by(cls, trace: SublayerTrace) -> "Written":
-        if isinstance(trace, AttentionTrace):
+        if isinstance(trace, MixerTrace):
             return cls(trace.mixed, trace.weights, trace.out_norm)
         return cls(trace.output.unsqueeze(-2))
 
@@ -59,14 +59,12 @@ class Written:
         if sublayer == INPUT:
             return cls.by(trace.start)
         layer = sublayer.layer
-        return cls.by(trace.attention[layer] if sublayer.kind == "head" else trace.mlps[layer])
+        return cls.by(trace.mixers[layer] if sublayer.kind == "head" else trace.mlps[layer])
 
     def outputs(self) -> Float[Tensor, "*batch pos unit d"]:
-        if self.attention is None or self.out_norm is None:
+        if self.mixer is None or self.out_norm is None:
             return self.inner
-        weight = self.attention.output_by_head(self.inner.dtype)
-        outputs = torch.einsum("...hr,hrd->h...d", self.inner, weight)
-        return self.out_norm.forward(outputs).movedim(0, -2)
+        return self.mixer.head_outputs(self.inner, self.out_norm)
 
 
 class Replacement(ABC):
@@ -90,9 +88,9 @@ class Zeros(Replacement):
 
     def value(self, place: Place, now: Activation) -> Activation:
         if place.unit.kind == "head" and not place.unit.port:
-            attention = self.run.model.weights.blocks[place.unit.layer].attention
-            if attention.value_bias is not None:
-                return attention.by_head(attention.value_bias)
+            biases = self.run.model.weights.blocks[place.unit.layer].mixer.head_biases
+            if biases is not None:
+                return biases
         return now.new_zeros(())
 
 

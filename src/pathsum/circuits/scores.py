@@ -21,7 +21,6 @@ from pathsum.linear.branches import Branch
 from pathsum.linear.cases import Case, batches
 from pathsum.linear.contrast import Contrast
 from pathsum.linear.run import LinearRun, freeze
-from pathsum.linear.secants import change
 from pathsum.model.forward import Hooks
 from pathsum.model.loading import Loaded
 from pathsum.model.torch_settings import recording_gradients
@@ -82,7 +81,7 @@ def _through_heads(
     run: LinearRun, branch: Branch, sent: Float[Tensor, "head prompt pos d"]
 ) -> Float[Tensor, "unit prompt pos d"]:
     """The transpose of a layer of heads, each of which has streams of its own on both sides."""
-    rules, trace = run.rules, run.trace.attention[branch.units.layer]
+    rules, trace = run.rules, run.trace.attention(branch.units.layer)
     assert isinstance(rules, Contrast)
     weights, by_output = trace.weights, rules.norm(trace.out_norm).transpose(sent)
     inner = torch.einsum("hbpd,hrd->bphr", by_output, weights.output_by_head(sent.dtype))
@@ -97,7 +96,7 @@ def _through_heads(
         else:
             # Unless a norm spans the heads, each one's covector keeps to its own columns.
             own = weights.by_head(wide).diagonal(dim1=0, dim2=-2)
-            matrices = weights.by_head(linear.weight.to(sent.dtype))
+            matrices = weights.by_head(linear.dense(sent.dtype))
             found.append(torch.einsum("bprh,dhr->hbpd", own, matrices))
     return rules.norm(trace.norm).transpose(torch.cat(found))
 
@@ -106,10 +105,9 @@ def _changes(run: LinearRun) -> list[Float[Tensor, "prompt pos unit d"]]:
     """In what each sender writes, in the order that the model runs."""
     rules, trace = run.rules, run.trace
     changes = [rules.explained(trace.start.output).unsqueeze(-2)]
-    for layer, heads in enumerate(trace.attention):
-        mixed = change(heads.mixed[:, :, run.positions.start :])
-        outputs = torch.einsum("bphr,hrd->hbpd", mixed, heads.weights.output_by_head(mixed.dtype))
-        changes.append(rules.norm(heads.out_norm).forward(outputs).movedim(0, -2))
+    for layer, heads in enumerate(trace.mixers):
+        mixed = rules.explained(heads.mixed)
+        changes.append(heads.weights.head_outputs(mixed, rules.norm(heads.out_norm)))
         if layer in trace.mlps:
             changes.append(rules.explained(trace.mlps[layer].output).unsqueeze(-2))
     return changes

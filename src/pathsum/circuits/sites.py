@@ -311,7 +311,7 @@ def _ignoring(piece: Ignoring, known: _Known) -> list[Place]:
     for place in places:
         unit = place.unit
         whole_head = unit.kind == "head" and not place.ports
-        if not whole_head or unit.number in dict(known.weights.blocks[unit.layer].attention.given):
+        if not whole_head or unit.number in dict(known.weights.attention(unit.layer).given):
             raise PathsumError(
                 f"{piece.heads} has no scores to block. Give heads, as in L9H*@-1 ignores @2."
             )

@@ -33,7 +33,7 @@ def is_centred_by_lens(weights: Transformer) -> bool:
 
 
 def _is_shortformer(weights: Transformer) -> bool:
-    return any(block.attention.positions is not None for block in weights.blocks)
+    return any(weights.attention(n).positions is not None for n in range(len(weights.blocks)))
 
 
 def processed(plain: Dictionary, weights: Transformer, steps: Processing) -> Dictionary:
@@ -64,7 +64,7 @@ def _folded_away(plain: Dictionary, weights: Transformer, steps: Processing) -> 
         cause = "the signs of each head's new axes were left to an SVD, and are recorded nowhere"
         raise _unreadable(plain, "refactor_factored_attn_matrices", cause)
     if part == "O" and steps.fold_value_biases:
-        heads = weights.blocks[layer].attention
+        heads = weights.attention(layer)
         if heads.bias_varies:
             raise _unreadable(plain, "fold_value_biases", "that changes what this model computes")
         bias = heads.value_bias if steps.fold_ln else heads.value.bias

@@ -64,7 +64,7 @@ def site_of(text: object, weights: Transformer, name: str) -> DictionarySite:
             )
         kind = "stream"
     if part == UNNORMED:
-        out_norm = block.mlp.out_norm if block.mlp and kind == "mlp" else block.attention.out_norm
+        out_norm = block.mlp.out_norm if block.mlp and kind == "mlp" else block.mixer.out_norm
         if out_norm.is_identity:
             part = "" if kind == "mlp" else ADDED
         elif kind == "head":

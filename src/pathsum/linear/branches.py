@@ -9,7 +9,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from pathsum.model.attention import AttentionTrace
-from pathsum.model.maps import EVERYWHERE, At, Chain, Map, matmul
+from pathsum.model.linear import Linear
+from pathsum.model.maps import EVERYWHERE, At, Chain, Map
 from pathsum.model.units import Units
 
 Inner = Float[Tensor, "*batch pos unit r"]
@@ -201,23 +202,24 @@ class ToHeads(Map):
 class Basis:
     numbers: Int[Tensor, "member"]  # in rising order
     amounts: Float[Tensor, "prompt pos member"]
-    directions: Float[Tensor, "member wide"]
+    directions: Linear  # a row for each member
     writer: Map
     stop: int  # one past the last number that a member could have
 
     def vectors(self, at: At, signs: Tensor | int = 1) -> Float[Tensor, "*rows d"]:
         """What all members write together."""
-        return self.writer.forward(matmul(self.amounts[at] * signs, self.directions), at)
+        return self.writer.forward(self.directions.forward(self.amounts[at] * signs), at)
 
     def apart(self, at: At) -> Float[Tensor, "active d"]:
         """What each active member writes, at a single row."""
         amounts = self.amounts[at].flatten()
         active = amounts != 0
-        return self.writer.forward(amounts[active, None] * self.directions[active], at)
+        directions = self.directions.rows(active).dense(amounts.dtype)
+        return self.writer.forward(amounts[active, None] * directions, at)
 
     def shares(self, covectors: Float[Tensor, "*rows d"], at: At) -> Float[Tensor, "*rows member"]:
         """What each member's vector is worth under these covectors."""
-        return matmul(self.writer.transpose(covectors, at), self.directions.T) * self.amounts[at]
+        return self.directions.transpose(self.writer.transpose(covectors, at)) * self.amounts[at]
 
     def within(self, first: int, stop: int) -> "Basis":
         """The members whose numbers are in a range."""
@@ -229,5 +231,5 @@ class Basis:
             stop=stop,
             numbers=self.numbers[start:end],
             amounts=self.amounts[..., start:end],
-            directions=self.directions[start:end],
+            directions=self.directions.rows(slice(start, end)),
         )

@@ -36,7 +36,7 @@ from pathsum.model.forward import MlpTrace, Trace
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import At, Beside, Chain, Deferred, Map, Scale
 from pathsum.model.mlp import ExpertsTrace, Route, Routed, busy_experts
-from pathsum.model.units import PORTS, ROUTING, TOKEN, Units
+from pathsum.model.units import ROUTING, TOKEN
 
 
 class Contrast(Rules):
@@ -80,9 +80,11 @@ class Contrast(Rules):
         return (Source.of(TOKEN, self.explained(self.trace.start.output)),)
 
     def heads(self, layer: int) -> Linearised:
-        trace = self.trace.attention[layer]
+        trace = self.trace.attention(layer)
         weights, mixing = trace.weights, SecantAttention(trace, self._rows)
-        reader = Chain(self.norm(trace.norm), Beside([self.port(trace, port) for port in PORTS]))
+        reader = Chain(
+            self.norm(trace.norm), Beside([self.port(trace, port) for port in weights.ports])
+        )
         writer = Chain(weights.output, self.norm(trace.out_norm))
 
         def read(at: At) -> Tensor:
@@ -92,7 +94,7 @@ class Contrast(Rules):
         def mixed(at: At) -> Tensor:
             return mixing.forward(read(At(at.prompts)), at.prompts)[..., at.positions, :, :]
 
-        units = Units("head", layer, weights.heads, PORTS)
+        units = weights.receivers(layer)
         branch = Branch(units, weights.head_width, reader, mixing, writer)
         return Linearised(branch, (), Measured(read, mixed))
 

@@ -16,7 +16,7 @@ from pathsum.model.attention import AttentionTrace
 from pathsum.model.forward import Trace
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import At, Chain, Map
-from pathsum.model.units import BIAS, PARTS, Units
+from pathsum.model.units import BIAS, PARTS
 
 
 class Frozen(Rules):
@@ -50,11 +50,11 @@ class Frozen(Rules):
         return tuple(map(Source.of, PARTS, [start.norm.forward(start.input), *parts]))
 
     def heads(self, layer: int) -> Linearised:
-        trace = self.trace.attention[layer]
+        trace = self.trace.attention(layer)
         weights, mixing = trace.weights, HeldPattern(trace)
         reader = Chain(trace.norm, self.port(trace, "V"))
         writer = Chain(weights.output, trace.out_norm)
-        units = Units("head", layer, weights.heads)
+        units = weights.senders(layer)
 
         def value_bias(at: At) -> Tensor:
             assert weights.value_bias is not None

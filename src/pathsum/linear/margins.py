@@ -33,7 +33,7 @@ class Margin:
 
     def __init__(self, run: LinearRun, head: Unit, to: int, source: int) -> None:
         self.run, self.head, self.to, self.source = run, head, to, source
-        self.trace = run.trace.attention[head.layer]
+        self.trace = run.trace.attention(head.layer)
         self.weights, self.prompt = self.trace.weights, _first_prompt(run)
         self.visible = self.trace.order.seen_from(to, self.weights.window)
         if head.number in dict(self.weights.given):
@@ -134,7 +134,7 @@ class Margin:
     ) -> Float[Tensor, "*batch r"]:
         """The part of the query, or of the mixture of keys, that comes from these vectors."""
         linear, columns = self.weights.ports[port][0], self._columns(port)
-        projected = written.new_zeros(*written.shape[:-1], linear.weight.shape[1])
+        projected = written.new_zeros(*written.shape[:-1], linear.shape[1])
         reader = Chain(self.trace.norm, linear.columns(columns))
         projected[..., columns] = reader.forward(written, at)
         return self._mixed(port, self.trace.ports[port].held.forward(projected, at), at)
@@ -214,7 +214,7 @@ class MarginChange(Margin):
 
 def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "*runs src"]:
     """A head's weights on the positions up to its own, in the run's first prompt."""
-    trace = run.trace.attention[head.layer]
+    trace = run.trace.attention(head.layer)
     queries, keys = (x[..., _first_prompt(run), :, :, :] for x in (trace.queries, trace.keys))
     pattern = find_pattern(trace.weights, trace.order, queries, keys, slice(to, to + 1))
     return pattern[..., head.number, 0, : to + 1]
@@ -235,6 +235,5 @@ def _first_prompt(run: LinearRun) -> int:
 
 def _outputs(run: LinearRun, branch: Branch, at: At) -> Float[Tensor, "head read d"]:
     """What each head of a layer added to the stream, less the bias."""
-    trace, mixed = run.trace.attention[branch.units.layer], run.measured[branch].mixed(at)
-    by_head = mixed.transpose(0, 1) @ trace.weights.output_by_head(mixed.dtype)
-    return trace.out_norm.forward(by_head, at)
+    trace, mixed = run.trace.mixers[branch.units.layer], run.measured[branch].mixed(at)
+    return trace.weights.head_outputs(mixed, trace.out_norm, at).transpose(0, 1)

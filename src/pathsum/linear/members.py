@@ -21,6 +21,7 @@ from pathsum.linear.secants import change
 from pathsum.linear.stages import Measured, Moment, Phase, Rules, Source, Stage
 from pathsum.linear.targets import Target, exact
 from pathsum.model.forward import activation
+from pathsum.model.linear import Linear
 from pathsum.model.maps import At, Chain, Map
 from pathsum.model.transformer import Transformer
 from pathsum.model.units import (
@@ -52,7 +53,7 @@ def writer(rules: Rules, part: Unit) -> Chain:
     """From a part, with its units side by side, to the stream."""
     kind, layer, _, port = part
     if kind == "head" and port == "O":
-        heads = rules.trace.attention[layer]
+        heads = rules.trace.mixers[layer]
         return Chain(heads.weights.output, rules.norm(heads.out_norm))
     if kind == "mlp" and port in (NEURONS, UNNORMED):
         output = rules.trace.weights.neurons(layer).output if port == NEURONS else None
@@ -147,7 +148,7 @@ def _by_neuron(run: LinearRun, source: Source, stage: Stage, detail: Detail) -> 
     amounts = rules.explained(activation(run.trace, part).squeeze(-1))
     numbers = torch.arange(amounts.shape[-1], device=run.device)
     out_norm = rules.norm(run.trace.mlps[unit.layer].out_norm)
-    basis = Basis(numbers, amounts, output.weight, out_norm, len(numbers))
+    basis = Basis(numbers, amounts, output, out_norm, len(numbers))
     yield Source.of_basis(Unit("neuron", unit.layer, 0), basis)
     yield from (replace(bias, unit=unit) for bias in rules.biases(writer(rules, part)))
 
@@ -186,7 +187,7 @@ def with_dictionaries(run: LinearRun, dictionaries: Sequence[Dictionary]) -> Lin
 def _sources(rules: Rules, code: Code) -> tuple[Source, ...]:
     layer, onward = code.dictionary.layer, writer(rules, code.dictionary.writes)
     amounts = rules.explained(code.activations * code.scales)
-    basis = Basis(code.numbers, amounts, code.directions, onward, code.dictionary.size)
+    basis = Basis(code.numbers, amounts, Linear(code.directions), onward, code.dictionary.size)
     return (
         Source.of_basis(Unit("feature", layer, 0), basis),
         Source.of(Unit("offset", layer), onward.forward(rules.explained(code.offsets))),

@@ -190,7 +190,7 @@ def build_stages(rules: Rules, view: str) -> tuple[tuple[Stage, ...], dict[Branc
                 yield attention
                 yield Stage(layer, steps, wire, more, Phase.MLP)
 
-    layers = [stage for layer in range(len(rules.trace.attention)) for stage in stages_of(layer)]
+    layers = [stage for layer in range(len(rules.trace.mixers)) for stage in stages_of(layer)]
     return (Stage(-1, sources=rules.inputs()), *layers), measured
 
 

@@ -148,7 +148,7 @@ class _Unembedding:
     def __init__(self, weights: Transformer, tokens: Sequence[int]) -> None:
         distinct, bias = sorted(set(tokens)), weights.unembed.bias
         self.weights, self.places = weights, {token: n for n, token in enumerate(distinct)}
-        self.columns = exact(weights.unembed.weight[:, distinct])
+        self.columns = exact(weights.unembed.columns(distinct).dense(weights.dtype))
         self.bias = None if bias is None else exact(bias)
 
     def target(self, case: Case, tokens: Sequence[int]) -> tuple[Float[Tensor, "d"], float]:

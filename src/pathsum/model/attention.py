@@ -1,6 +1,5 @@
-"""One layer of attention heads: its weights, and what a run leaves behind."""
+"""One layer of softmax attention: its weights, and what a run leaves behind."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,17 +11,17 @@ from torch.nn import functional
 from pathsum.budget import room_to_keep
 from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, Product, clamp_gate
 from pathsum.model.maps import At, Chain, Map, Scale
+from pathsum.model.mixer import Held, Mixer, MixerTrace, Rewrite
 from pathsum.model.positions import Order, QueryGrowth, Rotary
 from pathsum.model.units import PORTS
 
-# May change a part of the heads, laid out as [..., pos, head, n]. The parts are the ports, then
-# "scores" and the pattern "A", and last the mixed values, under the names "" and "O".
-Rewrite = Callable[[Tensor, str], Tensor]
-
 
 @dataclass(frozen=True, eq=False)
-class Attention:
-    """Keys and values may have fewer heads than queries; neighbouring queries then share them."""
+class Attention(Mixer):
+    """Keys and values may have fewer heads than queries; neighbouring queries then share them.
+
+    Inside it, a hook can rewrite whole keys, the "scores" and the pattern "A".
+    """
 
     query: Linear
     key: Linear
@@ -48,13 +47,9 @@ class Attention:
     given: tuple[tuple[int, Float[Tensor, "_ _"]], ...] = ()
 
     @property
-    def head_width(self) -> int:
-        return self.query.weight.shape[1] // self.heads
-
-    @property
     def group(self) -> int:
         """How many query heads share one key and value head."""
-        return self.query.weight.shape[1] // self.key.weight.shape[1]
+        return self.query.shape[1] // self.key.shape[1]
 
     @property
     def position_kinds(self) -> list[str]:
@@ -68,14 +63,13 @@ class Attention:
 
     @cached_property
     def ports(self) -> dict[str, tuple[Linear, Norm]]:
-        """Each port's matrix, and the norm that follows it."""
         pairs = (
             (self.query, self.query_norm),
             (self._quiet_key, self.key_norm),
             (self.value, NO_NORM),
         )
         return {
-            port: (linear, norm.repeated_to(linear.weight.shape[1]))
+            port: (linear, norm.repeated_to(linear.shape[1]))
             for port, (linear, norm) in zip(PORTS, pairs, strict=True)
         }
 
@@ -93,7 +87,7 @@ class Attention:
             return self.key
         bias = self.key.bias.unflatten(0, (-1, self.head_width)).clone()
         bias[:, self.rotary.width if self.rotary else 0 :] = 0
-        return Linear(self.key.weight, bias.flatten())
+        return self.key.with_bias(bias.flatten())
 
     def whole_keys(self, keys: Float[Tensor, "*batch head r"]) -> Float[Tensor, "*batch head r"]:
         """With all of their bias again, as an experiment that sets a key must see them."""
@@ -104,12 +98,15 @@ class Attention:
     def value_bias(self) -> Float[Tensor, "wide"] | None:
         return self.value.bias if self.norm.bias is None else self.value.affine(self.norm.bias)
 
+    @property
+    def head_biases(self) -> Float[Tensor, "head r"] | None:
+        return None if self.value_bias is None else self.by_head(self.value_bias)
+
     @cached_property
     def output_bias(self) -> Float[Tensor, "d"] | None:
         """The output for a zero stream, if each row of the pattern sums to one."""
-        if self.value_bias is None:
-            return self.output.bias
-        return self.output.affine(self.by_head(self.value_bias).flatten())
+        biases = self.head_biases
+        return self.output.bias if biases is None else self.output.affine(biases.flatten())
 
     @property
     def bias_varies(self) -> bool:
@@ -122,13 +119,56 @@ class Attention:
     def clamped(self, x: Tensor) -> Tensor:
         return x if self.clamp is None else x.clamp(-self.clamp, self.clamp)
 
-    def output_by_head(self, dtype: torch.dtype) -> Float[Tensor, "head r d"]:
-        return self.output.weight.to(dtype).unflatten(0, (self.heads, -1))
-
     def by_head(self, x: Float[Tensor, "*batch wide"]) -> Float[Tensor, "*batch head r"]:
         """Queries, keys or values cut into heads, with shared heads repeated."""
         x = x.unflatten(-1, (-1, self.head_width))
         return x if x.shape[-2] == self.heads else x.repeat_interleave(self.group, -2)
+
+    def mix(
+        self,
+        order: Order,
+        streams: Float[Tensor, "receiver *batch pos d"],
+        rewrite: Rewrite,
+        product: Product,
+        held: Held,
+        *,
+        inside: bool,
+    ) -> tuple[Float[Tensor, "*batch pos d"], "AttentionTrace"]:
+        patterns, divisors, gates = (softmax_trace(run) if run else None for run in held)
+        apart = len(streams) > 1
+        read, norm = self.norm.apply(
+            streams if apart else streams[0], divisors.norm if divisors else None
+        )
+        by_port = dict(zip(PORTS, read.chunk(len(PORTS)), strict=True)) if apart else {}
+        heads, ports = {}, {}
+        for port in ("V",) if patterns else PORTS:
+            kept = (
+                divisors.ports[port].norm if divisors else None,
+                gates.ports[port].clamp if gates else None,
+            )
+            if apart:
+                heads[port] = _project_apart(self, order, port, by_port[port], *kept)
+            else:
+                heads[port], ports[port] = _project(self, order, port, read, *kept, product)
+        values = rewrite(heads["V"], "V")
+        if patterns:
+            queries, keys = patterns.queries, patterns.keys
+            mixed = (patterns.pattern @ values.transpose(-3, -2)).transpose(-3, -2)
+        else:
+            if inside:
+                heads["K"] = self.whole_keys(heads["K"])
+            turned = (rewrite(_turned(self, order, heads[port]), port) for port in ("Q", "K"))
+            queries, keys, by_head = torch.broadcast_tensors(
+                *(x.transpose(-3, -2) for x in (*turned, values))
+            )
+            mixed = _mix(self, order, queries, keys, by_head, rewrite if inside else None)
+        mixed = rewrite(rewrite(mixed, ""), "O")
+        output = product(self.output, mixed.flatten(-2))
+        output, out_norm = self.out_norm.apply(output, divisors.out_norm if divisors else None)
+        trace = AttentionTrace(
+            self, order, streams[0], norm, ports, queries, keys, values, mixed, out_norm
+        )
+        return output, trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +185,7 @@ class PortTrace:
 
 
 @dataclass(frozen=True, eq=False)
-class AttentionTrace:
+class AttentionTrace(MixerTrace):
     """Queries and keys are kept as they meet: after their rotary turn."""
 
     weights: Attention
@@ -176,57 +216,17 @@ class AttentionTrace:
         queries, keys = self.queries[at.prompts], self.keys[at.prompts]
         return find_pattern(self.weights, self.order, queries, keys, at.positions)
 
+    def inner(self, part: str) -> Float[Tensor, "*batch pos head n"]:
+        if part == "V":
+            return self.values
+        if part == "K":
+            return self.weights.whole_keys(self.keys.transpose(-3, -2))
+        return (self.pattern if part == "A" else self.queries).transpose(-3, -2)
 
-def attend(
-    weights: Attention,
-    order: Order,
-    streams: Float[Tensor, "receiver *batch pos d"],
-    rewrite: Rewrite,
-    opened: bool,
-    product: Product,
-    patterns: AttentionTrace | None = None,
-    divisors: AttentionTrace | None = None,
-    gates: AttentionTrace | None = None,
-) -> tuple[Tensor, AttentionTrace]:
-    """What the layer adds to the stream. Patterns, divisors and gates may be another run's.
 
-    There is one stream, or else one for each head of each port. `rewrite` sees whole keys, the
-    scores and the pattern only in a layer that is `opened`, which is slower.
-    """
-    apart = len(streams) > 1
-    read, norm = weights.norm.apply(
-        streams if apart else streams[0], divisors.norm if divisors else None
-    )
-    by_port = dict(zip(PORTS, read.chunk(len(PORTS)), strict=True)) if apart else {}
-    heads, ports = {}, {}
-    for port in ("V",) if patterns else PORTS:
-        held = (
-            divisors.ports[port].norm if divisors else None,
-            gates.ports[port].clamp if gates else None,
-        )
-        if apart:
-            heads[port] = _project_apart(weights, order, port, by_port[port], *held)
-        else:
-            heads[port], ports[port] = _project(weights, order, port, read, *held, product)
-    values = rewrite(heads["V"], "V")
-    if patterns:
-        queries, keys = patterns.queries, patterns.keys
-        mixed = (patterns.pattern @ values.transpose(-3, -2)).transpose(-3, -2)
-    else:
-        if opened:
-            heads["K"] = weights.whole_keys(heads["K"])
-        turned = (rewrite(_turned(weights, order, heads[port]), port) for port in ("Q", "K"))
-        queries, keys, by_head = torch.broadcast_tensors(
-            *(x.transpose(-3, -2) for x in (*turned, values))
-        )
-        mixed = _mix(weights, order, queries, keys, by_head, rewrite if opened else None)
-    mixed = rewrite(rewrite(mixed, ""), "O")
-    output = product(weights.output, mixed.flatten(-2))
-    output, out_norm = weights.out_norm.apply(output, divisors.out_norm if divisors else None)
-    trace = AttentionTrace(
-        weights, order, streams[0], norm, ports, queries, keys, values, mixed, out_norm
-    )
-    return output, trace
+def softmax_trace(trace: MixerTrace) -> AttentionTrace:
+    assert isinstance(trace, AttentionTrace)
+    return trace
 
 
 def finish_port(
@@ -283,7 +283,7 @@ def _project_apart(
     if normed or weights.clamp is not None or weights.positions is not None:
         return _project(weights, order, port, read, norm, clamp)[0].diagonal(dim1=0, dim2=-2).mT
     # With nothing after the matrix, each stream needs only its own head's columns.
-    own = weights.by_head(linear.weight.to(read.dtype)).transpose(0, 1)
+    own = weights.by_head(linear.dense(read.dtype)).transpose(0, 1)
     heads = (read.flatten(1, -2) @ own).transpose(0, 1).unflatten(0, read.shape[1:-1])
     return heads if linear.bias is None else heads + weights.by_head(linear.bias)
 

@@ -103,7 +103,7 @@ def _schema(part: object) -> Parts:
             )
         case Block():
             parallel = _unless(part.parallel, False)
-            return _record("Block", attention=part.attention, mlp=part.mlp, parallel=parallel)
+            return _record("Block", attention=part.mixer, mlp=part.mlp, parallel=parallel)
         case Attention():
             return _record(
                 "Attention",

@@ -12,9 +12,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.budget import Cost
-from pathsum.model.attention import AttentionTrace, Rewrite, attend
+from pathsum.model.attention import AttentionTrace, softmax_trace
 from pathsum.model.linear import FrozenNorm, Linear, Product
 from pathsum.model.maps import At
+from pathsum.model.mixer import Held, MixerTrace, Rewrite
 from pathsum.model.mlp import ExpertsTrace, Neurons, NeuronsTrace
 from pathsum.model.positions import Order
 from pathsum.model.transformer import Mlp, Transformer
@@ -53,7 +54,7 @@ class EndTrace:
     output: Float[Tensor, "*rows d"]
 
 
-SublayerTrace = AttentionTrace | MlpTrace | EndTrace
+SublayerTrace = MixerTrace | MlpTrace | EndTrace
 Activation = Float[Tensor, "*batch pos unit n"]
 
 
@@ -64,7 +65,7 @@ class Trace:
     weights: Transformer
     order: Order
     start: EndTrace
-    attention: tuple[AttentionTrace, ...]
+    mixers: tuple[MixerTrace, ...]
     mlps: dict[int, MlpTrace]
     end: EndTrace
 
@@ -72,7 +73,10 @@ class Trace:
         """The stream that enters a layer. Before layer 0 come the token embeddings."""
         if layer < 0:
             return self.start.input
-        return self.attention[layer].stream if layer < len(self.attention) else self.end.input
+        return self.mixers[layer].stream if layer < len(self.mixers) else self.end.input
+
+    def attention(self, layer: int) -> AttentionTrace:
+        return softmax_trace(self.mixers[layer])
 
     def neurons(self, layer: int) -> NeuronsTrace:
         self.weights.neurons(layer)  # refuses a layer that has none
@@ -135,10 +139,10 @@ def forward(
     for layer in track(range(max(first_layer, 0), len(weights.blocks)), "Running the model"):
         block, here = weights.blocks[layer], Unit("head", layer)
         x = _written(hooks, Unit("stream", layer), x)
-        kept = (run.attention[layer] if run else None for run in (patterns, divisors, gates))
-        rewrite = partial(_rewritten, hooks, here), hooks.looks_inside(here)
-        written, heads = attend(
-            block.attention, order, hooks.read(here, x), *rewrite, hooks.product, *kept
+        kept = Held(*(run.mixers[layer] if run else None for run in (patterns, divisors, gates)))
+        rewrite, inside = partial(_rewritten, hooks, here), hooks.looks_inside(here)
+        written, heads = block.mixer.mix(
+            order, hooks.read(here, x), rewrite, hooks.product, kept, inside=inside
         )
         hooks.ran(here, heads)
         after = x + _written(hooks, here.at(ADDED), written)
@@ -210,7 +214,7 @@ def held_logits(
 class _Recorder(Hooks):
     def __init__(self, shared: int) -> None:
         self.shared = shared
-        self.attention: list[AttentionTrace] = []
+        self.mixers: list[MixerTrace] = []
         self.mlps: dict[int, MlpTrace] = {}
         self.ends: list[EndTrace] = []
 
@@ -225,8 +229,8 @@ class _Recorder(Hooks):
         return both
 
     def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
-        if isinstance(trace, AttentionTrace):
-            self.attention.append(trace)
+        if isinstance(trace, MixerTrace):
+            self.mixers.append(trace)
         elif isinstance(trace, MlpTrace):
             self.mlps[sublayer.layer] = trace
         else:
@@ -246,7 +250,7 @@ def record(
     """
     seen, order = _Recorder(shared), Order(embeddings.shape[-2], parents)
     forward(weights, embeddings, seen, order=order)
-    return Trace(weights, order, seen.ends[0], tuple(seen.attention), seen.mlps, seen.ends[1])
+    return Trace(weights, order, seen.ends[0], tuple(seen.mixers), seen.mlps, seen.ends[1])
 
 
 def activation(trace: Trace, unit: Unit) -> Activation:
@@ -262,17 +266,11 @@ def activation(trace: Trace, unit: Unit) -> Activation:
         return trace.neurons(layer).activations().unsqueeze(-1)
     if kind == "mlp":
         return _in_mlp(trace.mlps[layer], part)
-    heads = trace.attention[layer]
+    heads = trace.mixers[layer]
     if part == ADDED:
         unnormed = heads.weights.output.affine(heads.mixed.flatten(-2))
         return heads.out_norm.affine(unnormed).unsqueeze(-2)
-    if part in ("", "O"):
-        return heads.mixed
-    if part == "V":
-        return heads.values
-    if part == "K":
-        return heads.weights.whole_keys(heads.keys.transpose(-3, -2))
-    return (heads.pattern if part == "A" else heads.queries).transpose(-3, -2)
+    return heads.mixed if part in ("", "O") else heads.inner(part)
 
 
 def _in_mlp(trace: MlpTrace, part: str) -> Activation:

@@ -17,6 +17,8 @@ def clamp_gate(x: Float[Tensor, "*shape"], limit: float) -> Float[Tensor, "*shap
 
 @dataclass(frozen=True, eq=False)
 class Linear(Map):
+    """x @ weight + bias. Only the loader knows how the weight is kept: all else uses the methods."""
+
     weight: Float[Tensor, "m n"]
     bias: Float[Tensor, "n"] | None = None
     # A norm's bias passes through in every run, and would cost a reading of the whole weight.
@@ -54,10 +56,21 @@ class Linear(Map):
         return y
 
     def matrix(self, at: At, identity: Float[Tensor, "m m"]) -> Float[Tensor, "m n"]:
-        return self.weight.to(identity.dtype)
+        return self.dense(identity.dtype)
 
-    def columns(self, which: slice) -> "Linear":
+    def dense(self, dtype: torch.dtype) -> Float[Tensor, "m n"]:
+        """The matrix itself, which may be a copy."""
+        return self.weight.to(dtype)
+
+    def rows(self, which: slice | Tensor) -> "Linear":
+        """What some entries of the input give, with no bias."""
+        return Linear(self.weight[which])
+
+    def columns(self, which: slice | list[int]) -> "Linear":
         return Linear(self.weight[:, which], None if self.bias is None else self.bias[which])
+
+    def with_bias(self, bias: Float[Tensor, "n"]) -> "Linear":
+        return Linear(self.weight, bias)
 
 
 # Applies a matrix and its bias to every row of a pass. It may know of rows that are the same.

@@ -92,7 +92,7 @@ class Loaded:
     def fingerprint(self) -> str:
         """Changes if the model is trained further or replaced: a hash of a row of each layer."""
         weights = self.weights
-        matrices = [weights.embed, *(block.attention.output.weight for block in weights.blocks)]
+        matrices = [weights.embed, *(block.mixer.output.weight for block in weights.blocks)]
         rows = b"".join(matrix[0].float().cpu().numpy().tobytes() for matrix in matrices)
         return hashlib.sha256(rows).hexdigest()[:16]
 

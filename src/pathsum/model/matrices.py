@@ -31,8 +31,9 @@ def assemble(
     if tokens is not None and not (plain and len(set(names)) == len(names) == vocab):
         raise PathsumError(f"tokens must be {vocab} different names with no spaces, one a row.")
     places = None if positions is None else _matrix("positions", positions, None, width)
-    blocks = tuple(Block(_attention(layer, heads, width)) for layer, heads in enumerate(layers))
-    limits = [len(pattern) for block in blocks for _, pattern in block.attention.given]
+    mixers = [_attention(layer, heads, width) for layer, heads in enumerate(layers)]
+    blocks = tuple(map(Block, mixers))
+    limits = [len(pattern) for mixer in mixers for _, pattern in mixer.given]
     weights = Transformer(
         embed=table,
         blocks=blocks,
@@ -41,7 +42,7 @@ def assemble(
         dtype=table.dtype,
         positions=places,
     )
-    count = 2 * table.numel() + sum(2 * block.attention.heads * width**2 for block in blocks)
+    count = 2 * table.numel() + sum(2 * block.mixer.heads * width**2 for block in blocks)
     count += 0 if places is None else places.numel()
     vocabulary = Vocabulary(vocab, names=names)
     return Loaded("the model", "matrices", weights, vocabulary, count, 8 * count, (table.dtype,))

@@ -71,11 +71,11 @@ class Neurons:
     @property
     def size(self) -> int:
         """How many weights one position passes through."""
-        return (len(self.inputs) + 1) * self.output.weight.numel()
+        return (len(self.inputs) + 1) * self.output.size
 
     @property
     def count(self) -> int:
-        return len(self.output.weight)
+        return self.output.shape[0]
 
     @property
     def description(self) -> str:
@@ -166,7 +166,7 @@ class Gates(Map):
         inputs = self.weights.inputs
         if self.weights.limit is None and all(linear.bias is None for linear in inputs):
             return None
-        return self.affine(self.slopes[at][0].new_zeros(len(inputs[0].weight)), at)
+        return self.affine(self.slopes[at][0].new_zeros(inputs[0].shape[0]), at)
 
     def affine(self, x: Float[Tensor, "*rows d"], at: At = EVERYWHERE) -> Tensor:
         slopes = self.slopes[at]
@@ -199,7 +199,7 @@ class Experts:
 
     @property
     def description(self) -> str:
-        count = self.router.weight.shape[1]
+        count = self.router.shape[1]
         routed = f"{self.chosen} of {count} experts, each {self.experts[0].description}"
         if self.shared_gate is None:
             return routed

@@ -12,6 +12,7 @@ from pathsum.budget import room_to_keep
 from pathsum.errors import PathsumError
 from pathsum.model.attention import Attention
 from pathsum.model.linear import NO_NORM, Linear, Norm
+from pathsum.model.mixer import Mixer
 from pathsum.model.mlp import Experts, Neurons
 from pathsum.model.positions import Order
 from pathsum.model.units import NEURONS, Unit
@@ -26,9 +27,9 @@ class Mlp:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Attention, then an MLP. In a parallel block both read the same stream."""
+    """A mixer, then an MLP. In a parallel block both read the same stream."""
 
-    attention: Attention
+    mixer: Mixer
     mlp: Mlp | None = None
     parallel: bool = False
 
@@ -60,6 +61,12 @@ class Transformer:
     def has_mlps(self) -> bool:
         return any(block.mlp for block in self.blocks)
 
+    def attention(self, layer: int) -> Attention:
+        """For questions about queries, keys and patterns, which not every mixer need have."""
+        mixer = self.blocks[layer].mixer
+        assert isinstance(mixer, Attention)
+        return mixer
+
     def neurons(self, layer: int) -> Neurons:
         """A layer's neurons, if it has any that can be named."""
         mlp = self.blocks[layer].mlp
@@ -75,7 +82,7 @@ class Transformer:
     def width_of(self, part: Unit) -> int:
         """Of a part of a sublayer, with all of its units side by side."""
         if part.port == "O":
-            return self.blocks[part.layer].attention.output.shape[0]
+            return self.blocks[part.layer].mixer.output.shape[0]
         return self.neurons(part.layer).count if part.port == NEURONS else self.width
 
     def neuron_counts(self) -> dict[int, int]:
@@ -94,25 +101,26 @@ class Transformer:
     @property
     def layer_size(self) -> float:
         """How many weights one position passes through in the average layer."""
-        attention = sum(2 * (b.attention.query.size + b.attention.key.size) for b in self.blocks)
+        mixers = sum(block.mixer.size for block in self.blocks)
         mlps = sum(block.mlp.neurons.size for block in self.blocks if block.mlp)
-        return (attention + mlps) / max(len(self.blocks), 1)
+        return (mixers + mlps) / max(len(self.blocks), 1)
 
     @cached_property
     def mean_unembed(self) -> Float[Tensor, "d"]:
         """The mean column, in float64 on the CPU: some models' logits share an offset of 1,000."""
-        pieces = self.unembed.weight.split(1024, 1)
-        sums = torch.stack([piece.to(self.dtype).sum(1) for piece in pieces])
-        return sums.cpu().double().sum(0) / self.unembed.weight.shape[1]
+        count = self.unembed.shape[1]
+        pieces = (self.unembed.columns(slice(n, n + 1024)) for n in range(0, count, 1024))
+        sums = torch.stack([piece.dense(self.dtype).sum(1) for piece in pieces])
+        return sums.cpu().double().sum(0) / count
 
     def run_bytes(self, length: int) -> int:
         """About how much memory a run holds. It keeps its patterns and gates if there is room."""
         total, row_bytes = 0, length * self.dtype.itemsize
         for block in self.blocks:
-            attention = block.attention
+            mixer = block.mixer
             neurons = block.mlp.neurons.size // self.width if block.mlp else 0
-            total += row_bytes * (4 * attention.query.weight.shape[1] + 4 * self.width + neurons)
-            kept = row_bytes * (attention.heads * length + neurons)
+            total += row_bytes * (4 * mixer.output.shape[0] + 4 * self.width + neurons)
+            kept = row_bytes * (mixer.heads * length + neurons)
             if room_to_keep(kept, self.device):
                 total += kept
         return total

@@ -31,7 +31,7 @@ _IN_MLPS = ("mlp", "neuron")
 def check_name(name: Name, weights: Transformer) -> None:
     """Refuse a head, an MLP or a neuron that the model does not have."""
     layers = len(weights.blocks)
-    heads = max((block.attention.heads for block in weights.blocks), default=0)
+    heads = max((block.mixer.heads for block in weights.blocks), default=0)
     if name.kind in _IN_MLPS and not weights.has_mlps:
         raise PathsumError(f"{name} does not exist: this model has no MLPs.")
     if name.kind == "stream":

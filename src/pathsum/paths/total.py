@@ -93,8 +93,7 @@ def model_path_count(weights: Transformer, view: str, length: int) -> int:
     """How many paths reach the last of `length` tokens. It needs no run, and no weights."""
     counts = np.ones(length, dtype=object)
     for block in weights.blocks:
-        attention = block.attention
-        written = attention.heads * _within_reach(counts, attention.window or length)
+        written = block.mixer.heads * _within_reach(counts, block.mixer.window or length)
         if block.mlp and view == "step":
             written = written + (counts if block.parallel else counts + written)
         counts = counts + written + (block.mlp is not None and view == "source")

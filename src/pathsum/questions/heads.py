@@ -51,13 +51,14 @@ def behaviour(model: Loaded, seed: int) -> Behaviour:
         # Only its attention is read, so any target will do.
         case = Case((*start, *ids, *ids), (), position=0, target=(0,), view="source")
         run = freeze(model, [case])
-        runs.append([_scores(layer.pattern[0], period) for layer in run.trace.attention])
+        layers = map(run.trace.attention, range(len(weights.blocks)))
+        runs.append([_scores(layer.pattern[0], period) for layer in layers])
     scores = [torch.stack(layer).mean(0) for layer in zip(*runs, strict=True)]
     induction_heads = [
         Unit("head", layer, head)
         for layer in range(1, len(scores))
         for head in (scores[layer][0] >= INDUCTION_HEAD).nonzero()[:, 0].tolist()
-        if head not in dict(weights.blocks[layer].attention.given)
+        if head not in dict(weights.attention(layer).given)
     ]
     return Behaviour(scores, {head: _feeder(run, head, period) for head in induction_heads}, period)
 
@@ -70,7 +71,7 @@ def _scores(pattern: Float[Tensor, "head pos pos"], period: int) -> Float[Tensor
 
 def _feeder(run: LinearRun, head: Unit, period: int) -> tuple[Unit, float]:
     # The places where it looks most as an induction head should.
-    pattern = run.trace.attention[head.layer].pattern[0, head.number]
+    pattern = run.trace.attention(head.layer).pattern[0, head.number]
     places = pattern.diagonal(1 - period)[-period:].topk(min(_PLACES, period)).indices
     margins: Counter[Unit] = Counter()
     for to in (places + run.length - period).tolist():

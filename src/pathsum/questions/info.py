@@ -24,7 +24,7 @@ class Info(AboutModel[CountRow]):
             for v in (VIEWS if weights.has_mlps else VIEWS[:1])
         ]
         super().__init__(model, rows)
-        attention = [block.attention for block in weights.blocks]
+        attention = list(map(weights.attention, range(len(weights.blocks))))
         positions = {"learned"} if weights.positions is not None else set()
         self.family = model.family
         self.parameters = model.parameters

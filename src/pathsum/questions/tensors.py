@@ -137,7 +137,7 @@ class Tensors:
 
     def _on_heads(self, layer: int, part: str) -> Float[Tensor, "prompt pos head n"]:
         run, sublayer = self.run, Unit("head", layer)
-        trace = run.trace.attention[layer]
+        trace = run.trace.attention(layer)
         on_a_path = not self._covectors.is_replaced(sublayer.at(part or "O"))
         if not part:
             g = self._covectors.on(sublayer.at(ADDED)) * on_a_path

@@ -156,7 +156,7 @@ class View:
         lower = torch.ones(length, length, dtype=torch.bool, device="cpu").tril()
         heads = {}
         for layer in track(layers, "Reading attention"):
-            weights = run.trace.attention[layer.units.layer].pattern[..., 0, :, :, :]
+            weights = run.trace.attention(layer.units.layer).pattern[..., 0, :, :, :]
             weights = weights.reshape(runs, -1, length, length).transpose(0, 1)
             coded = (weights.clamp(0, 1).sqrt() * 255).round().byte().cpu()
             norms = [[]] * len(coded) if run.contrasted else self._output_norms(layer).tolist()
@@ -220,7 +220,7 @@ class View:
 
     def _output_norms(self, layer: Branch) -> Tensor:
         values = self.run.measured[layer].read(self.run.at()).transpose(0, 1)
-        weight = self.run.trace.attention[layer.units.layer].weights.output_by_head(values.dtype)
+        weight = self.run.trace.attention(layer.units.layer).weights.output_by_head(values.dtype)
         return (values @ (weight @ weight.mT) * values).sum(-1).clamp(min=0).sqrt()
 
     def _why(self, head: Unit, to: int, source: int) -> AttentionMargin | None:

@@ -25,11 +25,11 @@ class Factors(NamedTuple):
 
 
 def factors(weights: Transformer, layer: int) -> Factors:
-    attention = weights.blocks[layer].attention
+    attention = weights.attention(layer)
 
     def reader(port: str) -> Tensor:
         linear, after = attention.ports[port]
-        matrix = undivided(attention.norm, weights).transpose(linear.weight.to(weights.dtype).T).T
+        matrix = undivided(attention.norm, weights).transpose(linear.dense(weights.dtype).T).T
         return attention.by_head(undivided(after, weights).forward(matrix)).transpose(0, 1)
 
     output = undivided(attention.out_norm, weights).forward(attention.output_by_head(weights.dtype))

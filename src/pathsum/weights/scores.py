@@ -105,5 +105,5 @@ def own_ranks(table: LowRank) -> Int[Tensor, "token"]:
 def _columns(weights: Transformer, ids: Int[Tensor, "some"]) -> Float[Tensor, "d some"]:
     """Centred columns of the unembedding, with the final norm folded in."""
     mean = weights.mean_unembed.to(weights.dtype).to(weights.device)
-    columns = weights.unembed.weight.T[ids.tolist()].to(weights.dtype) - mean
+    columns = weights.unembed.columns(ids.tolist()).dense(weights.dtype).T - mean
     return finite(undivided(weights.final_norm, weights).transpose(columns).T, "The unembedding")

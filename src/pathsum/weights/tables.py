@@ -29,7 +29,7 @@ _TOKENS_AT_ONCE = 256
 
 def effective(weights: Transformer, x: Float[Tensor, "some d"]) -> Float[Tensor, "some d"]:
     block = weights.blocks[0]
-    after = x + attending_to_itself(block.attention, x)
+    after = x + attending_to_itself(weights.attention(0), x)
     if block.mlp is not None:
         after = after + feed_forward(block.mlp, x if block.parallel else after).output
     return finite(after, "Layer 0")
@@ -66,7 +66,7 @@ class Tables:
     ) -> LowRank:
         """Rows are the last head's query token. Columns are its key token, by way of any others."""
         *earlier, head = heads
-        attention = self.weights.blocks[head.layer].attention
+        attention = self.weights.attention(head.layer)
         if head.number in dict(attention.given):
             raise PathsumError(f"{head} has a given pattern, so it has no QK table.")
         query, key, _, _ = factors(self.weights, head.layer)
@@ -97,7 +97,7 @@ class Tables:
         self, head: Unit, matrices: Tensor, port: str, embedding: str | None, divisors: bool
     ) -> Float[Tensor, "token r"]:
         """Queries or keys. Under a QK norm the token's own divisor is that norm's."""
-        attention = self.weights.blocks[head.layer].attention
+        attention = self.weights.attention(head.layer)
         linear, norm = attention.ports[port]
         if not divisors or norm.eps is None:
             return self._seen(head, matrices[head.number], embedding, divisors)
@@ -113,7 +113,7 @@ class Tables:
     def _seen(
         self, head: Unit, matrix: Float[Tensor, "d r"], embedding: str | None, divisors: bool
     ) -> Float[Tensor, "token r"]:
-        norm = self.weights.blocks[head.layer].attention.norm if divisors else Norm()
+        norm = self.weights.blocks[head.layer].mixer.norm if divisors else Norm()
         return self._read(embedding or default_embedding(self.weights, head.layer), norm, matrix)
 
     def _read(self, kind: str, norm: Norm, matrix: Tensor | None) -> Tensor:
