@@ -26,10 +26,42 @@ class Path(NamedTuple):
 
 
 def question_of(expansion):
-    """The weights, the ids, the layer whose input is read, and a covector for each position read."""
-    run = expansion._run
-    covectors = dict(zip(run.target.rows.tolist(), run.target.covectors[0], strict=True))
-    return run.model.weights, run.case.ids, run.target.layer, covectors
+    """The weights, the ids, the layer whose input is read, and a covector for each position read.
+
+    The covectors are the gradient of the number that was asked for, with all else held.
+    """
+    weights, case = expansion._run.model.weights, expansion._run.case
+    run, attending = plain.run_on(weights, tuple(case.ids)), expansion._run.target.attending
+    if attending:
+        depth = attending.head.layer
+        number = functools.partial(_margin, weights, run, attending)
+    else:
+        depth = len(weights.blocks) if case.layer is None else case.layer
+        number = functools.partial(_target, weights, run, case, run.streams[depth])
+    gradient = torch.func.grad(number)(run.streams[depth])
+    return weights, case.ids, depth, {j: row for j, row in enumerate(gradient) if row.any()}
+
+
+def _target(weights, run, case, held, x):
+    normed = plain.normed(weights.final_norm, x, held)[case.position]
+    if case.direction is not None:
+        return (normed if case.layer is None else x[case.position]) @ case.direction.double()
+    logits = plain.affine(weights.unembed, normed)
+    target = list(case.target) or [int(run.logits[case.position].argmax())]
+    if case.versus:
+        return logits[target].mean() - logits[list(case.versus)].mean()
+    return logits[target].mean() - (0 if case.raw else logits.mean())
+
+
+def _margin(weights, run, attending, x):
+    """One score less the mean of the others, of which only the queries or the keys read x."""
+    (_, layer, head, port), to, source = attending[:3]
+    attention, run = weights.blocks[layer].mixer, run.attention[layer]
+    sides, side = list(run.sides), "QK".index(port)
+    sides[side] = held_side(attention, run, side, x)
+    scores = sides[plain.KEY][head] @ sides[plain.QUERY][head, to] * attention.scale
+    others = run.log_pattern[head, to].exp().index_fill(0, torch.tensor(source), 0)
+    return scores[source] - scores @ (others / others.sum())[:-1]
 
 
 def every_path(expansion, view, stand_ins=None):

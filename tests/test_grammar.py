@@ -69,6 +69,6 @@ def test_a_patched_path_enters_by_its_port(tiny_model, port):
 
 def test_units_that_a_pattern_does_not_tell_apart_make_one_move(tiny_model):
     paths = tiny_model("attn-only-2l").expand(tiny.IDS)._paths.matching("... > L1H2-4")
-    moves = Plan(paths.run, paths.automaton).legs[-1].moves.values()
+    moves = Plan(paths.run, paths.automaton).stages[-1].moves.values()
     assert [list(ranges) for ranges in moves] == [[range(2, 5)]]
     assert Units("mlp", 0, 3072).cut([7, 8]) == [range(7), range(7, 8), range(8, 3072)]

@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -117,9 +115,13 @@ PIECES = [
 
 @settings(max_examples=1500)
 @given(st.lists(st.sampled_from(PIECES) | st.characters(), max_size=10).map("".join))
-def test_fuzzed_patterns_end_only_in_our_own_error(paths, text):
-    with contextlib.suppress(PathsumError):
-        assert paths.sum(text)[0].count >= 0
+def test_a_fuzzed_pattern_is_refused_or_means_what_it_prints_as(paths, text):
+    try:
+        (row,) = paths.sum(text)
+    except PathsumError:
+        return
+    (again,) = paths.sum(str(parse(text)))
+    assert (again.value, again.count) == (pytest.approx(row.value), row.count)
 
 
 @pytest.mark.parametrize(

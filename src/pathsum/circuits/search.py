@@ -22,7 +22,7 @@ from pathsum.circuits.hooks import Cuts, Patch
 from pathsum.circuits.refining import refine
 from pathsum.model.units import neurons_of
 from pathsum.paths.sets import PathSet
-from pathsum.paths.through import by_neuron, through_each_neuron
+from pathsum.paths.through import by_neuron, through_each_unit
 
 FAITHFUL = 0.8
 FEWEST_TO_HOLD_OUT = 24
@@ -254,7 +254,7 @@ def find_neurons(experiment: Experiment, top: int, holdout: float | None) -> Neu
 
 def _scores(batch: Batch) -> Float[Tensor, "prompt row neuron"]:
     """The sum of all paths through each neuron."""
-    found = through_each_neuron(by_neuron(PathSet(batch.contrast())))
+    found = through_each_unit(by_neuron(PathSet(batch.contrast())), ["neuron"])
     layers = sorted(found, key=lambda shares: shares.layer)
     return torch.cat([shares.values for shares in layers], -1)
 

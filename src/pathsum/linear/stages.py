@@ -3,11 +3,12 @@
     x + wire(x) + sum of step(x) + sum of sources
 
 so a target is a sum over paths: start at a source, and at each stage take a step or none. The wire
-is an MLP that is no step: a path's value includes every way through it or past it.
+is an MLP that is no step: a path's value includes every way through it or past it. A stage's steps
+may read x as it entered an earlier stage, as heads do that share an earlier layer's keys and values.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
@@ -21,6 +22,7 @@ from pathsum.model.forward import Trace
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import At, Map
 from pathsum.model.units import Unit
+from pathsum.progress import track
 
 Read = TypeVar("Read")
 
@@ -80,6 +82,7 @@ class Stage:
     wire: Branch | None = None
     sources: tuple[Source, ...] = ()
     phase: Phase = Phase.HEADS
+    reads_at: Moment | None = None  # the stage whose stream its steps read, if that is not its own
 
     @property
     def moment(self) -> Moment:
@@ -93,6 +96,19 @@ class Stage:
     @property
     def branches(self) -> tuple[Branch, ...]:
         return (*self.steps, self.wire) if self.wire else self.steps
+
+    def read_by(self, branch: Branch) -> Moment:
+        """The stage whose stream one of its branches reads."""
+        return self.reads_at if self.reads_at and branch in self.steps else self.moment
+
+
+def readers_of(stages: Sequence[Stage]) -> dict[Stage, list[Branch]]:
+    """The steps that read the stream as it enters each stage."""
+    readers: dict[Stage, list[Branch]] = {stage: [] for stage in stages}
+    by_moment = {stage.moment: stage for stage in stages}
+    for stage in stages:
+        readers[by_moment[stage.reads_at] if stage.reads_at else stage] += stage.steps
+    return readers
 
 
 def with_own_bias(stages: Iterable[Stage]) -> set[Branch]:
@@ -201,14 +217,16 @@ def _beside(kind: str, sources: Iterable[Source]) -> tuple[Source, ...]:
 class Walk(ABC, Generic[Read]):
     """Carries something forwards through the stages: vectors, their moments, or counts of paths."""
 
-    def walk(self, stages: Iterable[Stage]) -> None:
-        for stage in stages:
+    def walk(self, stages: Sequence[Stage], doing: str | None = None) -> None:
+        """A walk that may be long says what it is `doing`."""
+        readers, read = readers_of(stages), dict[Branch, Read]()
+        for stage in track(stages, doing) if doing else stages:
             # In a parallel block, neither branch sees what the other writes.
-            read = [self.read(branch) for branch in stage.steps]
+            read |= {branch: self.read(branch) for branch in readers[stage]}
             if stage.wire:
                 self.carry(stage.wire)
-            for branch, found in zip(stage.steps, read, strict=True):
-                self.write(branch, found)
+            for branch in stage.steps:
+                self.write(branch, read.pop(branch))
             for source in stage.sources:
                 self.enter(source)
 

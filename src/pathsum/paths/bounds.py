@@ -10,6 +10,7 @@ which every beginning has a random sign. Both keep one C for each state of the a
 """
 
 from abc import abstractmethod
+from dataclasses import replace
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -22,7 +23,6 @@ from pathsum.linear.stages import Source, Walk
 from pathsum.model.maps import At
 from pathsum.paths.automaton import Automaton
 from pathsum.paths.tails import Inputs
-from pathsum.progress import track
 
 PROBES = 3
 WIDENING = 1.5
@@ -49,10 +49,10 @@ class Bounds(Walk[None]):
         self.seen: dict[Branch, Tensor] = {}
         self.stream: Tensor | None = None
         if run.steps:
+            # No step reads what the last stage with steps adds.
             last = max(n for n, stage in enumerate(run.stages) if stage.steps)
-            self.walk(track(run.stages[:last], "Bounding paths"))
-            for branch in run.stages[last].steps:
-                self.read(branch)
+            self._last = replace(run.stages[last], wire=None, sources=())
+            self.walk([*run.stages[:last], self._last], "Bounding paths")
         self.stream = None
 
     def inputs_everywhere(self, branch: Branch | None) -> Float[Tensor, "source pos unit r"]:
@@ -71,7 +71,8 @@ class Bounds(Walk[None]):
             self._carry(wire, self.stream)
 
     def write(self, branch: Branch, read: None) -> None:
-        self._step(branch, self.automaton.table(branch.units)[:, 0], self._begun())
+        if branch not in self._last.steps:
+            self._step(branch, self.automaton.table(branch.units)[:, 0], self._begun())
 
     def enter(self, source: Source) -> None:
         if not source.gathered:

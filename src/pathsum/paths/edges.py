@@ -14,9 +14,9 @@ from torch import Tensor
 
 from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
-from pathsum.linear.stages import Source, Stage, Walk
+from pathsum.linear.stages import Source, Stage, Walk, readers_of
 from pathsum.model.units import BIAS, INPUT, PARTS, PORTS, TOKEN, Node, Unit
-from pathsum.paths.through import Covectors, Shares
+from pathsum.paths.through import Covectors, UnitShares, through_each_unit
 
 WAYS = (*PORTS, None)
 
@@ -33,26 +33,15 @@ class Among(NamedTuple):
     inside: float
 
 
-def node_shares(covectors: Covectors) -> Iterator[tuple[str, Shares]]:
-    """All paths through whatever could be a node, by port. A gathered source comes in many parts."""
-    run, at = covectors.run, covectors.run.everywhere
-    for stage in run.stages:
-        g = covectors.after[stage]
-        for branch in stage.branches:
-            kind, layer, ports = branch.units.kind, branch.units.layer, branch.units.ports
-            if branch in stage.steps or kind == "neuron":
-                through = (run.measured[branch].mixed(at) * branch.write_transposed(g, at)).sum(-1)
-                numbers = run.index([-1] if kind == "mlp" else range(branch.units.count))
-                for port, values in zip(ports, through.chunk(len(ports), -1), strict=True):
-                    yield port, Shares(kind, layer, numbers, values)
-        for source in stage.sources:
-            kind, layer, *_ = _name_of(run, source)
-            if kind == "mlp" and any(other.unit.kind == "neuron" for other in stage.sources):
-                continue  # It is only the bias that the MLP's neurons leave.
-            if source.basis:
-                yield "", Shares(kind, layer, source.basis.numbers, source.basis.shares(g, at))
-            elif (vectors := source.vectors(at)) is not None:
-                yield "", Shares(kind, layer, run.index([-1]), (g * vectors).sum(-1, keepdim=True))
+def node_shares(covectors: Covectors) -> Iterator[UnitShares]:
+    """All paths through whatever could be a node, under the node's name."""
+    run = covectors.run
+    kinds = {"head", "mlp", "neuron", *(source.kind for source in run.sources)}
+    by_neuron = {source.layer for source in run.sources if source.kind == "neuron"}
+    for shares in through_each_unit(covectors.paths, kinds, covectors.crossings):
+        # An MLP whose neurons are sources keeps its name only for its bias.
+        if not (shares.kind == "mlp" and shares.layer in by_neuron):
+            yield shares._replace(kind=_name_of(run, Unit(shares.kind, shares.layer)).kind)
 
 
 def among(covectors: Covectors, prompt: int, nodes: Sequence[Node]) -> Among:
@@ -87,7 +76,7 @@ def _written_by(
 def _brought_by(
     run: LinearRun, source: Source, units: Sequence[Unit], rows: Int[Tensor, "node"]
 ) -> Float[Tensor, "node d"] | None:
-    name = _name_of(run, source)
+    name = _name_of(run, source.unit)
     own = [n for n, unit in enumerate(units) if unit[:2] == name[:2]]
     if not own:
         return None
@@ -100,11 +89,11 @@ def _brought_by(
     return vectors
 
 
-def _name_of(run: LinearRun, source: Source) -> Unit:
+def _name_of(run: LinearRun, source: Unit) -> Unit:
     """After a dictionary of the whole stream, all that is left of the input is the biases."""
-    if source.unit in PARTS:
+    if source in PARTS:
         return INPUT if TOKEN in run.sources else BIAS
-    return source.unit
+    return source
 
 
 def _columns(run: LinearRun, branch: Branch, units: Sequence[Unit]) -> Int[Tensor, "node port"]:
@@ -141,25 +130,34 @@ class _Edges(_Nodes):
         self.x, self.values = run.zeros(len(nodes), run.width), run.zeros(len(nodes))
         self.edges = run.zeros(len(nodes), len(nodes) + 1, len(WAYS))
         self.reads = run.zeros(len(nodes), len(PORTS), run.length)
-        for stage in run.stages:
-            self._cross(stage, covectors.after[stage][prompt])
+        # What the senders so far bring to a step, from the stage that it reads until its own.
+        brought: dict[Branch, tuple[Tensor, Tensor]] = {}
+        for stage, readers in readers_of(run.stages).items():
+            g = covectors.after[stage][prompt]
+            brought |= {branch: self._read(branch) for branch in readers if self.of(branch)}
+            for branch in filter(self.of, stage.steps):
+                self._receive(branch, *brought.pop(branch), g)
+            if stage.wire:
+                self._carry(stage.wire, g)
+            if (vectors := written(run, stage, self.units, self.rows)) is not None:
+                self.x += vectors
+                self.values += (vectors * g[self.rows]).sum(-1)
         read_here = self.rows[:, None] == run.target.rows
         self.edges[:, -1, -1] = (self.x @ run.target.covectors[0].T * read_here).sum(-1)
 
-    def _cross(self, stage: Stage, g: Float[Tensor, "pos d"]) -> None:
+    def _read(self, branch: Branch) -> tuple[Int[Tensor, "sender"], Float[Tensor, "sender unit r"]]:
         senders = self.x.any(-1).nonzero()[:, 0]
-        x, at = self.x[senders], self.run.at(self.rows[senders])
-        for branch in stage.branches:
-            if not (self.of(branch) or branch is stage.wire):
-                continue
-            read = branch.read(x, at) if len(x) else x.new_zeros(0, len(branch.units), branch.width)
-            if self.of(branch):
-                self._receive(branch, senders, read, g)
-            if branch is stage.wire and len(x):
-                self.x[senders] += branch.write(read * ~self.mask(branch)[at.positions], at)
-        if (vectors := written(self.run, stage, self.units, self.rows)) is not None:
-            self.x += vectors
-            self.values += (vectors * g[self.rows]).sum(-1)
+        if not len(senders):
+            return senders, self.run.zeros(0, len(branch.units), branch.width)
+        return senders, branch.read(self.x[senders], self.run.at(self.rows[senders]))
+
+    def _carry(self, wire: Branch, g: Float[Tensor, "pos d"]) -> None:
+        senders, read = self._read(wire)
+        if self.of(wire):
+            self._receive(wire, senders, read, g)
+        if len(senders):
+            at = self.run.at(self.rows[senders])
+            self.x[senders] += wire.write(read * ~self.mask(wire)[at.positions], at)
 
     def _receive(
         self,

@@ -1,7 +1,11 @@
-"""Which streams a pass must carry, worked out before any arithmetic is done.
+"""Carry streams through the stages, forwards from the sources or back from the target.
 
 A stream is the sum of all the partial paths that share an automaton state and a label. Labels
 hold whatever a split has to remember about a path, such as how many heads it has passed.
+
+A plan works out which streams are needed before any arithmetic is done. Then, either way, a stage
+takes its streams into each branch, hands every unit's share to the stream that the plan names, and
+takes the result out again. The cost is one pass for each stream.
 """
 
 from collections import defaultdict
@@ -16,7 +20,7 @@ from torch import Tensor
 from pathsum.budget import Cost
 from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
-from pathsum.linear.stages import Source, Stage
+from pathsum.linear.stages import Source, Stage, readers_of
 from pathsum.model.maps import At
 from pathsum.model.units import Unit
 from pathsum.paths.automaton import Automaton
@@ -65,10 +69,11 @@ Moves = dict[range, list[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
-class Leg:
-    """One stage. Before and after are in the direction of travel."""
+class StagePlan:
+    """Before and after are in the direction of travel. A branch is crossed where it delivers."""
 
     stage: Stage
+    branches: list[Branch]
     before: list[Key]
     after: list[Key]
     moves: dict[Branch, Moves]
@@ -86,29 +91,32 @@ class Plan:
         *,
         backward: bool = False,
     ) -> None:
-        self.run, self.automaton, self.labelling, self.backward = (
-            run,
-            automaton,
-            labelling,
-            backward,
-        )
-        self.legs: list[Leg] = []
-        useful = _useful_states(run, automaton)
+        self.run, self.automaton = run, automaton
+        self.labelling, self.backward = labelling, backward
+        readers, useful = readers_of(run.stages), _useful_states(run, automaton)
+        writers = {stage: list(stage.steps) for stage in run.stages}
+        taking, delivering = (writers, readers) if backward else (readers, writers)
+        # The stage whose streams each branch takes, as they are before it.
+        self.origins = {branch: stage for stage, steps in taking.items() for branch in steps}
+        self.origins |= {stage.wire: stage for stage in run.stages if stage.wire}
+        self.before: dict[Stage, list[Key]] = {}
+        self.stages: list[StagePlan] = []
         if backward:
             keys = [Key(state, Label()) for state in sorted(useful[-1])]
             route = list(zip(run.stages, useful[:-1], strict=True))[::-1]
         else:
             keys, route = [], list(zip(run.stages, useful[1:], strict=True))
         for stage, allowed in route:
-            leg = self._leg(stage, keys, allowed)
-            if len(leg.after) > MOST_STREAMS:
+            self.before[stage] = keys
+            planned = self._planned(stage, delivering[stage], allowed)
+            if len(planned.after) > MOST_STREAMS:
                 break
-            self.legs.append(leg)
-            keys = leg.after
+            self.stages.append(planned)
+            keys = planned.after
 
     @property
     def complete(self) -> bool:
-        return len(self.legs) == len(self.run.stages)
+        return len(self.stages) == len(self.run.stages)
 
     @property
     def cost(self) -> Cost:
@@ -116,18 +124,20 @@ class Plan:
         if not self.complete:
             return Cost(float("inf"), float("inf"), run.device)
         rows = len(run.cases) * run.length
-        weights = sum(len(leg.after) * b.size for leg in self.legs for b in leg.stage.branches)
-        streams = max(max(len(leg.before), len(leg.after)) for leg in self.legs)
+        weights = sum(len(each.after) * b.size for each in self.stages for b in each.stage.branches)
+        streams = max(max(len(each.before), len(each.after)) for each in self.stages)
         ports = max((len(branch.units.ports) for branch in run.steps), default=1)
         numbers = (3 + 3 * ports) * streams * rows * run.width
         return Cost(2.0 * rows * weights, numbers * run.model.weights.dtype.itemsize, run.device)
 
-    def _leg(self, stage: Stage, before: list[Key], allowed: set[int]) -> Leg:
+    def _planned(self, stage: Stage, steps: list[Branch], allowed: set[int]) -> StagePlan:
+        before = self.before[stage]
         after = {key: n for n, key in enumerate(key for key in before if key.state in allowed)}
         moves: dict[Branch, Moves] = {}
-        for branch in stage.branches:
+        branches = [*steps, stage.wire] if stage.wire else steps
+        for branch in branches:
             onward = self._carried if branch is stage.wire else self._stepped
-            for numbers, stream, key in onward(branch, before, allowed):
+            for numbers, stream, key in onward(branch, self.before[self.origins[branch]], allowed):
                 move = stream, after.setdefault(key, len(after))
                 moves.setdefault(branch, defaultdict(list))[numbers].append(move)
         entries: list[tuple[Source, int]] = []
@@ -139,7 +149,7 @@ class Plan:
                 label = self.labelling.begin(source.unit.merged)
                 keys = [Key(state, label) for state in sorted(starts & allowed)]
                 entries += [(source, after.setdefault(key, len(after))) for key in keys]
-        return Leg(stage, before, list(after), moves, entries)
+        return StagePlan(stage, branches, before, list(after), moves, entries)
 
     def _carried(
         self, wire: Branch, before: list[Key], allowed: set[int]
@@ -170,25 +180,27 @@ class Plan:
 
 def _useful_states(run: LinearRun, automaton: Automaton) -> list[set[int]]:
     """Before each stage and after the last: the states that some matching path is in."""
+    readers = enumerate(readers_of(run.stages).values())
+    read_at = {branch: number for number, branches in readers for branch in branches}
     reached: list[set[int]] = [set()]
-    onward = []
+    onward: dict[Branch, dict[int, set[int]]] = {}
     for stage in run.stages:
-        tests = {alike.tests for branch in stage.steps for alike in automaton.alike[branch.units]}
-        onward.append(
-            {s: {s}.union(*(automaton.successors(s, each) for each in tests)) for s in reached[-1]}
-        )
-        entering = (automaton.start_states(source.unit) for source in stage.sources)
-        reached.append(set[int]().union(*entering, *onward[-1].values()))
-    useful = [{state for state in reached[-1] if automaton.accepts[state]}]
-    for options in reversed(onward):
-        useful.insert(0, {state for state, ahead in options.items() if ahead & useful[0]})
+        arriving = [automaton.start_states(source.unit) for source in stage.sources]
+        for branch in stage.steps:
+            tests = {alike.tests for alike in automaton.alike[branch.units]}
+            onward[branch] = {
+                state: set[int]().union(*(automaton.successors(state, each) for each in tests))
+                for state in reached[read_at[branch]]
+            }
+            arriving += onward[branch].values()
+        reached.append(reached[-1].union(*arriving))
+    useful = [set[int]() for _ in run.stages] + [{s for s in reached[-1] if automaton.accepts[s]}]
+    for number, stage in reversed(list(enumerate(run.stages))):
+        later = useful[number + 1]
+        useful[number] |= reached[number] & later
+        for branch in stage.steps:
+            useful[read_at[branch]] |= {s for s, ahead in onward[branch].items() if ahead & later}
     return useful
-
-
-# Carry a plan's streams through the stages, forwards from the sources or back from the target.
-#
-# Either way, a stage takes its streams into each branch, hands every unit's share to the stream
-# that the plan names, and takes the result out again. The cost is one pass for each stream.
 
 
 class Handed(NamedTuple):
@@ -202,7 +214,7 @@ class Handed(NamedTuple):
 class Crossing:
     """The streams on each side of a stage."""
 
-    leg: Leg
+    planned: StagePlan
     before: Float[Tensor, "before prompt pos d"]
     after: Float[Tensor, "after prompt pos d"]
     handed: dict[Branch, Handed]
@@ -210,17 +222,21 @@ class Crossing:
 
 def flow(plan: Plan) -> Iterator[Crossing]:
     run = plan.run
-    streams = run.zeros(len(plan.legs[0].before), len(run.cases), run.length, run.width)
+    streams = run.zeros(len(plan.stages[0].before), len(run.cases), run.length, run.width)
     if plan.backward:
         streams[:, :, run.target.rows] = run.target.covectors
-    for leg in track(plan.legs, "Summing paths"):
-        crossing = _cross(plan, leg, streams)
+    # Streams are kept past their stage only for a branch that delivers at another.
+    waiting: dict[Branch, Tensor] = {}
+    for planned in track(plan.stages, "Summing paths"):
+        waiting |= {branch: streams for branch, at in plan.origins.items() if at is planned.stage}
+        taken = {branch: waiting.pop(branch) for branch in planned.branches}
+        crossing = _cross(plan, planned, streams, taken)
         yield crossing
         streams = crossing.after
 
 
 def final_streams(plan: Plan) -> Float[Tensor, "stream prompt pos d"]:
-    """The streams of a forward plan's last leg. Every path in them matches."""
+    """The streams of a forward plan's last stage. Every path in them matches."""
     for crossing in flow(plan):
         streams = crossing.after
     return streams
@@ -235,46 +251,52 @@ def entering(
     return None if vectors is None else vectors * here[..., None]
 
 
-def _cross(plan: Plan, leg: Leg, streams: Float[Tensor, "before prompt pos d"]) -> Crossing:
+def _cross(
+    plan: Plan,
+    planned: StagePlan,
+    streams: Float[Tensor, "before prompt pos d"],
+    taken: dict[Branch, Float[Tensor, "_ prompt pos d"]],
+) -> Crossing:
     run = plan.run
-    after = run.zeros(len(leg.after), *streams.shape[1:])
+    after = run.zeros(len(planned.after), *streams.shape[1:])
     # Streams that go on past the stage come first, in their old order.
-    staying = set(leg.after)
-    kept = [stream for stream, key in enumerate(leg.before) if key in staying]
+    staying = set(planned.after)
+    kept = [stream for stream, key in enumerate(planned.before) if key in staying]
     after[: len(kept)] = streams[kept]
     handed = {}
-    for branch, moves in leg.moves.items():
+    for branch, moves in planned.moves.items():
         enter, leave = _halves(plan, branch)
         givers = sorted({giver for pairs in moves.values() for giver, _ in pairs})
-        handed[branch] = _hand_over(plan, leg, branch, givers, _in_pieces(enter, streams[givers]))
+        given = _in_pieces(enter, taken[branch][givers])
+        handed[branch] = _hand_over(plan, planned, branch, givers, given)
         takers, inner = handed[branch]
         after.index_add_(0, run.index(takers), _in_pieces(leave, inner))
     if not plan.backward:
-        for source, stream in leg.entries:
-            vectors = entering(plan, source, leg.after[stream].state, run.everywhere)
+        for source, stream in planned.entries:
+            vectors = entering(plan, source, planned.after[stream].state, run.everywhere)
             if vectors is not None:
                 after[stream] += vectors
-    return Crossing(leg, streams, after, handed)
+    return Crossing(planned, streams, after, handed)
 
 
 def _hand_over(
     plan: Plan,
-    leg: Leg,
+    planned: StagePlan,
     branch: Branch,
     givers: list[int],
     inner: Float[Tensor, "giver prompt pos unit r"],
 ) -> Handed:
-    run, moves = plan.run, leg.moves[branch]
+    run, moves, before = plan.run, planned.moves[branch], plan.before[plan.origins[branch]]
     takers = sorted({taker for pairs in moves.values() for _, taker in pairs})
     giver_row, taker_row = ({s: n for n, s in enumerate(streams)} for streams in (givers, takers))
-    table = None if branch is leg.stage.wire else plan.automaton.table(branch.units)
+    table = None if branch is planned.stage.wire else plan.automaton.table(branch.units)
     routed = run.zeros(len(takers), *inner.shape[1:])
     for numbers, pairs in moves.items():
         units = slice(numbers.start, numbers.stop)
         shares = inner[:, :, :, units][[giver_row[giver] for giver, _ in pairs]]
         if table is not None:
             # A move happens only at the positions where its step gives that change of state.
-            states = run.index([(leg.before[a].state, leg.after[b].state) for a, b in pairs]).T
+            states = run.index([(before[a].state, planned.after[b].state) for a, b in pairs]).T
             start, end = states.flip(0) if plan.backward else states
             shares *= (table[..., numbers.start][start] == end[:, None, None])[..., None, None]
         onward = run.index([taker_row[taker] for _, taker in pairs])

@@ -55,7 +55,7 @@ def terms(paths: PathSet) -> dict[Term, Float[Tensor, "prompt read d"]]:
     check_terms(paths, plan)
     found: dict[Term, Tensor] = {}
     streams = final_streams(plan)[:, :, paths.run.target.rows]
-    for (_, label), vectors in zip(plan.legs[-1].after, streams, strict=True):
+    for (_, label), vectors in zip(plan.stages[-1].after, streams, strict=True):
         term = Term((label.source or BIAS, *label.steps))
         found[term] = found[term] + vectors if term in found else vectors
     return found
@@ -224,8 +224,8 @@ def _sources(plan: Plan, *, by_position: bool) -> Shares:
     run = plan.run
     sums: dict[Label, Tensor] = defaultdict(lambda: run.zeros(len(run.cases), run.length))
     for crossing in flow(plan):
-        for source, stream in crossing.leg.entries:
-            state, label = crossing.leg.before[stream]
+        for source, stream in crossing.planned.entries:
+            state, label = crossing.planned.before[stream]
             vectors = entering(plan, source, state, run.everywhere)
             values = 0 if vectors is None else (crossing.before[stream] * vectors).sum(-1)
             sums[label._replace(source=source.unit.merged)] += values
@@ -247,18 +247,18 @@ def _writers(plan: Plan) -> Shares:
     """Forwards: what each unit and source adds directly to the streams that match."""
     run, accepts = plan.run, plan.automaton.accepts
     for crossing in flow(plan):
-        leg = crossing.leg
+        planned = crossing.planned
         for branch, (streams, mixed) in crossing.handed.items():
             direct = _direct(run, branch, mixed[:, :, run.target.rows])
             values = dict(zip(streams, direct, strict=True))
-            for numbers, pairs in leg.moves[branch].items():
+            for numbers, pairs in planned.moves[branch].items():
                 for stream in dict.fromkeys(taker for _, taker in pairs):
-                    state, label = leg.after[stream]
+                    state, label = planned.after[stream]
                     if accepts[state]:
                         for unit, share in _merged(branch.units, numbers, values[stream]):
                             yield label._replace(writer=unit), share
-        for source, stream in leg.entries:
-            state, label = leg.after[stream]
+        for source, stream in planned.entries:
+            state, label = planned.after[stream]
             if accepts[state]:
                 vectors = entering(plan, source, state, run.read)
                 yield label._replace(source=source.unit.merged), _read(run, vectors)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pathsum.linear.branches import Branch, Pulled
 from pathsum.linear.run import LinearRun
-from pathsum.linear.stages import Source, Stage, Walk, with_own_bias
+from pathsum.linear.stages import Source, Stage, Walk, readers_of, with_own_bias
 from pathsum.model.maps import At
 from pathsum.model.units import INPUT, Node, Path, Unit
 
@@ -87,13 +87,13 @@ def descend(run: LinearRun, tails: Sequence[Tail]) -> Iterator[Level]:
 
     if None in waiting:
         active, rows, g = join(None)
-    for stage in reversed(run.stages):
+    for stage, readers in reversed(readers_of(run.stages).items()):
         if active:
             at = run.at(rows)
             yield Level(stage, active, at, g)
             if wire := stage.wire:
                 g = g + wire.read_transposed(wire.write_transposed(g, at), at)
-        for branch in stage.steps:
+        for branch in readers:
             if branch in waiting:
                 active, rows, g = join(branch)
 

@@ -4,7 +4,7 @@ That is what it writes on the way forwards, times its covector on the way back. 
 from the target serves them all, however many there are.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,18 +25,44 @@ from pathsum.paths.sets import PathSet
 ByUnit = Float[Tensor, "prompt pos unit"]
 
 
-class Shares(NamedTuple):
-    """The paths through some neurons or features of one layer, or from one other source."""
+class UnitShares(NamedTuple):
+    """The paths through each of some units of one layer, which they enter by one port."""
 
     kind: str
     layer: int
     numbers: Int[Tensor, "unit"]
     values: ByUnit
+    port: str = ""
 
 
 def through_each_step(paths: PathSet) -> Iterator[tuple[Branch, ByUnit]]:
-    for _, found in _through_branches(paths, lambda stage: stage.steps):
+    for _, found in _through_branches(paths, paths.run.steps, flow(backward_plan(paths))):
         yield from found.items()
+
+
+def through_each_unit(
+    paths: PathSet, kinds: Collection[str], crossings: Iterable[Crossing] | None = None
+) -> Iterator[UnitShares]:
+    """Of these kinds, as steps or as sources. A pass back that was kept can give its `crossings`.
+
+    Neurons count on the wire too, though their MLP does not. A source with no layer may enter in
+    many stages, and comes once for each.
+    """
+    run = paths.run
+    branches = [
+        branch
+        for stage in run.stages
+        for branch in stage.branches
+        if branch.units.kind in kinds and (branch in stage.steps or branch.units.kind == "neuron")
+    ]
+    back = flow(backward_plan(paths)) if crossings is None else crossings
+    for crossing, found in _through_branches(paths, branches, back):
+        for branch, through in found.items():
+            units = branch.units
+            numbers = run.index([-1] if units.kind == "mlp" else range(units.count))
+            for port, values in zip(units.ports, through.chunk(len(units.ports), -1), strict=True):
+                yield UnitShares(units.kind, units.layer, numbers, values, port)
+        yield from _from_sources(paths, crossing, kinds)
 
 
 def by_neuron(paths: PathSet) -> PathSet:
@@ -46,35 +72,14 @@ def by_neuron(paths: PathSet) -> PathSet:
     return PathSet(opened(run, Detail(neurons=layers)), paths.pattern)
 
 
-def through_each_neuron(paths: PathSet) -> Iterator[Shares]:
-    """For paths that are `by_neuron`. A neuron may be a step, on the wire, or a source."""
-
-    def neurons(stage: Stage) -> list[Branch]:
-        return [branch for branch in stage.branches if branch.units.kind == "neuron"]
-
-    for crossing, found in _through_branches(paths, neurons):
-        for branch, values in found.items():
-            numbers = torch.arange(len(branch.units), device=values.device)
-            yield Shares("neuron", branch.units.layer, numbers, values)
-        yield from _from_sources(paths, crossing, ("neuron",))
-
-
-def from_each_source(paths: PathSet, kinds: tuple[str, ...]) -> Iterator[Shares]:
-    for crossing in flow(backward_plan(paths)):
-        yield from _from_sources(paths, crossing, kinds)
-
-
 class Members:
     """All paths through each neuron, or from each part of a dictionary, in blocks by layer."""
 
     def __init__(self, paths: PathSet, kind: str) -> None:
         if kind == "feature" and not paths.run.codes:
             raise PathsumError("A split by feature needs a dictionary. Give `dictionary=`.")
-        if kind == "neuron":
-            self.paths = by_neuron(paths)
-            blocks = through_each_neuron(self.paths)
-        else:
-            self.paths, blocks = paths, from_each_source(paths, DICTIONARY_KINDS)
+        self.paths = by_neuron(paths) if kind == "neuron" else paths
+        blocks = through_each_unit(self.paths, [kind] if kind == "neuron" else DICTIONARY_KINDS)
         self.blocks = sorted(blocks, key=lambda block: block.layer)
         self.overlap = kind == "neuron" and paths.run.case.view != "source"
 
@@ -118,16 +123,16 @@ def backward_plan(paths: PathSet) -> Plan:
 
 
 def _through_branches(
-    paths: PathSet, among: Callable[[Stage], Iterable[Branch]]
+    paths: PathSet, branches: Collection[Branch], back: Iterable[Crossing]
 ) -> Iterator[tuple[Crossing, dict[Branch, ByUnit]]]:
-    """Each stage on the way back, with the paths through each unit of some of its branches."""
-    run, back, at = paths.run, backward_plan(paths), paths.run.everywhere
+    """Each stage on the way back, with the paths through each unit of any of these branches."""
+    run, at = paths.run, paths.run.everywhere
 
     def wanted(crossing: Crossing) -> list[Branch]:
-        return [branch for branch in among(crossing.leg.stage) if branch in crossing.handed]
+        return [branch for branch in crossing.handed if branch in branches]
 
-    if paths.is_measured:
-        for crossing in flow(back):
+    if paths.is_measured or not branches:
+        for crossing in back:
             found = {}
             for branch in wanted(crossing):
                 mixed = run.measured[branch].mixed(at)
@@ -138,30 +143,34 @@ def _through_branches(
     for crossing in flow(Plan(run, paths.automaton)):
         for branch in wanted(crossing):
             streams, mixed = crossing.handed[branch]
-            written[branch] = [crossing.leg.after[stream] for stream in streams], mixed
-    for crossing in flow(back):
+            written[branch] = [crossing.planned.after[stream] for stream in streams], mixed
+    for crossing in back:
         found = {}
-        for branch in filter(written.__contains__, crossing.leg.stage.branches):
+        for branch in filter(written.__contains__, crossing.planned.stage.branches):
             keys, mixed = written.pop(branch)
-            covectors = crossing.before[[crossing.leg.before.index(key) for key in keys]]
+            covectors = crossing.before[[crossing.planned.before.index(key) for key in keys]]
             found[branch] = (mixed * branch.write_transposed(covectors, at)).sum((0, -1))
         yield crossing, found
 
 
-def _from_sources(paths: PathSet, crossing: Crossing, kinds: tuple[str, ...]) -> Iterator[Shares]:
-    run, leg = paths.run, crossing.leg
+def _from_sources(
+    paths: PathSet, crossing: Crossing, kinds: Collection[str]
+) -> Iterator[UnitShares]:
+    run, planned = paths.run, crossing.planned
     # At each position, a source's paths are those of the one state that it starts there.
     covectors: dict[Source, Tensor] = {}
-    for source, stream in leg.entries:
+    for source, stream in planned.entries:
         if source.unit.kind in kinds:
-            here = paths.automaton.start(source.unit) == leg.before[stream].state
+            here = paths.automaton.start(source.unit) == planned.before[stream].state
             covectors[source] = covectors.get(source, 0) + crossing.before[stream] * here[..., None]
     for source, g in covectors.items():
         kind, layer = source.unit.kind, source.unit.layer
         if source.basis:
-            yield Shares(kind, layer, source.basis.numbers, source.basis.shares(g, run.everywhere))
+            yield UnitShares(
+                kind, layer, source.basis.numbers, source.basis.shares(g, run.everywhere)
+            )
         elif (vectors := source.vectors(run.everywhere)) is not None:
-            yield Shares(kind, layer, run.index([-1]), (g * vectors).sum(-1, keepdim=True))
+            yield UnitShares(kind, layer, run.index([-1]), (g * vectors).sum(-1, keepdim=True))
 
 
 # The parts of heads, and then those of an MLP.
@@ -172,10 +181,10 @@ class Covectors:
     """From one pass back over all paths."""
 
     def __init__(self, paths: PathSet) -> None:
-        self.run = paths.all.run
-        plan = backward_plan(paths.all)
+        self.paths, self.run = paths.all, paths.all.run
+        self.crossings = list(flow(backward_plan(paths.all)))
         self.after: dict[Stage, Float[Tensor, "prompt pos d"]]
-        self.after = {crossing.leg.stage: crossing.before.sum(0) for crossing in flow(plan)}
+        self.after = {crossing.planned.stage: crossing.before.sum(0) for crossing in self.crossings}
 
     def on(self, part: Unit) -> Float[Tensor, "prompt pos wide"]:
         """With the part's units side by side. It is zero where no path to the target passes."""

@@ -23,12 +23,11 @@ from pathsum.model.maps import At
 from pathsum.model.transformer import Transformer
 from pathsum.model.units import INPUT, PARTS, Unit
 from pathsum.paths.automaton import Automaton
-from pathsum.progress import track
 
 
 def whole_stream(run: LinearRun) -> Float[Tensor, "prompt pos d"]:
     total = _Total(run, run.stages, run.everywhere)
-    total.walk(track(run.stages, "Summing paths"))
+    total.walk(run.stages, "Summing paths")
     return total.stream
 
 

@@ -19,7 +19,7 @@ from pathsum.many.means import CONFIDENCE
 from pathsum.model.loading import BLANK, Loaded
 from pathsum.model.tokens import Vocabulary
 from pathsum.paths.sets import PathSet
-from pathsum.paths.through import from_each_source
+from pathsum.paths.through import through_each_unit
 from pathsum.questions.result import AnyRow, Result, Row
 from pathsum.text import plural, quote, some_of
 
@@ -184,7 +184,7 @@ class AboutTarget(AboutPrompt[AnyRow]):
     @cached_property
     def dictionaries(self) -> list[DictionaryFacts]:
         run = self._paths.run
-        found = from_each_source(self._paths.all, ("error",)) if run.codes else ()
+        found = through_each_unit(self._paths.all, ["error"]) if run.codes else ()
         errors = {shares.layer: float(shares.values.sum()) for shares in found}
         return [
             DictionaryFacts(

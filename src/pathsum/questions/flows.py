@@ -72,7 +72,7 @@ class Sizes:
         ]
         distinct = {place: n for n, place in enumerate(dict.fromkeys(places))}
         pools = run.index([distinct[place] for place in places])
-        for port, (kind, layer, numbers, values) in node_shares(covectors):
+        for kind, layer, numbers, values, port in node_shares(covectors):
             if not len(numbers):
                 continue
             pooled = run.zeros(len(distinct), len(numbers))

@@ -39,7 +39,7 @@ def streams_by_order(paths: PathSet) -> Float[Tensor, "order prompt pos d"]:
     plan = Plan(paths.run, paths.automaton, _ByOrder())
     plan.cost.check("Keeping paths by order", "Use a shorter text.")
     streams = final_streams(plan)
-    orders = [key.label.order for key in plan.legs[-1].after]
+    orders = [key.label.order for key in plan.stages[-1].after]
     by_order = paths.run.zeros(max(orders, default=0) + 1, *streams.shape[1:])
     return by_order.index_add_(0, paths.run.index(orders), streams)
 

@@ -15,7 +15,7 @@ from pathsum.model.units import Node, Unit
 from pathsum.paths.parser import parse_unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import OWN_POSITION
-from pathsum.paths.through import Members, Shares
+from pathsum.paths.through import Members, UnitShares
 from pathsum.questions.about import (
     AboutTarget,
     blocks_of,
@@ -55,7 +55,7 @@ class RankedRows(Sequence[MemberRow]):
     """The largest first. The values lie end to end: each block's, position by position."""
 
     def __init__(
-        self, paths: PathSet, blocks: Sequence[Shares], top: int | None, *, by_position: bool
+        self, paths: PathSet, blocks: Sequence[UnitShares], top: int | None, *, by_position: bool
     ) -> None:
         run, self._patterns = paths.run, RowPatterns(paths)
         tables = [block.values[0] if by_position else block.values.sum(1) for block in blocks]

@@ -18,7 +18,7 @@ from pathsum.model.units import PositionName, Unit
 from pathsum.paths.parser import parse_heads, parse_unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, split, terms
-from pathsum.paths.through import Members, from_each_source
+from pathsum.paths.through import Members, through_each_unit
 from pathsum.questions.about import (
     prompt_text,
 )
@@ -63,7 +63,7 @@ def answer_each(
         rests.append(None if by else rest_of(families))
     if top:
         rests.append(all_paths - _largest(matched, top, tables))
-    for shares in from_each_source(paths, ("error",)) if run.codes else ():
+    for shares in through_each_unit(paths, ["error"]) if run.codes else ():
         for rows, value in zip(tables, shares.values.sum((1, 2)).tolist(), strict=True):
             rows[SUM, f"{Unit(shares.kind, shares.layer)} > ..."] = value
     errors: list[float | None] = (paths.only(0) if plain else paths).errors.tolist()
@@ -107,7 +107,7 @@ def _member_rows(members: Members, *, by_position: bool) -> list[list[Any]]:
     """For each prompt, a row for each neuron or feature whose value is not zero."""
     run = members.paths.run
     listed: list[list[Any]] = [[] for _ in run.cases]
-    for kind, layer, numbers, values in members.blocks:
+    for kind, layer, numbers, values, _ in members.blocks:
         names = [str(Unit(kind, layer, number)) for number in numbers.tolist()]
         values = exact(values if by_position else values.sum(1))
         for case, rows, own in zip(run.cases, listed, values, strict=True):

@@ -131,8 +131,10 @@ def _feeds(
     """The paths through a vector at one row, by the next head or MLP that reads it."""
     run = covectors.run
     at, found = run.at(slice(row, row + 1)), dict[str, float]()
-    for stage in run.stages[run.stages.index(own) + 1 :]:
+    for stage in run.stages:
         for branch in stage.branches:
+            if stage.read_by(branch) <= own.moment:
+                continue
             values = (branch.read(vector[None], at) * covectors.on_read(stage, branch)[at]).sum(-1)
             found |= zip(map(str, branch.units), values[0].tolist(), strict=True)
     read = run.target.covectors[0, run.target.rows == row]

@@ -18,7 +18,7 @@ from pathsum.model.units import Node, Unit
 from pathsum.paths.anatomy import PathVectors
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
-from pathsum.paths.through import from_each_source, through_each_neuron, through_each_step
+from pathsum.paths.through import through_each_step, through_each_unit
 from pathsum.paths.tree import Family, grow, show_more
 from pathsum.progress import track
 from pathsum.questions.about import TokenRow, pushes
@@ -177,7 +177,7 @@ class View:
         for branch, (values,) in through_each_step(paths):
             found |= dict(zip(branch.units, values.cpu().T, strict=True))
         if self.run.case.view == "source":
-            for shares in from_each_source(paths, ("mlp",)):
+            for shares in through_each_unit(paths, ["mlp"]):
                 found[Unit("mlp", shares.layer)] = shares.values[0, :, 0].cpu()
         return found
 
@@ -185,7 +185,7 @@ class View:
         """`paths` are all those of a run that is opened as far as the nodes need."""
         by_unit = dict(self._through)
         if neurons := {node.unit for node in nodes if node.unit.kind == "neuron"}:
-            for shares in through_each_neuron(paths):
+            for shares in through_each_unit(paths, ["neuron"]):
                 values = shares.values[0].cpu()
                 for column, number in enumerate(shares.numbers.tolist()):
                     if (unit := Unit("neuron", shares.layer, number)) in neurons:
