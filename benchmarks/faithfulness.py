@@ -9,13 +9,13 @@ import pathsum
 from pathsum.api.cases import case_of
 from pathsum.circuits.circuit_file import read_circuit
 from pathsum.circuits.experiment import Experiment
-from pathsum.circuits.graph import Graph, grown
-from pathsum.circuits.replacements import Ablation, FromContrast
 from pathsum.circuits.scores import estimated_scores
 from pathsum.circuits.search import Wanted, ladder, trials
-from pathsum.linear.cases import batches
+from pathsum.edits.graph import Graph, grown
+from pathsum.edits.replacements import Ablation, FromContrast
 from pathsum.linear.run import freeze
 from pathsum.many.question import Question
+from pathsum.model.cases import batches
 
 import tasks
 from harness import report, seconds
@@ -37,7 +37,7 @@ def peer_scores(choosing: Experiment, steps: tuple[float, ...]) -> torch.Tensor:
     model, total = choosing.model, 0
     for cases in batches(choosing.cases, 256):
         run = freeze(model, cases)
-        total += estimated_scores(run, choosing.graph, FromContrast(run), steps).sum(0)
+        total += estimated_scores(run, choosing.graph, FromContrast(run.real), steps).sum(0)
     return total
 
 

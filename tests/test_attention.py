@@ -7,9 +7,9 @@ import torch
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.linear.cases import VIEWS, Case
 from pathsum.linear.margins import Margin, attention_from
 from pathsum.linear.run import freeze
+from pathsum.model.cases import VIEWS, Case
 from pathsum.model.forward import record
 from pathsum.model.units import Unit
 

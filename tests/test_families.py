@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pathsum
-from pathsum.linear.cases import VIEWS
+from pathsum.model.cases import VIEWS
 
 import plain_model as plain
 import tiny

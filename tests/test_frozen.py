@@ -9,8 +9,8 @@ from torch.nn import functional
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.linear.cases import VIEWS
 from pathsum.model import mlp
+from pathsum.model.cases import VIEWS
 
 import plain_model as plain
 import tiny

@@ -3,10 +3,10 @@
 import pytest
 
 from pathsum import PathsumError
+from pathsum.grammar.parser import parse_site
+from pathsum.grammar.patterns import Arrow, Name, Placed
 from pathsum.model.units import Units
 from pathsum.paths.flow import Plan
-from pathsum.paths.parser import parse_site
-from pathsum.paths.patterns import Arrow, Name, Placed
 
 import tiny
 

@@ -8,7 +8,7 @@ import torch
 from pathsum import PathsumError
 from pathsum.draw.page import page_data, ribbon_data
 from pathsum.draw.page_wording import for_page
-from pathsum.linear.cases import VIEWS
+from pathsum.model.cases import VIEWS
 from pathsum.questions.view import View
 
 import tiny

@@ -8,11 +8,15 @@ import torch
 from test_real_models import DIFFERENCES
 
 from pathsum import PathsumError
-from pathsum.circuits import patching, replacements
-from pathsum.circuits.graph import Graph
+from pathsum.circuits import patching
 from pathsum.circuits.scores import estimated_scores
-from pathsum.linear.cases import Case
+from pathsum.edits import replacements
+from pathsum.edits.graph import Graph
 from pathsum.linear.run import freeze
+from pathsum.model.cases import Case
+from pathsum.model.forward import Hooks
+from pathsum.model.runs import Run
+from pathsum.model.units import Unit
 
 import indirect_object
 import tiny
@@ -56,6 +60,18 @@ def put(index, values):
         return tensor
 
     return edit
+
+
+def test_an_edited_run_leaves_the_trace_of_the_edited_model(tiny_model):
+    class WithoutAnMlp(Hooks):
+        def write(self, part, inner):
+            return 0 * inner if part == Unit("mlp", 0) else inner
+
+    hooked, run = Hooked(), Run(tiny_model("gpt2")._loaded, [Case(tuple(tiny.IDS), (), 3)])
+    _, seen = hooked.run(tiny.IDS, after={hooked.blocks[0].mlp: torch.zeros_like})
+    edited = run.edited(WithoutAnMlp())
+    torch.testing.assert_close(edited.trace.mlps[1].output, seen[hooked.blocks[1].mlp][1])
+    torch.testing.assert_close(edited.output_from(run), seen[hooked.model.transformer.ln_f][1])
 
 
 def test_heads_and_mlps_at_chosen_positions(tiny_model):
@@ -151,7 +167,7 @@ def test_all_edges_patched_is_the_contrast_and_scores_add_up_to_the_difference(t
     model = tiny_model(name)
     loaded, graph = model._loaded, Graph(model._loaded.weights)
     batch = freeze(loaded, [Case(tuple(tiny.IDS), (), 3, (7,), (2,), contrast=tuple(OTHER))])
-    other = replacements.FromContrast(batch)
+    other = replacements.FromContrast(batch.real)
 
     def kept(edges):
         return float(batch.readout.measure(patching.kept(batch, graph, edges, other)))

@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pathsum import PathsumError
-from pathsum.linear.cases import VIEWS
-from pathsum.paths.parser import parse
-from pathsum.paths.patterns import Name, Placed
+from pathsum.grammar.parser import parse
+from pathsum.grammar.patterns import Name, Placed
+from pathsum.model.cases import VIEWS
 
 import tiny
 from enumeration import every_path, merged
@@ -45,7 +45,7 @@ def test_sums_and_counts_equal_those_of_an_independent_matcher(tiny_model, name,
             kept = [path for path in listed if path.nodes in matching]
             value, count = summed(paths, side.text)
             assert value == pytest.approx(sum(path.value for path in kept), abs=1e-9)
-            apart = bool(kept) and len(paths._paths.matching(side.text).automaton.gathered) == 3
+            apart = bool(kept) and len(paths._paths.matching(side.text).automaton.layerless) == 3
             assert count == len(merged(kept, parts=apart))
             total += value
         assert total == pytest.approx(paths.total - paths.constant, abs=1e-9)
@@ -72,7 +72,7 @@ def test_automata_are_minimal(paths):
     states = {"...": 1, "... > ... > ...": 1, "... > L1H1 > ...": 2, "(token|position|bias)": 1}
     for text, expected in states.items():
         automaton = paths._paths.matching(text).automaton
-        assert (automaton.states, len(automaton.gathered)) == (expected, 1)
+        assert (automaton.states, len(automaton.layerless)) == (expected, 1)
 
 
 def test_printed_paths_can_be_pasted_back(paths):

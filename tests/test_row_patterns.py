@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from pathsum.linear.cases import VIEWS
+from pathsum.model.cases import VIEWS
 from pathsum.paths.splits import KEYS
 
 import tiny

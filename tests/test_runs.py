@@ -20,8 +20,8 @@ from test_hub import hub  # noqa: F401
 import pathsum
 from pathsum import PathsumError
 from pathsum.api import runs
-from pathsum.linear.cases import VIEWS
 from pathsum.many.means import student
+from pathsum.model.cases import VIEWS
 
 import tiny
 from enumeration import assert_same, values_of

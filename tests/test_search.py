@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pathsum
-from pathsum.linear.cases import VIEWS
+from pathsum.model.cases import VIEWS
 from pathsum.paths import bounds, search
 
 import tiny
@@ -41,7 +41,7 @@ def test_the_search_keeps_to_a_pattern(tiny_model, view):
     def check(pattern):
         kept = [path for path in listed if pattern.matches(path.nodes)]
         if any(path.value for path in kept):
-            parts = paths._paths.matching(pattern.text).automaton.gathered
+            parts = paths._paths.matching(pattern.text).automaton.layerless
             values = merged(kept, parts=len(parts) == 3)
             assert_largest(paths.top(8, prove=True, matching=pattern.text), values, 8)
             for row in paths.top(8, prove=False, matching=pattern.text):

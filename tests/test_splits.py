@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pathsum import PathsumError
-from pathsum.linear.cases import VIEWS
+from pathsum.model.cases import VIEWS
 from pathsum.paths.splits import KEYS
 
 import tiny

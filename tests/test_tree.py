@@ -1,6 +1,6 @@
 import pytest
 
-from pathsum.linear.cases import VIEWS
+from pathsum.model.cases import VIEWS
 
 import tiny
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum.circuits.replacements import ABLATIONS, NOISE, WITH_A_VECTOR, Ablation
-from pathsum.circuits.sites import Place
+from pathsum.edits.replacements import ABLATIONS, NOISE, WITH_A_VECTOR, Ablation
+from pathsum.edits.sites import Place
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.model.loading import Loaded
 from pathsum.model.units import NEURONS

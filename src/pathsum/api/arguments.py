@@ -9,15 +9,14 @@ from torch import Tensor
 
 from pathsum.api.chats import chat_text, is_chat
 from pathsum.errors import PathsumError, check_count
-from pathsum.linear.cases import Case, Where
+from pathsum.grammar.parser import parse_heads, parse_where
+from pathsum.grammar.patterns import check_name, name_of
 from pathsum.linear.margins import Margin, MarginChange, strongest_source
 from pathsum.linear.run import LinearRun
+from pathsum.model.cases import Case, Where
 from pathsum.model.chat import Chat, Messages
 from pathsum.model.loading import Loaded
 from pathsum.model.units import Unit
-from pathsum.paths.meaning import check_name
-from pathsum.paths.parser import parse_heads, parse_where
-from pathsum.paths.patterns import name_of
 from pathsum.questions.about import position_of, target_words
 from pathsum.text import quote
 

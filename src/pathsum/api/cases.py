@@ -8,9 +8,9 @@ from pathsum.api.chats import is_chat, role_positions
 from pathsum.api.contrasts import with_contrast
 from pathsum.api.whole_answers import both_sides, sides_of, with_answers
 from pathsum.errors import PathsumError, check_count
-from pathsum.linear.cases import Answer, Answers, Case
 from pathsum.linear.run import LinearRun, contrast, freeze
 from pathsum.many.question import Question
+from pathsum.model.cases import Answer, Answers, Case
 from pathsum.model.loading import Loaded
 
 

@@ -6,10 +6,10 @@ from itertools import zip_longest
 
 from pathsum.api import arguments
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import METRICS, Case, Where
+from pathsum.grammar.parser import parse_where
 from pathsum.many.question import Question
+from pathsum.model.cases import METRICS, Case, Where
 from pathsum.model.loading import BLANK, Loaded
-from pathsum.paths.parser import parse_where
 from pathsum.text import plural, quote
 
 NO_FUNCTIONS = (

@@ -9,15 +9,14 @@ from pathsum.dictionaries.dictionary import Dictionary, code_of
 from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.reading import Options, dictionary_of
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Case
+from pathsum.grammar.parser import parse_unit
+from pathsum.grammar.patterns import check_name, name_of, named_dictionaries
 from pathsum.many.question import Question
+from pathsum.model.cases import Case
 from pathsum.model.fingerprint import digest_of
 from pathsum.model.forward import record
 from pathsum.model.loading import Loaded
 from pathsum.model.units import Unit
-from pathsum.paths import meaning
-from pathsum.paths.parser import parse_unit
-from pathsum.paths.patterns import name_of
 
 
 def dictionaries_of(model: Loaded, given: Any) -> tuple[Dictionary, ...]:
@@ -114,7 +113,7 @@ def named_unit(model: Loaded, text: object, dictionaries: Sequence[Dictionary]) 
 
 def _checked(model: Loaded, unit: Unit, dictionaries: Sequence[Dictionary]) -> Unit:
     if unit.kind == "feature":
-        meaning.dictionaries_of(name_of(unit), dictionaries)
+        named_dictionaries(name_of(unit), dictionaries)
     else:
-        meaning.check_name(name_of(unit), model.weights)
+        check_name(name_of(unit), model.weights)
     return unit

@@ -14,11 +14,11 @@ from pathsum.api.live import refuse_changes
 from pathsum.api.pages import with_page
 from pathsum.api.spaces import check_spaces
 from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.grammar.parser import parse
 from pathsum.linear.margins import Margin
 from pathsum.many.question import Question
 from pathsum.model.forward import HOLDS, held_logits
 from pathsum.paths.anatomy import route
-from pathsum.paths.parser import parse
 from pathsum.paths.search import MOST_PATHS
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, parse_keys

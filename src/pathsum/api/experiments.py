@@ -11,16 +11,16 @@ from pathsum.api.cases import case_of
 from pathsum.api.dictionaries import dictionaries_of, notes_on
 from pathsum.circuits.circuit_file import read_circuit, written_circuit
 from pathsum.circuits.experiment import Experiment, Spread, check_room, with_means
-from pathsum.circuits.graph import Graph
 from pathsum.circuits.patching import MOST_TOKENS
-from pathsum.circuits.replacements import Ablation
 from pathsum.circuits.scores import own_contrasts
-from pathsum.circuits.sites import Place, Site, one_by_one, site_of
+from pathsum.edits.graph import Graph
+from pathsum.edits.replacements import Ablation
+from pathsum.edits.sites import Place, Site, one_by_one, site_of
 from pathsum.errors import PathsumError, check_count
-from pathsum.linear.cases import Aligned, Case, Where, shared_names
 from pathsum.linear.run import freeze
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
+from pathsum.model.cases import Aligned, Case, Where, shared_names
 from pathsum.model.loading import Loaded
 from pathsum.model.units import neurons_of
 from pathsum.progress import track

@@ -13,11 +13,11 @@ from pathsum.api.reading import Many
 from pathsum.budget import Cost
 from pathsum.dictionaries.fit import check_fit
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Case, batches
 from pathsum.linear.run import LinearRun
 from pathsum.many.columns import Columns
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
+from pathsum.model.cases import Case, batches
 from pathsum.model.chat import Chat
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded

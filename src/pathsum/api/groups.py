@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError, check_count
-from pathsum.linear.cases import Case, Where
+from pathsum.grammar.parser import parse_site
+from pathsum.grammar.patterns import Choice, Name, Placed, check_name, named_dictionaries
+from pathsum.model.cases import Case, Where
 from pathsum.model.transformer import Transformer
 from pathsum.model.units import DICTIONARY_KINDS
-from pathsum.paths import meaning
-from pathsum.paths.parser import parse_site
-from pathsum.paths.patterns import Choice, Name, Placed
 from pathsum.questions.flows import Placing
 from pathsum.questions.graph import MOST_NODES
 from pathsum.questions.groups import AUTO, Groups, Member
@@ -53,9 +52,9 @@ def groups_of(
         for piece in (piece for text in texts for piece in parse_site(text)):
             for name, where in _names(piece, None):
                 if name.kind in DICTIONARY_KINDS:
-                    meaning.dictionaries_of(name, dictionaries)
+                    named_dictionaries(name, dictionaries)
                 else:
-                    meaning.check_name(name, weights)
+                    check_name(name, weights)
                 at = None if where is None else {places[j] for j in case.positions(where)}
                 text = str(name if where is None else Placed(name, where))
                 groups[title].append(Member(text, name, at))

@@ -15,13 +15,13 @@ from pathsum.api.reading import Many, read_many
 from pathsum.api.whole_answers import sides_of
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Case, batches
 from pathsum.linear.members import firing_target, with_dictionaries
 from pathsum.linear.run import LinearRun
 from pathsum.many.columns import Columns
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
 from pathsum.many.run_format import SKIPPED, Outcome
+from pathsum.model.cases import Case, batches
 from pathsum.model.loading import Loaded
 from pathsum.model.units import Unit
 from pathsum.paths.sets import PathSet

@@ -23,15 +23,15 @@ from pathsum.api.experiments import (
 )
 from pathsum.api.reading import Many, read_many
 from pathsum.circuits.circuit_file import write_circuit
-from pathsum.circuits.graph import Graph
 from pathsum.circuits.refining import STEPS, check_cost
-from pathsum.circuits.replacements import ABLATIONS
 from pathsum.circuits.search import Wanted, find_circuit
+from pathsum.edits.graph import Graph
+from pathsum.edits.replacements import ABLATIONS
 from pathsum.errors import PathsumError, check_choice
 from pathsum.files import check_output
-from pathsum.linear.cases import Metric
 from pathsum.many.columns import Columns
 from pathsum.many.question import Question
+from pathsum.model.cases import Metric
 from pathsum.model.chat import Chat
 from pathsum.model.loading import Loaded
 from pathsum.questions.circuit import FoundCircuit

@@ -11,11 +11,11 @@ from pathsum.api.jobs import Job, job_of, read_for
 from pathsum.api.many import File
 from pathsum.api.reading import Many
 from pathsum.errors import PathsumError, check_count
+from pathsum.grammar.parser import parse
 from pathsum.many.columns import Columns
 from pathsum.many.question import Question
 from pathsum.model.chat import Chat
 from pathsum.model.loading import Loaded
-from pathsum.paths.parser import parse
 from pathsum.paths.search import MOST_PATHS
 from pathsum.paths.splits import parse_keys
 from pathsum.questions.means import Means

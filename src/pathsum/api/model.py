@@ -28,11 +28,11 @@ from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.labels import Labels
 from pathsum.dictionaries.reading import Options, dictionary_of
 from pathsum.errors import PathsumError, check_count
-from pathsum.linear.cases import Case
 from pathsum.linear.members import firing_target, with_dictionaries
 from pathsum.linear.run import LinearRun
 from pathsum.many.question import Question
 from pathsum.model import loading, matrices
+from pathsum.model.cases import Case
 from pathsum.model.chat import Chat
 from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
 from pathsum.paths.sets import PathSet

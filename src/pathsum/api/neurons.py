@@ -7,8 +7,8 @@ from pathsum.api.arguments import Prompt, TargetLike, Tokens
 from pathsum.api.contrasts import NO_FUNCTIONS
 from pathsum.api.experiments import check_holdout, neuron_experiment
 from pathsum.api.reading import Many, read_many
-from pathsum.circuits.replacements import ABLATIONS
 from pathsum.circuits.search import find_neurons
+from pathsum.edits.replacements import ABLATIONS
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.many.columns import Columns
 from pathsum.many.question import Question

@@ -8,11 +8,11 @@ import torch
 from pathsum.api.cases import case_of
 from pathsum.api.spaces import fits, log_probabilities
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Case
 from pathsum.many.columns import whole_number
 from pathsum.many.layouts import number_or_id
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
+from pathsum.model.cases import Case
 from pathsum.model.forward import Hooks, forward
 from pathsum.model.loading import Loaded
 from pathsum.text import plural

@@ -19,12 +19,12 @@ from pathsum.api.cases import prompt_case
 from pathsum.api.chats import is_chat
 from pathsum.api.whole_answers import Ids
 from pathsum.errors import PathsumError
+from pathsum.grammar.parser import parse_unit
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
 from pathsum.model.forward import Hooks, cost_of_passes, forward
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary, is_written_id
-from pathsum.paths.parser import parse_unit
 from pathsum.progress import announce, track
 from pathsum.text import quote
 

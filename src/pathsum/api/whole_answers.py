@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from pathsum.api import arguments
 from pathsum.api.dictionaries import check_no_unit
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Answer, Answers, Case
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
+from pathsum.model.cases import Answer, Answers, Case
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary
 from pathsum.text import quote

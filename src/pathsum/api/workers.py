@@ -16,11 +16,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import pathsum
 from pathsum.circuits.experiment import Batch, Spread
-from pathsum.circuits.replacements import Ablation
+from pathsum.edits.replacements import Ablation
 from pathsum.errors import PathsumError, need_extra
-from pathsum.linear.cases import Case
 from pathsum.many import cluster
 from pathsum.model import loading
+from pathsum.model.cases import Case
 from pathsum.model.fingerprint import Fingerprint, fingerprint
 from pathsum.model.loading import Loaded
 from pathsum.model.torch_settings import shielded

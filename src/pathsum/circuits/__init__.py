@@ -1,1 +1,1 @@
-"""Circuits: why heads look where they do, and tests on the real model."""
+"""Experiments on the real model: patches, and the search for a circuit."""

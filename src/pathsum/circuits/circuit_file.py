@@ -12,8 +12,8 @@ from typing import Any
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.circuits.graph import Graph
-from pathsum.circuits.sites import site_of
+from pathsum.edits.graph import Graph
+from pathsum.edits.sites import site_of
 from pathsum.errors import PathsumError
 from pathsum.files import protect, replacing
 from pathsum.model.config import read_json

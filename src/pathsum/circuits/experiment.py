@@ -11,14 +11,14 @@ from torch import Tensor
 
 from pathsum.budget import Cost, free_memory
 from pathsum.circuits import patching, scores
-from pathsum.circuits.graph import Graph
 from pathsum.circuits.patching import generate
-from pathsum.circuits.replacements import Ablation, Replacement, Zeros, means_of
 from pathsum.circuits.scores import estimated_scores
-from pathsum.circuits.sites import Place, Site
-from pathsum.linear.cases import Case, batches, shared_names
+from pathsum.edits.graph import Graph
+from pathsum.edits.replacements import Ablation, Replacement, Zeros, means_of
+from pathsum.edits.sites import Place, Site
 from pathsum.linear.run import LinearRun, contrast, freeze
 from pathsum.linear.targets import uncapped_target
+from pathsum.model.cases import Case, batches, shared_names
 from pathsum.model.forward import HOLDS, cost_of_passes, record
 from pathsum.model.loading import Loaded
 from pathsum.progress import announce, track
@@ -75,7 +75,7 @@ class Batch:
 
     @cached_property
     def replacement(self) -> Replacement:
-        return self.ablation.on(self.run)
+        return self.ablation.on(self.run.real)
 
     def contrast(self) -> LinearRun:
         run = contrast(self.model, [replace(case, view="step") for case in self.cases])
@@ -221,7 +221,7 @@ class Experiment:
         """The mean of the constant and the frozen paths whose every edge is kept."""
 
         def work(batch: Batch) -> float:
-            normed = patching.kept(batch.run, batch.graph, keep, Zeros(batch.run), HOLDS)
+            normed = patching.kept(batch.run, batch.graph, keep, Zeros(batch.run.real), HOLDS)
             return float(patching.targets(batch.run, normed).sum())
 
         return sum(self.each("Summing frozen paths", work)) / len(self.lines)

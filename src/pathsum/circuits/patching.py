@@ -8,14 +8,14 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
-from pathsum.circuits.graph import Graph
-from pathsum.circuits.hooks import Along, Cuts, Patch, change_alone
-from pathsum.circuits.replacements import Ablation, Replacement, Written
-from pathsum.circuits.sites import Site
-from pathsum.linear.cases import Case
+from pathsum.edits.graph import Graph
+from pathsum.edits.hooks import Along, Cuts, Patch, change_alone
+from pathsum.edits.replacements import Ablation, Replacement, Written
+from pathsum.edits.sites import Site
 from pathsum.linear.run import LinearRun, freeze
 from pathsum.linear.targets import exact, metric_values
-from pathsum.model.forward import HOLDS, Hooks, forward
+from pathsum.model.cases import Case
+from pathsum.model.forward import HOLDS, Hooks
 from pathsum.model.loading import Loaded
 from pathsum.progress import track
 
@@ -27,8 +27,7 @@ def rerun(
     run: LinearRun, hooks: Hooks, hold: Collection[str] = (), first_layer: int = -1
 ) -> Float[Tensor, "*experiment prompt pos d"]:
     """The final normed stream under some hooks. Layers before `first_layer` are taken as they were."""
-    x = run.trace.stream(first_layer)
-    return forward(run.model.weights, x, hooks, run.trace, hold, first_layer)
+    return run.real.edited(hooks).output_from(run.real, hold, first_layer)
 
 
 def targets(
@@ -53,8 +52,8 @@ def hooks_for(
     frozen: bool = False,
 ) -> Hooks:
     if sites[0].path:
-        return Along(run, sites[0].path, replacement, frozen=frozen)
-    return Patch(graph, replacement, Cuts.of(run, graph, sites), frozen=frozen)
+        return Along(run.real, sites[0].path, replacement, frozen=frozen)
+    return Patch(graph, replacement, Cuts.of(run.real, graph, sites), frozen=frozen)
 
 
 def effects(
@@ -117,11 +116,11 @@ def _direct(
     if site.path or site.neuron_edges or run.case.metric != "logit":
         return total + torch.nan
     if (place := site.only_place) and place.is_member:
-        change = change_alone(run, place, replacement, frozen=True)[:, run.target.rows]
+        change = change_alone(run.real, place, replacement, frozen=True)[:, run.target.rows]
         return (change * run.target.covectors).sum((1, 2))
     if not all(place.is_output for place in site.nodes):
         return total + torch.nan
-    cuts, position = Cuts.of(run, graph, [site]), run.case.position
+    cuts, position = Cuts.of(run.real, graph, [site]), run.case.position
     cut = graph.edges.new_zeros(len(run.cases), run.length, len(graph.senders))
     for sublayer, mask in cuts.nodes.items():
         cut[..., graph.groups[sublayer].senders] = mask[0]
@@ -150,7 +149,7 @@ def generate(
         run = freeze(model, cases)
         normed = run.trace.end.output
         if site:
-            hooks = hooks_for(run, graph, [site], ablation.on(run))
+            hooks = hooks_for(run, graph, [site], ablation.on(run.real))
             normed = rerun(run, hooks, first_layer=site.first_layer)
         logits = model.weights.logits(normed[..., -1, :]).reshape(len(run.cases), -1)
         tokens = logits[:, : model.vocabulary.size].argmax(-1).tolist()

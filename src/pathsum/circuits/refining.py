@@ -17,9 +17,9 @@ from torch import Tensor
 
 from pathsum.circuits import patching
 from pathsum.circuits.experiment import Experiment, edge_bytes
-from pathsum.circuits.graph import grown
-from pathsum.linear.cases import Case, batches
+from pathsum.edits.graph import grown
 from pathsum.linear.run import freeze
+from pathsum.model.cases import Case, batches
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.torch_settings import recording_gradients
 from pathsum.progress import announce, track
@@ -63,7 +63,7 @@ def refine(
     some = islice(_endless(experiment.cases, choose), steps)
     for step, cases in enumerate(track(some, "Refining", steps)):
         run = freeze(experiment.model, cases)
-        replacement = experiment.ablation.on(run)
+        replacement = experiment.ablation.on(run.real)
         steepness = _FIRST_STEEPNESS * (_LAST_STEEPNESS / _FIRST_STEEPNESS) ** (step / steps)
         wanted = min(size * _SIZE_SPREAD ** choose.uniform(-1, 1), len(numbers) - 0.5)
         with recording_gradients():

@@ -1,9 +1,10 @@
-"""Exact edge scores: the sum of all of a contrast's paths that take each edge.
+"""Edge scores: exact in a contrast, and otherwise estimated from gradients.
 
-That is the change in what the sender writes, times the covector on the stream as the receiver reads
-it. One pass back from the target gives every receiver's covector. So what enters a head or an MLP
-equals what leaves it, and the edges out of the input add up to the measured difference. With
-experts, an MLP also sends the change in its routing, which no edge brought in.
+An exact score is the sum of all of a contrast's paths that take the edge. That is the change in
+what the sender writes, times the covector on the stream as the receiver reads it. One pass back
+from the target gives every receiver's covector. So what enters a head or an MLP equals what leaves
+it, and the edges out of the input add up to the measured difference. With experts, an MLP also
+sends the change in its routing, which no edge brought in.
 """
 
 from collections.abc import Sequence
@@ -13,14 +14,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.circuits.graph import Graph
 from pathsum.circuits.patching import rerun, targets
-from pathsum.circuits.replacements import Replacement, Written
+from pathsum.edits.graph import Graph
+from pathsum.edits.replacements import Replacement, Written
 from pathsum.errors import PathsumError
 from pathsum.linear.branches import Branch
-from pathsum.linear.cases import Case, batches
 from pathsum.linear.contrast import Contrast
 from pathsum.linear.run import LinearRun, freeze
+from pathsum.model.cases import Case, batches
 from pathsum.model.forward import Hooks
 from pathsum.model.loading import Loaded
 from pathsum.model.torch_settings import recording_gradients
@@ -113,13 +114,6 @@ def _changes(run: LinearRun) -> list[Float[Tensor, "prompt pos unit d"]]:
     return changes
 
 
-# What gradients estimate: edge scores where there is no second run, and which tokens matter.
-#
-# An edge's score is what its sender writes, less its replacement, times the target's gradient at its
-# receiver. A softmax that has made up its mind has no slope, so the gradient is averaged over a few
-# inputs between the prompt's and its replacement, as in the integrated gradients of Hanna et al. (2024).
-
-
 class _Differentiable(Hooks):
     """Starts from another input, and adds to what each receiver sees a zero that takes a gradient."""
 
@@ -140,7 +134,13 @@ class _Differentiable(Hooks):
 def estimated_scores(
     run: LinearRun, graph: Graph, replacement: Replacement, steps: Sequence[float] = STEPS
 ) -> Float[Tensor, "prompt pos receiver sender"]:
-    """What each edge adds to the target at each position."""
+    """What each edge adds to the target at each position.
+
+    An edge's score is what its sender writes, less its replacement, times the target's gradient at
+    its receiver. A softmax that has made up its mind has no slope, so the gradient is averaged over
+    a few inputs between the prompt's and its replacement, as in the integrated gradients of Hanna
+    et al. (2024).
+    """
     clean = {s: Written.at(run.trace, s) for s in graph.groups if s != LOGITS}
     other = {sublayer: replacement.written(sublayer, now) for sublayer, now in clean.items()}
     starts = [torch.lerp(clean[INPUT].inner, other[INPUT].inner, step) for step in steps]

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from pathsum.circuits import patching
 from pathsum.circuits.experiment import Batch, Experiment, Keeping, Measured
-from pathsum.circuits.graph import grown
-from pathsum.circuits.hooks import Cuts, Patch
 from pathsum.circuits.refining import refine
+from pathsum.edits.graph import grown
+from pathsum.edits.hooks import Cuts, Patch
 from pathsum.model.units import neurons_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import by_neuron, through_each_unit
@@ -210,11 +210,6 @@ def _where(lines: Sequence[int], chosen: Collection[int]) -> list[int]:
     return [index for index, line in enumerate(lines) if line in chosen]
 
 
-# The few neurons that carry a contrast: ranked by their paths, and judged on the real model.
-#
-# A neuron is in or out at all positions. Those that are out take their replacement, and the heads
-# run freely on the stream that results.
-
 # All of a model's neurons, layer after layer.
 NeuronMask = Bool[Tensor, "neuron"]
 
@@ -236,6 +231,11 @@ class NeuronCircuit(NamedTuple):
 
 
 def find_neurons(experiment: Experiment, top: int, holdout: float | None) -> NeuronCircuit:
+    """The few neurons that carry a contrast: ranked by their paths, and judged on the real model.
+
+    A neuron is in or out at all positions. Those that are out take their replacement, and the heads
+    run freely on the stream that results.
+    """
     held, others = held_out(experiment, holdout)
     sizes = [size for size in _round_numbers(top) if size < top] + [top]
     _announce_neurons(experiment, len(others), len(held), len(sizes))

@@ -51,7 +51,7 @@ def place(text: str | None) -> Any:
 
 def check_patterns(*patterns: str | None) -> None:
     """Report a slip in a pattern before any model is loaded."""
-    from pathsum.paths.parser import parse
+    from pathsum.grammar.parser import parse
 
     for pattern in patterns:
         if pattern is not None:

@@ -225,11 +225,6 @@ class Folded(Coder):
         return x / self.lost.gain if self.on_input and self.lost.gain is not None else x
 
 
-# Any object with `encode` and `decode`, as a coder.
-#
-# A feature's share needs its direction, so the decoder must be affine. That is checked on every run.
-
-
 def _as_it_computes(given: Any, like: Tensor) -> Float[Tensor, ""]:
     """A zero in the object's precision and on its device, as far as its tensors show them."""
     held = list(getattr(given, "__dict__", {}).values())
@@ -242,6 +237,12 @@ def _as_it_computes(given: Any, like: Tensor) -> Float[Tensor, ""]:
 
 
 class Live(Coder):
+    """Any object with `encode` and `decode`, as a coder.
+
+    A feature's share needs its direction, so the decoder must be affine. That is checked on every
+    run.
+    """
+
     def __init__(self, given: Any, name: str, like: Float[Tensor, "1 wide"]) -> None:
         self._given, self._name, self._like = given, name, like
         self._own = _as_it_computes(given, like)

@@ -1,4 +1,4 @@
-"""A coder, placed in one model."""
+"""A coder placed in one model, and what it makes of a run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -80,15 +80,15 @@ class Dictionary:
         return f"<pathsum dictionary {self.name!r}: {self.size:,} features of {self.site}>"
 
 
-# What a dictionary makes of some vectors.
-#
-#     vector = scale * (activations @ directions) + offset + error
-#
-# Only features that are active somewhere get a column, so memory follows the active ones.
-
-
 @dataclass(frozen=True, eq=False)
 class Code:
+    """What a dictionary makes of some vectors.
+
+        vector = scale * (activations @ directions) + offset + error
+
+    Only features that are active somewhere get a column, so memory follows the active ones.
+    """
+
     dictionary: Dictionary
     numbers: Int[Tensor, "feature"]  # in rising order
     activations: Float[Tensor, "*batch pos feature"]

@@ -1,4 +1,10 @@
-"""How the units of a branch move what they read from one position to another."""
+"""Heads and MLPs as linear maps of one shape, each with its transpose.
+
+    x  --read-->  [pos, unit, r]  --mix-->  [pos, unit, r]  --write-->  what is added to x
+
+A unit is a head, or a head's port. An MLP is one unit as wide as the stream, which reads only its
+own position. Any leading axes are a batch.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -8,9 +14,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pathsum.model.attention import AttentionTrace
 from pathsum.model.linear import Linear
-from pathsum.model.maps import EVERYWHERE, At, Chain, Map
+from pathsum.model.maps import At, Chain, Map
 from pathsum.model.units import Units
 
 Inner = Float[Tensor, "*batch pos unit r"]
@@ -18,14 +23,14 @@ Moments = Float[Tensor, "state pos unit r r"]
 
 
 class Pulled(NamedTuple):
-    """A covector taken back to each source: what a unit reads there is worth weight * covector."""
+    """A covector taken back to each source: on what a unit reads there it is weight * covector."""
 
     weights: Float[Tensor, "tail src unit"]
     covectors: Float[Tensor, "tail unit r"]
 
 
 class Mixing(ABC):
-    """`prompts` picks from the run's prompts, as it does in `At`."""
+    """How units move what they read between positions. `prompts` picks as it does in `At`."""
 
     @property
     @abstractmethod
@@ -70,45 +75,6 @@ class InPlace(Mixing):
 
     def moments(self, moments: Moments, prompt: int) -> Moments:
         return moments
-
-
-class ByPattern(Mixing):
-    """Values, weighted by an attention pattern."""
-
-    @abstractmethod
-    def pattern(self, at: At) -> Float[Tensor, "*prompt head dst src"]: ...
-
-    def forward(self, x: Inner, prompts: int | slice) -> Inner:
-        return torch.einsum("...hij,...jhr->...ihr", self.pattern(At(prompts)), x)
-
-    def transpose(self, g: Inner, prompts: int | slice) -> Inner:
-        return torch.einsum("...hij,...ihr->...jhr", self.pattern(At(prompts)), g)
-
-    def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
-        return Pulled(self.pattern(at).permute(1, 2, 0), g)
-
-    def moments(self, moments: Moments, prompt: int) -> Moments:
-        return torch.einsum("hij,sjhab->sihab", self.pattern(At(prompt)).square(), moments)
-
-
-@dataclass(frozen=True, eq=False)
-class HeldPattern(ByPattern):
-    trace: AttentionTrace
-
-    @property
-    def reaches(self) -> tuple[int, ...]:
-        return (self.trace.weights.window or self.trace.keys.shape[-2],)
-
-    def pattern(self, at: At) -> Float[Tensor, "*prompt head dst src"]:
-        return self.trace.pattern_rows(at)
-
-
-# Attention and MLPs as linear maps of one shape, each with its transpose.
-#
-#     x  --read-->  [pos, unit, r]  --mix-->  [pos, unit, r]  --write-->  what is added to x
-#
-# A unit is a head, or a head's port. An MLP is one unit as wide as the stream, which reads only its
-# own position. Any leading axes are a batch.
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,47 +125,15 @@ def mlp_branch(layer: int, mlp: Map, length: int, width: int) -> Branch:
 
 
 @dataclass(frozen=True, eq=False)
-class ToHeads(Map):
-    """Queries, keys or values as each head gets them: shared ones repeated, and turned by rotary.
+class Basis:
+    """A source that has many members, each of which writes a direction of its own.
 
-    The run's rows stand at these `positions` of the prompt.
+        what enters the stream = writer(sum over members of amount * direction)
+
+    An MLP's neurons are such a basis, and so are a dictionary's features. Members are handled as
+    columns of a matrix, and only those that are active somewhere in the run have one.
     """
 
-    trace: AttentionTrace
-    port: str
-    positions: range
-
-    def forward(self, x: Float[Tensor, "*rows wide"], at: At = EVERYWHERE) -> Tensor:
-        return self.turned(self.trace.weights.by_head(x), at).flatten(-2)
-
-    def transpose(self, g: Float[Tensor, "*rows wide"], at: At = EVERYWHERE) -> Tensor:
-        weights = self.trace.weights
-        heads = self.turned(g.unflatten(-1, (weights.heads, -1)), at, back=True)
-        if self.port != "Q" and weights.group > 1:
-            heads = heads.unflatten(-2, (-1, weights.group)).sum(-2)
-        return heads.flatten(-2)
-
-    def turned(
-        self, x: Float[Tensor, "*batch pos head r"], at: At, *, back: bool = False
-    ) -> Float[Tensor, "*batch pos head r"]:
-        rotary, order = self.trace.weights.rotary, self.trace.order
-        if self.port == "V" or rotary is None:
-            return x
-        rows = order.positions_on(x.device)[self.positions.start :][at.positions]
-        turned = rotary.turn(x.transpose(-3, -2), order.longest, rows, back=back)
-        return turned.transpose(-3, -2)
-
-
-# A source that has many members, each of which writes a direction of its own.
-#
-#     what enters the stream = writer(sum over members of amount * direction)
-#
-# An MLP's neurons are such a basis, and so are a dictionary's features. Members are handled as
-# columns of a matrix, and only those that are active somewhere in the run have one.
-
-
-@dataclass(frozen=True, eq=False)
-class Basis:
     numbers: Int[Tensor, "member"]  # in rising order
     amounts: Float[Tensor, "prompt pos member"]
     directions: Linear  # a row for each member
@@ -218,7 +152,7 @@ class Basis:
         return self.writer.forward(amounts[active, None] * directions, at)
 
     def shares(self, covectors: Float[Tensor, "*rows d"], at: At) -> Float[Tensor, "*rows member"]:
-        """What each member's vector is worth under these covectors."""
+        """Each member's vector, times these covectors."""
         return self.directions.transpose(self.writer.transpose(covectors, at)) * self.amounts[at]
 
     def within(self, first: int, stop: int) -> "Basis":

@@ -10,20 +10,16 @@ from dataclasses import replace
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.linear.branches import Branch, HeldPattern, ToHeads, mlp_branch
+from pathsum.linear.attention import HeldPattern, ToHeads
+from pathsum.linear.branches import Branch, mlp_branch
 from pathsum.linear.stages import Linearised, Measured, Rules, Source
 from pathsum.model.attention import AttentionTrace
-from pathsum.model.forward import Trace
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import At, Chain, Map
 from pathsum.model.units import BIAS, PARTS
 
 
 class Frozen(Rules):
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.positions = range(trace.start.input.shape[1])
-
     def explained(self, x: Float[Tensor, "prompt pos n"]) -> Float[Tensor, "prompt pos n"]:
         return x
 
@@ -32,7 +28,7 @@ class Frozen(Rules):
 
     def port(self, trace: AttentionTrace, port: str) -> Map:
         linear, _ = trace.weights.ports[port]
-        return Chain(linear, trace.ports[port].held, ToHeads(trace, port, self.positions))
+        return Chain(linear, trace.ports[port].held, ToHeads(trace, port, self.alignment))
 
     def activations(self, layer: int) -> Map:
         return self.trace.neurons(layer).gated

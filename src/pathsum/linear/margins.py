@@ -17,7 +17,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.linear.branches import Branch, ToHeads
+from pathsum.linear.attention import ToHeads
+from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.secants import change, logsumexp_slopes, mean, secant
 from pathsum.linear.targets import Attending, Target, exact
@@ -106,7 +107,7 @@ class Margin:
 
     def _target(self, port: str, other: Tensor, total: float, constant: float) -> Target:
         run, rows = self.run, self._rows(port)
-        shares = self._mixture(port)[run.positions.start :][rows, None] * self.weights.scale
+        shares = self._mixture(port)[run.alignment.index][rows, None] * self.weights.scale
         by_head = run.zeros(len(rows), self.weights.heads, self.weights.head_width)
         by_head[:, self.head.number] = shares * other
         reader = Chain(run.rules.norm(self.trace.norm), run.rules.port(self.trace, port))
@@ -155,7 +156,7 @@ class Margin:
 
     def _mixed(self, port: str, wide: Float[Tensor, "*batch read _"], at: At) -> Tensor:
         own = wide[..., None, self._columns(port)]
-        turned = ToHeads(self.trace, port, self.run.positions).turned(own, at)
+        turned = ToHeads(self.trace, port, self.run.alignment).turned(own, at)
         return self._mixture(port)[at.positions] @ turned.squeeze(-2)
 
     def _columns(self, port: str) -> slice:
@@ -186,11 +187,7 @@ class Margin:
 class MarginChange(Margin):
     def __init__(self, run: LinearRun, head: Unit, to: int, source: int) -> None:
         super().__init__(run, head, to, source)
-        if to not in run.positions:
-            raise PathsumError(
-                f"Position {to} is before the first changed token, so {head} does the same there in "
-                f"both runs. Pick position {run.positions.start} or later."
-            )
+        run.alignment.row(head, to)  # refuses a position at which both runs are the same
 
     @property
     def capped(self) -> None:
@@ -222,8 +219,7 @@ def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "*runs 
 
 def strongest_source(run: LinearRun, head: Unit, to: int) -> int:
     """On the prompt, and other than BOS if there is another."""
-    weights = attention_from(run, head, to)
-    on_prompt = weights[0] if run.contrasted else weights
+    on_prompt = run.by_run(attention_from(run, head, to))[0]
     first = 1 if run.case.has_bos and to > 0 else 0
     return first + int(on_prompt[first:].argmax())
 

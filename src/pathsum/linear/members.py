@@ -1,7 +1,7 @@
-"""How a part in the model is joined to the stream, in a linear run.
+"""Neurons and features in a linear run: as steps, as sources, and as the target.
 
-One map takes the stream to the part, and another takes the part to what it adds to the stream.
-Neurons, dictionaries and covectors are all built from those two.
+One map takes the stream to a part of a sublayer, and another takes that part to what it adds to the
+stream. Neurons, dictionaries and covectors are all built from those two.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,14 +14,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
-from pathsum.errors import PathsumError
 from pathsum.linear.branches import Basis, Branch, InPlace
 from pathsum.linear.run import LinearRun
 from pathsum.linear.secants import change
 from pathsum.linear.stages import Measured, Moment, Phase, Rules, Source, Stage
 from pathsum.linear.targets import Target, exact
 from pathsum.model.forward import activation
-from pathsum.model.linear import Linear
+from pathsum.model.linear import FrozenNorm, Linear
 from pathsum.model.maps import At, Chain, Map
 from pathsum.model.transformer import Transformer
 from pathsum.model.units import (
@@ -51,14 +50,8 @@ def moment_of(part: Unit, weights: Transformer) -> Moment:
 
 def writer(rules: Rules, part: Unit) -> Chain:
     """From a part, with its units side by side, to the stream."""
-    kind, layer, _, port = part
-    if kind == "head" and port == "O":
-        heads = rules.trace.mixers[layer]
-        return Chain(heads.weights.output, rules.norm(heads.out_norm))
-    if kind == "mlp" and port in (NEURONS, UNNORMED):
-        output = rules.trace.weights.neurons(layer).output if port == NEURONS else None
-        return Chain(output, rules.norm(rules.trace.mlps[layer].out_norm))
-    return Chain()
+    maps = rules.trace.writer(part)
+    return Chain(*(rules.norm(each) if isinstance(each, FrozenNorm) else each for each in maps))
 
 
 def mlp_reader(rules: Rules, part: Unit) -> Map:
@@ -92,12 +85,6 @@ def neuron_branch(rules: Rules, layer: int) -> tuple[Branch, Measured]:
     return branch, Measured(brought, brought)
 
 
-# The same run in finer detail: MLPs as steps, MLPs as neurons, or a basis as several sources.
-#
-# The sum of all paths stays the same. Only the ways to tell them apart grow, so a run is opened just
-# where a question names something, and costs nothing more elsewhere.
-
-
 class Detail(NamedTuple):
     """The layers whose MLPs leave the wire to be steps, and those that are taken neuron by neuron.
 
@@ -109,7 +96,12 @@ class Detail(NamedTuple):
     cuts: Mapping[tuple[str, int], Collection[int]] = {}
 
 
-def opened(run: LinearRun, detail: Detail) -> LinearRun:
+def in_detail(run: LinearRun, detail: Detail) -> LinearRun:
+    """The same run in finer detail: MLPs as steps, MLPs as neurons, or a basis as several sources.
+
+    The sum of all paths stays the same. Only the ways to tell them apart grow, so detail is added
+    just where a question names something, and costs nothing more elsewhere.
+    """
     measured = dict(run.measured)
 
     def finer(branch: Branch) -> Branch:
@@ -165,13 +157,12 @@ def _parted(source: Source, detail: Detail) -> Iterator[Source]:
         yield Source.of_basis(Unit(unit.kind, unit.layer, first), basis.within(first, stop))
 
 
-# Dictionaries in a linear run. Each one's features take the place of what it reconstructs.
-#
-# Paths start at its features, at its offset, and at its error: what it fails to reconstruct. Those
-# three add up to the real vector, so the sum of all paths is unchanged.
-
-
 def with_dictionaries(run: LinearRun, dictionaries: Sequence[Dictionary]) -> LinearRun:
+    """Each dictionary's features take the place of what it reconstructs.
+
+    Paths start at its features, at its offset, and at its error: what it fails to reconstruct.
+    Those three add up to the real vector, so the sum of all paths is unchanged.
+    """
     if not dictionaries:
         return run
     codes = tuple(code_of(dictionary, run.trace) for dictionary in dictionaries)
@@ -204,31 +195,23 @@ def _standing_in(stage: Stage, kind: str, sources: tuple[Source, ...]) -> Stage:
     return replace(stage, steps=steps, wire=wire, sources=kept + sources)
 
 
-# A neuron or a feature as the target: what makes it fire.
-#
-# For a neuron that is its activation. For a feature it is its preactivation, which the activation
-# equals wherever it is not zero: a top-k rule has no slope to share out.
-
-
 def firing_target(run: LinearRun, unit: Unit, position: int) -> Target:
-    if position not in run.positions:
-        raise PathsumError(
-            f"Position {position} is before the first changed token, so {unit} is the same there in "
-            f"both runs. Pick position {run.positions.start} or later."
-        )
+    """A neuron or a feature as the target: what makes it fire.
+
+    For a neuron that is its activation. For a feature it is its preactivation, which the activation
+    equals wherever it is not zero: a top-k rule has no slope to share out.
+    """
+    row = run.alignment.row(unit, position)
     dictionary = run.code(unit.layer).dictionary if unit.kind == "feature" else None
     part = dictionary.reads if dictionary else neurons_of(unit.layer)
-    x = activation(run.trace, part).flatten(-2)[..., position, :]
-    x = x if run.contrasted else x[None]
+    x = run.by_run(activation(run.trace, part).flatten(-2)[..., position, :])
     if dictionary:
-        values, on_spot = dictionary.coder.preactivation(unit.number, dictionary.as_read(x))
-        on_spot = dictionary.as_read(on_spot)
+        values, on_part = dictionary.coder.preactivation(unit.number, dictionary.as_read(x))
+        on_part = dictionary.as_read(on_part)
     else:
-        values, on_spot = x[..., unit.number], torch.zeros_like(x[0])
-        on_spot[:, unit.number] = 1
-    rows, covectors, offsets = _on_stream(
-        run, part, run.positions.index(position), on_spot[:, None]
-    )
+        values, on_part = x[..., unit.number], torch.zeros_like(x[0])
+        on_part[:, unit.number] = 1
+    rows, covectors, offsets = _on_stream(run, part, row, on_part[:, None])
     layer, phase = moment_of(part, run.model.weights)
     if dictionary and part.is_stream and part != dictionary.writes:
         # A transcoder reads a stream after any other dictionary has stood in for it.
@@ -238,7 +221,7 @@ def firing_target(run: LinearRun, unit: Unit, position: int) -> Target:
         totals, constants, ends = change(values), torch.zeros_like(values[0]), values
     else:
         # What no path brings: the biases on the way to the part, and the encoder's own.
-        encoder_bias = values[0] - (exact(on_spot) * exact(x[0])).sum(-1)
+        encoder_bias = values[0] - (exact(on_part) * exact(x[0])).sum(-1)
         totals, constants, ends = values[0], encoder_bias + exact(offsets), None
     return Target(
         layer, rows, covectors, totals, constants, ends, None, Node(unit, position), phase

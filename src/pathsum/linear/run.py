@@ -8,17 +8,18 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from pathsum.budget import Cost
 from pathsum.dictionaries.dictionary import Code, Dictionary
-from pathsum.errors import PathsumError
 from pathsum.linear.branches import Branch
-from pathsum.linear.cases import Case
 from pathsum.linear.contrast import Contrast
 from pathsum.linear.frozen import Frozen
 from pathsum.linear.stages import Measured, Rules, Source, Stage, build_stages
 from pathsum.linear.targets import Readout, Target, contrast_target, frozen_target, readout_of
-from pathsum.model.forward import Trace, record
+from pathsum.model.cases import Case
+from pathsum.model.forward import Trace
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
+from pathsum.model.runs import Alignment, Pair, Run
 from pathsum.model.units import INPUT, PARTS, TOKEN, Node, Unit
 
 
@@ -56,7 +57,17 @@ class LinearRun:
         return self.rules.trace
 
     @property
-    def positions(self) -> range:
+    def real(self) -> Run:
+        """The run of the whole batch of prompts, for experiments on it."""
+        runs = self.rules.runs
+        return runs.first if isinstance(runs, Pair) else runs
+
+    @property
+    def alignment(self) -> Alignment:
+        return self.rules.alignment
+
+    @property
+    def positions(self) -> Sequence[int]:
         return self.rules.positions
 
     @property
@@ -84,6 +95,10 @@ class LinearRun:
     def contrasted(self) -> bool:
         return isinstance(self.rules, Contrast)
 
+    def by_run(self, x: Float[Tensor, "*shape"]) -> Float[Tensor, "run ..."]:
+        """Anything from the trace, with an axis of runs even if there is only one."""
+        return x if self.contrasted else x[None]
+
     def starts(self, source: Unit, case: Case) -> Collection[int]:
         """The positions at which paths may start from a source."""
         return case.changed if self.contrasted and source in (INPUT, TOKEN) else self.positions
@@ -100,7 +115,7 @@ class LinearRun:
     def distances(self, rows: slice) -> Int[Tensor, "dst row"]:
         """How far back each row is from some of them. It is negative for one that is not seen."""
         positions = self.index(self.positions[rows])
-        return self.trace.order.distances(positions, self.device)[:, self.positions.start :]
+        return self.trace.order.distances(positions, self.device)[:, self.alignment.index]
 
     def at(self, rows: slice | Tensor = slice(None)) -> At:
         """Some rows of the first prompt, with no prompt axis."""
@@ -119,9 +134,13 @@ class LinearRun:
         return tuple(dict.fromkeys(s.unit for stage in self.stages for s in stage.sources))
 
     @cached_property
-    def row_flops(self) -> float:
-        """The arithmetic of carrying one vector through every stage."""
+    def _flops_of_a_vector(self) -> float:
         return 2.0 * sum(branch.size for stage in self.stages for branch in stage.branches)
+
+    def cost(self, vectors: float, numbers: float = 0) -> Cost:
+        """Of carrying so many vectors through every stage, while so many numbers are held."""
+        memory = numbers * self.model.weights.dtype.itemsize
+        return Cost(vectors * self._flops_of_a_vector, memory, self.device)
 
     @property
     def dictionaries(self) -> list[Dictionary]:
@@ -180,31 +199,13 @@ class LinearRun:
 
 def freeze(model: Loaded, cases: Sequence[Case]) -> LinearRun:
     """Run a batch of cases, which have one length and one position read, and hold the run."""
-    trace = _recorded(model, model.embed([case.ids for case in cases]), cases[0].parents)
-    return _linear_run(model, cases, Frozen(trace))
+    return _linear_run(model, cases, Frozen(Run(model, cases)))
 
 
 def contrast(model: Loaded, cases: Sequence[Case]) -> LinearRun:
-    """Run such a batch beside its contrasts, in one pass, and take the secants between them."""
-    both = [[case.ids for case in cases], [case.contrast or case.ids for case in cases]]
-    first = min([cases[0].position, *(position for case in cases for position in case.changed)])
-    trace = _recorded(model, torch.stack(list(map(model.embed, both))), cases[0].parents, first)
-    return _linear_run(model, cases, Contrast(trace, first))
-
-
-def _recorded(
-    model: Loaded,
-    embeddings: Float[Tensor, "*batch pos d"],
-    parents: tuple[int, ...],
-    shared: int = 0,
-) -> Trace:
-    trace = record(model.weights, embeddings, parents, shared)
-    # The mean column stands for the unembedding. Its bias may be minus infinity, to rule a token out.
-    parts, bias = [trace.end.output, model.weights.mean_unembed], model.weights.unembed.bias
-    finite = trace.end.input.isfinite().all() and all(part.isfinite().all() for part in parts)
-    if not finite or (bias is not None and bias.isnan().any()):
-        raise PathsumError(f"{model.name} gives numbers that are not finite. Check its weights.")
-    return trace
+    """Run such a batch beside its contrasts, and take the secants between them."""
+    run = Run(model, cases)
+    return _linear_run(model, cases, Contrast(Pair(run, run.on_contrasts())))
 
 
 def _aim(model: Loaded, cases: Sequence[Case], rules: Rules) -> tuple[Readout, Target]:

@@ -18,9 +18,9 @@ from torch import Tensor
 
 from pathsum.linear.branches import Basis, Branch
 from pathsum.model.attention import AttentionTrace
-from pathsum.model.forward import Trace
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import At, Map
+from pathsum.model.runs import Pair, Run
 from pathsum.model.units import Unit
 from pathsum.progress import track
 
@@ -70,7 +70,7 @@ class Source:
         return [Unit(kind, layer, number) for number in self.basis.numbers[columns].tolist()]
 
     @property
-    def gathered(self) -> bool:
+    def layerless(self) -> bool:
         """A source with no layer is all that enters under its name before a path's first step."""
         return self.unit.layer < 0
 
@@ -140,10 +140,11 @@ class Linearised(NamedTuple):
 
 
 class Rules(ABC):
-    """One way to make a run linear. Its stream has a row for each of these `positions`."""
+    """One way to make a run, or the difference between two, linear."""
 
-    trace: Trace
-    positions: range
+    def __init__(self, runs: Run | Pair) -> None:
+        self.runs, self.trace, self.alignment = runs, runs.trace, runs.alignment
+        self.positions = runs.alignment.positions
 
     @abstractmethod
     def explained(self, x: Float[Tensor, "*runs prompt pos n"]) -> Float[Tensor, "prompt _ n"]:

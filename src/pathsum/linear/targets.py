@@ -1,4 +1,9 @@
-"""The number that is explained: anything that is linear in the run's stream."""
+"""The number that is explained: anything that is linear in the run's stream.
+
+A named metric changes by a weighted sum of the logits' changes, by the softmax's secant. So it is a
+direction in the final stream at each position read, like any other target. A contrast has two sets of
+logits. A frozen run has only one, and takes the secant from logits that are all zero.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,9 +14,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Answer, Case
 from pathsum.linear.secants import change, logarithmic_mean, logsumexp_slopes, secant
 from pathsum.linear.stages import Moment, Phase, Rules
+from pathsum.model.cases import Answer, Case
 from pathsum.model.forward import EndTrace, Trace
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
@@ -179,12 +184,6 @@ def exact(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
     # A target is often a small difference of large logits. Not every device has float64.
     return x.cpu().double()
 
-
-# Metrics, which are functions of the logits, and how each differs between two sets of logits.
-#
-# A named metric changes by a weighted sum of the logits' changes, by the softmax's secant. So it is a
-# direction in the final stream at each position read, like any other target. The two sets are those of
-# a contrast's runs. A frozen run has only one, and takes the secant from logits that are all zero.
 
 Logits = Float[Tensor, "2 read vocab"]
 

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 from pathsum.errors import PathsumError, check_choice
-from pathsum.linear.cases import METRICS, VIEWS, Metric
+from pathsum.model.cases import METRICS, VIEWS, Metric
 from pathsum.model.chat import Chat
 
 MULTI_TOKEN = ("first", "whole")

@@ -84,6 +84,15 @@ class Trace:
         assert isinstance(neurons, NeuronsTrace)
         return neurons
 
+    def writer(self, part: Unit) -> list[Linear | FrozenNorm]:
+        """What takes a part of a sublayer, with its units side by side, to the stream."""
+        kind, layer, _, port = part
+        if kind == "head" and port == "O":
+            return [self.mixers[layer].weights.output, self.mixers[layer].out_norm]
+        if kind == "mlp" and port == NEURONS:
+            return [self.weights.neurons(layer).output, self.mlps[layer].out_norm]
+        return [self.mlps[layer].out_norm] if kind == "mlp" and port == UNNORMED else []
+
     def logits(self, at: At, stream: Tensor | None = None) -> Float[Tensor, "*rows vocab"]:
         """The logits of this run, or of another last stream under its divisors."""
         if stream is None:
@@ -212,23 +221,28 @@ def held_logits(
 
 
 class _Recorder(Hooks):
-    def __init__(self, shared: int) -> None:
-        self.shared = shared
+    """Passes everything on to the edits, and keeps what each sublayer leaves behind."""
+
+    def __init__(self, edits: Hooks) -> None:
+        self.edits = edits
         self.mixers: list[MixerTrace] = []
         self.mlps: dict[int, MlpTrace] = {}
         self.ends: list[EndTrace] = []
 
-    def product(self, linear: Linear, x: Float[Tensor, "*batch pos m"]) -> Tensor:
-        if not self.shared:
-            return linear.affine(x)
-        length, shared = x.shape[-2], self.shared
-        rows = linear.affine(torch.cat([x[0], x[1, :, shared:]], -2))
-        first, second = rows[:, :length], rows[:, length:]
-        both = first.new_empty(2, *first.shape)
-        both[0], both[1, :, :shared], both[1, :, shared:] = first, first[:, :shared], second
-        return both
+    def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
+        return self.edits.read(sublayer, stream)
+
+    def write(self, part: Unit, inner: Activation) -> Tensor:
+        return self.edits.write(part, inner)
+
+    def looks_inside(self, sublayer: Unit) -> bool:
+        return self.edits.looks_inside(sublayer)
+
+    def product(self, linear: Linear, x: Tensor) -> Tensor:
+        return self.edits.product(linear, x)
 
     def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
+        self.edits.ran(sublayer, trace)
         if isinstance(trace, MixerTrace):
             self.mixers.append(trace)
         elif isinstance(trace, MlpTrace):
@@ -241,14 +255,10 @@ def record(
     weights: Transformer,
     embeddings: Float[Tensor, "*batch pos d"],
     parents: tuple[int, ...] = (),
-    shared: int = 0,
+    edits: Hooks | None = None,
 ) -> Trace:
-    """Run the model as it is, and keep everything. The last tokens may follow `parents`.
-
-    Two runs, as [2, prompt, pos, d], may have their first `shared` positions in common. Those are
-    then multiplied by the weights only once.
-    """
-    seen, order = _Recorder(shared), Order(embeddings.shape[-2], parents)
+    """Run the model, and keep everything. The last tokens may follow `parents`."""
+    seen, order = _Recorder(edits or Hooks()), Order(embeddings.shape[-2], parents)
     forward(weights, embeddings, seen, order=order)
     return Trace(weights, order, seen.ends[0], tuple(seen.mixers), seen.mlps, seen.ends[1])
 

@@ -1,4 +1,9 @@
-"""Rotary positions: each query and key is turned by an angle that grows with its position."""
+"""Positions: which tokens of a run follow which, and the rotary turn of each query and key.
+
+Several answers to one prompt share a pass by standing after it, one after another. A token sees only
+the prompt and its own answer, and has the position that it would have there. So each answer's run
+is exactly that of the prompt and that answer alone.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -104,13 +109,6 @@ def _table(frequencies: tuple[float, ...], multiplier: float, length: int) -> Ta
     positions = torch.arange(length, dtype=torch.float64, device="cpu")
     turns = positions[:, None] * positions.new_tensor(frequencies)
     return turns.cos() * multiplier, turns.sin() * multiplier
-
-
-# Which tokens of a run follow which.
-#
-# Several answers to one prompt share a pass by standing after it, one after another. A token sees only
-# the prompt and its own answer, and has the position that it would have there. So each answer's run
-# is exactly that of the prompt and that answer alone.
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Paths: patterns that describe them, their sums and counts, and the search for the largest."""
+"""Paths: their sums and counts, and the search for the largest."""

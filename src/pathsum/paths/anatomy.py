@@ -12,12 +12,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.errors import PathsumError
+from pathsum.grammar.patterns import Chain, Name, Pattern, Placed
 from pathsum.linear.branches import Basis, Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Walk
 from pathsum.model.units import INPUT, PARTS, Node, Path, Unit
 from pathsum.paths import meaning
-from pathsum.paths.patterns import Chain, Name, Pattern, Placed
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import by_source_position
 

@@ -1,4 +1,9 @@
-"""Regular expressions with complement and intersection, and their derivatives.
+"""A pattern compiled for one run into a minimal deterministic automaton.
+
+It reads a path's source and then each step, every one at its position. Being deterministic, it
+gives each path one route, so a path that matches in two ways is still summed once.
+
+Regular expressions with complement and intersection, and their derivatives.
 
 The derivative of an expression by a symbol matches whatever may follow that symbol.
 Taking derivatives until none is new gives a deterministic automaton.
@@ -16,10 +21,10 @@ from jaxtyping import Int
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Where
+from pathsum.grammar import patterns as tree
 from pathsum.linear.run import LinearRun
+from pathsum.model.cases import Where
 from pathsum.model.units import INPUT, PARTS, TOKEN, Unit, Units
-from pathsum.paths import patterns as tree
 
 NOTHING, EMPTY, ALL = 0, 1, 2  # no word; the empty word; every word
 MOST_STATES = 500
@@ -132,11 +137,6 @@ class Expressions:
             raise TooLarge
 
 
-# A pattern compiled for one run into a minimal deterministic automaton.
-#
-# It reads a path's source and then each step, every one at its position. Being deterministic, it
-# gives each path one route, so a path that matches in two ways is still summed once.
-
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -164,7 +164,7 @@ class Automaton:
     _tables: dict[Units, Tensor] = field(default_factory=dict)
 
     @cached_property
-    def gathered(self) -> tuple[Unit, ...]:
+    def layerless(self) -> tuple[Unit, ...]:
         """The sources that have no layer. Input is one, unless the pattern tells its parts apart."""
         units = [unit for unit in self.starts if unit.layer < 0]
         if any(self.starts[unit] != self.starts.get(TOKEN) for unit in units if unit in PARTS):
@@ -328,7 +328,7 @@ class _Compiler:
             for (_, where), bit in self.bits.items():
                 for position in () if where is None else case.positions(where):
                     tests[position] |= 1 << bit
-            prompts.append(tests[self.run.positions.start :])
+            prompts.append(tests[self.run.alignment.index])
         return prompts
 
 

@@ -39,12 +39,12 @@ class Bounds(Walk[None]):
 
     def __init__(self, run: LinearRun, automaton: Automaton) -> None:
         self.run, self.automaton, self.at = run, automaton, run.at()
-        self.starts = run.index([automaton.starts_of(unit)[0] for unit in automaton.gathered])
-        self.starts = self.starts.view(len(automaton.gathered), run.length)
+        self.starts = run.index([automaton.starts_of(unit)[0] for unit in automaton.layerless])
+        self.starts = self.starts.view(len(automaton.layerless), run.length)
         # The inputs cost a pass, so they are carried only at the rows where a matching path can start.
         self.input_rows = (self.starts < automaton.states).any(0).nonzero()[:, 0]
         some_rows = self.input_rows if len(self.input_rows) < run.length else None
-        self.inputs = Inputs(run, automaton.gathered, some_rows).seen
+        self.inputs = Inputs(run, automaton.layerless, some_rows).seen
         # What each step reads. It is missing where no beginning has arrived yet.
         self.seen: dict[Branch, Tensor] = {}
         self.stream: Tensor | None = None
@@ -75,7 +75,7 @@ class Bounds(Walk[None]):
             self._step(branch, self.automaton.table(branch.units)[:, 0], self._begun())
 
     def enter(self, source: Source) -> None:
-        if not source.gathered:
+        if not source.layerless:
             self._enter(source, self.automaton.start(source.unit)[0], self._begun())
 
     @abstractmethod
@@ -127,10 +127,9 @@ class Probes(Bounds):
 
     @staticmethod
     def cost(run: LinearRun, automaton: Automaton) -> Cost:
-        rows = (PROBES * automaton.states + len(automaton.gathered)) * run.length
+        rows = (PROBES * automaton.states + len(automaton.layerless)) * run.length
         read = sum(len(branch.units) * branch.width for branch in run.steps)
-        memory = rows * (read + 16 * run.width) * run.model.weights.dtype.itemsize
-        return Cost(rows * run.row_flops, memory, run.device)
+        return run.cost(rows, rows * (read + 16 * run.width))
 
     def squares(
         self, branch: Branch, g: Float[Tensor, "tail unit r"], wanted: Bool[Tensor, "tail src"]

@@ -1,7 +1,7 @@
 """The paths among some nodes: through each one, along each edge, and wholly within them all.
 
 An edge is the sum of all paths that take its receiver as the next step after its sender. That is
-what the sender writes, carried along the wire, times what the receiver's port is worth there. So
+what the sender writes, carried along the wire, times the covector on the receiver's port. So
 each node costs one row of a pass. A neuron that is a node leaves the wire at its own position.
 """
 

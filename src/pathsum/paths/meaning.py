@@ -1,17 +1,13 @@
 """What a pattern's names and positions refer to in one run, and why a pattern can match nothing."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.linear.members import Detail
-from pathsum.linear.run import LinearRun
-from pathsum.model.transformer import Transformer
-from pathsum.model.units import BIAS, DICTIONARY_KINDS, PORTS, POSITION, ROUTING, TOKEN, Unit
-from pathsum.paths.patterns import (
+from pathsum.grammar.patterns import (
+    IN_MLPS,
     And,
     Anything,
     Chain,
@@ -21,62 +17,23 @@ from pathsum.paths.patterns import (
     Or,
     Pattern,
     Placed,
+    check_name,
     children,
+    named_dictionaries,
     walk,
 )
-
-_IN_MLPS = ("mlp", "neuron")
-
-
-def check_name(name: Name, weights: Transformer) -> None:
-    """Refuse a head, an MLP or a neuron that the model does not have."""
-    layers = len(weights.blocks)
-    heads = max((block.mixer.heads for block in weights.blocks), default=0)
-    if name.kind in _IN_MLPS and not weights.has_mlps:
-        raise PathsumError(f"{name} does not exist: this model has no MLPs.")
-    if name.kind == "stream":
-        if name.layers and name.layers[1] > layers:
-            raise PathsumError(
-                f"{name} does not exist: R0 enters layer 0, and R{layers} is the last."
-            )
-    elif name.kind == "neuron" and not (name.layers and name.layers[1] >= layers):
-        for layer in name.in_layers(layers):
-            count = weights.neurons(layer).count
-            if name.numbers and name.numbers[1] >= count:
-                raise PathsumError(
-                    f"{name} does not exist: the MLP of layer {layer} has neurons 0-{count - 1}."
-                )
-    elif (name.layers and name.layers[1] >= layers) or (name.numbers and name.numbers[1] >= heads):
-        raise PathsumError(
-            f"{name} does not exist: this model has layers 0-{layers - 1} and heads 0-{heads - 1}."
-        )
-
-
-def dictionaries_of(name: Name, dictionaries: Sequence[Dictionary]) -> list[Dictionary]:
-    """Those that a name of a feature, an offset or an error refers to. There must be one."""
-    if not dictionaries:
-        raise PathsumError(
-            f"{name} is part of a dictionary, and none was given. Give `dictionary=`."
-        )
-    named = [one for one in dictionaries if one.layer in name.in_layers(one.layer + 1)]
-    if not named:
-        layers = ", ".join(str(one.layer) for one in dictionaries)
-        raise PathsumError(
-            f"{name} does not exist: the layers that have a dictionary are {layers}."
-        )
-    for one in named:
-        if name.numbers and name.numbers[1] >= one.size:
-            raise PathsumError(f"{name} does not exist: {one.name} has features 0-{one.size - 1}.")
-    return named
+from pathsum.linear.members import Detail
+from pathsum.linear.run import LinearRun
+from pathsum.model.units import BIAS, DICTIONARY_KINDS, PORTS, POSITION, ROUTING, TOKEN, Unit
 
 
 def detail_of(pattern: Pattern, run: LinearRun) -> Detail:
-    """How far a run must be opened for a pattern's names to be told apart."""
+    """The detail that a run needs for a pattern's names to be told apart."""
     steps, neurons = set[int](), set[int]()
     cuts: dict[tuple[str, int], list[int]] = defaultdict(list)
     for name in (part for part in walk(pattern) if isinstance(part, Name)):
         layers = name.in_layers(len(run.model.weights.blocks) + 1)
-        if name.kind in _IN_MLPS:
+        if name.kind in IN_MLPS:
             steps.update(layers)
         if name.kind == "neuron":
             neurons.update(layers)
@@ -101,7 +58,7 @@ def check(pattern: Pattern, run: LinearRun) -> None:
     """Refuse a pattern that names something which is not in the run."""
     for name in (part for part in walk(pattern) if isinstance(part, Name)):
         if name.kind in DICTIONARY_KINDS:
-            dictionaries_of(name, run.dictionaries)
+            named_dictionaries(name, run.dictionaries)
         else:
             check_name(name, run.model.weights)
         if run.codes and not _is_reached(name, run):
@@ -133,7 +90,7 @@ def check(pattern: Pattern, run: LinearRun) -> None:
 
 def _is_reached(name: Name, run: LinearRun) -> bool:
     """Whether any stage that the target sees has something of this kind and layer."""
-    if name.kind not in (*DICTIONARY_KINDS, *_IN_MLPS, "head", TOKEN.kind):
+    if name.kind not in (*DICTIONARY_KINDS, *IN_MLPS, "head", TOKEN.kind):
         return True
     whole = Name("mlp" if name.kind == "neuron" else name.kind, name.layers)
     branches = [branch for stage in run.stages for branch in stage.branches]

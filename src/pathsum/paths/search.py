@@ -1,7 +1,8 @@
-"""The tails that a search may still open, best bound first.
+"""The largest paths, by a best-first search backwards from the target.
 
-Until some good paths are known, nearly every unit at every position is a candidate, and a long prompt
-has millions. Few are ever opened. So they wait in arrays, and a `Tail` is built only when it is taken.
+Opening a tail values exactly every path that is one step longer and starts at an input, and
+bounds all the others. The search stops when no unopened tail's bound exceeds the k-th best value.
+So the values are exact whatever the bounds are, and with true bounds no larger path was missed.
 """
 
 import heapq
@@ -94,6 +95,13 @@ class _Queue(NamedTuple):
 
 
 class Frontier:
+    """The tails that a search may still open, best bound first.
+
+    Until some good paths are known, nearly every unit at every position is a candidate, and a long
+    prompt has millions. Few are ever opened. So they wait in arrays, and a `Tail` is built only
+    when it is taken.
+    """
+
     def __init__(self) -> None:
         self._queues: list[_Queue] = []
         self._order = count()
@@ -131,13 +139,6 @@ class Frontier:
                 key = -float(queue.bounds[following])
                 heapq.heappush(self._queues, queue._replace(key=key, place=following))
             yield queue.picks[queue.place]
-
-
-# The largest paths, by a best-first search backwards from the target.
-#
-# Opening a tail values exactly every path that is one step longer and starts at an input, and
-# bounds all the others. The search stops when no unopened tail's bound exceeds the k-th best value.
-# So the values are exact whatever the bounds are, and with true bounds no larger path was missed.
 
 
 class Found(NamedTuple):
@@ -254,7 +255,7 @@ class _Search:
         return found
 
     def _within_limits(self) -> bool:
-        seconds = Cost(self.opened * self.run.row_flops, 0, self.run.device).seconds
+        seconds = self.run.cost(self.opened).seconds
         return seconds < max_seconds() and self.frontier.bytes < _MOST_FRONTIER_BYTES
 
     def _offer(self, value: float, source: Unit, tail: Tail) -> None:
@@ -267,13 +268,13 @@ class _Search:
         inputs = self.bounds.inputs_everywhere(None)[:, rows, 0]
         values = (inputs * self.run.target.covectors).sum(-1)
         values = values * functional.pad(accepting, (0, 1))[self.bounds.starts[:, rows]]
-        for part, row in zip(self.automaton.gathered, values.tolist(), strict=True):
+        for part, row in zip(self.automaton.layerless, values.tolist(), strict=True):
             for tail, value in zip(tails, row, strict=True):
                 self._offer(value, part, tail)
 
     def _source_paths(self, level: Level, tails: list[Tail], states: Tensor) -> None:
         """Paths that start at an MLP's output, a neuron or a part of a dictionary."""
-        for source in (source for source in level.stage.sources if not source.gathered):
+        for source in (source for source in level.stage.sources if not source.layerless):
             start = self.automaton.start(source.unit)[0, level.at.positions]
             values = level.members_of(source) * states.gather(1, start[:, None])
             rows, members = self._hopeful(values).T
@@ -302,7 +303,7 @@ class _Search:
         for index, (value, part) in enumerate(zip(picked, parts.tolist(), strict=True)):
             if abs(value) > self.threshold:
                 tail, _ = longer[index]
-                self._offer(value, self.automaton.gathered[part], tail)
+                self._offer(value, self.automaton.layerless[part], tail)
 
     def _longer_tails(self, extension: Extension) -> None:
         weights, states = extension.weights, extension.states[:, :-1]

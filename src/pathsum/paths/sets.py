@@ -6,15 +6,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.linear.members import opened
+from pathsum.grammar.parser import parse
+from pathsum.grammar.patterns import EVERYTHING, Pattern
+from pathsum.linear.members import in_detail
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact
 from pathsum.paths import meaning
 from pathsum.paths.automaton import Automaton, compile_pattern
 from pathsum.paths.bounds import Bounds, Moments
 from pathsum.paths.flow import Plan, final_streams
-from pathsum.paths.parser import parse
-from pathsum.paths.patterns import EVERYTHING, Pattern
 from pathsum.paths.search import Largest, choose_bounds, largest
 from pathsum.paths.total import check_rounding, path_count, whole_stream
 
@@ -22,7 +22,7 @@ from pathsum.paths.total import check_rounding, path_count, whole_stream
 class PathSet:
     """Sums are for every prompt of the run. Counts and searches take its first.
 
-    Its `run` is opened as far as the pattern needs, and so may not be the one that it was given.
+    Its `run` has the detail that the pattern needs, and so may not be the one that it was given.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class PathSet:
     ) -> None:
         if pattern is not EVERYTHING:
             meaning.check(pattern, run)
-            run = opened(run, meaning.detail_of(pattern, run))
+            run = in_detail(run, meaning.detail_of(pattern, run))
         self.run, self.pattern, self._within = run, pattern, within
         self.text: str | None = None  # the pattern as it was written
         # Bounds depend on the automaton, and not on k or the target, so one proof serves later searches.
@@ -59,7 +59,7 @@ class PathSet:
         """The measured total, less the constant and all paths. It must be no more than rounding."""
         run, target = self.run, self.run.target
         errors = target.totals - target.constants - self.all.sums
-        stream = run.trace.stream(target.layer)[..., run.prompts, run.positions.start :, :]
+        stream = run.trace.stream(target.layer)[..., run.prompts, run.alignment.index, :]
         terms = (stream[..., target.rows, :] * target.covectors).abs().sum((-2, -1))
         sizes = exact(terms).reshape(-1, len(errors)).sum(0) + target.constants.abs()
         check_rounding(run.model, errors, sizes + target.totals.abs())

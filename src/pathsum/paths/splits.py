@@ -1,7 +1,7 @@
-"""The terms of Elhage et al. (2021): paths with their positions summed out.
+"""The target divided by one or two properties of a path, for every prompt of a run.
 
-Each term starts at the tokens (or, in view source, at an MLP). The paper has no positions or
-biases, so what they add is gathered in three more terms.
+A forward pass already separates paths by their last writer, and a backward pass by their source and
+its position. Every other key is a label on the streams.
 """
 
 from collections import defaultdict
@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pathsum.errors import PathsumError, check_choice
+from pathsum.grammar.parser import parse
 from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact
 from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, ROUTING, Term, Unit, Units
 from pathsum.paths.automaton import compile_pattern
 from pathsum.paths.flow import MOST_STREAMS, Label, Labelling, Plan, entering, final_streams, flow
-from pathsum.paths.parser import parse
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_step
 
@@ -29,7 +29,7 @@ KEYS = ("head", "token", "source", "order", "layer", "through", "path", "port")
 MEMBER_KEYS, OWN_POSITION = ("neuron", "feature"), "position"
 _OF_THE_WRITER = ({"head"}, {"layer"}, {"head", "layer"}, {"head", "port"})
 
-# Any number of steps. It ends the terms that gather what positions and biases add.
+# Any number of steps. It ends the terms for what positions and biases add.
 ANY_STEPS = Unit("...")
 
 
@@ -50,7 +50,11 @@ class _ByTerm(Labelling):
 
 
 def terms(paths: PathSet) -> dict[Term, Float[Tensor, "prompt read d"]]:
-    """What each term adds to the stream where the target is read."""
+    """What each term of Elhage et al. (2021) adds to the stream where the target is read.
+
+    A term is a path with its positions summed out. It starts at the tokens (or, in view source, at
+    an MLP). The paper has no positions or biases, so what they add makes three more terms.
+    """
     plan = Plan(paths.run, paths.automaton, _ByTerm(Unit(_any_step(paths))))
     check_terms(paths, plan)
     found: dict[Term, Tensor] = {}
@@ -81,15 +85,10 @@ def _any_step(paths: PathSet) -> str:
     return "(head|mlp)" if paths.run.has_mlp_steps else "head"
 
 
-# The target divided by one or two properties of a path, for every prompt of a run.
-#
-# A pass gets the keys at its far end for nothing: going forwards that is the last writer, and
-# going backwards the source and its position. Every other key is a label on the streams.
-
 # The value of one key. A position, an order and a layer are numbers, and a port is its letter.
 Part = Unit | Term | int | str
 Values = NDArray[np.float64]  # one for each prompt
-Shares = Iterator[tuple[Label, Values]]
+Labelled = Iterator[tuple[Label, Values]]
 
 
 def parse_keys(by: Sequence[object]) -> tuple[str, ...]:
@@ -152,7 +151,7 @@ def _part(run: LinearRun, key: str, keys: tuple[str, ...], label: Label) -> Part
     whole = run.whole(source)
     match key:
         case "head":
-            return _told(label.writer or whole, keys, "head")
+            return _with_port_if_split_by_port(label.writer or whole, keys, "head")
         case "layer":
             writer = label.writer or whole
             return writer if writer == ROUTING else writer.layer
@@ -163,7 +162,7 @@ def _part(run: LinearRun, key: str, keys: tuple[str, ...], label: Label) -> Part
         case "order":
             return label.order
         case "through":
-            return _told(label.through or INPUT, keys, "through")
+            return _with_port_if_split_by_port(label.through or INPUT, keys, "through")
         case "port":
             own = label.through if "through" in keys else label.writer
             return _port(own or whole) if port_owner(keys) else label.port
@@ -174,8 +173,7 @@ def _port(unit: Unit) -> str:
     return unit.port or ("V" if unit.kind == "head" else "")
 
 
-def _told(unit: Unit, keys: tuple[str, ...], key: str) -> Unit:
-    """A unit with its port if the split tells its ports apart, and else without."""
+def _with_port_if_split_by_port(unit: Unit, keys: tuple[str, ...], key: str) -> Unit:
     return unit._replace(port=_port(unit) if port_owner(keys) == key else "")
 
 
@@ -190,7 +188,7 @@ class _ByKeys(Labelling):
     def carry(self, label: Label, unit: Unit) -> Label:
         if self.backward and label.writer is None:
             if "head" in self.keys:
-                return label._replace(writer=_told(unit, self.keys, "head"))
+                return label._replace(writer=_with_port_if_split_by_port(unit, self.keys, "head"))
             if "layer" in self.keys:
                 return label._replace(writer=Unit("layer", unit.layer))
         return label
@@ -206,11 +204,13 @@ class _ByKeys(Labelling):
             steps = (unit, *label.steps) if self.backward else (*label.steps, unit)
             label = label._replace(steps=steps)
         if "through" in self.keys and label.through is None:
-            return label._replace(through=_told(unit, self.keys, "through")), label
+            return label._replace(
+                through=_with_port_if_split_by_port(unit, self.keys, "through")
+            ), label
         return (label,)
 
 
-def _labelled(paths: PathSet, keys: tuple[str, ...]) -> Shares:
+def _labelled(paths: PathSet, keys: tuple[str, ...]) -> Labelled:
     backward = "token" in keys or "source" in keys
     plan = Plan(paths.run, paths.automaton, _ByKeys(keys, backward=backward), backward=backward)
     if "path" in keys:
@@ -219,7 +219,7 @@ def _labelled(paths: PathSet, keys: tuple[str, ...]) -> Shares:
     return _sources(plan, by_position="token" in keys) if backward else _writers(plan)
 
 
-def _sources(plan: Plan, *, by_position: bool) -> Shares:
+def _sources(plan: Plan, *, by_position: bool) -> Labelled:
     """Backwards: each source, times the covectors of the streams that reach it."""
     run = plan.run
     sums: dict[Label, Tensor] = defaultdict(lambda: run.zeros(len(run.cases), run.length))
@@ -243,7 +243,7 @@ def _sources(plan: Plan, *, by_position: bool) -> Shares:
             yield label, by_row.sum(1)
 
 
-def _writers(plan: Plan) -> Shares:
+def _writers(plan: Plan) -> Labelled:
     """Forwards: what each unit and source adds directly to the streams that match."""
     run, accepts = plan.run, plan.automaton.accepts
     for crossing in flow(plan):
@@ -264,7 +264,7 @@ def _writers(plan: Plan) -> Shares:
                 yield label._replace(source=source.unit.merged), _read(run, vectors)
 
 
-def _measured_writers(run: LinearRun) -> Shares:
+def _measured_writers(run: LinearRun) -> Labelled:
     for stage in run.stages:
         for branch in stage.branches:
             direct = _direct(run, branch, run.measured[branch].mixed(run.read))
@@ -274,7 +274,7 @@ def _measured_writers(run: LinearRun) -> Shares:
             yield Label(source=source.unit.merged), _read(run, source.vectors(run.read))
 
 
-def _through(paths: PathSet) -> Shares:
+def _through(paths: PathSet) -> Labelled:
     for branch, by_row in through_each_step(paths):
         each = _values(by_row.sum(1).T)
         for unit, values in _merged(branch.units, range(len(each)), each):

@@ -99,7 +99,7 @@ def descend(run: LinearRun, tails: Sequence[Tail]) -> Iterator[Level]:
 
 
 class Inputs(Walk[None]):
-    """What each step reads, at some rows, of the gathered sources that have taken no step yet.
+    """What each step reads, at some rows, of the sources with no layer that have taken no step yet.
 
     Under None is what the target reads, as one unit that is as wide as the stream.
     """
@@ -131,6 +131,6 @@ class Inputs(Walk[None]):
 
     def enter(self, source: Source) -> None:
         unit = source.unit if source.unit in self.sources else INPUT
-        if source.gathered and unit in self.sources and source.bias_of not in self.with_bias:
+        if source.layerless and unit in self.sources and source.bias_of not in self.with_bias:
             vectors = source.vectors(self.at)
             self.x[self.sources.index(unit)] += 0 if vectors is None else vectors

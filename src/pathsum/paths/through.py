@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError
 from pathsum.linear.branches import Branch
-from pathsum.linear.members import Detail, moment_of, opened, writer
+from pathsum.linear.members import Detail, in_detail, moment_of, writer
 from pathsum.linear.stages import Source, Stage
 from pathsum.linear.targets import exact
 from pathsum.model.maps import Chain, Scale
@@ -69,7 +69,7 @@ def by_neuron(paths: PathSet) -> PathSet:
     """The same paths, in a run whose MLPs are taken neuron by neuron."""
     run = paths.run
     layers = list(run.model.weights.neuron_counts())
-    return PathSet(opened(run, Detail(neurons=layers)), paths.pattern)
+    return PathSet(in_detail(run, Detail(neurons=layers)), paths.pattern)
 
 
 class Members:

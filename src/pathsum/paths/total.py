@@ -128,7 +128,7 @@ class _Counter(Walk[Counts]):
 
     def enter(self, source: Source) -> None:
         # All the biases at a position are one source, and so may be the three parts of input.
-        as_input = source.unit in PARTS and INPUT in self.automaton.gathered
+        as_input = source.unit in PARTS and INPUT in self.automaton.layerless
         unit = INPUT if as_input else source.unit
         if unit not in self.entered:
             self.entered.add(unit)

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from pathsum.draw.blocks import Block, Cell, Figure, Line, Table, note
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Answer, Case, Metric
 from pathsum.linear.margins import SIDES
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact, metric_values
 from pathsum.many.means import CONFIDENCE
+from pathsum.model.cases import Answer, Case, Metric
 from pathsum.model.loading import BLANK, Loaded
 from pathsum.model.tokens import Vocabulary
 from pathsum.paths.sets import PathSet

@@ -12,11 +12,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.linear.cases import Case
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact
 from pathsum.many.means import intervals_of
+from pathsum.model.cases import Case
 from pathsum.model.units import PORTS, Node, Unit
 from pathsum.paths.edges import WAYS, among, node_shares
 from pathsum.paths.sets import PathSet
@@ -67,9 +67,7 @@ class Sizes:
 
     def add(self, covectors: Covectors) -> None:
         run = covectors.run
-        places = [
-            place for case in run.cases for place in self._placing(case)[run.positions.start :]
-        ]
+        places = [place for case in run.cases for place in self._placing(case)[run.alignment.index]]
         distinct = {place: n for n, place in enumerate(dict.fromkeys(places))}
         pools = run.index([distinct[place] for place in places])
         for kind, layer, numbers, values, port in node_shares(covectors):
@@ -221,7 +219,7 @@ class Flows:
         self.values.append(exact(found.values) @ pool)
         self.edges.append(pooled_edges(exact(found.edges), pool))
         self.insides.append(found.inside)
-        reads = torch.nn.functional.pad(exact(found.reads), (run.positions.start, 0))
+        reads = run.alignment.by_position(exact(found.reads))
         reads = torch.einsum("npj,ns->spj", reads, pool)
         # A head at several positions is given the mean of its patterns.
         attention = torch.einsum("nrj,ns->srj", _attention(run, nodes), pool / pool.sum(0).clamp(1))

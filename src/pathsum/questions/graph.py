@@ -10,8 +10,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.draw.blocks import Block, Cell, Line, Table, heading, note
-from pathsum.linear.cases import Case
 from pathsum.many.means import dominance, interval_of
+from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.paths.sets import PathSet
 from pathsum.questions.about import (

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from pathsum.errors import PathsumError
+from pathsum.grammar.patterns import Name
 from pathsum.model.units import PORTS, Unit
-from pathsum.paths.patterns import Name
 from pathsum.questions.flows import Flows, Place, Site, Sizes, membership
 from pathsum.text import quote
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Case
 from pathsum.linear.margins import Margin
 from pathsum.linear.run import LinearRun, freeze
+from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.model.units import PORTS, Edge, Unit
 from pathsum.paths.sets import PathSet

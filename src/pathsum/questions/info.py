@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pathsum.draw.blocks import Block, Table, heading, note
-from pathsum.linear.cases import VIEWS
+from pathsum.model.cases import VIEWS
 from pathsum.model.loading import Loaded
 from pathsum.paths.total import model_path_count
 from pathsum.questions.about import AboutModel, blocks_of, notes_of

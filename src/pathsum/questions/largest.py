@@ -131,7 +131,7 @@ def _by_key(paths: PathSet, source: int, k: int, prove: bool | None) -> Iterator
     """A margin's paths that end at the key attended to, and those that end at its rivals."""
     run, target = paths.run, paths.run.target
     sums = (paths.stream()[0, target.rows] * target.covectors[0]).sum(-1)
-    attended = target.rows + run.positions.start == source
+    attended = run.index(run.positions)[target.rows] == source
     for keys in (attended, ~attended):
         narrowed = replace(target, rows=target.rows[keys], covectors=target.covectors[:, keys])
         found = []

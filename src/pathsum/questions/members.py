@@ -11,8 +11,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from pathsum.draw.blocks import Block, Cell, Table, heading, note
+from pathsum.grammar.parser import parse_unit
 from pathsum.model.units import Node, Unit
-from pathsum.paths.parser import parse_unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import OWN_POSITION
 from pathsum.paths.through import Members, UnitShares

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from pathsum.errors import PathsumError
+from pathsum.grammar.parser import parse_heads, parse_unit
 from pathsum.linear.targets import exact
 from pathsum.many.means import Mean, RowMeans
 from pathsum.many.run_format import CONTRAST, END, REST, SKIPPED, SPLIT, SUM, TOP, Outcome
 from pathsum.model.units import PositionName, Unit
-from pathsum.paths.parser import parse_heads, parse_unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, split, terms
 from pathsum.paths.through import Members, through_each_unit
@@ -120,7 +120,7 @@ def _member_rows(members: Members, *, by_position: bool) -> list[list[Any]]:
 
 
 def _by_aligned_position(
-    names: Sequence[str], values: Tensor, aligner: PositionName, positions: range
+    names: Sequence[str], values: Tensor, aligner: PositionName, positions: Sequence[int]
 ) -> list[tuple[str, str, float]]:
     sums: dict[str, float] = defaultdict(float)
     places = values.nonzero().tolist()

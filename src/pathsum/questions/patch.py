@@ -7,12 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pathsum.circuits.experiment import Experiment
-from pathsum.circuits.sites import Site
 from pathsum.draw.blocks import Block, Cell, Line, Table, heading, note
+from pathsum.edits.sites import Site
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Aligned, shared_names
 from pathsum.many.means import dominance, interval_of
 from pathsum.many.prompts import Prompts
+from pathsum.model.cases import Aligned, shared_names
 from pathsum.model.units import INPUT, Unit
 from pathsum.questions.about import (
     HELD,

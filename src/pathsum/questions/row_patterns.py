@@ -11,10 +11,10 @@ pattern has to rule them out.
 from collections.abc import Sequence
 from typing import Any
 
+from pathsum.grammar.patterns import EVERYTHING, And, Name, Not, Or, Pattern, name_of
 from pathsum.linear.run import LinearRun
 from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, Node, Term, Unit
 from pathsum.paths.meaning import faults
-from pathsum.paths.patterns import EVERYTHING, And, Name, Not, Or, Pattern, name_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import Part, port_owner
 

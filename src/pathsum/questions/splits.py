@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.draw.blocks import Block, Cell, Table, heading, note
+from pathsum.grammar.patterns import EVERYTHING, And, Chain, Choice, name_of
 from pathsum.linear.run import LinearRun
 from pathsum.model.units import (
     BIAS,
@@ -22,7 +23,6 @@ from pathsum.model.units import (
     Term,
     Unit,
 )
-from pathsum.paths.patterns import EVERYTHING, And, Chain, Choice, name_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import Part, port_owner, split, terms
 from pathsum.paths.total import stepless_sums

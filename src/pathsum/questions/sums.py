@@ -8,11 +8,11 @@ from torch import Tensor
 
 from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Case
+from pathsum.grammar.parser import parse_unit
+from pathsum.grammar.patterns import Name, Or, walk
 from pathsum.linear.run import LinearRun
+from pathsum.model.cases import Case
 from pathsum.model.units import BIAS, INPUT
-from pathsum.paths.parser import parse_unit
-from pathsum.paths.patterns import Name, Or, walk
 from pathsum.paths.sets import PathSet
 from pathsum.paths.tree import Family, grow
 from pathsum.questions.about import AboutTarget, blocks_of, closing, labelled, opening, totals

@@ -13,12 +13,12 @@ import torch
 
 from pathsum.circuits.patching import targets
 from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
+from pathsum.grammar.patterns import pattern_of
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun, freeze
 from pathsum.linear.targets import secant_target, uncapped_logits
 from pathsum.model.forward import HOLDS, Hooks, forward
 from pathsum.model.units import Unit
-from pathsum.paths.patterns import pattern_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
 from pathsum.questions.about import (

@@ -10,18 +10,16 @@ from functools import cached_property
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn import functional
 
-from pathsum.circuits.replacements import Written
+from pathsum.edits.replacements import Written
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Aligned, Named, Span, Where
+from pathsum.grammar.parser import parse, parse_where
+from pathsum.grammar.patterns import Name, check_name, named_dictionaries
 from pathsum.linear.secants import change, mean
 from pathsum.linear.targets import exact, from_zero, logit_slopes
+from pathsum.model.cases import Aligned, Named, Span, Where
 from pathsum.model.forward import activation
 from pathsum.model.units import ADDED, INPUT, LOGITS, PORTS, Unit, neurons_of
-from pathsum.paths import meaning
-from pathsum.paths.parser import parse, parse_where
-from pathsum.paths.patterns import Name
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import Covectors
 
@@ -42,13 +40,10 @@ class Tensors:
         return self._picked(text, lambda name, layer: self._activations(name, layer)[which])
 
     def covector(self, text: str) -> Tensor:
-        def padded(name: Name, layer: int) -> Whole:
-            # A contrast's stream starts at the first changed token.
-            return functional.pad(
-                self._covector(name, layer)[0], (0, 0, 0, 0, self.run.positions.start, 0)
-            )
+        def by_position(name: Name, layer: int) -> Whole:
+            return self.run.alignment.by_position(self._covector(name, layer)[0], 0)
 
-        return self._picked(text, padded)
+        return self._picked(text, by_position)
 
     @cached_property
     def _covectors(self) -> Covectors:
@@ -87,7 +82,7 @@ class Tensors:
                 "L9H9:A, M10, M10N*, L8F12 or logits, with any position after it."
             )
         if name.kind != "feature":
-            meaning.check_name(name, self.run.model.weights)
+            check_name(name, self.run.model.weights)
         return name, parse_where(at + where) if at else None
 
     def _layers(self, name: Name) -> list[int]:
@@ -95,7 +90,7 @@ class Tensors:
         if name.kind in (INPUT.kind, LOGITS.kind):
             return [-1]
         if name.kind == "feature":
-            named = meaning.dictionaries_of(name, self.run.dictionaries)
+            named = named_dictionaries(name, self.run.dictionaries)
             return sorted(dictionary.layer for dictionary in named)
         if not blocks and name.kind == "head":
             raise PathsumError("This model has no heads.")
@@ -123,7 +118,7 @@ class Tensors:
         return g.unsqueeze(-1 if name.kind == "neuron" else -2)
 
     def _on_features(self, name: Name, layer: int) -> Float[Tensor, "prompt pos feature"]:
-        code, start = self.run.code(layer), self.run.positions.start
+        code, start = self.run.code(layer), self.run.alignment.first
         numbers, scales = _numbers(name, code.dictionary.size), code.scales
         if self.run.contrasted:
             # A dictionary that normalises writes activation * scale, and both change. The slope
@@ -148,11 +143,11 @@ class Tensors:
             return mixed
         if part == "A":
             values = mean(trace.values) if run.contrasted else trace.values
-            on_pattern = torch.einsum("bihr,bjhr->bhij", mixed, values).tril(run.positions.start)
+            on_pattern = torch.einsum("bihr,bjhr->bhij", mixed, values).tril(run.alignment.first)
             return on_pattern.transpose(1, 2)
         if part != "V" and not run.contrasted:
             raise PathsumError(
-                "In a frozen run attention is held, so queries and keys are worth nothing to the "
+                "In a frozen run attention is held, so queries and keys add nothing to the "
                 'target. Give `contrast=`, or make the attention the target, as `query("L9H9")` does.'
             )
         branch = run.rules.heads(layer).branch

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from pathsum.draw.blocks import Block, Cell, Figure, Line, Table, heading
 from pathsum.errors import PathsumError
-from pathsum.linear.members import firing_target, opened
+from pathsum.grammar.patterns import name_of
+from pathsum.linear.members import firing_target, in_detail
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Stage
 from pathsum.model.units import Unit
 from pathsum.paths import meaning
 from pathsum.paths.edges import written
-from pathsum.paths.patterns import name_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
 from pathsum.paths.through import Covectors
@@ -86,7 +86,7 @@ class OneUnit(AboutTarget[PositionRow]):
 
 def _written(run: LinearRun, unit: Unit) -> tuple[Stage, Float[Tensor, "pos d"]]:
     """The unit's stage, and what all paths through it add to the stream there."""
-    fine, rows = opened(run, meaning.detail_of(name_of(unit), run)), run.index(range(run.length))
+    fine, rows = in_detail(run, meaning.detail_of(name_of(unit), run)), run.index(range(run.length))
     for stage, fine_stage in zip(run.stages, fine.stages, strict=True):
         if (vectors := written(fine, fine_stage, [unit] * run.length, rows)) is not None:
             return stage, vectors
@@ -99,7 +99,7 @@ def _by_position(paths: PathSet, unit: Unit, shares: Float[Tensor, "pos"]) -> li
     other = [None] * len(own)
     if run.contrasted:
         other = tensors.activation(str(unit), contrast=True).tolist()
-    values = [0.0] * run.positions.start + shares.tolist()
+    values = run.alignment.by_position(shares).tolist()
     return [
         PositionRow(
             f"{unit}@{j}",

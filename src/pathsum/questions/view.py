@@ -12,7 +12,7 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.linear.branches import Branch
 from pathsum.linear.margins import Margin
-from pathsum.linear.members import Detail, opened
+from pathsum.linear.members import Detail, in_detail
 from pathsum.model.loading import BLANK
 from pathsum.model.units import Node, Unit
 from pathsum.paths.anatomy import PathVectors
@@ -172,7 +172,7 @@ class View:
     @cached_property
     def _through(self) -> dict[Unit, Float[Tensor, "row"]]:
         layers = range(len(self.run.model.weights.blocks))
-        paths = PathSet(opened(self.run, Detail(steps=layers)))
+        paths = PathSet(in_detail(self.run, Detail(steps=layers)))
         found: dict[Unit, Tensor] = {}
         for branch, (values,) in through_each_step(paths):
             found |= dict(zip(branch.units, values.cpu().T, strict=True))

@@ -1,11 +1,16 @@
 """Patterns as trees. Printing one and parsing the text gives the same tree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from pathsum.linear.cases import Aligned, Named, Span, Where
+from pathsum.dictionaries.dictionary import Dictionary
+from pathsum.errors import PathsumError
+from pathsum.model.cases import Aligned, Named, Span, Where
+from pathsum.model.transformer import Transformer
 from pathsum.model.units import INPUT, PARTS, Path, Unit, spell
 from pathsum.text import quote
+
+IN_MLPS = ("mlp", "neuron")
 
 
 @dataclass(frozen=True)
@@ -170,3 +175,45 @@ def _span(span: Span | None, between: str) -> str:
     if span is None:
         return "*"
     return str(span[0]) if span[0] == span[1] else f"{span[0]}{between}{span[1]}"
+
+
+def check_name(name: Name, weights: Transformer) -> None:
+    """Refuse a head, an MLP or a neuron that the model does not have."""
+    layers = len(weights.blocks)
+    heads = max((block.mixer.heads for block in weights.blocks), default=0)
+    if name.kind in IN_MLPS and not weights.has_mlps:
+        raise PathsumError(f"{name} does not exist: this model has no MLPs.")
+    if name.kind == "stream":
+        if name.layers and name.layers[1] > layers:
+            raise PathsumError(
+                f"{name} does not exist: R0 enters layer 0, and R{layers} is the last."
+            )
+    elif name.kind == "neuron" and not (name.layers and name.layers[1] >= layers):
+        for layer in name.in_layers(layers):
+            count = weights.neurons(layer).count
+            if name.numbers and name.numbers[1] >= count:
+                raise PathsumError(
+                    f"{name} does not exist: the MLP of layer {layer} has neurons 0-{count - 1}."
+                )
+    elif (name.layers and name.layers[1] >= layers) or (name.numbers and name.numbers[1] >= heads):
+        raise PathsumError(
+            f"{name} does not exist: this model has layers 0-{layers - 1} and heads 0-{heads - 1}."
+        )
+
+
+def named_dictionaries(name: Name, dictionaries: Sequence[Dictionary]) -> list[Dictionary]:
+    """Those that a name of a feature, an offset or an error refers to. There must be one."""
+    if not dictionaries:
+        raise PathsumError(
+            f"{name} is part of a dictionary, and none was given. Give `dictionary=`."
+        )
+    named = [one for one in dictionaries if one.layer in name.in_layers(one.layer + 1)]
+    if not named:
+        layers = ", ".join(str(one.layer) for one in dictionaries)
+        raise PathsumError(
+            f"{name} does not exist: the layers that have a dictionary are {layers}."
+        )
+    for one in named:
+        if name.numbers and name.numbers[1] >= one.size:
+            raise PathsumError(f"{name} does not exist: {one.name} has features 0-{one.size - 1}.")
+    return named

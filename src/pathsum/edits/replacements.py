@@ -9,12 +9,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.circuits.sites import Place
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
-from pathsum.linear.run import LinearRun
-from pathsum.model.forward import Activation, SublayerTrace, Trace, activation, record
+from pathsum.edits.sites import Place
+from pathsum.model.forward import Activation, SublayerTrace, Trace, activation
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.mixer import Mixer, MixerTrace
+from pathsum.model.runs import Run
 from pathsum.model.units import INPUT, Unit
 
 ABLATIONS = ("zero", "mean", "contrast")
@@ -70,7 +70,7 @@ class Written:
 class Replacement(ABC):
     """For one batch. Some replacements depend on what is there `now`, in the patched run."""
 
-    def __init__(self, run: LinearRun) -> None:
+    def __init__(self, run: Run) -> None:
         self.run = run
         self.untouched = Activations(run.trace)
 
@@ -95,10 +95,9 @@ class Zeros(Replacement):
 
 
 class FromContrast(Replacement):
-    def __init__(self, run: LinearRun) -> None:
+    def __init__(self, run: Run) -> None:
         super().__init__(run)
-        ids = [case.contrast or case.ids for case in run.cases]
-        self.trace = record(run.model.weights, run.model.embed(ids), run.case.parents)
+        self.trace = run.on_contrasts().trace
         self._activations = Activations(self.trace)
 
     def value(self, place: Place, now: Activation) -> Activation:
@@ -118,7 +117,7 @@ class Ablation:
     seed: int = 0
     means: dict[Place, Float[Tensor, "2 unit n"]] = field(default_factory=dict)
 
-    def on(self, run: LinearRun) -> Replacement:
+    def on(self, run: Run) -> Replacement:
         if self.kind == "zero":
             return Zeros(run)
         if self.kind == "contrast":
@@ -144,7 +143,7 @@ def means_of(traces: Iterable[Trace], places: Iterable[Place]) -> dict[Place, Te
 
 
 class _Means(Replacement):
-    def __init__(self, run: LinearRun, ablation: Ablation) -> None:
+    def __init__(self, run: Run, ablation: Ablation) -> None:
         super().__init__(run)
         self.means = ablation.means
 
@@ -168,7 +167,7 @@ class _Means(Replacement):
 class _Changed(Replacement):
     """A vector that is put in, added or projected out, or else noise that is added."""
 
-    def __init__(self, run: LinearRun, ablation: Ablation) -> None:
+    def __init__(self, run: Run, ablation: Ablation) -> None:
         super().__init__(run)
         self.ablation = ablation
 

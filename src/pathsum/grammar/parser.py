@@ -8,9 +8,7 @@ from typing import Any
 from lark import Lark, Token, Transformer, UnexpectedInput, UnexpectedToken, v_args
 
 from pathsum.errors import PathsumError, did_you_mean
-from pathsum.linear.cases import Named, Span, Where
-from pathsum.model.units import DICTIONARY_KINDS, INPUT, LOGITS, PARTS, PORTS, ROUTING, Unit
-from pathsum.paths.patterns import (
+from pathsum.grammar.patterns import (
     EVERYTHING,
     And,
     Arrow,
@@ -24,6 +22,8 @@ from pathsum.paths.patterns import (
     Placed,
     Repeat,
 )
+from pathsum.model.cases import Named, Span, Where
+from pathsum.model.units import DICTIONARY_KINDS, INPUT, LOGITS, PARTS, PORTS, ROUTING, Unit
 from pathsum.text import visible
 
 MOST_CHARACTERS = 20_000

@@ -1,4 +1,13 @@
-"""The pieces that a site is made of."""
+"""Where to intervene. One site is one experiment, and commas join its pieces.
+
+L9H9@-1                 what a head, an MLP or the input writes
+L9H9:Q@-1               a head's query, key or value, its pattern (A), or its whole output (O)
+M10N2326@-1, L8F12      a neuron's activation, or a dictionary's feature
+R5@7                    the residual stream as it enters layer 5
+L9H*@-1 ignores @2      attention from one position to another, blocked before the softmax
+L8H6 -> L9H9:Q          an edge: what one receiver sees of one sender
+input@2 > L9H9@14       one path, all the way to the logit
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,14 +19,11 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from pathsum.circuits.graph import Graph
 from pathsum.dictionaries.dictionary import Dictionary
+from pathsum.edits.graph import Graph
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import EACH, Case, Where
-from pathsum.model.transformer import Transformer
-from pathsum.model.units import INPUT, LOGITS, MIDDLE, PORTS, Unit, neurons_of
-from pathsum.paths import meaning, parser
-from pathsum.paths.patterns import (
+from pathsum.grammar import parser
+from pathsum.grammar.patterns import (
     Arrow,
     Chain,
     Choice,
@@ -25,9 +31,14 @@ from pathsum.paths.patterns import (
     Name,
     Pattern,
     Placed,
+    check_name,
     name_of,
+    named_dictionaries,
     spell_where,
 )
+from pathsum.model.cases import EACH, Case, Where
+from pathsum.model.transformer import Transformer
+from pathsum.model.units import INPUT, LOGITS, MIDDLE, PORTS, Unit, neurons_of
 
 _MOST_SWEPT = 20_000
 
@@ -115,17 +126,6 @@ class Place(NamedTuple):
             own = Name(own.kind, own.layers, (self.units.start, self.units.stop - 1))
         name = str(own) + "".join(map(spell_where, self.where))
         return name if self.ignores is None else f"{name} ignores {spell_where(self.ignores)}"
-
-
-# Where to intervene. One site is one experiment, and commas join its pieces.
-#
-# L9H9@-1                 what a head, an MLP or the input writes
-# L9H9:Q@-1               a head's query, key or value, its pattern (A), or its whole output (O)
-# M10N2326@-1, L8F12      a neuron's activation, or a dictionary's feature
-# R5@7                    the residual stream as it enters layer 5
-# L9H*@-1 ignores @2      attention from one position to another, blocked before the softmax
-# L8H6 -> L9H9:Q          an edge: what one receiver sees of one sender
-# input@2 > L9H9@14       one path, all the way to the logit
 
 
 @dataclass(frozen=True)
@@ -273,7 +273,7 @@ def _places(pattern: Pattern, known: _Known) -> list[Place]:
             f"{pattern} cannot be patched. A site is some units (L9H9@-1, M3, M3N12, R5, input), an "
             "edge (L8H6 -> L9H9:Q), or one path on its own (input@2 > L9H9@14)."
         )
-    meaning.check_name(pattern, weights)
+    check_name(pattern, weights)
     streams = [Unit("stream", layer) for layer in range(len(weights.blocks) + 1)]
     units = filter(replace(pattern, ports="").covers, [*graph.senders, *streams, LOGITS])
     return [Place(unit, ports=pattern.ports) for unit in units]
@@ -289,9 +289,9 @@ def _members(name: Name, known: _Known) -> list[Place]:
         return Place(Unit(name.kind, layer, first), size=last + 1 - first, dictionary=dictionary)
 
     if name.kind == "feature":
-        named = meaning.dictionaries_of(name, known.dictionaries)
+        named = named_dictionaries(name, known.dictionaries)
         return [place(each.layer, each.size, each) for each in named]
-    meaning.check_name(name, known.weights)
+    check_name(name, known.weights)
     layers = name.in_layers(len(known.weights.blocks))
     return [place(layer, known.weights.neurons(layer).count) for layer in layers]
 

@@ -9,15 +9,14 @@ import torch
 from jaxtyping import Bool, Float, Shaped
 from torch import Tensor
 
-from pathsum.circuits.graph import Graph
-from pathsum.circuits.replacements import Replacement, Written
-from pathsum.circuits.sites import Place, Site
 from pathsum.dictionaries.dictionary import Code, Dictionary, encode
-from pathsum.linear.members import writer
-from pathsum.linear.run import LinearRun
+from pathsum.edits.graph import Graph
+from pathsum.edits.replacements import Replacement, Written
+from pathsum.edits.sites import Place, Site
 from pathsum.model.forward import Activation, Hooks, SublayerTrace, activation
 from pathsum.model.linear import FrozenNorm
-from pathsum.model.maps import matmul
+from pathsum.model.maps import Chain, matmul
+from pathsum.model.runs import Run
 from pathsum.model.units import DIVIDED, LOGITS, NEURONS, NORMED, Unit, neurons_of
 
 # Some features, and the experiments and positions in which they are replaced.
@@ -40,7 +39,7 @@ class Cuts:
     features: dict[Dictionary, list[FeatureCut]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, run: LinearRun, graph: Graph, sites: Sequence[Site]) -> "Cuts":
+    def of(cls, run: Run, graph: Graph, sites: Sequence[Site]) -> "Cuts":
         """Only a site that runs alone may have edges."""
         cuts = cls(edges=_edge_mask(run, graph, sites[0]), neuron_edges=sites[0].neuron_edges)
         shape = len(sites), len(run.cases), run.length
@@ -66,7 +65,7 @@ class Cuts:
         return cuts
 
 
-def _count_beside(run: LinearRun, place: Place) -> int:
+def _count_beside(run: Run, place: Place) -> int:
     """How many units its sublayer has."""
     weights, layer = run.model.weights, place.unit.layer
     if place.unit.kind == "neuron":
@@ -74,7 +73,7 @@ def _count_beside(run: LinearRun, place: Place) -> int:
     return weights.blocks[layer].mixer.heads if place.unit.kind == "head" else 1
 
 
-def _edge_mask(run: LinearRun, graph: Graph, site: Site) -> Tensor | None:
+def _edge_mask(run: Run, graph: Graph, site: Site) -> Tensor | None:
     if site.keep is not None:
         return graph.edges & ~site.keep.to(run.device)
     if not site.edges:
@@ -169,7 +168,7 @@ class Along(Hooks):
     """A change at a path's start is seen only along the path. All else sees the run as it was."""
 
     def __init__(
-        self, run: LinearRun, path: Sequence[Place], replacement: Replacement, *, frozen: bool
+        self, run: Run, path: Sequence[Place], replacement: Replacement, *, frozen: bool
     ) -> None:
         self.run, self.start = run, path[0]
         self.steps = {place.unit.sublayer: place for place in path[1:]}
@@ -215,7 +214,7 @@ class Along(Hooks):
 
     def _carries(self, layer: int) -> bool:
         """Whether the change passes through this layer's MLP on its way."""
-        if self.run.case.view != "carry":
+        if self.run.cases[0].view != "carry":
             return False
         if self.run.model.weights.blocks[layer].parallel:
             return (layer, 0) > self.start.depth and Unit("head", layer) not in self.steps
@@ -255,7 +254,7 @@ def disjoint(ranges: Sequence[range]) -> list[range]:
 
 
 def neuron_change(
-    run: LinearRun, place: Place, replacement: Replacement, now: Activation, *, frozen: bool
+    run: Run, place: Place, replacement: Replacement, now: Activation, *, frozen: bool
 ) -> Float[Tensor, "*batch pos d"]:
     """What replacing some neurons adds to the stream."""
     part = neurons_of(place.unit.layer)
@@ -267,7 +266,7 @@ def neuron_change(
 
 
 def change_alone(
-    run: LinearRun, place: Place, replacement: Replacement, *, frozen: bool
+    run: Run, place: Place, replacement: Replacement, *, frozen: bool
 ) -> Float[Tensor, "prompt pos d"]:
     """What replacing some neurons or features adds to the stream, in a run that is otherwise whole."""
     if (dictionary := place.dictionary) is None:
@@ -280,7 +279,7 @@ def change_alone(
 
 
 def _in_stream(
-    run: LinearRun,
+    run: Run,
     part: Unit,
     now: Float[Tensor, "*batch pos wide"],
     change: Tensor,
@@ -288,12 +287,12 @@ def _in_stream(
     frozen: bool,
 ) -> Float[Tensor, "*batch pos d"]:
     """What a change at a part adds to the stream. On the real model, a norm on the way responds."""
-    held = writer(run.rules, part)
+    maps = run.trace.writer(part)
     if frozen:
-        return held.forward(change)
+        return Chain(*maps).forward(change)
 
     def written(x: Tensor) -> Tensor:
-        for each in held.maps:
+        for each in maps:
             x = each.norm.apply(x)[0] if isinstance(each, FrozenNorm) else each.affine(x)
         return x
 
@@ -333,7 +332,7 @@ class FeaturePatch:
 class NeuronEdges:
     """Follows a forward pass, and patches the edges that have neurons at one end or both."""
 
-    def __init__(self, run: LinearRun, graph: Graph, edges: Sequence[tuple[Place, Place]]) -> None:
+    def __init__(self, run: Run, graph: Graph, edges: Sequence[tuple[Place, Place]]) -> None:
         self.run, self.graph, self.edges = run, graph, edges
         # What each sender's replacement would add, once the sender has run.
         self.sent: dict[Place, Float[Tensor, "prompt pos d"]] = {}

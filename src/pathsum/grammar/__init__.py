@@ -1,0 +1,1 @@
+"""The notation for paths and sites."""
