@@ -272,3 +272,19 @@ def test_a_probability_too_small_for_float32_is_no_fault(gpt2):
     )
     assert 0 < paths.total < 1e-38
     assert abs(paths.error) < 1e-38
+
+
+def test_a_sweep_blocks_each_source_in_turn(tiny_model):
+    model = tiny_model("gpt2")
+    swept = model.patch(tiny.IDS, "L1H1@-1 ignores @*", each=True, target=7)
+    alone = [model.patch(tiny.IDS, f"L1H1@-1 ignores @{j}", target=7)[0] for j in range(4)]
+    assert {row.name: row.value for row in swept} == pytest.approx(
+        {row.name: row.value for row in alone}
+    )
+
+
+def test_a_share_that_is_asked_for_is_held_out_or_refused(tiny_model):
+    rows = [{"prompt": [3, n, 5], "contrast": [3, 9, 5], "target": 7} for n in (1, 2, 4)]
+    assert tiny_model("gpt2").circuit(rows, edges=5, holdout=0.1).held_out["prompts"] == 1
+    with pytest.raises(PathsumError, match="none can be held out"):
+        tiny_model("gpt2").circuit(rows[:1] * 8, edges=5, holdout=0.3)

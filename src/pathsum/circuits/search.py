@@ -168,8 +168,13 @@ def held_out(experiment: Experiment, share: float | None) -> tuple[list[int], li
     random.Random(0).shuffle(groups)
     if share is None:
         count = len(groups) // 3 if len(groups) >= FEWEST_TO_HOLD_OUT else 0
+    elif share and len(groups) == 1:
+        raise PathsumError(
+            "All rows have the same prompt, so none can be held out. Leave out `holdout=`, or give "
+            "more prompts."
+        )
     else:
-        count = min(round(share * len(groups)), len(groups) - 1)
+        count = min(max(1, round(share * len(groups))), len(groups) - 1) if share else 0
     held, others = (list(dict.fromkeys(chain(*some))) for some in (groups[:count], groups[count:]))
     return held, others
 

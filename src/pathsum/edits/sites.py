@@ -234,10 +234,10 @@ def one_by_one(site: Site, graph: Graph, positions: Sequence[Where]) -> list[Sit
         return [place._replace(unit=place.unit._replace(number=n), size=1) for n in place.numbers]
 
     def spread(place: Place) -> list[Place]:
-        if EACH not in place.where:
-            return [place]
         others = tuple(where for where in place.where if where != EACH)
-        return [place._replace(where=(*others, where)) for where in positions]
+        wheres = [(*others, where) for where in positions] if EACH in place.where else [others]
+        sources = positions if place.ignores == EACH else [place.ignores]
+        return [place._replace(where=one, ignores=other) for one, other in product(wheres, sources)]
 
     sites = [
         Site(str(one), (one,))

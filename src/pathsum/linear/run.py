@@ -137,7 +137,7 @@ class LinearRun:
     def _flops_of_a_vector(self) -> float:
         return 2.0 * sum(branch.size for stage in self.stages for branch in stage.branches)
 
-    def cost(self, vectors: float, numbers: float = 0) -> Cost:
+    def cost(self, vectors: int, numbers: int = 0) -> Cost:
         """Of carrying so many vectors through every stage, while so many numbers are held."""
         memory = numbers * self.model.weights.dtype.itemsize
         return Cost(vectors * self._flops_of_a_vector, memory, self.device)

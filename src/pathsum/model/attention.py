@@ -133,7 +133,7 @@ class Attention(Mixer):
         held: Held,
         *,
         inside: bool,
-    ) -> tuple[Float[Tensor, "*batch pos d"], "AttentionTrace"]:
+    ) -> tuple[Float[Tensor, "*rows d"], "AttentionTrace"]:
         patterns, divisors, gates = (softmax_trace(run) if run else None for run in held)
         apart = len(streams) > 1
         read, norm = self.norm.apply(

@@ -74,6 +74,7 @@ class Case:
     weights: tuple[float, ...] = ()  # one for each token or answer of the target, if it is weighted
     answers: Answers | None = None
     parents: tuple[int, ...] = ()
+    shared: int = 0  # how many of those every answer begins with
     has_bos: bool = False
     line: int = 0
     places: Mapping[str, str] = field(default_factory=dict)  # a file's own names for positions
@@ -108,6 +109,7 @@ class Case:
             contrast=self.contrast and self.contrast[: self.length],
             position=self.parents[0] if self.parents else self.position,
             parents=(),
+            shared=0,
         )
         original = self.original.unanswered() if self.original else alone
         return replace(alone, answers=None, versus=(), weights=(), original=original)
@@ -177,7 +179,8 @@ class Case:
             raise PathsumError(
                 f"Positions {where[0]}..{where[1]} run backwards. Put the first first."
             )
-        return frozenset(range(first, last + 1))
+        # Answers that begin alike are told apart only after that, so the prompt's end is there too.
+        return frozenset(range(first, last + 1 + (self.shared if where[1] == -1 else 0)))
 
     def index(self, position: object) -> int:
         """A position counted from 0. Negative ones count from the end of the prompt."""

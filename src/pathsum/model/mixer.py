@@ -57,7 +57,7 @@ class Mixer(ABC):
         held: Held,
         *,
         inside: bool,
-    ) -> tuple[Float[Tensor, "*batch pos d"], "MixerTrace"]:
+    ) -> tuple[Float[Tensor, "*rows d"], "MixerTrace"]:
         """What it adds to the stream. There is one stream, or one for each head of each port.
 
         `rewrite` sees each port, and the mixed values under the names "" and "O". It sees what lies
