@@ -20,6 +20,7 @@ from pathsum.circuits.experiment import Batch, Experiment, Keeping, Measured
 from pathsum.circuits.refining import refine
 from pathsum.edits.graph import grown
 from pathsum.edits.hooks import Cuts, Patch
+from pathsum.errors import PathsumError
 from pathsum.model.units import neurons_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import by_neuron, through_each_unit

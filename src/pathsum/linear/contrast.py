@@ -35,7 +35,7 @@ class Contrast(Rules):
         # A secant is costly, and serves both the whole MLP and its neurons.
         self._activations: dict[int, Map] = {}
 
-    def explained(self, x: Float[Tensor, "2 prompt pos n"]) -> Float[Tensor, "prompt _ n"]:
+    def explained(self, x: Float[Tensor, "2 prompt pos ..."]) -> Float[Tensor, "prompt _ ..."]:
         return change(x[:, :, self._rows])
 
     def norm(self, norm: FrozenNorm) -> Map:
