@@ -4,6 +4,7 @@ from functools import partial
 
 import pathsum
 from pathsum.draw.graph_layout import graph_layout
+from pathsum.questions.graph import diagram_of
 
 from contrast import changed
 from harness import MARY, forward_pass, prompt_ids, ratio, reference, report, seconds
@@ -29,7 +30,7 @@ def times(model: pathsum.Model, length: int) -> None:
             return model.expand(ids, **question).graph(NODES)
 
         passes, one = ratio(lambda: graph().to_dict(), unit, ROUNDS[length])
-        laying = seconds(partial(graph_layout, graph()))
+        laying = seconds(partial(graph_layout, diagram_of(graph())))
         figures = f"{passes:6.2f} F", f"(F = {one:.3f} s)", f"layout {laying:.2f} s"
         report(f"gpt2, {length} tokens: {name}", *figures)
 

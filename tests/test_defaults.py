@@ -13,7 +13,6 @@ import torch
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.draw.captions import caption_of
 
 import tiny
 
@@ -232,16 +231,16 @@ def test_copies_do_not_narrow_an_interval(tiny_model, intervals):
 
 def test_a_reversed_figure_names_each_prompt_rightly_and_says_so(tiny_model):
     result = tiny_model("gpt2").patch(tiny.IDS, contrast=tiny.CONTRAST, reverse=True)
-    _, prompt, contrast, reversal, _ = caption_of(result)
+    _, prompt, contrast, reversal, _ = result.figure().get_label().splitlines()[:5]
     assert (prompt, contrast) == ('Prompt: "3 17 5 11"', 'Contrast: "3 9 5 20"')
     assert reversal.startswith("Reversed: the contrast is what is run")
 
 
 def test_a_live_experiment_is_in_the_metric_of_its_page(tiny_model):
-    from pathsum.cli.session import Question, Session
+    from pathsum.cli.server import PageForm, Session
 
     model = tiny_model("gpt2")
-    question = Question("3 17 5", "7", "", "carry", blank="1", metric="prob")
+    question = PageForm("3 17 5", "7", "", "carry", blank="1", metric="prob")
     reply = Session(model, question, 5, {}).answer("ablate", question._asdict() | {"site": "L1H0"})
     chance = math.exp(model.expand("3 17 5", 7, metric="logprob").total)
     assert f"{chance:+.3f} untouched" in reply["html"]

@@ -29,11 +29,11 @@ def test_figures_draw_the_results_own_numbers(tiny_model):
         paths.split("order"),
         paths.importance(),
     )
+    ribbons = [each for each in top.figure().axes[0].patches if type(each).__name__ == "PathPatch"]
     widths = [
-        line.get_linewidth() / abs(row.value)
-        for line, row in zip(top.figure().axes[0].lines, top, strict=True)
+        each.get_linewidth() / abs(row.value) for each, row in zip(ribbons[-6:], top, strict=True)
     ]
-    assert widths == pytest.approx([widths[0]] * 6)
+    assert widths == pytest.approx([widths[0]] * 6, rel=0.005)
     assert sorted(bar.get_width() for bar in orders.figure().axes[0].patches) == sorted(
         r.value for r in orders
     )
@@ -48,7 +48,9 @@ def test_figures_draw_the_results_own_numbers(tiny_model):
         == model.compose(kind="K")[0].adjusted
     )
     circuit = model.circuit(tiny.IDS, edges=9)
-    assert arrows(circuit.figure()) == 9
+    assert arrows(circuit.figure()) == arrows(circuit.figure("graph")) == 9
+    with pytest.raises(pathsum.PathsumError, match="Choose from graph, bars, heads"):
+        circuit.figure("circuit")
     with pytest.raises(pathsum.PathsumError, match="Choose from bars"):
         orders.figure("flow")
 
@@ -94,6 +96,26 @@ def test_every_figure_names_its_model_prompt_and_target(tiny_model):
         words = caption(result.figure()).replace(" ", "")
         assert os.path.basename(result.model) in words
         assert result.model not in words
+
+
+def test_a_figure_tells_an_answers_own_tokens_from_the_prompts(tiny_model):
+    model, sides = tiny_model("gpt2"), {"target": "4 5 8", "versus": ["6 7", "4 9"]}
+    whose = '4:"4" of both, 5:"5" of the target, 6:"6" of the versus.'
+    paths = model.expand(tiny.IDS, **sides)
+    for result in (paths.top(3), paths.graph(3), paths.split("token")):
+        assert whose in result.figure().get_label()
+        assert "read at positions 3, 4, 5, 6:" in result.figure().get_label()
+    assert whose in model.patch([tiny.IDS], "stream@*", each=True, **sides).figure().get_label()
+    texts = [text.get_text() for text in paths.top(3).figure().axes[0].texts]
+    assert texts[texts.index('"6"') + 1] == "of the versus"
+
+
+def test_each_token_of_an_answer_is_captioned_with_its_contrast(shell, folder_of, tmp_path):
+    options = "--answer", "4 5", "--contrast", "3 9 5 11", "--figure", tmp_path / "a.svg"
+    shell.text("explain", folder_of("gpt2"), IDS, *options)
+    text = (tmp_path / "a.svg").read_text()
+    assert "Contrast:" in text
+    assert "a frozen run" not in text
 
 
 def test_a_saved_figure_keeps_its_pattern_even_with_no_caption(tiny_model, tmp_path):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import pathsum
 from pathsum.draw.graph_layout import graph_layout
+from pathsum.questions.graph import diagram_of
 
 import tiny
 
@@ -28,6 +29,14 @@ needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is
 def deep(tmp_path_factory):
     folder = tiny.save("gpt2", tmp_path_factory.mktemp("deep"), num_hidden_layers=4)
     return pathsum.load(folder, device="cpu", dtype="float64")
+
+
+def layout_of(graph, edges=None):
+    return graph_layout(diagram_of(graph, edges))
+
+
+def box_of(node):
+    return node["rectangles"][0]
 
 
 def points_of(stroke):
@@ -49,27 +58,31 @@ def distance(points, box):
 
 def assert_well_drawn(layout):
     nodes = {node["name"]: node for node in layout["nodes"]}
-    for a, b in combinations((node["box"] for node in nodes.values()), 2):
+    for a, b in combinations((box_of(node) for node in nodes.values()), 2):
         gaps = [
             max(a[x] - b[x] - b[w], b[x] - a[x] - a[w])
             for x, w in (("x", "width"), ("y", "height"))
         ]
         assert max(gaps) > 0
     for edge in layout["edges"]:
-        stroke, sender, receiver = edge["stroke"], nodes[edge["sender"]], nodes[edge["receiver"]]
+        stroke, sender, receiver = (
+            edge["strokes"][0],
+            nodes[edge["sender"]],
+            nodes[edge["receiver"]],
+        )
         points, (tip_x, tip_y) = points_of(stroke), stroke["arrow"][1]
         assert (points >= 0).all()
         assert (points <= [layout["width"], layout["height"]]).all()
         for node in nodes.values():
             if node is sender or node is receiver:
-                assert (distance(points[1:], node["box"]) > 0).all()
+                assert (distance(points[1:], box_of(node)) > 0).all()
             else:
-                assert distance(points, node["box"]).min() > stroke["width"] / 2 + 1
-        assert distance(points[:1], sender["box"])[0] < 0.02
-        assert distance(np.array([[tip_x, tip_y]]), receiver["box"])[0] < 0.02
-        if receiver["tabs"]:
-            letters = receiver["labels"][-len(receiver["tabs"]) :]
-            tabs = zip(receiver["tabs"], letters, strict=True)
+                assert distance(points, box_of(node)).min() > stroke["width"] / 2 + 1
+        assert distance(points[:1], box_of(sender))[0] < 0.02
+        assert distance(np.array([[tip_x, tip_y]]), box_of(receiver))[0] < 0.02
+        if ports := receiver["rectangles"][1:]:
+            letters = receiver["labels"][-len(ports) :]
+            tabs = zip(ports, letters, strict=True)
             hit = [letter["text"] for tab, letter in tabs if 0 < tip_y - tab["y"] < tab["height"]]
             assert hit == list(edge["port"] or "")
 
@@ -87,7 +100,7 @@ def test_no_edge_passes_behind_a_node(deep, ids, blank, view, top, edges, groups
     if isinstance(groups, list):  # Their layers interleave, so some edges run backwards.
         groups = {"one": groups[:3], "two": [*groups[3:6], *["M1"] * (view == "step")]}
     graph = deep.expand(ids, 7, blank=blank, mlp=view).graph(top, groups=groups)
-    assert_well_drawn(graph_layout(graph, edges))
+    assert_well_drawn(layout_of(graph, edges))
 
 
 def test_circuits_and_means_are_drawn_as_well(deep):
@@ -95,32 +108,63 @@ def test_circuits_and_means_are_drawn_as_well(deep):
         {"prompt": tiny.IDS, "contrast": tiny.CONTRAST},
         {"prompt": [4, 2], "contrast": [5, 2]},
     ]
-    assert_well_drawn(graph_layout(deep.graph(prompts, target=7, pairs=True, neurons=3)))
+    assert_well_drawn(layout_of(deep.graph(prompts, target=7, pairs=True, neurons=3)))
     for some in (prompts, prompts[:1]):
-        assert_well_drawn(graph_layout(deep.circuit(some, target=7, edges=30), 20))
+        assert_well_drawn(deep.circuit(some, target=7, edges=30)._graph(20).picture)
+
+
+def texts_by_height(picture):
+    labels = sorted(picture["background"]["labels"], key=lambda label: (label["y"], label["x"]))
+    return [label["text"] for label in labels]
+
+
+@pytest.mark.parametrize("many", [False, True])
+@pytest.mark.parametrize("kind", ["graph", "circuit"])
+def test_a_target_that_is_read_at_several_positions_stands_below_them_all(deep, kind, many):
+    sides = {"target": "4 5", "versus": "6 7"} | ({"edges": 20} if kind == "circuit" else {})
+    prompts = [tiny.IDS, tiny.CONTRAST][: 1 + many]
+    if many or kind == "circuit":
+        result = getattr(deep, kind)(prompts, **sides)
+    else:
+        result = deep.expand(tiny.IDS, **sides).graph()
+    picture = result._graph().picture
+    assert_well_drawn(picture)
+    *others, lowest = sorted(picture["nodes"], key=lambda node: box_of(node)["y"])
+    assert lowest["name"] in ("target", "logits")
+    assert all(box_of(n)["y"] + box_of(n)["height"] < box_of(lowest)["y"] for n in others)
+    assert "all positions" in texts_by_height(picture)
+
+
+def test_two_answers_are_never_drawn_as_one_text(deep):
+    sides = {"target": "4 5", "versus": "6 7"}
+    texts = texts_by_height(layout_of(deep.expand(tiny.IDS, **sides).graph(1)))
+    whose = [text for text in texts if "of the target" in text or "of the versus" in text]
+    assert [text.split()[-1] for text in whose] == ["target", "versus"]
+    mean = deep.graph([tiny.IDS, tiny.CONTRAST], **sides)
+    assert mean.positions[-1] == {"position": "answer", "word": '"4" "6"', "example": '"4" "6"'}
 
 
 def test_an_edge_behind_a_node_would_be_noticed(deep):
-    layout = graph_layout(deep.expand(tiny.IDS, 7).graph(6))
+    layout = layout_of(deep.expand(tiny.IDS, 7).graph(6))
     edge = layout["edges"][0]
     other = next(n for n in layout["nodes"] if n["name"] not in (edge["sender"], edge["receiver"]))
-    x, y = np.median(points_of(edge["stroke"]), 0)
-    other["box"] |= {"x": x - 1, "y": 0, "width": 2, "height": y + layout["height"]}
+    x, y = np.median(points_of(edge["strokes"][0]), 0)
+    other["rectangles"][0] |= {"x": x - 1, "y": 0, "width": 2, "height": y + layout["height"]}
     with pytest.raises(AssertionError):
         assert_well_drawn(layout | {"edges": [edge]})
 
 
 def test_every_drawn_node_balances_to_scale(deep):
     graph = deep.expand(tiny.IDS, 7, contrast=tiny.CONTRAST).graph(8)
-    layout = graph_layout(graph, 12)
+    layout = layout_of(graph, 12)
     widest = layout["edges"][0]
-    scale = widest["stroke"]["width"] / abs(widest["value"])
+    scale = widest["strokes"][0]["width"] / abs(widest["value"])
     for node, row in zip(layout["nodes"], graph, strict=True):
         for end, is_left, apart in (("receiver", True, row.starts), ("sender", False, 0)):
             if is_left or row.kind != "target":
                 drawn = sum(edge["value"] for edge in layout["edges"] if edge[end] == row.name)
                 stubs = [
-                    s for s in node["stubs"] if (s["curve"][0][0] < node["box"]["x"]) == is_left
+                    s for s in node["strokes"] if (s["curve"][0][0] < box_of(node)["x"]) == is_left
                 ]
                 signed = sum(s["width"] * (1 if s["tone"] == "up" else -1) for s in stubs)
                 assert signed == pytest.approx((row.value - apart - drawn) * scale, abs=0.55)
@@ -129,7 +173,7 @@ def test_every_drawn_node_balances_to_scale(deep):
 def test_tokens_run_down_and_layers_across(deep):
     graph = deep.expand(tiny.IDS, 7, blank="all").graph(15)
     placed = [
-        (row, node["box"]) for row, node in zip(graph, graph_layout(graph)["nodes"], strict=True)
+        (row, box_of(node)) for row, node in zip(graph, layout_of(graph)["nodes"], strict=True)
     ]
     for (first, a), (second, b) in combinations(placed, 2):
         assert a["x"] <= b["x"]
@@ -140,13 +184,13 @@ def test_tokens_run_down_and_layers_across(deep):
 def test_labels_stay_in_their_boxes_as_matplotlib_sets_them(deep):
     groups = dict(zip((odd[:60] for odd in ODD), (f"L{n}H*" for n in range(4)), strict=True))
     graph = deep.graph([tiny.IDS, tiny.CONTRAST], target=7, blank="all", groups=groups, top=40)
-    figure, layout = graph.figure(caption=False), graph_layout(graph)
-    texts = iter(figure.axes[0].texts[len(layout["labels"]) :])
+    figure, layout = graph.figure(caption=False), layout_of(graph)
+    texts = iter(figure.axes[0].texts[len(layout["background"]["labels"]) :])
     for node in layout["nodes"]:
         for _, text in zip(node["labels"], texts, strict=False):
             if "語" not in text.get_text():  # The default font lacks it, and warns.
                 corners = figure.axes[0].transData.inverted().transform(text.get_window_extent())
-                assert distance(corners, node["box"]).max() == 0, text
+                assert distance(corners, box_of(node)).max() == 0, text
 
 
 def test_a_graph_with_no_paths_can_be_drawn(tmp_path):
@@ -218,6 +262,6 @@ def test_graphviz_reads_any_token_as_text(tmp_path):
     texts = [[op["text"] for op in node["_ldraw_"] if op["op"] == "T"] for node in read["objects"]]
     assert [lines[0] for lines in texts] == [row.name for row in graph]
     assert sorted(float(edge["value"]) for edge in read["edges"]) == sorted(
-        edge["value"] for edge in graph_layout(graph)["edges"]
+        edge["value"] for edge in layout_of(graph)["edges"]
     )
     assert b"\x1b" not in (tmp_path / "a.dot").read_bytes()

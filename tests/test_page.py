@@ -127,7 +127,7 @@ def test_clicking_through_the_saved_page(page, mary, mary_page, tmp_path):
     expect(page.locator("#held")).to_contain_text("Paths list only heads")
     show(page, "Paths")
     expect(page.locator(".ribbon")).to_have_count(30)
-    expect(page.locator("#flow .key")).to_contain_text("the sum of the paths not drawn")
+    expect(page.locator("#flow .frame")).to_contain_text("the sum of the paths not drawn")
     page.locator(".ribbon").first.focus()
     page.keyboard.press("ArrowDown")
     page.keyboard.press("Enter")
@@ -251,6 +251,33 @@ def test_the_number_beside_a_pattern_is_its_value(page, tiny_model, tmp_path, vi
         assert unsigned(value) == pytest.approx(float(paths.sum(pattern)), abs=6e-4), pattern
 
 
+def test_an_answers_own_tokens_are_set_apart_and_start_paths(page, tiny_model, tmp_path):
+    paths = tiny_model("gpt2").expand(tiny.IDS, "4 5", "6 7")
+    details = opened(page, paths.view(6), tmp_path)
+    expect(page.locator("#sum")).to_contain_text(
+        """read at 3:"11" and at the answers' own tokens"""
+    )
+    expect(page.locator("#tokens .answer")).to_have_text(["4", "6"])
+    expect(page.locator("#tokens .read")).to_have_text(["11", "4", "6"])
+    page.locator("#tokens button").last.click()
+    expect(details.locator("h2").first).to_contain_text(signed(float(paths.sum("input@5 > ..."))))
+    expect(details).to_contain_text("It is a token of the versus")
+    assert '4:"4" of the target, 5:"6" of the versus' in saved_picture(page)[1]
+
+
+def test_the_page_and_the_figure_draw_the_same_ribbons(page, tiny_model, tmp_path):
+    result = tiny_model("gpt2-deep").expand(tiny.IDS, 7, contrast=tiny.CONTRAST).view(8)
+    opened(page, result, tmp_path)
+    axes = result.figure().axes[0]
+    assert page.locator("#flow .frame text").all_text_contents() == [
+        t.get_text() for t in axes.texts
+    ]
+    curves = [one.get_attribute("d") for one in page.locator(".ribbon path").all()]
+    painted = [each.get_path() for each in axes.patches if type(each).__name__ == "PathPatch"][-8:]
+    for curve, path in zip(curves, painted, strict=True):
+        assert list(map(float, re.findall(r"[\d.]+", curve))) == path.vertices.flatten().tolist()
+
+
 def test_a_crowded_picture_stays_readable_and_clickable(page, tiny_model, tmp_path):
     ids = [(7 * n) % 23 for n in range(tiny_model("gpt2-deep")._loaded.weights.context)]
     paths = tiny_model("gpt2-deep").expand(ids, 7, mlp="step")
@@ -268,7 +295,7 @@ def test_a_crowded_picture_stays_readable_and_clickable(page, tiny_model, tmp_pa
 
     opened(page, paths.view(1), tmp_path)
     show(page, "Paths")
-    x, y = page.locator(".ribbon").evaluate(
+    x, y = page.locator(".ribbon path").evaluate(
         """(ribbon) => {
           ribbon.setAttribute("stroke-width", 1);
           const { x, y } = ribbon.getPointAtLength(9).matrixTransform(ribbon.getScreenCTM());
@@ -286,7 +313,7 @@ def test_a_saved_picture_stands_alone(page, tiny_model, tmp_path):
     show(page, "Paths")
     page.locator("#listed .link").first.click()
     picture, words = saved_picture(page)
-    assert result.model in words.replace(" ", "")
+    assert words.startswith(f"Model: {Path(result.model).name} ")
     for text in (
         "Prompt: 3 17 5 11 Contrast: 3 9 5 20",
         'The logit of "7" minus the logit of "2"',
@@ -294,7 +321,7 @@ def test_a_saved_picture_stands_alone(page, tiny_model, tmp_path):
         "for: raises the difference",
     ):
         assert text in words
-    ribbons = picture.findall(".//{*}path[@role='button']")
+    ribbons = [group for group in picture.findall(".//{*}g") if "ribbon" in group.get("class", "")]
     assert [float(ribbon.get("opacity")) == 1 for ribbon in ribbons] == [True] + [False] * 7
     assert "var(" not in ElementTree.tostring(picture, "unicode")
 
@@ -304,7 +331,7 @@ def test_a_change_of_theme_keeps_the_choice(page, mary_page, tmp_path):
     details = opened(page, mary_page, tmp_path)
     show(page, "Paths")
     page.locator("#listed .link").first.click()
-    chosen = page.locator(".ribbon.chosen")
+    chosen = page.locator(".ribbon.chosen path")
     light = chosen.evaluate("(ribbon) => getComputedStyle(ribbon).stroke")
     page.emulate_media(color_scheme="dark")
     expect(chosen).not_to_have_css("stroke", light)

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from pathsum import PathsumError
-from pathsum.draw.page import page_data, ribbon_data
-from pathsum.draw.page_wording import for_page
+from pathsum.draw.page import for_page
 from pathsum.linear.cases import VIEWS
 from pathsum.questions.view import View
 
@@ -27,6 +26,19 @@ def check_ribbons(paths, data):
         assert value == pytest.approx(float(paths.sum(f"... > {step} > ...")), abs=1e-9)
 
 
+def check_scale(flow, top):
+    """The ribbons, the band of the rest, and the bars at the far end. None is thinner than a pixel."""
+    values = [row.value for row in top]
+    widths = [edge["strokes"][0]["width"] for edge in flow["edges"]]
+    bars = [one for one in flow["background"]["rectangles"] if one["fill"] != "band"]
+    ends = [sum(v for v in values if v < 0), sum(v for v in values if v > 0)]
+    scale, (rest, *heights) = widths[0] / abs(values[0]), [bar["height"] for bar in bars]
+    drawn = [*values, *filter(None, ends), top.rest, sum(values) + top.rest]
+    expected = [max(1, scale * abs(value)) for value in drawn]
+    assert [*widths, *heights] == pytest.approx(expected, rel=0.005, abs=0.02)
+    assert rest == pytest.approx(scale * abs(top.rest), rel=0.005, abs=0.02)
+
+
 @pytest.mark.parametrize(
     ("name", "view", "other"),
     [
@@ -41,19 +53,12 @@ def check_ribbons(paths, data):
 )
 def test_the_pages_data_is_the_librarys(tiny_model, name, view, other):
     paths = tiny_model(name).expand(tiny.IDS, 7, mlp=view, **other)
-    data = page_data(View(paths._paths, 12))
+    data = View(paths._paths, 12).data(live=False)
     check_ribbons(paths, data)
     for unit in ("L0H1", "M0", "M1"):
         through = float(paths.sum(f"... > {unit} > ..."))
         assert data["through"][unit] == pytest.approx(through, abs=1e-9)
-    flow = data["flow"]
-    sizes = [(one["width"], one["value"]) for one in (*flow["ribbons"], flow["rest"])]
-    sizes += [(one["height"], one["value"]) for one in (*flow["ends"], flow["sum"])]
-    scales = [size / abs(value) for size, value in sizes]
-    assert scales == pytest.approx([scales[0]] * len(sizes))
-    assert flow["rest"]["value"] == pytest.approx(paths.top(12).rest)
-    arriving = sum(one["value"] for one in (*flow["ends"], flow["rest"]))
-    assert arriving == pytest.approx(flow["sum"]["value"])
+    check_scale(data["flow"], paths.top(12))
     for key in ("pattern", "contrast")[: 1 + len(other)]:
         pattern = paths.activation("L1H0:A", contrast=key == "contrast")
         stored = torch.tensor(list(base64.b64decode(data["heads"]["L1H0"][key]))).double()
@@ -73,8 +78,8 @@ def test_the_pages_data_is_the_librarys(tiny_model, name, view, other):
 )
 def test_a_pattern_may_draw_mlps_and_neurons_in_any_view(tiny_model, unit, view, other):
     paths = tiny_model("gpt2-deep").expand(tiny.IDS, 7, mlp=view, **other)
-    data = ribbon_data(View(paths._paths, 4).ribbons(f"... > {unit} > ..."), live=True)
-    assert any(stop["name"].startswith(unit.rstrip("*")) for stop in data["flow"]["stops"])
+    data = View(paths._paths, 4).ribbons(f"... > {unit} > ...", live=True)
+    assert any(stop["name"].startswith(unit.rstrip("*")) for stop in data["flow"]["nodes"])
     check_ribbons(paths, data)
 
 

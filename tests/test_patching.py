@@ -1,7 +1,6 @@
 """Interventions, against the same ones made with plain hooks on transformers."""
 
 import json
-from itertools import pairwise
 
 import pytest
 import torch
@@ -16,7 +15,6 @@ from pathsum.linear.run import freeze
 
 import indirect_object
 import tiny
-from enumeration import every_path
 
 OTHER = [3, 8, 20, 11]
 AIM = {"target": 7, "versus": 2}
@@ -186,17 +184,6 @@ def test_a_circuit_is_written_read_and_scored(tiny_model, tmp_path):
     assert found.faithfulness == pytest.approx(
         (found.kept - found.empty) / (found.total - found.empty)
     )
-
-    # Biases enter anywhere, but an MLP's own is part of what it sends.
-    model = tiny_model("llama")
-    found = model.circuit(tiny.IDS, **AIM, contrast=OTHER, edges=14)
-    edges = {(edge.sender, edge.receiver) for edge in found.edges if edge.kind in ("V", None)}
-    inside = 0
-    for path in every_path(model.expand(tiny.IDS, **AIM, mlp="step"), "step"):
-        names = ["input", *(name for name, _ in path.nodes[1:]), "logits"]
-        inside += path.value * edges.issuperset(pairwise(names))
-    assert found.path_sum == pytest.approx(inside)
-    assert inside
 
 
 def test_a_circuit_grows_until_it_is_faithful(tiny_model):

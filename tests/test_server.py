@@ -10,14 +10,14 @@ from urllib.parse import urlsplit
 import pytest
 
 from pathsum import PathsumError
-from pathsum.cli.session import Question, Session
+from pathsum.cli.server import PageForm, Session
 
 QUESTION = {"prompt": "1 2", "target": "", "versus": "", "mlp": "carry"}
 # The real server and session, except that one prompt is work that never ends.
 SERVER = """
 import itertools, sys, time
 import pathsum.cli
-from pathsum.cli.session import Session
+from pathsum.cli.server import Session
 from pathsum.progress import track
 
 def answer(session, action, asked, real=Session.answer):
@@ -102,7 +102,7 @@ def test_abandoned_work_stops_and_what_waited_behind_it_never_starts(server):
 
 
 def test_a_swap_to_a_word_without_its_space_is_refused(gpt2):
-    question = Question("Hi Mary", "", "", "carry")
+    question = PageForm("Hi Mary", "", "", "carry")
     session = Session(gpt2, question, 1, {})
     asked = question._asdict() | {"position": 2, "token": "Anna"}
     with pytest.raises(PathsumError, match='" Anna" far likelier'):

@@ -76,14 +76,13 @@ class Common:
         self._print(result)
 
     def _print(self, result: "pathsum.Result") -> None:
-        from pathsum.draw import blocks
-        from pathsum.draw.blocks import reworded
-        from pathsum.questions.about import blocks_of
+        from pathsum.draw.blocks import reworded, show
+        from pathsum.questions.result import blocks_of
 
         if self.json:
             print(json.dumps(result.to_dict()))
         else:
-            blocks.show(reworded(blocks_of(result), with_flags))
+            show(reworded(blocks_of(result), with_flags))
 
 
 COMMON = Common()

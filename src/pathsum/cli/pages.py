@@ -57,12 +57,11 @@ def view(
     for module in ("starlette", "uvicorn"):
         need_extra(module, "serve", "Live mode")
     from pathsum.cli import server
-    from pathsum.cli.session import Question, Session, is_positions
     from pathsum.questions.view import MOST_RIBBONS
 
     check_count("top", top, MOST_RIBBONS)
     blank = ", ".join(flags.blank)
-    if flags.blank[1:] and not is_positions(blank):
+    if flags.blank[1:] and not server.is_positions(blank):
         raise PathsumError(
             "--serve takes one text to blank, or else positions, such as 2 and 5..7."
         )
@@ -71,11 +70,11 @@ def view(
     text = str(flags.prompt(prompt)) or default
     target, versus = "".join(flags.target), "".join(flags.versus)
     options = flags.options
-    first = Question(
+    first = server.PageForm(
         text, target, versus, flags.mlp, options["contrast"] or "", blank, flags.metric or ""
     )
-    fixed = {key: value for key, value in options.items() if key not in Question._fields}
-    server.serve(lambda: Session(loaded, first, top, fixed), port)
+    fixed = {key: value for key, value in options.items() if key not in server.PageForm._fields}
+    server.serve(lambda: server.Session(loaded, first, top, fixed), port)
 
 
 def _default_output() -> Path:

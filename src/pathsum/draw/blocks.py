@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console, RenderableType
-from rich.table import Table as RichTable
+from rich.table import Table
 from rich.text import Text
 
 from pathsum.text import visible
@@ -31,20 +31,20 @@ class Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     """Floats are shown signed, to three places. Short rows are padded, and `footer` is set apart."""
 
     headers: Sequence[str]
     rows: Sequence[Sequence["Cell"]]
     footer: Sequence[Sequence["Cell"]] = ()
 
-    def with_column(self, header: str, cells: Sequence["Cell"]) -> "Table":
+    def with_column(self, header: str, cells: Sequence["Cell"]) -> "TextTable":
         """One more column, which has cells for the first rows."""
         longer = [[*row, cell] for row, cell in zip(self.rows, cells, strict=False)]
-        return Table([*self.headers, header], [*longer, *self.rows[len(cells) :]], self.footer)
+        return TextTable([*self.headers, header], [*longer, *self.rows[len(cells) :]], self.footer)
 
 
-class Figure(NamedTuple):
+class Formatted(NamedTuple):
     """A number in a format of its own, aligned to the right like any other."""
 
     value: float | int | None
@@ -54,8 +54,8 @@ class Figure(NamedTuple):
         return "" if self.value is None else format(self.value, self.form)
 
 
-Cell = str | float | int | Figure | None
-Block = Line | Table
+Cell = str | float | int | Formatted | None
+TextBlock = Line | TextTable
 
 
 def heading(text: str) -> Line:
@@ -66,7 +66,7 @@ def note(text: str) -> Line:
     return Line(text, "note")
 
 
-def reworded(blocks: Iterable[Block], reword: Callable[[str], str]) -> Iterator[Block]:
+def reworded(blocks: Iterable[TextBlock], reword: Callable[[str], str]) -> Iterator[TextBlock]:
     for block in blocks:
         if isinstance(block, Line) and isinstance(block.text, str):
             yield Line(reword(block.text), block.style)
@@ -80,15 +80,15 @@ def cell_text(cell: Cell) -> str:
     return f"{cell:+z.3f}" if isinstance(cell, float) else str(cell)
 
 
-def is_numeric(table: Table, column: int) -> bool:
+def is_numeric(table: TextTable, column: int) -> bool:
     cells = [row[column] for row in (*table.rows, *table.footer) if column < len(row)]
-    return any(isinstance(cell, float | int | Figure) for cell in cells)
+    return any(isinstance(cell, float | int | Formatted) for cell in cells)
 
 
 _RULES = box.Box("    \n    \n -- \n    \n -- \n    \n    \n    \n", ascii=True)
 
 
-def show(blocks: Iterable[Block]) -> None:
+def show(blocks: Iterable[TextBlock]) -> None:
     console = Console()
     if not console.is_terminal:
         print(as_text(blocks))
@@ -97,7 +97,7 @@ def show(blocks: Iterable[Block]) -> None:
         console.print(renderable)
 
 
-def as_text(blocks: Iterable[Block]) -> str:
+def as_text(blocks: Iterable[TextBlock]) -> str:
     text = io.StringIO()
     console = Console(file=text, width=_UNFOLDED, color_system=None, force_jupyter=False)
     for renderable in _renderables(blocks, console):
@@ -105,14 +105,14 @@ def as_text(blocks: Iterable[Block]) -> str:
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def _renderables(blocks: Iterable[Block], console: Console) -> Iterator[RenderableType]:
+def _renderables(blocks: Iterable[TextBlock], console: Console) -> Iterator[RenderableType]:
     width = min(console.width, _PROSE_WIDTH)
     after_table = False
     for index, block in enumerate(blocks):
         if index and (after_table or (isinstance(block, Line) and block.style == "heading")):
             yield Text()
-        after_table = isinstance(block, Table)
-        if isinstance(block, Table):
+        after_table = isinstance(block, TextTable)
+        if isinstance(block, TextTable):
             yield _table(block)
         elif isinstance(block.text, str):
             yield from Text(visible(block.text), _STYLES[block.style]).wrap(console, width)
@@ -130,8 +130,8 @@ def _fill(pieces: Sequence[str], width: int) -> Iterator[str]:
     yield line
 
 
-def _table(table: Table) -> RichTable:
-    drawn = RichTable(box=_RULES, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+def _table(table: TextTable) -> Table:
+    drawn = Table(box=_RULES, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     drawn.header_style = "dim"
     for column, header in enumerate(table.headers):
         numeric = is_numeric(table, column)
@@ -147,8 +147,10 @@ def _cell(cell: Cell) -> Text:
     return Text(visible(cell_text(cell)), colour)
 
 
-def as_html(blocks: Iterable[Block]) -> str:
-    parts = (_html_table(block) if isinstance(block, Table) else _line(block) for block in blocks)
+def as_html(blocks: Iterable[TextBlock]) -> str:
+    parts = (
+        _html_table(block) if isinstance(block, TextTable) else _line(block) for block in blocks
+    )
     return f"{_WRAPPER}{''.join(parts)}</div>"
 
 
@@ -157,7 +159,7 @@ def _line(line: Line) -> str:
     return f'<p style="margin:.3em 0;{_HTML_STYLES[line.style]}">{"&ensp;".join(map(_text, pieces))}</p>'
 
 
-def _html_table(table: Table) -> str:
+def _html_table(table: TextTable) -> str:
     sides = ["right" if is_numeric(table, n) else "left" for n in range(len(table.headers))]
 
     def row(cells: Sequence[Cell], tag: str = "td") -> str:

@@ -1,102 +1,67 @@
-"""Results as figures for papers. matplotlib is an extra, and its global state is left alone."""
+"""Figures for papers, from plain data. matplotlib is an extra, and its global state is left alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+import textwrap
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from pathsum.draw import charts
-from pathsum.draw.captions import caption_of
-from pathsum.draw.graph_figure import QUIET, draw_graph
-from pathsum.draw.graph_layout import MOST_EDGES
-from pathsum.draw.marks import lines_of
-from pathsum.draw.ribbons import draw_ribbons
-from pathsum.errors import PathsumError, check_choice, check_count, need_extra
-from pathsum.questions.circuit import FoundCircuit
-from pathsum.questions.graph import Graph
-from pathsum.questions.heads import Composition
-from pathsum.questions.importance import Importance
-from pathsum.questions.largest import Top
-from pathsum.questions.means import Revisions
-from pathsum.questions.members import MemberSplit
-from pathsum.questions.patch import Patches
-from pathsum.questions.result import Result
+import numpy as np
+
+from pathsum.draw.marks import (
+    DOWN,
+    QUIET,
+    TONES,
+    UP,
+    Picture,
+    Rectangle,
+    Stroke,
+    TextMark,
+    lines_of,
+    tone_of,
+)
+from pathsum.errors import need_extra
 from pathsum.text import visible
 
-_FEWEST_FOR_A_GRID = 21
 _MARGIN, _LEADING = 6, 1.35
-_MOST = {"edges": MOST_EDGES, "top": 200}
+_LABEL, _LABEL_LINES = 48, 4
+_SIDES = {"start": "left", "middle": "center", "end": "right"}
+_HALF_A_CAPITAL = 0.36
+
+GridCell = tuple[int, int]  # a row and a column
 
 
-class _Kind(NamedTuple):
-    """`draw` takes a figure, the result and any option, and gives a line for the caption."""
+@dataclass(frozen=True, kw_only=True)
+class Chart:
+    """`remark` ends the caption. It says what the chart shows, and what it leaves out."""
 
-    suits: bool
-    draw: Callable[..., str]
-    option: str = ""
+    remark: str = ""
+
+    def draw(self, figure: Any) -> None:
+        raise NotImplementedError
 
 
-def draw(result: Result, kind: str | None, options: Mapping[str, Any]) -> Any:
-    """The first kind that suits the result, unless one is named. The figure's label is its caption."""
-    kinds = {name: each for name, each in _kinds(result, kind).items() if each.suits}
-    kind = next(iter(kinds)) if kind is None else kind
-    check_choice("kind of figure for this result", kind, kinds)
-    own = _own_options(kind, kinds[kind], options)
-    if not result.rows:
-        raise PathsumError("This result has no rows, so there is nothing to draw.")
+def figure_of(chart: Chart, caption: Sequence[str], *, captioned: bool) -> Any:
+    """The figure's label is its caption, whether or not that is drawn."""
     need_extra("matplotlib", "figures", "Drawing a figure")
     figure = import_module("matplotlib.figure").Figure(layout="constrained")
-    remark = kinds[kind].draw(figure, result, **own)
-    caption = [*caption_of(result), *([visible(remark)] if remark else [])]
-    figure.set_label("\n".join(caption))
-    if options.get("caption", True):
-        _add_caption(figure, caption)
+    chart.draw(figure)
+    lines = [*caption, visible(chart.remark)] if chart.remark else caption
+    figure.set_label("\n".join(lines))
+    if captioned:
+        _add_caption(figure, lines)
     for text in figure.findobj(import_module("matplotlib.text").Text):
         text.set_parse_math(False)  # A token may hold dollar signs.
     return figure
 
 
-def _kinds(result: Result, asked: str | None) -> dict[str, _Kind]:
-    by_order = isinstance(result, Importance) and result._by_order
-    return {
-        "graph": _Kind(isinstance(result, Graph), draw_graph, "edges"),
-        "flow": _Kind(isinstance(result, Top), draw_ribbons),
-        "circuit": _Kind(isinstance(result, FoundCircuit), draw_graph, "edges"),
-        "revisions": _Kind(isinstance(result, Revisions), charts.revisions, "top"),
-        "composition": _Kind(isinstance(result, Composition), charts.composition),
-        "loss": _Kind(by_order, charts.loss),
-        "positions": _Kind(isinstance(result, Patches) and _is_sweep(result), charts.positions),
-        "heads": _Kind(
-            _is_grid(result, 1 if asked == "heads" else _FEWEST_FOR_A_GRID), charts.heads
-        ),
-        "bars": _Kind(True, charts.bars, "top"),
-    }
-
-
-def _is_sweep(result: Patches) -> bool:
-    return len(result) > 1 and all(row._item.position is not None for row in result)
-
-
-def _is_grid(result: Result, fewest: int) -> bool:
-    if isinstance(result, MemberSplit | Graph):
-        return False
-    cells = [cell for cell in map(charts.cell_of, result) if cell]
-    if len(set(cells)) < len(cells):  # Two rows of one head would hide each other.
-        return False
-    return sum(number != charts.MLP for _, number in cells) >= fewest
-
-
-def _own_options(name: str, kind: _Kind, options: Mapping[str, Any]) -> dict[str, int]:
-    own = {}
-    for option, value in options.items():
-        check_choice(
-            f"option for the figure {name}", option, [*filter(None, [kind.option]), "caption"]
-        )
-        if option != "caption":
-            check_count(option, value, _MOST[option])
-            own[option] = value
-        elif not isinstance(value, bool):
-            raise PathsumError(f"caption is {str(value)[:80]!r}, but it must be true or false.")
-    return own
+def save_figure(figure: Any, file: Path, suffix: str) -> None:
+    about = {"Subject" if suffix == ".pdf" else "Description": figure.get_label()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
+        figure.savefig(file, dpi=150, metadata=about)
 
 
 def _add_caption(figure: Any, caption: Sequence[str]) -> None:
@@ -114,3 +79,221 @@ def _add_caption(figure: Any, caption: Sequence[str]) -> None:
     for n, line in enumerate(reversed(lines)):
         y = _MARGIN + (n + 0.25) * size * _LEADING
         figure.text(_MARGIN / width, y / (height + room), line, size=size, color=QUIET)
+
+
+class Bar(NamedTuple):
+    label: str
+    value: float
+    interval: Sequence[float] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bars(Chart):
+    bars: Sequence[Bar]
+    measure: str
+    row_kind: str
+    interval_name: str
+
+    def draw(self, figure: Any) -> None:
+        labels, values = [_folded(bar.label) for bar in self.bars], [bar.value for bar in self.bars]
+        lines = max((label.count("\n") + 1 for label in labels), default=1)
+        figure.set_size_inches(6.5, 1.2 + (0.08 + 0.16 * lines) * len(values))
+        axes = _open_axes(figure, self.measure, self.row_kind)
+        drawn = axes.barh(range(len(values)), values, color=[TONES[tone_of(v)] for v in values])
+        key = {
+            "above zero" if value >= 0 else "below zero": bar
+            for bar, value in zip(drawn, values, strict=True)
+        }
+        if spread := [(n, *bar.interval) for n, bar in enumerate(self.bars) if bar.interval]:
+            ends = zip(*spread, strict=True)
+            key[self.interval_name] = axes.hlines(*ends, color="black", linewidth=1.2)
+        axes.set_yticks(range(len(values)), labels)
+        axes.invert_yaxis()
+        axes.axvline(0, color="black", linewidth=0.8)
+        figure.legend(
+            key.values(), key, frameon=False, fontsize=8, ncols=3, loc="outside upper right"
+        )
+
+
+class Axis(NamedTuple):
+    name: str
+    labels: Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeatMap(Chart):
+    """A cell that has no value is grey, so that it is not taken for zero."""
+
+    values: Mapping[GridCell, float]
+    rows: Axis
+    columns: Axis
+    measure: str
+    dotted: Sequence[GridCell]
+    ruled_column: int | None = None  # has a line before it
+
+    def draw(self, figure: Any) -> None:
+        height, width = len(self.rows.labels), len(self.columns.labels)
+        grid, turned = _grid(self.values, height, width), max(map(len, self.columns.labels)) > 3
+        figure.set_size_inches(2 + 0.3 * max(width, 10), 1.2 + turned + 0.25 * max(height, 6))
+        axes = figure.add_subplot(xlabel=self.columns.name, ylabel=self.rows.name)
+        axes.set_facecolor("#d9dce0")
+        colours = import_module("matplotlib.colors").LinearSegmentedColormap
+        scale, largest = colours.from_list("", [DOWN, "white", UP]), np.nanmax(abs(grid)) or 1
+        image = axes.imshow(grid, cmap=scale, vmin=-largest, vmax=largest, aspect="auto")
+        figure.colorbar(image, label=self.measure)
+        axes.set_xticks(range(width), self.columns.labels, rotation=90 if turned else 0)
+        axes.set_yticks(range(height), self.rows.labels)
+        if self.ruled_column is not None:
+            axes.axvline(self.ruled_column - 0.5, color="black", linewidth=0.8)
+        axes.scatter([x for _, x in self.dotted], [y for y, _ in self.dotted], 3, QUIET)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Panels(Chart):
+    """Heat maps by their titles, side by side and to one scale from zero up."""
+
+    panels: Mapping[str, Mapping[GridCell, float]]
+    rows: Axis
+    columns: Axis
+    measure: str
+
+    def draw(self, figure: Any) -> None:
+        figure.set_size_inches(1 + 4 * len(self.panels), 4.2)
+        top = max(1e-9, *(max(values.values()) for values in self.panels.values()))
+        (row,) = figure.subplots(1, len(self.panels), squeeze=False)
+        for axes, (title, values) in zip(row, self.panels.items(), strict=True):
+            grid = _grid(values, len(self.rows.labels), len(self.columns.labels))
+            image = axes.imshow(grid, cmap="Blues", vmin=0, vmax=top, interpolation="nearest")
+            axes.set(title=title, xlabel=self.columns.name, ylabel=self.rows.name)
+            axes.set_xticks(*_some_ticks(self.columns.labels), rotation=90, size=7)
+            axes.set_yticks(*_some_ticks(self.rows.labels), size=7)
+        figure.colorbar(image, label=self.measure)
+
+
+class Series(NamedTuple):
+    """A value that is NaN leaves a gap."""
+
+    label: str
+    values: Sequence[float]
+    intervals: Sequence[Sequence[float] | None] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Curves(Chart):
+    series: Sequence[Series]
+    along: Axis
+    measure: str
+    reference: tuple[str, float] | None = None  # a level line, and its name
+
+    def draw(self, figure: Any) -> None:
+        axes = _open_axes(figure, self.along.name, self.measure)
+        steps = range(len(self.along.labels))
+        for name, values, intervals in self.series:
+            (line,) = axes.plot(values, "o-", label=_folded(name))
+            if intervals:
+                ends = np.array([interval or [np.nan] * 2 for interval in intervals]).T
+                axes.fill_between(steps, *ends, color=line.get_color(), alpha=0.15, linewidth=0)
+        if self.reference:
+            name, value = self.reference
+            axes.axhline(value, color=QUIET, linestyle="--", label=name)
+        axes.set_xticks(steps, list(map(visible, self.along.labels)))
+        axes.legend(frameon=False)
+
+
+def _open_axes(figure: Any, across: str, up: str) -> Any:
+    axes = figure.add_subplot(xlabel=across, ylabel=up)
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _folded(text: str) -> str:
+    return textwrap.fill(text, _LABEL, max_lines=_LABEL_LINES, placeholder=" …") or text
+
+
+def _grid(values: Mapping[GridCell, float], height: int, width: int) -> Any:
+    grid = np.full((height, width), np.nan)
+    for cell, value in values.items():
+        grid[cell] = value
+    return grid
+
+
+def _some_ticks(labels: Sequence[str]) -> tuple[range, Sequence[str]]:
+    step = max(1, len(labels) // 12)
+    return range(0, len(labels), step), labels[::step]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Painting(Chart):
+    """The marks of a graph or of ribbons. A pixel of theirs is a point."""
+
+    picture: Picture
+
+    @classmethod
+    def of(cls, picture: Picture) -> "Painting":
+        return cls(picture=picture, remark=picture["summary"])
+
+    def draw(self, figure: Any) -> None:
+        picture = self.picture
+        width, height = picture["width"], picture["height"]
+        figure.set_layout_engine("none")
+        figure.set_size_inches(width / 72, height / 72)
+        axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(height, 0))
+        axes.set_axis_off()
+        for part in (picture["background"], *picture["edges"], *picture["nodes"]):
+            for line in part["strokes"]:
+                _paint_stroke(axes, line)
+            for rectangle in part["rectangles"]:
+                _paint_rectangle(axes, rectangle)
+            for text in part["labels"]:
+                _paint_label(axes, text)
+
+
+def _paint_stroke(axes: Any, mark: Stroke) -> None:
+    patches, path = import_module("matplotlib.patches"), import_module("matplotlib.path").Path
+    codes = [path.MOVETO, *[path.CURVE4] * (len(mark["curve"]) - 1)]
+    colour = TONES[mark["tone"]]
+    line = patches.PathPatch(
+        path(mark["curve"], codes),
+        color=colour,
+        alpha=mark["opacity"],
+        fill=False,
+        capstyle="butt",
+        snap=False,
+        **_line_style(mark["width"], mark["dash"]),
+    )
+    axes.add_artist(line)
+    if mark["arrow"]:
+        axes.add_artist(patches.Polygon(mark["arrow"], facecolor=colour, linewidth=0))
+
+
+def _paint_rectangle(axes: Any, mark: Rectangle) -> None:
+    rectangle = import_module("matplotlib.patches").Rectangle(
+        (mark["x"], mark["y"]),
+        mark["width"],
+        mark["height"],
+        facecolor=(TONES[mark["fill"]], mark["opacity"]),
+        edgecolor=TONES[mark["tone"]],
+        **_line_style(mark["line"], mark["dash"]),
+    )
+    axes.add_artist(rectangle)
+
+
+def _line_style(width: float, dash: Sequence[float]) -> dict[str, Any]:
+    """matplotlib counts dashes in line widths."""
+    style = (0, [length / width for length in dash]) if dash else "-"
+    return {"linewidth": width, "linestyle": style}
+
+
+def _paint_label(axes: Any, mark: TextMark) -> None:
+    text = axes.text(
+        mark["x"],
+        mark["y"] + _HALF_A_CAPITAL * mark["size"],
+        mark["text"],
+        size=mark["size"],
+        color=TONES[mark["tone"]],
+        weight="bold" if mark["bold"] else "normal",
+        ha=_SIDES[mark["anchor"]],
+    )
+    if mark["halo"]:
+        effects = import_module("matplotlib.patheffects")
+        text.set_path_effects([effects.withStroke(linewidth=3, foreground=TONES["paper"])])

@@ -10,23 +10,24 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from pathsum.draw.diagram import LAST, Box, Depth, Link
-from pathsum.draw.lanes import Item, Piece
+from pathsum.draw.lanes import LaneItem, Piece
 from pathsum.draw.marks import (
     Bend,
-    Label,
+    TextMark,
     arrow_length,
     arrow_width,
+    frame,
     label,
-    rectangle,
+    marks,
     routed,
     signed,
     stroke,
     stub,
+    tab,
     text_width,
     tone_of,
     wrapped,
 )
-from pathsum.questions.flows import Place
 from pathsum.text import visible
 
 THINNEST, STUB, TAB = 0.8, 9, 13
@@ -48,13 +49,13 @@ class _Text(NamedTuple):
         return text_width(self.text, self.size) * (1.12 if self.bold else 1)
 
 
-class Node:
+class PlacedBox:
     def __init__(self, box: Box, scale: float, digits: int) -> None:
         self.box, self.lines = box, list(_lines(box, digits))
         self.stubs = [abs(x) * scale if abs(x) * scale >= _LEAST_STUB else 0 for x in box.others]
-        self.entering: dict[str | None, list[Edge]] = defaultdict(list)
-        self.leaving: list[Edge] = []
-        self.item = Item(0, range(1), 0, _BOX_MARGIN)
+        self.entering: dict[str | None, list[PlacedLink]] = defaultdict(list)
+        self.leaving: list[PlacedLink] = []
+        self.item = LaneItem(0, range(1), 0, _BOX_MARGIN)
         self.x, self.width, self.inset = 0.0, 0.0, 0.0
         self.tabs: list[tuple[str, float, float]] = []  # a port, its top and its height
         self.stub_ys = [0.0, 0.0]
@@ -116,7 +117,7 @@ class Node:
             tone = "quiet"
         ys = _middles([line.size * _LINE for line in self.lines], y)
         middle = self.x + (self.inset + self.width) / 2
-        labels: list[Label] = [
+        labels: list[TextMark] = [
             label(middle, line_y, line.text, line.size, "middle", line.tone, bold=line.bold)
             for line, line_y in zip(self.lines, ys, strict=True)
         ]
@@ -127,28 +128,28 @@ class Node:
         sides = zip(
             (self.x - STUB, self.x + self.width), self.stub_ys, self.stubs, box.others, strict=True
         )
+        stubs = [stub((x, top + at), STUB, w, tone_of(v)) for x, at, w, v in sides if w]
+        outline = frame(self.x, y - self.item.height / 2, self.width, self.item.height, tone)
+        tabs = [tab(self.x, top + start, TAB, height, tone) for _, start, height in self.tabs]
         return {
             "name": box.name,
             "position": box.position,
             "value": box.value,
             "sentence": box.sentence,
             "pattern": box.pattern,
-            "box": rectangle(self.x, y - self.item.height / 2, self.width, self.item.height, tone),
-            "tabs": [rectangle(self.x, top + start, TAB, h, tone) for _, start, h in self.tabs],
-            "labels": labels,
-            "stubs": [stub((x, top + at), STUB, w, tone_of(v)) for x, at, w, v in sides if w],
+            **marks(stubs, [outline, *tabs], labels),
         }
 
 
 @dataclass(eq=False)
-class Edge:
+class PlacedLink:
     """It runs along its sender's token, as the stream does, until the column of its receiver."""
 
     link: Link
-    sender: Node
-    receiver: Node
+    sender: PlacedBox
+    receiver: PlacedBox
     width: float
-    lane: Item | None = None
+    lane: LaneItem | None = None
     start: float = 0.0
     end: float = 0.0
     bends: Sequence[Bend] = ()
@@ -163,7 +164,7 @@ class Edge:
         return arrow_width(self.width) + _IN_GAP
 
     @property
-    def after(self) -> Item:
+    def after(self) -> LaneItem:
         return self.lane or self.receiver.item
 
     @property
@@ -178,7 +179,7 @@ class Edge:
         first, last = self.sender.column, self.receiver.column
         columns = range(last, first + 1) if self.backwards else range(first + 1, last)
         if columns:
-            self.lane = Item(self.sender.item.band, columns, self.width, _LANE_MARGIN)
+            self.lane = LaneItem(self.sender.item.band, columns, self.width, _LANE_MARGIN)
 
     def pieces(self) -> Iterator[Piece]:
         weight, sender, receiver = self.width, self.sender.item, self.receiver.item
@@ -205,7 +206,10 @@ class Edge:
         start = self.sender.x + self.sender.width, top + self.start
         turns = [(tracks[bend.gap] + bend.x, bend) for bend in self.bends]
         curve = routed(start, turns, self.receiver.x - arrow_length(self.width))
-        return self.link._asdict() | {"stroke": stroke(curve, self.width, tone_of(self.link.value))}
+        return {
+            **self.link._asdict(),
+            **marks([stroke(curve, self.width, tone_of(self.link.value))]),
+        }
 
 
 def _middles(heights: Sequence[float], middle: float) -> list[float]:
@@ -217,7 +221,7 @@ def _middles(heights: Sequence[float], middle: float) -> list[float]:
     return found
 
 
-def _mean_height(edges: Sequence[Edge]) -> float:
+def _mean_height(edges: Sequence[PlacedLink]) -> float:
     return sum(edge.before * edge.width for edge in edges) / sum(edge.width for edge in edges)
 
 
@@ -239,14 +243,14 @@ def _lines(box: Box, digits: int) -> Iterator[_Text]:
         yield _Text(f"±{(box.interval[1] - box.interval[0]) / 2:.{digits}f}", _SMALL - 1, "quiet")
 
 
-def span_of(nodes: Sequence[Node]) -> tuple[Depth, Depth]:
+def span_of(nodes: Sequence[PlacedBox]) -> tuple[Depth, Depth]:
     depths = [depth for node in nodes for depth in node.box.depths]
     return min(depths), max(depths)
 
 
-def columns_of(nodes: Sequence[Node]) -> list[list[Node]]:
+def columns_of(nodes: Sequence[PlacedBox]) -> list[list[PlacedBox]]:
     """In the model's order. Layers share a column if no edge joins them and it is no taller for it."""
-    levels: list[list[Node]] = []
+    levels: list[list[PlacedBox]] = []
     for node in _in_order(nodes):
         if levels and node.box.depths[0] <= span_of(levels[-1])[1] and _apart([node], levels[-1]):
             levels[-1].append(node)
@@ -265,7 +269,7 @@ def columns_of(nodes: Sequence[Node]) -> list[list[Node]]:
     return columns
 
 
-def _in_order(nodes: Sequence[Node]) -> Iterator[Node]:
+def _in_order(nodes: Sequence[PlacedBox]) -> Iterator[PlacedBox]:
     """By depth, but after their senders. Among groups that feed each other, the least edge runs back."""
     waiting = sorted(
         nodes, key=lambda node: fmean(layer + part / 3 for layer, part in node.box.depths)
@@ -282,11 +286,11 @@ def _in_order(nodes: Sequence[Node]) -> Iterator[Node]:
         yield first
 
 
-def _apart(some: Sequence[Node], others: Sequence[Node]) -> bool:
+def _apart(some: Sequence[PlacedBox], others: Sequence[PlacedBox]) -> bool:
     """Whether no edge joins one of some nodes to one of the others."""
     pairs = ((some, others), (others, some))
     return not any(e.receiver in b for a, b in pairs for node in a for e in node.leaving)
 
 
-def _stacks(nodes: Sequence[Node]) -> Counter[Place]:
+def _stacks(nodes: Sequence[PlacedBox]) -> Counter[int | str]:
     return Counter(node.box.position for node in nodes)

@@ -6,56 +6,48 @@ Tokens are down the left, layers run to the right, and the target is at the far 
 import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
 
-from pathsum.draw.diagram import LAST, Diagram, TokenRow, diagram_of
-from pathsum.draw.graph_boxes import STUB, TAB, THINNEST, Edge, Node, columns_of, span_of
+from pathsum.draw.diagram import LAST, Diagram, TokenLine
+from pathsum.draw.graph_boxes import STUB, TAB, THINNEST, PlacedBox, PlacedLink, columns_of, span_of
 from pathsum.draw.lanes import Band, arrange, straighten
 from pathsum.draw.marks import (
-    Label,
-    Rectangle,
-    Stroke,
+    Legend,
+    Picture,
+    TextMark,
     arrow_length,
     fitted,
     label,
     lay_tracks,
     level,
-    rectangle,
+    patch,
     stroke,
     stub,
+    tab,
     text_width,
 )
-from pathsum.errors import check_count
-from pathsum.questions.about import INTERVAL
-from pathsum.questions.circuit import FoundCircuit
-from pathsum.questions.graph import Graph
 from pathsum.text import visible
 
-MOST_EDGES = 500
 _WIDEST, _TOP, _PADDING, _EDGE = 13, 24, 7, 6
 _ROW, _WORD, _SMALL, _WORD_ROOM = 17, 12, 10.5, 110
 _LEAST_GAP, _SWEEPS = 6, 12
 _NEARLY = 0.7  # A box that is this near to its column's width is given all of it.
 
 
-def graph_layout(result: Graph | FoundCircuit, edges: int | None = None) -> dict[str, Any]:
-    """`edges` is how many to draw, largest first. What is not drawn goes into the nodes' stubs."""
-    if edges is not None:
-        check_count("edges", edges, MOST_EDGES)
-    return _Picture(diagram_of(result, edges)).drawn()
+def graph_layout(diagram: Diagram) -> Picture:
+    return _Placer(diagram).drawn()
 
 
-class _Picture:
+class _Placer:
     def __init__(self, diagram: Diagram) -> None:
         self.diagram = diagram
         sizes = [abs(link.value) for link in diagram.links]
         self.largest = max(sizes + [abs(x) for box in diagram.boxes for x in box.others]) or 1.0
         self.scale = _WIDEST / self.largest
         digits = min(6, max(2, 1 - math.floor(math.log10(self.largest))))
-        nodes = {box.name: Node(box, self.scale, digits) for box in diagram.boxes}
-        self.nodes, self.edges = list(nodes.values()), list[Edge]()
+        nodes = {box.name: PlacedBox(box, self.scale, digits) for box in diagram.boxes}
+        self.nodes, self.edges = list(nodes.values()), list[PlacedLink]()
         for link, size in zip(diagram.links, sizes, strict=True):
-            edge = Edge(
+            edge = PlacedLink(
                 link, nodes[link.sender], nodes[link.receiver], max(size * self.scale, THINNEST)
             )
             edge.sender.leaving.append(edge)
@@ -117,28 +109,44 @@ class _Picture:
             self.sides.append((x, x + width))
             x += width
 
-    def drawn(self) -> dict[str, Any]:
+    def drawn(self) -> Picture:
         width = self.sides[-1][1] + STUB + _EDGE
-        bottom = _TOP + self.bands[-1].y + self.bands[-1].height
-        key = _Key(bottom + 16, width)
-        key.explain(self.diagram, self.largest, self.scale)
-        used = sorted({node.item.band for node in self.nodes})
-        edges = [edge.drawn(_TOP, self.tracks) for edge in self.edges]
-        return {
-            "width": round(max(width, key.right), 2),
-            "height": round(key.y + 12, 2),
-            "summary": self.diagram.summary,
-            "bands": [
-                rectangle(0, _TOP + y + 1, width, height - 2, "quiet")
-                for y, height in (self.bands[n] for n in used)
-            ],
-            "labels": [*self._layer_labels(), *self._token_labels(width)],
-            "edges": edges,
-            "nodes": [node.drawn(_TOP) for node in self.nodes],
-            "key": {"strokes": key.strokes, "tabs": key.tabs, "labels": key.labels},
-        }
+        legend = self._legend(_TOP + self.bands[-1].y + self.bands[-1].height + 16, width)
+        used = (self.bands[n] for n in sorted({node.item.band for node in self.nodes}))
+        bands = [patch(0, _TOP + y + 1, width, height - 2, "band") for y, height in used]
+        return Picture(
+            width=round(max(width, legend.right), 2),
+            height=round(legend.y + 12, 2),
+            summary=self.diagram.summary,
+            background=legend.beside(bands, [*self._layer_labels(), *self._token_labels(width)]),
+            edges=[edge.drawn(_TOP, self.tracks) for edge in self.edges],
+            nodes=[node.drawn(_TOP) for node in self.nodes],
+        )
 
-    def _layer_labels(self) -> Iterator[Label]:
+    def _legend(self, top: float, width: float) -> Legend:
+        legend, diagram = Legend(top, width), self.diagram
+        strokes = legend.marks["strokes"]
+        # A round value, whose edge is between a fifth and a half as wide as the widest.
+        power = 10 ** math.floor(math.log10(self.largest / 2))
+        unit = max(step * power for step in (1, 2, 5) if step * power <= self.largest / 2)
+        thickness = unit * self.scale
+        for tone, words in (("up", f"raises the target by {unit:g}"), ("down", "lowers it")):
+            curve = level(legend.entry(30, words), 30 - arrow_length(thickness))
+            strokes.append(stroke(curve, thickness, tone))
+        ports = {link.port for link in diagram.links}
+        for port, words in (("Q", "query"), ("K", "key"), ("V", "value")):
+            if port in ports and diagram.ports:
+                x, y = legend.entry(TAB, f"into the {words}")
+                legend.marks["rectangles"].append(tab(x, y - 7.5, TAB, 15, "quiet"))
+                legend.marks["labels"].append(label(x + TAB / 2, y, port, 10, "middle", bold=True))
+        if any(any(box.others) for box in diagram.boxes):
+            start = legend.entry(STUB, "all other ways in or out")
+            strokes.append(stub(start, STUB, thickness, "up"))
+        if any(box.interval for box in diagram.boxes):
+            legend.entry(0, f"± {diagram.interval_name} of the mean")
+        return legend
+
+    def _layer_labels(self) -> Iterator[TextMark]:
         y = _TOP / 2
         yield label(_EDGE, y, "token", _SMALL, tone="quiet")
         named = False
@@ -153,7 +161,7 @@ class _Picture:
                 yield label((left + right) / 2, y, text, _SMALL, "middle", "quiet")
                 named = True
 
-    def _token_labels(self, width: float) -> Iterator[Label]:
+    def _token_labels(self, width: float) -> Iterator[TextMark]:
         used, x = {node.item.band for node in self.nodes}, self.numbers + _EDGE
         for n, (rows, band) in enumerate(zip(self.rows, self.bands, strict=True)):
             y = _TOP + band.y + band.height / 2
@@ -175,14 +183,15 @@ class _Picture:
                 yield self.tracks[edge.receiver.column - 1]
 
 
-def _rows(diagram: Diagram) -> list[list[TokenRow]]:
-    """A band for each token that has a node, and one for each stretch between those."""
+def _rows(diagram: Diagram) -> list[list[TokenLine]]:
+    """A band for each token that has a node or stands apart, and one for each stretch between."""
     used = {box.position for box in diagram.boxes}
+    used |= {row.position for row in diagram.rows if row.apart}
     runs = groupby(diagram.rows, lambda row: (row.position,) if row.position in used else ())
     return [list(rows) for _, rows in runs]
 
 
-def _numbers(rows: Sequence[TokenRow]) -> str:
+def _numbers(rows: Sequence[TokenLine]) -> str:
     """Names, or positions from both ends, make no range."""
     first, last = rows[0].position, rows[-1].position
     if len(rows) == 1:
@@ -192,57 +201,18 @@ def _numbers(rows: Sequence[TokenRow]) -> str:
     return f"{first}..{last}" if is_range else "…"
 
 
-def _words(row: TokenRow) -> list[str]:
+def _words(row: TokenLine) -> list[str]:
     words = [row.word, row.remark]
     return [fitted(word, _WORD, _WORD_ROOM) for word in words if word]
 
 
-def _passage(rows: Sequence[TokenRow]) -> str:
+def _passage(rows: Sequence[TokenLine]) -> str:
     """The tokens as running text, if all prompts have the same ones."""
+    if rows[0].apart:
+        return " ".join(filter(None, [rows[0].word, rows[0].remark]))
     words = [row.word or "" for row in rows]
     if not all(words):
         return ""
     return "".join(
         word[1:-1].replace('\\"', '"') if word[0] == '"' else f"{word} " for word in words
     ).strip()
-
-
-class _Key:
-    """Its entries run along a line, and go on to the next when that is full."""
-
-    def __init__(self, y: float, width: float) -> None:
-        self.x, self.y, self.width, self.right = float(_EDGE), y, width, 0.0
-        self.strokes: list[Stroke] = []
-        self.tabs: list[Rectangle] = []
-        self.labels: list[Label] = []
-
-    def explain(self, diagram: Diagram, largest: float, scale: float) -> None:
-        # A round value, whose edge is between a fifth and a half as wide as the widest.
-        power = 10 ** math.floor(math.log10(largest / 2))
-        unit = max(step * power for step in (1, 2, 5) if step * power <= largest / 2)
-        entries = {"up": f"raises the target by {unit:g}", "down": "lowers it"}
-        for tone, words in entries.items():
-            x = self._entry(30, words)
-            curve = level((x, self.y), 30 - arrow_length(unit * scale))
-            self.strokes.append(stroke(curve, unit * scale, tone))
-        ports = {link.port for link in diagram.links}
-        for port, words in (("Q", "query"), ("K", "key"), ("V", "value")):
-            if port in ports and diagram.ports:
-                x = self._entry(TAB, f"into the {words}")
-                self.tabs.append(rectangle(x, self.y - 7.5, TAB, 15, "quiet"))
-                self.labels.append(label(x + TAB / 2, self.y, port, 10, "middle", bold=True))
-        if any(any(box.others) for box in diagram.boxes):
-            x = self._entry(STUB, "all other ways in or out")
-            self.strokes.append(stub((x, self.y), STUB, unit * scale, "up"))
-        if any(box.interval for box in diagram.boxes):
-            self._entry(0, f"± {INTERVAL} of the mean")
-
-    def _entry(self, mark: float, words: str) -> float:
-        """Write the words, and say where their mark goes."""
-        width = mark + 5 + text_width(words, _SMALL)
-        if self.x + width > self.width and self.x > _EDGE:
-            self.x, self.y = _EDGE, self.y + _ROW + 2
-        x = self.x
-        self.labels.append(label(x + mark + 5, self.y, words, _SMALL))
-        self.x, self.right = x + width + 12, max(self.right, x + width)
-        return x

@@ -25,7 +25,7 @@ _BEND = 30  # A bend is as bad as this many pixels more of rise or fall.
 
 
 @dataclass(eq=False)
-class Item:
+class LaneItem:
     """`y` is its middle, and `margin` the room that it keeps on each side."""
 
     band: int
@@ -34,13 +34,13 @@ class Item:
     margin: float
     y: float = 0.0
     rank: tuple[int, int] = (0, 0)
-    above: list["Item"] = field(default_factory=list)
-    below: list["Item"] = field(default_factory=list)
+    above: list["LaneItem"] = field(default_factory=list)
+    below: list["LaneItem"] = field(default_factory=list)
 
-    def apart(self, other: "Item") -> float:
+    def apart(self, other: "LaneItem") -> float:
         return (self.height + other.height) / 2 + max(self.margin, other.margin)
 
-    def meets(self, other: "Item") -> bool:
+    def meets(self, other: "LaneItem") -> bool:
         return self.columns.start < other.columns.stop and other.columns.start < self.columns.stop
 
 
@@ -48,8 +48,8 @@ class Piece(NamedTuple):
     """The part of an edge in the gap after a column. A lane is joined to itself across its gaps."""
 
     gap: int
-    left: Item
-    right: Item
+    left: LaneItem
+    right: LaneItem
     weight: float
 
 
@@ -59,7 +59,7 @@ class Band(NamedTuple):
 
 
 def arrange(
-    items: Sequence[Item], pieces: Sequence[Piece], least: Sequence[float], padding: float
+    items: Sequence[LaneItem], pieces: Sequence[Piece], least: Sequence[float], padding: float
 ) -> list[Band]:
     """Give every item its `y`. `least` has each band's least height, and the first starts at 0."""
     drawing = _Drawing(items, pieces, least, padding)
@@ -77,7 +77,7 @@ def arrange(
 
 
 def straighten(
-    item: Item, wishes: Sequence[tuple[float, float]], band: Band, padding: float
+    item: LaneItem, wishes: Sequence[tuple[float, float]], band: Band, padding: float
 ) -> None:
     """Each wish is a y at which one of its edges would be level, and that edge's width."""
 
@@ -87,7 +87,7 @@ def straighten(
     item.y = min([item.y, *(_allowed(item, y, band, padding) for y, _ in wishes)], key=cost)
 
 
-def _allowed(item: Item, y: float, band: Band, padding: float) -> float:
+def _allowed(item: LaneItem, y: float, band: Band, padding: float) -> float:
     """As near to y as its band and its neighbours allow."""
     edge = padding + item.height / 2
     highest = max([band.y + edge, *(other.y + item.apart(other) for other in item.above)])
@@ -97,13 +97,19 @@ def _allowed(item: Item, y: float, band: Band, padding: float) -> float:
 
 class _Drawing:
     def __init__(
-        self, items: Sequence[Item], pieces: Sequence[Piece], least: Sequence[float], padding: float
+        self,
+        items: Sequence[LaneItem],
+        pieces: Sequence[Piece],
+        least: Sequence[float],
+        padding: float,
     ) -> None:
         self.items, self.pieces, self.least, self.padding = items, pieces, least, padding
         self.orders = [[item for item in items if item.band == n] for n in range(len(least))]
         self.bands: list[Band] = []
-        self.touching: dict[Item, dict[int, list[Piece]]] = {i: defaultdict(list) for i in items}
-        self.joined: dict[Item, list[tuple[Item, float]]] = {item: [] for item in items}
+        self.touching: dict[LaneItem, dict[int, list[Piece]]] = {
+            i: defaultdict(list) for i in items
+        }
+        self.joined: dict[LaneItem, list[tuple[LaneItem, float]]] = {item: [] for item in items}
         for piece in pieces:
             for item in dict.fromkeys([piece.left, piece.right]):
                 self.touching[item][piece.gap].append(piece)
@@ -123,7 +129,7 @@ class _Drawing:
             for place, item in enumerate(order):
                 item.rank = band, place
 
-    def _sift_one(self, order: list[Item], item: Item) -> None:
+    def _sift_one(self, order: list[LaneItem], item: LaneItem) -> None:
         """Take it from the top to the bottom, one swap at a time, and leave it where it did best."""
         own = order.index(item)
         order.remove(item)
@@ -143,7 +149,7 @@ class _Drawing:
         for place, other in enumerate(order):
             other.rank = item.band, place
 
-    def _crossings(self, item: Item, other: Item) -> float:
+    def _crossings(self, item: LaneItem, other: LaneItem) -> float:
         """Two lanes that both run through a gap cannot cross in it, so only their ends count."""
         ours, theirs, found = self.touching[item], self.touching[other], 0.0
         for gap in {
@@ -170,7 +176,7 @@ class _Drawing:
                         pull /= sum(weight for _, weight in joined)
                         item.y = _allowed(item, pull, band, self.padding)
 
-    def _packed(self, order: list[Item], top: float, least: float) -> Band:
+    def _packed(self, order: list[LaneItem], top: float, least: float) -> Band:
         """Each item starts midway between the highest and the lowest that it could be."""
         columns = defaultdict(list)
         for item in order:
@@ -181,7 +187,7 @@ class _Drawing:
         for upper, lower in dict.fromkeys(pairs):
             upper.below.append(lower)
             lower.above.append(upper)
-        over, under = dict[Item, float](), dict[Item, float]()
+        over, under = dict[LaneItem, float](), dict[LaneItem, float]()
         for item in order:
             over[item] = max([item.height / 2, *(over[o] + item.apart(o) for o in item.above)])
         for item in reversed(order):

@@ -1,21 +1,33 @@
-"""The marks that a graph's picture is made of, as plain data in pixels, with y downwards.
+"""The marks that graphs and ribbons are made of, as plain data in pixels, with y downwards.
 
-A tone is "up" for what raises the target, "down" for what lowers it, "quiet" or "ink".
+The page and the figures paint these, and place nothing themselves. A tone is "up" for what raises
+the target, "down" for what lowers it, or another key of `TONES`.
 """
 
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
+# Blue and vermilion stay apart under every common kind of colour blindness.
+UP, DOWN, QUIET = "#0072b2", "#c85200", "#5d6672"
+TONES = {
+    "up": UP,
+    "down": DOWN,
+    "quiet": QUIET,
+    "ink": "#14181d",
+    "band": "#f3f5f7",
+    "paper": "#fff",
+}
 _BETWEEN, _LEVEL = 2.5, 0.05
+_LEGEND_EDGE, _LEGEND_SIZE, _LEGEND_LINE = 6, 10.5, 19
 _ARC = 0.448  # how far a Bézier's controls stand from the corner of a quarter circle, in radii
 
 Point = tuple[float, float]
 
 
-class Label(TypedDict):
+class TextMark(TypedDict):
     """`y` is the middle of the line, and `anchor` is "start", "middle" or "end"."""
 
     x: float
@@ -25,14 +37,21 @@ class Label(TypedDict):
     anchor: str
     tone: str
     bold: bool
+    halo: bool  # a rim of paper, for text that lies over strokes
 
 
 class Rectangle(TypedDict):
+    """`tone` is its outline's, which is `line` wide. `opacity` is its fill's."""
+
     x: float
     y: float
     width: float
     height: float
+    fill: str
+    opacity: float
     tone: str
+    line: float
+    dash: list[float]
 
 
 class Stroke(TypedDict):
@@ -42,8 +61,35 @@ class Stroke(TypedDict):
     width: float
     tone: str
     dash: list[float]
-    faint: bool
+    opacity: float
     arrow: list[Point]
+
+
+class Marks(TypedDict):
+    """They are painted in this order."""
+
+    strokes: list[Stroke]
+    rectangles: list[Rectangle]
+    labels: list[TextMark]
+
+
+class Picture(TypedDict):
+    """Each edge and node is `Marks` with a `name` and other facts, as the page lets one choose it."""
+
+    width: float
+    height: float
+    summary: str
+    background: Marks
+    edges: list[dict[str, Any]]
+    nodes: list[dict[str, Any]]
+
+
+def marks(
+    strokes: Iterable[Stroke] = (),
+    rectangles: Iterable[Rectangle] = (),
+    labels: Iterable[TextMark] = (),
+) -> Marks:
+    return Marks(strokes=list(strokes), rectangles=list(rectangles), labels=list(labels))
 
 
 def tone_of(value: float | None) -> str:
@@ -59,14 +105,29 @@ def label(
     tone: str = "ink",
     *,
     bold: bool = False,
-) -> Label:
+    halo: bool = False,
+) -> TextMark:
     x, y = _rounded((x, y))
-    return Label(x=x, y=y, text=text, size=size, anchor=anchor, tone=tone, bold=bold)
+    return TextMark(x=x, y=y, text=text, size=size, anchor=anchor, tone=tone, bold=bold, halo=halo)
 
 
-def rectangle(x: float, y: float, width: float, height: float, tone: str) -> Rectangle:
+def patch(
+    x: float, y: float, width: float, height: float, tone: str, opacity: float = 1
+) -> Rectangle:
+    """A rectangle with no outline."""
     (x, y), (width, height) = _rounded((x, y)), _rounded((width, height))
-    return Rectangle(x=x, y=y, width=width, height=height, tone=tone)
+    return Rectangle(
+        x=x, y=y, width=width, height=height, fill=tone, opacity=opacity, tone=tone, line=0, dash=[]
+    )
+
+
+def frame(x: float, y: float, width: float, height: float, tone: str) -> Rectangle:
+    dash = [3, 1.5] if tone == "down" else []
+    return {**patch(x, y, width, height, tone), "fill": "paper", "line": 1, "dash": dash}
+
+
+def tab(x: float, y: float, width: float, height: float, tone: str) -> Rectangle:
+    return {**patch(x, y, width, height, tone, 0.2), "line": 0.5}
 
 
 def arrow_length(width: float) -> float:
@@ -86,15 +147,18 @@ def stroke(curve: Sequence[Point], width: float, tone: str) -> Stroke:
         width=round(width, 2),
         tone=tone,
         dash=[round(5 + width / 2, 2), 1.4] if tone == "down" else [],
-        faint=False,
+        opacity=0.85,
         arrow=list(map(_rounded, arrow)),
     )
 
 
+def ribbon(curve: Sequence[Point], width: float, tone: str, opacity: float) -> Stroke:
+    """A stroke with no arrow and no dashes."""
+    return {**stroke(curve, width, tone), "opacity": opacity, "arrow": [], "dash": []}
+
+
 def stub(start: Point, length: float, width: float, tone: str) -> Stroke:
-    line = stroke(level(start, length), width, tone)
-    line["faint"], line["arrow"], line["dash"] = True, [], []
-    return line
+    return ribbon(level(start, length), width, tone, 0.35)
 
 
 def level(start: Point, length: float) -> list[Point]:
@@ -238,3 +302,26 @@ def _corner(start: Point, corner: Point, end: Point) -> list[Point]:
 
 def _between(a: Point, b: Point, share: float) -> Point:
     return a[0] + share * (b[0] - a[0]), a[1] + share * (b[1] - a[1])
+
+
+class Legend:
+    """A picture's key. Its entries run along a line, and go on to the next when that is full."""
+
+    def __init__(self, y: float, width: float) -> None:
+        self.x, self.y, self.width, self.right = float(_LEGEND_EDGE), y, width, 0.0
+        self.marks = marks()
+
+    def entry(self, room: float, words: str) -> Point:
+        """Write the words after some room for their sample, and say where that starts."""
+        width = room + 5 + text_width(words, _LEGEND_SIZE)
+        if self.x + width > self.width and self.x > _LEGEND_EDGE:
+            self.x, self.y = _LEGEND_EDGE, self.y + _LEGEND_LINE
+        x = self.x
+        self.marks["labels"].append(label(x + room + 5, self.y, words, _LEGEND_SIZE))
+        self.x, self.right = x + width + 12, max(self.right, x + width)
+        return x, self.y
+
+    def beside(self, rectangles: Iterable[Rectangle], labels: Iterable[TextMark]) -> Marks:
+        """Its own marks, with the rest of a picture's background."""
+        own = self.marks
+        return marks(own["strokes"], [*rectangles, *own["rectangles"]], [*labels, *own["labels"]])

@@ -7,229 +7,266 @@ At the far end, the ribbons for the target arrive above those against it, and th
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from importlib import import_module
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+from pathsum.draw.diagram import Depth, TokenLine
+from pathsum.draw.marks import (
+    Legend,
+    Marks,
+    Picture,
+    Point,
+    Rectangle,
+    TextMark,
+    fitted,
+    label,
+    level,
+    marks,
+    patch,
+    ribbon,
+    signed,
+    tone_of,
+)
+from pathsum.text import plural
 
-from pathsum.draw.graph_figure import DOWN, QUIET, UP, canvas
-from pathsum.linear.units import TOKEN, Node, Path
-from pathsum.questions.largest import Top
-from pathsum.text import plural, quote
-
-WIDTH, HEIGHT = 920, 500  # The picture is larger only if its labels need the room.
+_WIDTH, _HEIGHT = 920, 500  # The picture is larger only if its labels need the room.
 _LEFT, _RIGHT, _TOP = 150, 136, 30
 _LANE, _GAP, _LINE = 12, 3, 15
 _COLUMN, _LAST_COLUMN, _LETTER = 28, 80, 7
 _SUM = 71  # from the ribbons' ends to the bar of their sum
 _END = 30  # the least height of each end's label
-_ALL_TOKENS_UP_TO = 20
-_LONGEST_LABEL = 16
-_KEY = 24
+_WORD, _SMALL, _WORD_ROOM = 12, 11, 112
+_OPACITY, _REST_OPACITY, _THINNEST = 0.6, 0.25, 1
+_AT_THE_TOKEN: Depth = (-1, 0)
 
 
-def ribbon_layout(paths: Top, words: Sequence[str]) -> dict[str, Any]:
-    """`words` are the tokens as they are shown. The unlisted rest is drawn to the same scale."""
-    routes = [_route(path._item) for path in paths]
-    rest = paths.matched - sum(path.value for path in paths)
-    loads: dict[Node, float] = defaultdict(float)
-    for path, route in zip(paths, routes, strict=True):
-        for stop in route:
-            loads[stop] += abs(path.value)
-    direct = {route[0].position for route in routes if len(route) == 1}
-    # In a contrast, most tokens are on no path.
-    every_token = len(words) <= _ALL_TOKENS_UP_TO and not paths.contrast
-    drawn = sum(abs(path.value) for path in paths)
-    scale = 0.6 * HEIGHT / (drawn + abs(rest) or 1)
-    least_scale = scale / 3
-    while True:
-        tops, bands, bottom = _lanes(loads, words, scale, direct, every_token=every_token)
-        if bottom + max(abs(rest) * scale, _LINE) + 20 <= HEIGHT or scale < least_scale:
-            break
-        scale *= 0.95
-    if bottom > HEIGHT:
-        tops, bands, bottom = _lanes(loads, words, scale, direct, every_token=False)
-    bottom = max(bottom, _TOP + _END + max(drawn * scale, _END) + _GAP)
+class Stop(NamedTuple):
+    """A step of a path. With no name, it is the token that the path starts at."""
 
-    columns = sorted({unit.depth for unit, _ in loads if unit != TOKEN})
-    step, right = _spacing(len(columns), [str(stop.unit) for stop in loads])
-    column_xs = {depth: _LEFT + step * n for n, depth in enumerate([TOKEN.depth, *columns])}
-    xs = {stop: column_xs[stop.unit.depth] for stop in loads}
-    widths = [abs(path.value) * scale for path in paths]
-    points: list[list[list[float]]] = [[[0.0, 0.0] for _ in route] for route in routes]
-    filled = dict(tops)
-    # Ribbons leave each stop in the order of where they go next, so that they do not twist.
-    onward = [[*(tops[stop] for stop in route), math.inf] for route in routes]
-    for index in sorted(range(len(paths)), key=onward.__getitem__):
-        for point, stop in zip(points[index], routes[index], strict=True):
-            point[:] = xs[stop], filled[stop] + widths[index] / 2
-            filled[stop] += widths[index]
-    rest_width = abs(rest) * scale
-    rest_y = bottom + 10 + max(rest_width, _LINE) / 2
-    ends = _ends([path.value for path in paths], scale, bottom)
-    for index in sorted(range(len(paths)), key=lambda n: points[n][-1][1]):
-        end = ends[1] if paths[index].value < 0 else ends[0]
-        points[index].append([right, end["y"] + end["height"] + widths[index] / 2])
-        end["height"] += widths[index]
-    sum_height = abs(paths.matched) * scale
-    sea_top, sea_bottom = ends[0]["y"], rest_y + rest_width / 2
-    return {
-        "width": right + _RIGHT,
-        "height": rest_y + max(rest_width, _END) / 2 + 10,
-        "left": _LEFT,
-        "bands": bands,
-        "columns": [
-            {"x": _LEFT + step * (n + 1), "label": f"{'M' if mlp else 'L'}{layer}"}
-            for n, (layer, mlp) in enumerate(columns)
-        ],
-        "stops": [
-            {
-                "name": str(stop.unit),
-                "position": stop.position,
-                "x": xs[stop],
-                "y": tops[stop],
-                "height": load * scale,
-            }
-            for stop, load in loads.items()
-        ],
-        "ribbons": [
-            {"points": route, "width": width, "value": path.value}
-            for route, width, path in zip(points, widths, paths, strict=True)
-        ],
-        "rest": {"y": rest_y, "width": rest_width, "value": rest},
-        "sea": {"x": right, "y": sea_top, "height": sea_bottom - sea_top},
-        "ends": [end for end in ends if end["value"]],
-        "sum": {
-            "x": right + _SUM,
-            "y": (sea_top + sea_bottom - sum_height) / 2,
-            "height": sum_height,
-            "value": paths.matched,
-        },
-    }
+    position: int
+    name: str = ""
+    depth: Depth = _AT_THE_TOKEN
 
 
-def _spacing(columns: int, names: Sequence[str]) -> tuple[float, float]:
-    """The step between columns, and where the ribbons end: after any name in the last column."""
-    last = max([_LAST_COLUMN, *(_LETTER * len(name) for name in names)])
-    room = WIDTH - _LEFT - _RIGHT
-    step = max(_COLUMN, min(room / (columns + 1), (room - last) / (columns or 1)))
-    return step, _LEFT + max(room, step * columns + last)
+class Ribbon(NamedTuple):
+    name: str
+    value: float
+    stops: list[Stop]
 
 
-def _ends(values: Sequence[float], scale: float, bottom: float) -> list[dict[str, Any]]:
-    """Where the ribbons for the target arrive, and those against it. Each is still empty."""
-    ends = []
-    for label, sign in (("against", -1), ("for", 1)):
-        value = sum(value for value in values if value * sign > 0)
-        height = abs(value) * scale
-        room = max(height + _GAP, _END) if value else 0
-        ends.append(
-            {"label": label, "value": value, "y": bottom - (room + height) / 2, "height": 0}
+class RibbonDiagram(NamedTuple):
+    """`total` has the paths that are not drawn too, and `of` says what it is part of."""
+
+    ribbons: list[Ribbon]
+    tokens: list[TokenLine]
+    total: float
+    of: str
+    every_token: bool  # whether tokens on no ribbon are shown, if there is room
+
+
+class _Band(NamedTuple):
+    """With no token, it stands for a stretch that is left out."""
+
+    token: TokenLine | None
+    y: float
+    height: float
+
+
+def ribbon_layout(diagram: RibbonDiagram) -> Picture:
+    """The edges are the ribbons, in their order. The nodes are the steps and the tokens."""
+    return _Weaver(diagram).drawn()
+
+
+class _Weaver:
+    def __init__(self, diagram: RibbonDiagram) -> None:
+        self.diagram, self.ribbons = diagram, diagram.ribbons
+        self.rest = diagram.total - sum(each.value for each in self.ribbons)
+        self.loads: dict[Stop, float] = defaultdict(float)
+        for each in self.ribbons:
+            for stop in each.stops:
+                self.loads[stop] += abs(each.value)
+        self._place_down()
+        self._place_across()
+
+    def _place_down(self) -> None:
+        drawn = sum(abs(each.value) for each in self.ribbons)
+        self.scale = 0.6 * _HEIGHT / (drawn + abs(self.rest) or 1)
+        least_scale = self.scale / 3
+        while True:
+            bottom = self._lay_bands(every_token=self.diagram.every_token)
+            fits = bottom + max(abs(self.rest) * self.scale, _LINE) + 20 <= _HEIGHT
+            if fits or self.scale < least_scale:
+                break
+            self.scale *= 0.95
+        if bottom > _HEIGHT:
+            bottom = self._lay_bands(every_token=False)
+        self.bottom = max(bottom, _TOP + _END + max(drawn * self.scale, _END) + _GAP)
+
+    def _lay_bands(self, *, every_token: bool) -> float:
+        """Find the top of each stop and the band of each token, and say where the bands end."""
+        at: dict[int, list[Stop]] = defaultdict(list)
+        for stop in self.loads:
+            at[stop.position].append(stop)
+        direct = {each.stops[0].position for each in self.ribbons if len(each.stops) == 1}
+        self.tops: dict[Stop, float] = {}
+        self.bands: list[_Band] = []
+        y: float = _TOP
+        for position, token in enumerate(self.diagram.tokens):
+            if not at[position] and not every_token:
+                if not self.bands or self.bands[-1].token:
+                    self.bands.append(_Band(None, y, _LINE - 4))
+                    y += _LINE - 4
+                continue
+            # Later layers go on top, as their ribbons come in over the earlier ones.
+            steps = sorted((s for s in at[position] if s.name), key=lambda stop: stop.depth)[::-1]
+            heights = [max(self._height(stop) + _GAP, _LANE) for stop in steps]
+            source = self._height(Stop(position))
+            # A direct path runs the whole width, so its token takes a lane below the steps.
+            below = source + _GAP if position in direct else 0
+            height = max(_LINE * (2 if token.remark else 1), source + _GAP, sum(heights) + below)
+            self.tops[Stop(position)] = y + (height - below if below else (height - source) / 2)
+            lane = y + (height - below - sum(heights)) / 2
+            for stop, lane_height in zip(steps, heights, strict=True):
+                self.tops[stop] = lane + (lane_height - self._height(stop)) / 2
+                lane += lane_height
+            self.bands.append(_Band(token, y, height))
+            y += height
+        return y
+
+    def _height(self, stop: Stop) -> float:
+        return self.loads.get(stop, 0.0) * self.scale
+
+    def _place_across(self) -> None:
+        """The ribbons end after any name in the last column."""
+        depths = sorted({stop.depth for stop in self.loads if stop.name})
+        last = max([_LAST_COLUMN, *(_LETTER * len(stop.name) for stop in self.loads)])
+        room = _WIDTH - _LEFT - _RIGHT
+        step = max(_COLUMN, min(room / (len(depths) + 1), (room - last) / (len(depths) or 1)))
+        self.xs = {depth: _LEFT + step * n for n, depth in enumerate([_AT_THE_TOKEN, *depths])}
+        self.right = _LEFT + max(room, step * len(depths) + last)
+
+    def drawn(self) -> Picture:
+        scale, right, total = self.scale, self.right, self.diagram.total
+        ends = self._ends()
+        rest = abs(self.rest) * scale
+        rest_top = self.bottom + 10 + (max(rest, _LINE) - rest) / 2
+        sum_top = (ends["up"][1] + rest_top + rest - abs(total) * scale) / 2
+        bars = [
+            self._bar(right, top, value, "for" if tone == "up" else "against", tone)
+            for tone, (value, top) in ends.items()
+            if value
+        ]
+        bars.append(self._bar(right, rest_top, self.rest, "not drawn", "quiet"))
+        bars.append(self._bar(right + _SUM, sum_top, total, "sum", "ink"))
+        striped = [band for band in self.bands if band.token][::2]
+        rectangles = [patch(0, band.y, right, band.height, "band") for band in striped]
+        rectangles.append(patch(_LEFT, rest_top, right - _LEFT, rest, "quiet", _REST_OPACITY))
+        rectangles += [rectangle for bar in bars for rectangle in bar["rectangles"]]
+        labels = [*self._axis_labels(), *(text for bar in bars for text in bar["labels"])]
+        labels.append(label(_LEFT - 8, rest_top + rest / 2, "paths not drawn", _WORD, "end"))
+        legend = self._legend(rest_top + (rest + max(rest, _END)) / 2 + 20)
+        count = plural(len(self.ribbons), "largest path")
+        return Picture(
+            width=round(right + _RIGHT, 2),
+            height=round(legend.y + 12, 2),
+            summary=f"The {count}. A ribbon's width is the size of its value.",
+            background=legend.beside(rectangles, labels),
+            edges=list(self._edges({tone: top for tone, (_, top) in ends.items()})),
+            nodes=[*(self._step(stop) for stop in self.loads if stop.name), *self._tokens()],
         )
-        bottom -= room
-    return ends[::-1]
+
+    def _ends(self) -> dict[str, tuple[float, float]]:
+        """The sum of the ribbons for the target and of those against it, and the top of each."""
+        ends, bottom = {}, self.bottom
+        for tone in ("down", "up"):
+            value = sum(each.value for each in self.ribbons if tone_of(each.value) == tone)
+            height = abs(value) * self.scale
+            room = max(height + _GAP, _END) if value else 0
+            ends[tone] = value, bottom - (room + height) / 2
+            bottom -= room
+        return ends
+
+    def _edges(self, ends: dict[str, float]) -> Iterator[dict[str, Any]]:
+        ribbons, filled = self.ribbons, dict(self.tops)
+        widths = [abs(each.value) * self.scale for each in ribbons]
+        points: list[list[Point]] = [[] for _ in ribbons]
+        # Ribbons leave each stop in the order of where they go next, so that they do not twist.
+        onward = [[*(self.tops[stop] for stop in each.stops), math.inf] for each in ribbons]
+        for n in sorted(range(len(ribbons)), key=onward.__getitem__):
+            for stop in ribbons[n].stops:
+                points[n].append((self.xs[stop.depth], filled[stop] + widths[n] / 2))
+                filled[stop] += widths[n]
+        for n in sorted(range(len(ribbons)), key=lambda n: points[n][-1][1]):
+            tone = tone_of(ribbons[n].value)
+            points[n].append((self.right, ends[tone] + widths[n] / 2))
+            ends[tone] += widths[n]
+        for (name, value, _), own, width in zip(ribbons, points, widths, strict=True):
+            line = ribbon(_curve(own), max(width, _THINNEST), tone_of(value), _OPACITY)
+            yield {"name": name, "value": value, **marks([line])}
+
+    def _post(self, stop: Stop) -> Rectangle:
+        return patch(self.xs[stop.depth] - 2, self.tops[stop], 4, max(self._height(stop), 1), "ink")
+
+    def _step(self, stop: Stop) -> dict[str, Any]:
+        y = self.tops[stop] + self._height(stop) / 2
+        name = label(self.xs[stop.depth] + 5, y, stop.name, _SMALL, halo=True)
+        return {
+            "name": stop.name,
+            "position": stop.position,
+            **marks([], [self._post(stop)], [name]),
+        }
+
+    def _tokens(self) -> Iterator[dict[str, Any]]:
+        for token, top, height in self.bands:
+            if token is None:
+                continue
+            y = top + height / 2 - (7 if token.remark else 0)
+            word = fitted(token.word or "", _WORD, _WORD_ROOM)
+            labels = [label(_LEFT - 8, y, word, _WORD, "end")]
+            if token.remark:
+                remark = fitted(token.remark, _SMALL, _WORD_ROOM)
+                labels.append(label(_LEFT - 8, y + 14, remark, _SMALL, "end", "quiet"))
+            stop = Stop(int(token.position))
+            posts = [self._post(stop)] if stop in self.loads else []
+            yield {"name": stop.name, "position": stop.position, **marks([], posts, labels)}
+
+    def _axis_labels(self) -> Iterator[TextMark]:
+        yield label(4, 16, "token", _SMALL, tone="quiet")
+        yield label(_LEFT - 8, 16, "layer", _SMALL, "end", "quiet")
+        for (layer, is_mlp), x in list(self.xs.items())[1:]:
+            yield label(x, 16, f"{'M' if is_mlp else 'L'}{layer}", _SMALL, "middle", "quiet")
+        for token, top, height in self.bands:
+            if token:
+                yield label(4, top + height / 2, str(token.position), _SMALL, tone="quiet")
+            else:
+                yield label(_LEFT - 8, top + height / 2, "⋮", _WORD, "end")
+
+    def _bar(self, x: float, top: float, value: float, name: str, tone: str) -> Marks:
+        height = abs(value) * self.scale
+        y = top + height / 2
+        labels = [
+            label(x + 10, y - 7, name, _SMALL, tone="quiet"),
+            label(x + 10, y + 7, signed(value, 3), _WORD, bold=tone == "ink"),
+        ]
+        return marks([], [patch(x, top, 6, max(height, 1), tone)], labels)
+
+    def _legend(self, y: float) -> Legend:
+        legend = Legend(y, self.right + _RIGHT)
+        for tone, opacity, words in (
+            ("up", _OPACITY, f"for: raises the {self.diagram.of}"),
+            ("down", _OPACITY, "against: lowers it"),
+            ("quiet", _REST_OPACITY, "the sum of the paths not drawn"),
+        ):
+            curve = level(legend.entry(24, words), 24)
+            legend.marks["strokes"].append(ribbon(curve, 8, tone, opacity))
+        return legend
 
 
-def _route(path: Path) -> list[Node]:
-    source, *steps = path
-    # An MLP that is a source keeps its own place. Every other source is the token.
-    return [source if source.unit.layer >= 0 else Node(TOKEN, source.position), *steps]
-
-
-def _lanes(
-    loads: dict[Node, float],
-    words: Sequence[str],
-    scale: float,
-    direct: set[int],
-    *,
-    every_token: bool,
-) -> tuple[dict[Node, float], list[dict[str, Any]], float]:
-    """The top of each stop, the band of each token, and where the bands end."""
-    at: dict[int, list[Node]] = defaultdict(list)
-    for stop in loads:
-        at[stop.position].append(stop)
-    tops: dict[Node, float] = {}
-    bands: list[dict[str, Any]] = []
-    y: float = _TOP
-    for position, word in enumerate(words):
-        if not at[position] and not every_token:
-            if not bands or bands[-1]["position"] is not None:
-                bands.append({"position": None, "label": "⋮", "y": y, "height": _LINE - 4})
-                y += _LINE - 4
-            continue
-        # Later layers go on top, as their ribbons come in over the earlier ones.
-        steps = [stop for stop in at[position] if stop.unit != TOKEN]
-        steps = sorted(steps, key=lambda stop: stop.unit.depth)[::-1]
-        heights = [max(loads[stop] * scale + _GAP, _LANE) for stop in steps]
-        source = loads.get(Node(TOKEN, position), 0.0) * scale
-        # A direct path runs the whole width, so its token takes a lane below the steps.
-        below = source + _GAP if position in direct else 0
-        height = max(_LINE, source + _GAP, sum(heights) + below)
-        tops[Node(TOKEN, position)] = y + (height - below if below else (height - source) / 2)
-        lane = y + (height - below - sum(heights)) / 2
-        for stop, lane_height in zip(steps, heights, strict=True):
-            tops[stop] = lane + (lane_height - loads[stop] * scale) / 2
-            lane += lane_height
-        label = word if len(word) <= _LONGEST_LABEL else word[: _LONGEST_LABEL - 1] + "…"
-        bands.append({"position": position, "label": label, "y": y, "height": height})
-        y += height
-    return tops, bands, y
-
-
-def draw_ribbons(figure: Any, result: Top) -> str:
-    layout = ribbon_layout(result, list(map(quote, result.tokens)))
-    axes = canvas(figure, layout["width"], layout["height"] + _KEY)
-    left, sea, others = layout["left"], layout["sea"], layout["rest"]
-
-    def box(x: float, y: float, width: float, height: float, colour: str, **more: Any) -> None:
-        axes.fill_between([x, x + width], y, y + height, color=colour, linewidth=0, **more)
-
-    def text(x: float, y: float, words: str, side: str = "left", **more: Any) -> None:
-        axes.text(x, y, words, ha=side, va="center", **{"size": 12} | more)
-
-    for index, band in enumerate(layout["bands"]):
-        box(0, band["y"], sea["x"], band["height"], "white" if index % 2 else "#f4f6f8")
-        text(left - 8, band["y"] + band["height"] / 2, band["label"], "right")
-        if band["position"] is not None:
-            text(4, band["y"] + band["height"] / 2, str(band["position"]), color=QUIET, size=10)
-    text(4, 16, "token", color=QUIET)
-    text(left - 8, 16, "layer", "right", color=QUIET)
-    for column in layout["columns"]:
-        text(column["x"], 16, column["label"], "center", color=QUIET)
-    for ribbon in layout["ribbons"]:
-        colour = UP if ribbon["value"] > 0 else DOWN
-        style = {"linewidth": ribbon["width"], "alpha": 0.55, "solid_capstyle": "butt"}
-        axes.plot(*_curve(ribbon["points"]), color=colour, **style)
-    halo = [import_module("matplotlib.patheffects").withStroke(linewidth=3, foreground="white")]
-    for stop in layout["stops"]:
-        box(stop["x"] - 2, stop["y"], 4, max(stop["height"], 1), "black", zorder=3)
-        if stop["name"] != "token":
-            middle = stop["y"] + stop["height"] / 2
-            text(stop["x"] + 5, middle, stop["name"], size=11, path_effects=halo)
-    top = others["y"] - others["width"] / 2
-    box(left, top, sea["x"] - left, others["width"], QUIET, alpha=0.25)
-    text(left - 8, others["y"], "paths not drawn", "right")
-    rest = {"y": top, "height": others["width"], "value": others["value"], "label": "not drawn"}
-    ends = [(end | {"x": sea["x"]}, UP if end["value"] > 0 else DOWN) for end in layout["ends"]]
-    ends += [(rest | {"x": sea["x"]}, QUIET), (layout["sum"] | {"label": "sum"}, "black")]
-    for end, colour in ends:
-        box(end["x"], end["y"], 5, max(end["height"], 1), colour, zorder=3)
-        words = f"{end['label']}\n{end['value']:+.3f}"
-        text(end["x"] + 8, end["y"] + end["height"] / 2, words, size=10.5)
-    y = layout["height"] + _KEY / 2
-    for x, colour, words in ((4, UP, "for the target"), (140, DOWN, "against it")):
-        box(x, y - 4, 24, 8, colour, alpha=0.55)
-        text(x + 29, y, words, size=10.5)
-    return f"The {plural(len(result), 'largest path')}. A ribbon's width is the size of its value."
-
-
-def _curve(points: Sequence[Sequence[float]]) -> tuple[Any, Any]:
-    """The page's curve: level at each point, with one bend each way between."""
-    t = np.linspace(0, 1, 60)
-    along, across = 1.5 * t - 1.5 * t**2 + t**3, 3 * t**2 - 2 * t**3
-    pieces = [
-        (a[0] + (b[0] - a[0]) * along, a[1] + (b[1] - a[1]) * across) for a, b in pairwise(points)
-    ]
-    return np.concatenate([x for x, _ in pieces]), np.concatenate([y for _, y in pieces])
+def _curve(points: Sequence[Point]) -> list[Point]:
+    """Level at each point, with one bend each way between."""
+    curve = [points[0]]
+    for (x, y), (next_x, next_y) in pairwise(points):
+        middle = (x + next_x) / 2
+        curve += [(middle, y), (middle, next_y), (next_x, next_y)]
+    return curve

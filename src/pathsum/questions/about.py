@@ -1,21 +1,24 @@
-"""Tokens as rows: those that a run predicts, and those that a vector pushes up."""
+"""What results have in common, by what they are about: a model, a prompt, a target or many prompts.
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property, singledispatch
+Each class holds those facts, and the lines of a table and of a caption that tell them.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import groupby
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.draw.blocks import Block, Cell, Figure, Line, Table, note
+from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, TextTable, note
+from pathsum.draw.diagram import TokenLine
 from pathsum.errors import PathsumError
 from pathsum.linear.cases import Answer, Case, Metric
 from pathsum.linear.margins import SIDES
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact, metric_values
-from pathsum.many.means import CONFIDENCE
 from pathsum.model.loading import BLANK, Loaded
 from pathsum.model.tokens import Vocabulary
 from pathsum.paths.sets import PathSet
@@ -31,10 +34,16 @@ _VIEWS = {
     "source": "Each MLP's output starts paths of its own, and no path enters an MLP.",
     "step": "Paths list the MLPs that they pass, as well as the heads.",
 }
+_BRIEF_VIEWS = {
+    "carry": "MLPs included in each path's value",
+    "source": "MLP outputs start paths",
+    "step": "MLPs listed as steps",
+}
 HELD = "attention patterns, norm divisors and MLP gates (how far each neuron is on)"
 CONSTANT, ERROR = "constant: biases on no path", "error in adding up"
 _CONTEXT, _LABEL = 30, 60
-_SHOWN, _SKIPS_SHOWN = 20, 10
+_SKIPS_SHOWN = 10
+_LONGEST_PROMPT, _LISTED = 240, 4
 
 
 class First(TypedDict):
@@ -106,11 +115,37 @@ def pushes(run: LinearRun, vectors: Float[Tensor, "term d"], most: int) -> list[
 
 
 class AboutModel(Result[AnyRow]):
+    _matching: str | None = None  # a pattern that all of its paths match
+
     def __init__(self, model: Loaded, rows: Iterable[AnyRow], notes: Sequence[str] = ()) -> None:
         super().__init__(rows)
         self.model = model.name
         self.revision = model.revision
         self.notes = [*model.notes, *notes]
+
+    def _file_names(self) -> list[str]:
+        return [self.model]
+
+    def _caption(self) -> Iterator[str]:
+        yield ", ".join([self._model_words(), *self._method()])
+        yield from self._subject()
+        if self._matching:
+            yield f"Only the paths that match: {self._matching}"
+
+    def _model_words(self) -> str:
+        return self.model + (f" at {self.revision[:12]}" if self.revision else "")
+
+    def _method(self) -> list[str]:
+        """How its numbers were found, for a caption."""
+        return []
+
+    def _subject(self) -> Iterator[str]:
+        """What it is about, for a caption. One from the weights alone says so in its first line."""
+        texts = (block.text for block in self._blocks() if isinstance(block, Line))
+        yield next(text for text in texts if isinstance(text, str))
+
+    def _note_lines(self) -> Iterator[TextBlock]:
+        return (Line(f"Note: {text}") for text in self.notes)
 
 
 class AboutPrompt(AboutModel[AnyRow]):
@@ -120,6 +155,38 @@ class AboutPrompt(AboutModel[AnyRow]):
         self.tokens = list(run.case.tokens)
         self.mlp = run.case.view
         self._words, self._length = run.case.words, run.case.length
+        self._sides, self._changed = answer_sides(run.case), run.case.changed
+        self._contrast_tokens = contrast_tokens(run)
+        self._between = between_tokens(run.model)
+        self._has_mlps = run.model.weights.has_mlps
+
+    def _at(self, position: int) -> str:
+        return f"{position}:{self._words[position]}"
+
+    def _token_lines(self) -> list[TokenLine]:
+        contrast = self._contrast_tokens
+        changes = {j: contrast[j] for j in self._changed} if contrast else {}
+        return picture_rows(self._words, self._sides, changes)
+
+    def _method(self) -> list[str]:
+        kind = "a contrast" if self._contrast_tokens else "a frozen run"
+        return [kind, _BRIEF_VIEWS[self.mlp]] if self._has_mlps else [kind]
+
+    def _subject(self) -> Iterator[str]:
+        yield f"Prompt: {self._prompt_words(self.tokens)}"
+        if contrast := self._contrast_tokens:
+            yield f"Contrast: {self._prompt_words(contrast)}"
+            if len(self._between.join(contrast)) > _LONGEST_PROMPT:  # The cut may have hidden them.
+                changes = [f"{j}:{quote(contrast[j])}" for j in self._changed]
+                more = " …" if len(changes) > _LISTED else ""
+                yield f"It differs at {' '.join(changes[:_LISTED])}{more}"
+        if self._sides:
+            yield answers_sentence(self._words, self._sides)
+
+    def _prompt_words(self, tokens: Sequence[str]) -> str:
+        bos = self._words[0] == "BOS"
+        own = _clipped(self._between.join(tokens[bos : self._length]))
+        return f"BOS + {own}" if bos else own
 
 
 class DictionaryFacts(TypedDict):
@@ -146,18 +213,17 @@ class AboutTarget(AboutPrompt[AnyRow]):
         self.position = position_of(run)
         self.target = target_words(run)
         self.total = float(run.target.totals)
-        if (capped := _capped(run)) is not None:
-            self.capped = capped
+        self._capped = capped_target(run)
+        if self._capped is not None:
+            self.capped = self._capped
         self.constant = float(run.target.constants)
         self.metric = metric_name(run.case.metric)
         self.ends: list[float] | None = None
-        self.contrast = contrast_tokens(run)
+        self.contrast = self._contrast_tokens
         if run.target.ends is not None:
             self.ends = run.target.ends[:, 0].tolist()
-        self._changed, self._attending = run.case.changed, run.target.attending
-        self._between = between_tokens(run.model)
-        self._paths = paths
-        self._has_mlps = run.model.weights.has_mlps
+        self._attending, self._reads = run.target.attending, positions_read(run)
+        self._paths, self._matching = paths, paths.text
 
     @cached_property
     def prediction(self) -> TokenRow:
@@ -203,6 +269,182 @@ class AboutTarget(AboutPrompt[AnyRow]):
         """The sum of the paths that are in the rows."""
         return sum(row.value for row in self.rows)
 
+    def _preamble(self) -> Iterator[TextBlock]:
+        yield token_line(self.tokens)
+        yield from answers_line(self._length, len(self.tokens))
+        after = f"After {self._words[self.position]} at {self.position}, {self.model} predicts"
+        first, second = self.prediction, self.contrast_prediction
+        if not (self.contrast and self.ends and second):
+            yield Line(
+                f"{after} {quote(first.name)} with probability {first.value:.3f} (measured)."
+            )
+            yield Line(f"Target: {self.target}.")
+            return
+        yield Line(f"Prompt:   {self._marked(self.tokens)}")
+        yield Line(f"Contrast: {self._marked(self.contrast)}")
+        yield Line(
+            f"{after} {quote(first.name)} with probability {first.value:.3f} on the prompt, and "
+            f"{quote(second.name)} with {second.value:.3f} on the contrast (measured)."
+        )
+        if self.metric == "kl":
+            yield Line(f"Target: {self.target}. It is {self.total:.3f} nats.")
+        elif self._attending:
+            on_prompt, on_contrast = self._attending.weights
+            yield Line(
+                f"Target: {self.target}. That attention is {on_prompt:.3f} on the prompt and "
+                f"{on_contrast:.3f} on the contrast. Part of the change in its log-odds comes "
+                f"through the query and the rest through the keys. This part is {self.total:+.3f}."
+            )
+        else:
+            yield Line(
+                f"Target: {self.target}. It is {self.ends[0]:+.3f} on the prompt and "
+                f"{self.ends[1]:+.3f} on the contrast, and the paths explain the difference of "
+                f"{self.total:+.3f}."
+            )
+
+    def _marked(self, tokens: Sequence[str]) -> str:
+        """A prompt's text, with the changed tokens in brackets and long stretches cut."""
+        pieces = []
+        for changed, positions in groupby(range(self._length), self._changed.__contains__):
+            text = self._between.join(
+                tokens[j] for j in positions if self._words[j] != "BOS" or changed
+            )
+            if len(text) > 3 * _CONTEXT:
+                text = f"{text[:_CONTEXT]} … {text[-_CONTEXT:]}"
+            if changed:
+                pieces.append(f"[{text}]")
+            elif text:
+                pieces.append(text)
+        return self._between.join(pieces)
+
+    def _closing(self, *, explain_view: bool = True, claim: str = "") -> Iterator[TextBlock]:
+        """`explain_view` is false where the table reads the same whether or not MLPs are steps."""
+        if self.contrast:
+            method = (
+                "Values are exact shares of the difference, not what patching each path would give."
+            )
+        else:
+            held = HELD if self._has_mlps else "attention patterns and norm divisors"
+            method = f"Values are exact, with {held} held fixed: a frozen run."
+        if self._has_mlps and (explain_view or self.mlp == "source"):
+            method += f" {_VIEWS[self.mlp]}"
+        yield note(f"{method} {claim}".rstrip())
+        yield from map(_dictionary_line, self.dictionaries)
+        yield from self._note_lines()
+
+    def _totals(self, rest: str | None = None) -> list[list[Cell]]:
+        """The last lines of a table whose first column is the value. `rest` says what is not listed."""
+        lines = total_lines(self.total, self.constant, self.error, self._capped)
+        if self.contrast:
+            lines = [[self.total, "total: the difference (measured)"], lines[2]]
+        return lines if rest is None else [[self.rest, f"rest: {rest}"], *lines]
+
+    def _file_names(self) -> list[str]:
+        return [self.model, *(each["name"] for each in self.dictionaries)]
+
+    def _caption(self) -> Iterator[str]:
+        yield from super()._caption()
+        yield from (f"Dictionary: {each['name']}" for each in self.dictionaries)
+
+    def _subject(self) -> Iterator[str]:
+        yield from super()._subject()
+        value = f"{self.total:+.3f}"
+        if self.ends and self.metric != "kl":
+            value = f"{self.ends[0]:+.3f} against {self.ends[1]:+.3f}, a difference of {value}"
+        read = some_of(list(map(str, self._reads)), _LISTED)
+        yield f"Target: {self.target}, read at position{'s' * (len(self._reads) > 1)} {read}: {value}"
+
+    def _measure(self) -> str:
+        return f"part of the {'difference' if self.contrast else 'target'}"
+
+
+def run_of(result: AboutTarget) -> LinearRun:
+    return result._paths.run
+
+
+class AboutPrompts(AboutModel[AnyRow]):
+    """A mean over one prompt or more. `_contrast_text` is the first one's contrast."""
+
+    metric: str
+    prompts: int
+    first: First
+    skipped: list[Skip]
+    _contrast_text: str | None
+
+    def _first_target(self) -> str:
+        target, versus = self.first["target"], self.first["versus"]
+        if not target:
+            return "set to the KL divergence" if self.metric == "kl" else "set by your function"
+        sides = f"{target} versus {versus}" if versus else target
+        return sides if self.metric == "logit" else f"{sides} ({self.metric})"
+
+    def _preamble(self) -> Iterator[TextBlock]:
+        line, prompt = self.first["line"], self.first["prompt"]
+        yield Line(f"{self.model}, {plural(self.prompts, 'prompt')}. Line {line} was read as:")
+        yield Line(f"{quote(prompt[:300])}, with the target {self._first_target()}")
+
+    def _note_lines(self) -> Iterator[TextBlock]:
+        for skip in self.skipped[:_SKIPS_SHOWN]:
+            yield Line(f"Skipped line {skip['line']}: {skip['cause'].splitlines()[0]}")
+        if len(self.skipped) > _SKIPS_SHOWN:
+            yield Line(f"Skipped {len(self.skipped) - _SKIPS_SHOWN:,} more. The JSON lists them.")
+        yield from super()._note_lines()
+
+    def _subject(self) -> Iterator[str]:
+        many, prompt = self.prompts > 1, _clipped(self.first["prompt"])
+        yield (
+            f"Mean of {self.prompts:,} prompts. The first: {prompt}"
+            if many
+            else f"Prompt: {prompt}"
+        )
+        if self._contrast_text:
+            yield f"{'Its contrast' if many else 'Contrast'}: {_clipped(self._contrast_text)}"
+        yield from self._how_run()
+        yield f"{'Its target' if many else 'Target'}: {self._first_target()}"
+
+    def _how_run(self) -> Iterator[str]:
+        """For a caption, if the prompts were not run just as they were given."""
+        yield from ()
+
+    def _averaged(self, measure: str) -> str:
+        return f"mean {measure}" if self.prompts > 1 else measure
+
+
+class AboutMeanPaths(AboutPrompts[AnyRow]):
+    """The mean of each prompt's exact paths."""
+
+    mlp: str
+    contrast: str | None
+    total: float
+    interval: list[float] | None
+    constant: float
+    error: float
+
+    def _preamble(self) -> Iterator[TextBlock]:
+        yield from super()._preamble()
+        if self.contrast is not None:
+            yield Line(f"against the contrast {quote(self.contrast[:300])}")
+
+    def _totals(self, checked: str) -> list[list[Cell]]:
+        """The last lines of a table of means. `checked` says which prompts the error is of."""
+        interval = interval_text(self.interval)
+        error: list[Cell] = [Formatted(self.error, ".0e"), f"{ERROR}: the largest among {checked}"]
+        if self.contrast is not None:
+            return [[self.total, "total: the difference (measured)", interval], error]
+        return [[self.constant, CONSTANT], [self.total, "total (measured)", interval], error]
+
+    def _exactness(self) -> str:
+        how = " shares of its difference from its contrast"
+        if self.contrast is None:
+            how = f", with its {HELD} held"
+        return f"Each prompt's values are exact{how}. The intervals are estimates."
+
+    def _method(self) -> list[str]:
+        return ["a contrast" if self.contrast else "a frozen run", _BRIEF_VIEWS[self.mlp]]
+
+    def _measure(self) -> str:
+        return self._averaged(f"part of the {'difference' if self.contrast else 'target'}")
+
 
 def experts_notes(model: Loaded) -> list[str]:
     """For a question about all neurons."""
@@ -221,6 +463,11 @@ def position_of(run: LinearRun) -> int:
     if run.target.firing:
         return run.target.firing.position
     return run.target.attending.to if run.target.attending else run.case.position
+
+
+def positions_read(run: LinearRun) -> list[int]:
+    """An answer of several tokens is read after the prompt, and after each but its last."""
+    return [position_of(run)] if run.target.firing or run.target.attending else run.case.reads
 
 
 def contrast_tokens(run: LinearRun) -> list[str] | None:
@@ -301,7 +548,7 @@ def _side_words(model: Loaded, answers: Sequence[Answer], metric: str) -> str:
     return f"the {noun} of {answer_words(model, answers, 8, ', ')}"
 
 
-def _capped(run: LinearRun) -> float | None:
+def capped_target(run: LinearRun) -> float | None:
     """The target after a softcap. In a frozen run, the paths add up to its value before."""
     case = run.case
     if run.target.attending:
@@ -314,16 +561,11 @@ def _capped(run: LinearRun) -> float | None:
     return float(metric_values(case, run.readout.tokens[0], logits, logits))
 
 
-@singledispatch
-def blocks_of(result: Result) -> Iterator[Block]:
-    raise NotImplementedError(type(result))
-
-
 def token_line(tokens: Sequence[str]) -> Line:
     return Line([f"{index}:{quote(token)}" for index, token in enumerate(tokens)])
 
 
-def answers_line(length: int, with_answers: int) -> Iterator[Block]:
+def answers_line(length: int, with_answers: int) -> Iterator[TextBlock]:
     if length < with_answers:
         yield Line(
             f"The prompt ends at {length - 1}. The rest is the answers without their last tokens, and "
@@ -331,72 +573,35 @@ def answers_line(length: int, with_answers: int) -> Iterator[Block]:
         )
 
 
-def place(result: AboutPrompt, position: int) -> str:
-    return f"{position}:{result._words[position]}"
+def answer_sides(case: Case) -> dict[int, str]:
+    """Whose each token after the prompt is. Answers that begin alike share theirs."""
+    sides, reads = dict[int, str](), case.reads
+    for name, answers in zip(("the target", "the versus"), case.answers or ((), ()), strict=True):
+        for position in {reads[number] for answer in answers for number in answer.reads[1:]}:
+            sides[position] = "of both" if position in sides else f"of {name}"
+    return dict(sorted(sides.items()))
 
 
-def opening(result: AboutTarget) -> Iterator[Block]:
-    yield token_line(result.tokens)
-    yield from answers_line(result._length, len(result.tokens))
-    after = f"After {result._words[result.position]} at {result.position}, {result.model} predicts"
-    first, second = result.prediction, result.contrast_prediction
-    if not (result.contrast and result.ends and second):
-        yield Line(f"{after} {quote(first.name)} with probability {first.value:.3f} (measured).")
-        yield Line(f"Target: {result.target}.")
-        return
-    yield Line(f"Prompt:   {_marked(result, result.tokens)}")
-    yield Line(f"Contrast: {_marked(result, result.contrast)}")
-    yield Line(
-        f"{after} {quote(first.name)} with probability {first.value:.3f} on the prompt, and "
-        f"{quote(second.name)} with {second.value:.3f} on the contrast (measured)."
+def answers_sentence(words: Sequence[str], sides: Mapping[int, str]) -> str:
+    tokens = some_of([f"{j}:{words[j]} {side}" for j, side in sides.items()], _LISTED)
+    return (
+        f"After the prompt stand the answers, less their last tokens: {tokens}. None sees another."
     )
-    if result.metric == "kl":
-        yield Line(f"Target: {result.target}. It is {result.total:.3f} nats.")
-    elif result._attending:
-        on_prompt, on_contrast = result._attending.weights
-        yield Line(
-            f"Target: {result.target}. That attention is {on_prompt:.3f} on the prompt and "
-            f"{on_contrast:.3f} on the contrast. Part of the change in its log-odds comes through the "
-            f"query and the rest through the keys. This part is {result.total:+.3f}."
-        )
-    else:
-        yield Line(
-            f"Target: {result.target}. It is {result.ends[0]:+.3f} on the prompt and "
-            f"{result.ends[1]:+.3f} on the contrast, and the paths explain the difference of "
-            f"{result.total:+.3f}."
-        )
 
 
-def _marked(result: AboutTarget, tokens: Sequence[str]) -> str:
-    """A prompt's text, with the changed tokens in brackets and long stretches cut."""
-    pieces = []
-    for changed, positions in groupby(range(result._length), result._changed.__contains__):
-        text = result._between.join(
-            tokens[j] for j in positions if result._words[j] != "BOS" or changed
-        )
-        if len(text) > 3 * _CONTEXT:
-            text = f"{text[:_CONTEXT]} … {text[-_CONTEXT:]}"
-        if changed:
-            pieces.append(f"[{text}]")
-        elif text:
-            pieces.append(text)
-    return result._between.join(pieces)
+def picture_rows(
+    words: Sequence[str], sides: Mapping[int, str], changes: Mapping[int, str]
+) -> list[TokenLine]:
+    """The rows of a picture. `changes` has the contrast's tokens, where they differ."""
+    return [
+        TokenLine(j, word, f"vs {quote(changes[j])}" if j in changes else sides.get(j), j in sides)
+        for j, word in enumerate(words)
+    ]
 
 
-def closing(result: AboutTarget, *, explain_view: bool = True, claim: str = "") -> Iterator[Block]:
-    """`explain_view` is false where saying whether MLPs are steps would not help to read the table."""
-    if result.contrast:
-        method = (
-            "Values are exact shares of the difference, not what patching each path would give."
-        )
-    else:
-        held = HELD if result._has_mlps else "attention patterns and norm divisors"
-        method = f"Values are exact, with {held} held fixed: a frozen run."
-    if result._has_mlps and (explain_view or result.mlp == "source"):
-        method += f" {_VIEWS[result.mlp]}"
-    yield note(f"{method} {claim}".rstrip())
-    yield from map(_dictionary_line, result.dictionaries)
-    yield from notes_of(result)
+def _clipped(text: str) -> str:
+    half = _LONGEST_PROMPT // 2
+    return quote(text if len(text) <= _LONGEST_PROMPT else f"{text[:half]} … {text[-half:]}")
 
 
 def _dictionary_line(facts: DictionaryFacts) -> Line:
@@ -413,14 +618,14 @@ def _dictionary_line(facts: DictionaryFacts) -> Line:
     )
 
 
-def labelled(table: Table, rows: Sequence[Row]) -> Table:
+def labelled(table: TextTable, rows: Sequence[Row]) -> TextTable:
     """With a column for the labels of features, if any of its first rows has one."""
     if not any(row.get("label") for row in rows):
         return table
     return table.with_column("label", [label_cell(row.get("label")) for row in rows])
 
 
-def with_patterns(table: Table, rows: Sequence[Row]) -> Table:
+def with_patterns(table: TextTable, rows: Sequence[Row]) -> TextTable:
     """With a column for the patterns of its first rows, unless their names are those patterns."""
     if all(row["pattern"] == row.name for row in rows):
         return table
@@ -431,23 +636,16 @@ def label_cell(label: str | None) -> str:
     return "" if label is None else quote(label if len(label) <= _LABEL else f"{label[:_LABEL]}…")
 
 
-def notes_of(result: AboutModel) -> Iterator[Block]:
-    return (Line(f"Note: {text}") for text in result.notes)
-
-
-def totals(result: Any, rest: str | None = None) -> list[list[Cell]]:
-    """The last lines of a table whose first column is the value. `rest` says what is not listed."""
+def total_lines(
+    total: float, constant: float, error: float, capped: float | None
+) -> list[list[Cell]]:
+    """`capped` is the total after a softcap, if there is one."""
     lines: list[list[Cell]] = [
-        [result.constant, CONSTANT],
-        [result.total, "total (measured)"],
-        [Figure(result.error, ".0e"), ERROR],
+        [constant, CONSTANT],
+        [total, "total (measured)" if capped is None else "total, before the softcap (measured)"],
+        [Formatted(error, ".0e"), ERROR],
     ]
-    if isinstance(result, AboutTarget) and result.contrast:
-        lines[:2] = [[result.total, "total: the difference (measured)"]]
-    elif (capped := getattr(result, "capped", None)) is not None:
-        lines[1][1] = "total, before the softcap (measured)"
-        lines.append([capped, "after the softcap (measured)"])
-    return lines if rest is None else [[result.rest, f"rest: {rest}"], *lines]
+    return lines if capped is None else [*lines, [capped, "after the softcap (measured)"]]
 
 
 def left_out(rows: Sequence[Row], shown: Sequence[Row], what: str) -> list[list[Cell]]:
@@ -456,52 +654,13 @@ def left_out(rows: Sequence[Row], shown: Sequence[Row], what: str) -> list[list[
     return [[value, f"{len(rows) - len(shown):,} {what}"]] if len(shown) < len(rows) else []
 
 
-def pushed(up: Sequence[Row], down: Sequence[Row]) -> Iterator[Block]:
+def pushed(up: Sequence[Row], down: Sequence[Row]) -> Iterator[TextBlock]:
     for way, rows in (("up", up), ("down", down)):
         yield Line([f"It pushes {way} most:", *(quote(row.name) for row in rows)])
 
 
 def tokens_of(rows: Sequence[Row]) -> str:
     return " ".join(quote(row.name) for row in rows)
-
-
-INTERVAL = f"{CONFIDENCE:.0%} interval"
-
-
-def exact_for_each(*, contrasted: bool) -> str:
-    how = " shares of its difference from its contrast" if contrasted else f", with its {HELD} held"
-    return f"Each prompt's values are exact{how}. The intervals are estimates."
-
-
-def first_row(result: Any, contrast: str | None = None) -> Iterator[Block]:
-    first, prompts = result.first, plural(result.prompts, "prompt")
-    yield Line(f"{result.model}, {prompts}. Line {first['line']} was read as:")
-    yield Line(f"{quote(first['prompt'][:300])}, with the target {target_of(first, result.metric)}")
-    if contrast is not None:
-        yield Line(f"against the contrast {quote(contrast[:300])}")
-
-
-def mean_totals(result: Any, checked: str) -> list[list[Cell]]:
-    """The last lines of a table of means. `checked` says which prompts the error is of."""
-    interval = interval_text(result.interval)
-    error: list[Cell] = [Figure(result.error, ".0e"), f"{ERROR}: the largest among {checked}"]
-    if result.contrast is not None:
-        return [[result.total, "total: the difference (measured)", interval], error]
-    return [[result.constant, CONSTANT], [result.total, "total (measured)", interval], error]
-
-
-def target_of(first: First, metric: str) -> str:
-    if not first["target"]:
-        return "set to the KL divergence" if metric == "kl" else "set by your function"
-    sides = f"{first['target']} versus {first['versus']}" if first["versus"] else first["target"]
-    return sides if metric == "logit" else f"{sides} ({metric})"
-
-
-def skipped_lines(skipped: Sequence[Skip]) -> Iterator[Block]:
-    for skip in skipped[:_SKIPS_SHOWN]:
-        yield Line(f"Skipped line {skip['line']}: {skip['cause'].splitlines()[0]}")
-    if len(skipped) > _SKIPS_SHOWN:
-        yield Line(f"Skipped {len(skipped) - _SKIPS_SHOWN:,} more. The JSON lists them.")
 
 
 def interval_text(interval: Sequence[float] | None) -> str:

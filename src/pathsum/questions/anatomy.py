@@ -5,26 +5,21 @@ from typing import TypedDict
 
 import torch
 
-from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
+from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, note
 from pathsum.paths.anatomy import Route
 from pathsum.paths.sets import PathSet
 from pathsum.questions.about import (
     AboutTarget,
     TokenRow,
-    blocks_of,
     centred_logits,
-    closing,
     left_out,
-    opening,
-    place,
     pushed,
     pushes,
     tokens_of,
-    totals,
     up_and_down,
 )
 from pathsum.questions.result import Row, largest_rows
-from pathsum.questions.story import story_blocks, story_of
+from pathsum.questions.story import stories_of, story_blocks
 from pathsum.text import quote
 
 _OV_SOURCES = 6
@@ -70,7 +65,7 @@ class Anatomy(AboutTarget[SourceRow]):
         self.value: float = sum(row.value for row in rows)
         self.pattern: list[list[float]] | None = None if attention is None else attention.tolist()
         path = route.path if run.contrasted and self.value else None
-        self._story = story_of(run, path, self.value) if path else None
+        self._story = stories_of(run, [(path, self.value)])[0] if path else None
         self.up: list[TokenRow] = []
         self.down: list[TokenRow] = []
         self.ov = OvTable(tokens=[], rows=[])
@@ -79,6 +74,59 @@ class Anatomy(AboutTarget[SourceRow]):
             vector = route.vector()
             self.up, self.down = up_and_down(run, vector, _PUSHES)
             self.ov = _ov_table(route, rows, vector)
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        shown = largest_rows(self.rows, _SOURCES_SHOWN)
+        title = f"{self.path} adds {self.value:+.3f}. By the token that it starts at"
+        headers = ["value", "source"]
+        lines: list[list[Cell]] = [[row.value, self._at(row.position)] for row in shown]
+        if not self.contrast:
+            headers += ["weight", "OV"]
+            for line, row in zip(lines, shown, strict=True):
+                line += [Formatted(row.weight, ".3f"), row.ov]
+        lines += left_out(self.rows, shown, "smaller sources")
+        yield heading(title)
+        yield TextTable(headers, lines, self._totals("all other paths"))
+        if not self.contrast and self._heads:
+            yield note(
+                "Weight is the attention that the path pays to a token, and OV is what the token would "
+                "add at a weight of 1. The value is their product."
+            )
+        if self.up:
+            yield from pushed(self.up, self.down)
+        if self._story:
+            yield from story_blocks(self._story, "The path")
+        if self.pattern and self._heads > 1 and len(self) > 1:
+            yield from self._pattern_blocks(self.pattern)
+        if self.ov["rows"]:
+            yield heading(
+                "What each source would add to some tokens' logits at a weight of 1 (the OV table)"
+            )
+            lines = [
+                [self._at(row.position), *row.logits, tokens_of(row.up[:3])]
+                for row in self.ov["rows"]
+            ]
+            yield TextTable(["source", *map(quote, self.ov["tokens"]), "pushes up most"], lines)
+        yield from self._closing()
+
+    def _pattern_blocks(self, pattern: list[list[float]]) -> Iterator[TextBlock]:
+        length = len(pattern)
+        if length > _LONGEST_PATTERN_SHOWN:
+            yield note(
+                "The JSON has these heads' combined attention from every position, under pattern."
+            )
+            return
+        yield heading("The heads' combined attention, in per cent: the product of their patterns")
+        lines: list[list[Cell]] = [
+            [self._at(to), *(Formatted(100 * weight, ".0f") for weight in row[: to + 1])]
+            for to, row in enumerate(pattern)
+        ]
+        yield TextTable(["to \\ from", *map(str, range(length))], lines)
+
+    def _subject(self) -> Iterator[str]:
+        yield from super()._subject()
+        yield f"Path: {self.path}"
 
 
 def _ov_table(route: Route, rows: list[SourceRow], vector: torch.Tensor) -> OvTable:
@@ -94,55 +142,3 @@ def _ov_table(route: Route, rows: list[SourceRow], vector: torch.Tensor) -> OvTa
         (up,) = pushes(run, column, _PUSHES)
         table.append(OvRow(row.name, row.ov, position=row.position, logits=logits, up=up))
     return OvTable(tokens=list(map(vocabulary.label, tokens)), rows=table)
-
-
-@blocks_of.register
-def _anatomy(result: Anatomy) -> Iterator[Block]:
-    yield from opening(result)
-    shown = largest_rows(result.rows, _SOURCES_SHOWN)
-    title = f"{result.path} adds {result.value:+.3f}. By the token that it starts at"
-    headers = ["value", "source"]
-    lines: list[list[Cell]] = [[row.value, place(result, row.position)] for row in shown]
-    if not result.contrast:
-        headers += ["weight", "OV"]
-        for line, row in zip(lines, shown, strict=True):
-            line += [Figure(row.weight, ".3f"), row.ov]
-    lines += left_out(result.rows, shown, "smaller sources")
-    yield heading(title)
-    yield Table(headers, lines, totals(result, "all other paths"))
-    if not result.contrast and result._heads:
-        yield note(
-            "Weight is the attention that the path pays to a token, and OV is what the token would "
-            "add at a weight of 1. The value is their product."
-        )
-    if result.up:
-        yield from pushed(result.up, result.down)
-    if result._story:
-        yield from story_blocks(result, result._story, "The path")
-    if result.pattern and result._heads > 1 and len(result) > 1:
-        yield from _pattern(result, result.pattern)
-    if result.ov["rows"]:
-        yield heading(
-            "What each source would add to some tokens' logits at a weight of 1 (the OV table)"
-        )
-        lines = [
-            [place(result, row.position), *row.logits, tokens_of(row.up[:3])]
-            for row in result.ov["rows"]
-        ]
-        yield Table(["source", *map(quote, result.ov["tokens"]), "pushes up most"], lines)
-    yield from closing(result)
-
-
-def _pattern(result: Anatomy, pattern: list[list[float]]) -> Iterator[Block]:
-    length = len(pattern)
-    if length > _LONGEST_PATTERN_SHOWN:
-        yield note(
-            "The JSON has these heads' combined attention from every position, under pattern."
-        )
-        return
-    yield heading("The heads' combined attention, in per cent: the product of their patterns")
-    lines: list[list[Cell]] = [
-        [place(result, to), *(Figure(100 * weight, ".0f") for weight in row[: to + 1])]
-        for to, row in enumerate(pattern)
-    ]
-    yield Table(["to \\ from", *map(str, range(length))], lines)

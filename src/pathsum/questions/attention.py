@@ -4,20 +4,12 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import TypedDict
 
-from pathsum.draw.blocks import Block, Cell, Line, Table, heading, note
+from pathsum.draw.blocks import Cell, Line, TextBlock, TextTable, heading, note
 from pathsum.linear.margins import Margin
 from pathsum.linear.units import Unit
 from pathsum.paths.total import check_rounding
-from pathsum.questions.about import (
-    AboutPrompt,
-    blocks_of,
-    left_out,
-    notes_of,
-    place,
-    token_line,
-    totals,
-)
-from pathsum.questions.result import Row
+from pathsum.questions.about import AboutPrompt, left_out, token_line, total_lines
+from pathsum.questions.result import Row, by_size
 
 
 class PairRow(Row):
@@ -25,8 +17,12 @@ class PairRow(Row):
     key: str
 
 
+class WriterRow(Row):
+    _item: Unit
+
+
 class Side(TypedDict):
-    rows: list[Row]
+    rows: list[WriterRow]
 
 
 class AttentionMargin(AboutPrompt[PairRow]):
@@ -40,7 +36,7 @@ class AttentionMargin(AboutPrompt[PairRow]):
 
         def side(writers: list[Unit], values: list[float]) -> Side:
             terms = [*zip(writers, values, strict=True), *margin.fixed_terms.items()]
-            return Side(rows=[Row(*term) for term in sorted(terms, key=lambda t: -abs(t[1]))])
+            return Side(rows=by_size(WriterRow(*term) for term in terms))
 
         super().__init__(margin.run, rows)
         self.head = str(margin.head)
@@ -57,31 +53,39 @@ class AttentionMargin(AboutPrompt[PairRow]):
         check_rounding(margin.run.model, size.new_tensor(self.error), size)
         self.query = side(queries, pairs.sum(1).tolist())
         self.key = side(keys, pairs.sum(0).tolist())
-        self._top = top
+        self._top, self._capped = top, margin.capped
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield token_line(self.tokens)
+        yield Line(
+            f"{self.head} at {self._at(self.to)} gives {self._at(self.source)} a weight "
+            f"of {self.weight:.3f} (measured). Before the softmax, that token's score less the "
+            f"attention-weighted mean of the others' is {self.total:+.3f}. That is its margin."
+        )
+        yield heading(
+            "The margin by which head or MLP wrote the query, and again by which wrote the keys"
+        )
+        columns = [_side(self.query, self._top), _side(self.key, self._top)]
+        lines = [[*left, *right] for left, right in zip_longest(*columns, fillvalue=("", ""))]
+        yield TextTable(
+            ["value", "query side", "value", "key side"], lines, [[self.total, "total"] * 2]
+        )
+        yield heading("The largest pairs of a query's writer and a key's writer")
+        listed: list[list[Cell]] = [[row.value, row.name] for row in self]
+        footer = total_lines(self.total, self.constant, self.error, self._capped)
+        footer.insert(0, [self.rest, "rest: all other pairs"])
+        yield TextTable(["value", "query x key"], listed, footer)
+        yield note(
+            "Values are exact, with norm divisors held as they were on this prompt. To follow a "
+            "side back "
+            f'to the tokens, use `explain` with `query("{self.head}")` or `key("{self.head}")`.'
+        )
+        yield from self._note_lines()
 
-@blocks_of.register
-def _attention(result: AttentionMargin) -> Iterator[Block]:
-    yield token_line(result.tokens)
-    yield Line(
-        f"{result.head} at {place(result, result.to)} gives {place(result, result.source)} a weight "
-        f"of {result.weight:.3f} (measured). Before the softmax, that token's score less the "
-        f"attention-weighted mean of the others' is {result.total:+.3f}. That is its margin."
-    )
-    yield heading(
-        "The margin by which head or MLP wrote the query, and again by which wrote the keys"
-    )
-    columns = [_side(result.query, result._top), _side(result.key, result._top)]
-    lines = [[*left, *right] for left, right in zip_longest(*columns, fillvalue=("", ""))]
-    yield Table(["value", "query side", "value", "key side"], lines, [[result.total, "total"] * 2])
-    yield heading("The largest pairs of a query's writer and a key's writer")
-    listed: list[list[Cell]] = [[row.value, row.name] for row in result]
-    yield Table(["value", "query x key"], listed, totals(result, "all other pairs"))
-    yield note(
-        "Values are exact, with norm divisors held as they were on this prompt. To follow a side back "
-        f'to the tokens, use `explain` with `query("{result.head}")` or `key("{result.head}")`.'
-    )
-    yield from notes_of(result)
+    def _subject(self) -> Iterator[str]:
+        yield from super()._subject()
+        looks = f"{self.head} at {self._at(self.to)} prefers {self._at(self.source)}"
+        yield f"Target: how far {looks} to the other tokens (its margin): {self.total:+.3f}"
 
 
 def _side(side: Side, top: int) -> list[list[Cell]]:

@@ -1,21 +1,25 @@
-"""A circuit: its heads, its edges, and how faithful it is."""
+"""A circuit of edges or of neurons: what is in it, and how faithful it is."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, dropwhile
 from typing import Any, TypedDict
 
 from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.search import Circuit, NeuronCircuit, Size, Trial
-from pathsum.draw.blocks import Block, Cell, Figure, Line, Table, heading, note
-from pathsum.linear.units import Edge, Unit
+from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, TextTable, heading, note
+from pathsum.draw.diagram import ALL_READ, LAST, Box, Diagram, Link, TokenLine, drawn_edges
+from pathsum.draw.figures import Chart, Painting
+from pathsum.draw.graph_layout import graph_layout
+from pathsum.linear.units import INPUT, LOGITS, Edge, Unit
 from pathsum.many.means import interval_of
 from pathsum.many.prompts import Prompts
-from pathsum.questions.about import INTERVAL, blocks_of, experts_notes, notes_of, skipped_lines
-from pathsum.questions.patch import _CIRCUIT_SHOWN, AboutExperiment, _opening
-from pathsum.questions.result import Row
+from pathsum.questions.about import experts_notes, picture_rows
+from pathsum.questions.patch import AboutExperiment
+from pathsum.questions.result import INTERVAL, FigureKind, Row, by_size
 from pathsum.text import plural, quote
 
+_CIRCUIT_SHOWN, _EDGES_DRAWN = 15, 20
 _OTHERS_HOLD = {"zero": "zeros", "mean": "their means", "contrast": "their values on the contrast"}
 
 
@@ -26,7 +30,7 @@ class LocatedRow(Row):
     token: str | None
 
 
-class EdgeRow(LocatedRow):
+class CircuitEdgeRow(LocatedRow):
     sender: str
     receiver: str
     kind: str | None
@@ -74,7 +78,6 @@ class FoundCircuit(AboutExperiment[SenderRow]):
                 empty_kl=float(held_out.empty.divergences.mean()),
             )
         self.curve = list(map(_size_tried, circuit.curve))
-        self.path_sum = experiment.frozen_sum(judged.keep)
         self.path_share = None
         self._label = "exact" if experiment.exact else "estimated"
         if experiment.exact and self.faithfulness is not None:
@@ -91,12 +94,14 @@ class FoundCircuit(AboutExperiment[SenderRow]):
                 "which cannot be told from zero. A share of that means little, so go by the KL."
             )
         self._names, self._end = experiment.names, located(experiment, experiment.end)["position"]
+        if any(len(case.reads) > 1 for case in experiment.cases):
+            self._end = ALL_READ.position
         self._list(experiment, circuit)
 
     def _list(self, experiment: Experiment, circuit: Circuit) -> None:
         senders, receivers = list(experiment.graph.senders), list(experiment.graph.receivers)
         keep, scores = circuit.judged.keep, circuit.scores.sum(0)
-        self.edges: list[EdgeRow] = []
+        self.edges: list[CircuitEdgeRow] = []
         places = circuit.scores[:, keep].abs().argmax(0).tolist()
         for (r, s), score, place in zip(
             keep.nonzero().tolist(), scores[keep].tolist(), places, strict=True
@@ -104,7 +109,9 @@ class FoundCircuit(AboutExperiment[SenderRow]):
             edge = Edge(senders[s], receivers[r])
             ends = {"sender": str(edge.sender), "receiver": str(edge.receiver.whole)}
             port = edge.receiver.port or None
-            self.edges.append(EdgeRow(edge, score, **ends, kind=port, **located(experiment, place)))
+            self.edges.append(
+                CircuitEdgeRow(edge, score, **ends, kind=port, **located(experiment, place))
+            )
         self.edges.sort(key=lambda edge: -abs(edge.value))
         used = {end.whole for edge in self.edges for end in edge._item}
         strengths, effects = scores.norm(dim=0).tolist(), scores.sum(0).tolist()
@@ -120,6 +127,121 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         nodes.sort(key=lambda node: -node.value)
         self.rows = tuple(node for node in nodes if node._item.kind == "head")
         self.mlps = [node for node in nodes if node._item.kind == "mlp"]
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        heads, mlps = ([row for row in rows if row.in_circuit] for rows in (self.rows, self.mlps))
+        yield heading(
+            f"A circuit of {plural(len(self.edges), 'edge')}, between {plural(len(heads), 'head')} "
+            f"and {plural(len(mlps), 'MLP')}"
+        )
+        yield Line(
+            f"Measured on the real model, with all other edges set to {_OTHERS_HOLD[self.ablation]}:"
+        )
+        yield self._faithfulness_table()
+        lines: list[list[Cell]] = [
+            [self.total, "the whole model (measured)"],
+            [self.kept, "the circuit (measured)"],
+            [self.empty, "no edges (measured)"],
+        ]
+        yield TextTable(["target", "with"], lines)
+        if self.path_share is not None:
+            yield Line(
+                f"Paths wholly within the circuit carry {self.path_share:z.1%} of the difference "
+                "(exact)."
+            )
+        if len(self.curve) > 1:
+            yield heading("The sizes tried, on the prompts that chose the circuit (measured)")
+            lines = [
+                [t["edges"], Formatted(t["faithfulness"], "z.1%"), Formatted(t["kl"], ".3f")]
+                for t in self.curve
+            ]
+            yield TextTable(["edges", "faithfulness", "KL"], lines)
+        label = self._label
+        yield heading(f"Its strongest heads ({label})")
+        lines, edges = [], [edge._item for edge in self.edges]
+        for head in heads[:_CIRCUIT_SHOWN]:
+            feeds = [str(receiver) for sender, receiver in edges if sender == head._item][:4]
+            lines.append(
+                [Formatted(head.value, ".3f"), head.effect, head.name, _at(head), " ".join(feeds)]
+            )
+        yield TextTable(["strength", "effect", "head", "at", "feeds"], lines)
+        yield heading(f"Its strongest edges ({label})")
+        lines = [[edge.value, edge.name, _at(edge)] for edge in self.edges[:_CIRCUIT_SHOWN]]
+        yield TextTable(["effect", "edge", "at"], lines)
+        effect = (
+            "the sum of all paths that take it" if label == "exact" else "estimated from gradients"
+        )
+        yield note(
+            "Faithfulness is how far the target gets from its value with no edges (0%) to the "
+            "whole model's (100%). Over 100% is a miss too. KL is the distance from the whole "
+            "model's prediction."
+        )
+        yield note(
+            f"An edge is what one head or MLP reads of another, and its effect is {effect}. A "
+            "head's effect is the sum over its outgoing edges, and its strength their norm. The "
+            "JSON has them all."
+        )
+        yield from self._note_lines()
+
+    def _faithfulness_table(self) -> TextTable:
+        def line(
+            name: str, share: float | None, interval: list[float] | None, *kls: float
+        ) -> list[Cell]:
+            shown = "undefined" if share is None else Formatted(share, "z.1%")
+            spread = [_share_interval(interval)] if many else []
+            return [name, shown, *spread, *(Formatted(kl, ".3f") for kl in kls)]
+
+        many = self.prompts > 1
+        everything = f"all {self.prompts:,}" if many else "this one"
+        lines = [line(everything, self.faithfulness, self.interval, self.kl, self.empty_kl)]
+        if held := self.held_out:
+            figures = held["faithfulness"], held["interval"], held["kl"], held["empty_kl"]
+            lines.insert(0, line(f"{held['prompts']:,} held out", *figures))
+        interval = [INTERVAL] if many else []
+        return TextTable(["prompts", "faithfulness", *interval, "KL", "KL with no edges"], lines)
+
+    def _measure(self) -> str:
+        return "strength: the norm of its edges' scores"
+
+    def _drawn_rows(self) -> Sequence[Row]:
+        return by_size([*self.rows, *self.mlps])
+
+    def _figures(self) -> dict[str, FigureKind]:
+        return {"graph": FigureKind(self._graph, "edges"), **super()._figures()}
+
+    def _graph(self, edges: int | None = None) -> Chart:
+        """Its edges are summed over positions, so each unit stands where most of its effect is."""
+        drawn = drawn_edges(self.edges, edges, _EDGES_DRAWN)
+        boxes, links = dict[str, Box](), []
+        for edge in drawn:
+            sender, receiver = (self._box(end.whole, edge) for end in edge._item)
+            boxes |= {sender.name: sender, receiver.name: receiver}
+            links.append(Link(edge.name, sender.name, receiver.name, edge.kind, edge.value))
+        summary = (
+            f"Drawn: {len(drawn):,} of the circuit's {plural(len(self.edges), 'edge')}, by their "
+            f"scores ({self._label}). Edges are summed over positions, and each node stands where "
+            "most of its effect is."
+        )
+        rows = self._token_lines({box.position for box in boxes.values()})
+        return Painting.of(graph_layout(Diagram(list(boxes.values()), links, rows, summary)))
+
+    def _box(self, unit: Unit, edge: CircuitEdgeRow) -> Box:
+        name = str(unit)
+        if unit == INPUT:
+            return Box(f"{name}@{edge.position}", edge.position, [unit.depth], None, [name], None)
+        if unit == LOGITS:
+            return Box(name, self._end, [LAST], None, [name], None)
+        row = next(row for row in (*self.rows, *self.mlps) if row._item == unit)
+        return Box(name, row.position, [unit.depth], None, [name], row.effect)
+
+    def _token_lines(self, used: set[int | str]) -> list[TokenLine]:
+        """Positions are aligned if there are many prompts, whose tokens then differ."""
+        lines = picture_rows(self._words, self._sides, {})
+        if self.prompts > 1:
+            names = dropwhile(lambda name: name not in used, dict.fromkeys(self._names))
+            lines = [TokenLine(name, None) for name in names]
+        return [*lines, ALL_READ] if self._end == ALL_READ.position else lines
 
 
 def located(experiment: Experiment, place: int) -> dict[str, Any]:
@@ -191,6 +313,46 @@ class FoundNeurons(AboutExperiment[NeuronRow]):
             )
         self.rows = tuple(rows)
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        yield heading(f"{len(self):,} of the model's {self.neurons:,} neurons")
+        judges = (
+            f"{plural(self.held_out, 'prompt')} held out" if self.held_out else "the same prompts"
+        )
+        yield Line(
+            f"Measured on the real model, on {judges}. The target is {self.total:+.3f}, and "
+            f"{self.empty:+.3f} with all neurons set to {_OTHERS_HOLD[self.ablation]}."
+        )
+        lines: list[list[Cell]] = []
+        for size in self.curve:
+            kept = Formatted(size["faithfulness"], "z.1%"), _share_interval(size["interval"])
+            lines.append(
+                [
+                    size["neurons"],
+                    *kept,
+                    Formatted(size["kl"], ".3f"),
+                    Formatted(size["lost"], "z.1%"),
+                ]
+            )
+        headers = ["neurons", "faithfulness", INTERVAL, "KL", "lost without them"]
+        yield TextTable(
+            headers, lines, [[0, Formatted(0, ".1%"), "", Formatted(self.empty_kl, ".3f")]]
+        )
+        yield heading("The top neurons: all paths through each, as a mean over the prompts (exact)")
+        lines = [[row.value, row.name, _at(row)] for row in self.rows[:_CIRCUIT_SHOWN]]
+        yield TextTable(["value", "neuron", "mostly at"], lines)
+        yield note(
+            "Faithfulness is the share of the gap between those two targets that comes back when "
+            "only these neurons keep their own values. Over 100% is a miss too. Lost without them "
+            "is the share that goes when only they are replaced. Heads are left alone. The "
+            "ranking may favour neurons that help the target over those that work against it. The "
+            "JSON has every neuron."
+        )
+        yield from self._note_lines()
+
+    def _measure(self) -> str:
+        return self._averaged("part of the difference")
+
 
 def _measured(size: Size) -> SizeMeasured:
     kept, left = size.kept, size.removed.faithfulness
@@ -205,112 +367,8 @@ def _measured(size: Size) -> SizeMeasured:
     )
 
 
-@blocks_of.register
-def _circuit(result: FoundCircuit) -> Iterator[Block]:
-    yield from _opening(result)
-    heads, mlps = ([row for row in rows if row.in_circuit] for rows in (result.rows, result.mlps))
-    yield heading(
-        f"A circuit of {plural(len(result.edges), 'edge')}, between {plural(len(heads), 'head')} "
-        f"and {plural(len(mlps), 'MLP')}"
-    )
-    yield Line(
-        f"Measured on the real model, with all other edges set to {_OTHERS_HOLD[result.ablation]}:"
-    )
-    yield _faithfulness(result)
-    lines: list[list[Cell]] = [
-        [result.total, "the whole model (measured)"],
-        [result.kept, "the circuit (measured)"],
-        [result.empty, "no edges (measured)"],
-    ]
-    yield Table(["target", "with"], lines)
-    if result.path_share is not None:
-        yield Line(
-            f"Paths wholly within the circuit carry {result.path_share:z.1%} of the difference (exact)."
-        )
-    if len(result.curve) > 1:
-        yield heading("The sizes tried, on the prompts that chose the circuit (measured)")
-        lines = [
-            [t["edges"], Figure(t["faithfulness"], "z.1%"), Figure(t["kl"], ".3f")]
-            for t in result.curve
-        ]
-        yield Table(["edges", "faithfulness", "KL"], lines)
-    label = result._label
-    yield heading(f"Its strongest heads ({label})")
-    lines, edges = [], [edge._item for edge in result.edges]
-    for head in heads[:_CIRCUIT_SHOWN]:
-        feeds = [str(receiver) for sender, receiver in edges if sender == head._item][:4]
-        lines.append(
-            [Figure(head.value, ".3f"), head.effect, head.name, _at(head), " ".join(feeds)]
-        )
-    yield Table(["strength", "effect", "head", "at", "feeds"], lines)
-    yield heading(f"Its strongest edges ({label})")
-    lines = [[edge.value, edge.name, _at(edge)] for edge in result.edges[:_CIRCUIT_SHOWN]]
-    yield Table(["effect", "edge", "at"], lines)
-    effect = "the sum of all paths that take it" if label == "exact" else "estimated from gradients"
-    yield note(
-        "Faithfulness is how far the target gets from its value with no edges (0%) to the whole "
-        "model's (100%). Over 100% is a miss too. KL is the distance from the whole model's prediction."
-    )
-    yield note(
-        f"An edge is what one head or MLP reads of another, and its effect is {effect}. A head's effect "
-        "is the sum over its outgoing edges, and its strength their norm. The JSON has them all."
-    )
-    yield from skipped_lines(result.skipped)
-    yield from notes_of(result)
-
-
-@blocks_of.register
-def _neurons(result: FoundNeurons) -> Iterator[Block]:
-    yield from _opening(result)
-    yield heading(f"{len(result):,} of the model's {result.neurons:,} neurons")
-    judges = (
-        f"{plural(result.held_out, 'prompt')} held out" if result.held_out else "the same prompts"
-    )
-    yield Line(
-        f"Measured on the real model, on {judges}. The target is {result.total:+.3f}, and "
-        f"{result.empty:+.3f} with all neurons set to {_OTHERS_HOLD[result.ablation]}."
-    )
-    lines: list[list[Cell]] = []
-    for size in result.curve:
-        kept = Figure(size["faithfulness"], "z.1%"), _share_interval(size["interval"])
-        lines.append(
-            [size["neurons"], *kept, Figure(size["kl"], ".3f"), Figure(size["lost"], "z.1%")]
-        )
-    headers = ["neurons", "faithfulness", INTERVAL, "KL", "lost without them"]
-    yield Table(headers, lines, [[0, Figure(0, ".1%"), "", Figure(result.empty_kl, ".3f")]])
-    yield heading("The top neurons: all paths through each, as a mean over the prompts (exact)")
-    lines = [[row.value, row.name, _at(row)] for row in result.rows[:_CIRCUIT_SHOWN]]
-    yield Table(["value", "neuron", "mostly at"], lines)
-    yield note(
-        "Faithfulness is the share of the gap between those two targets that comes back when only these "
-        "neurons keep their own values. Over 100% is a miss too. Lost without them is the share that "
-        "goes when only they are replaced. Heads are left alone. The ranking may favour neurons that "
-        "help the target over those that work against it. The JSON has every neuron."
-    )
-    yield from skipped_lines(result.skipped)
-    yield from notes_of(result)
-
-
 def _share_interval(interval: list[float] | None) -> str:
     return "" if interval is None else f"{interval[0]:z.1%} to {interval[1]:z.1%}"
-
-
-def _faithfulness(result: FoundCircuit) -> Table:
-    def line(
-        name: str, share: float | None, interval: list[float] | None, *kls: float
-    ) -> list[Cell]:
-        shown = "undefined" if share is None else Figure(share, "z.1%")
-        spread = [_share_interval(interval)] if many else []
-        return [name, shown, *spread, *(Figure(kl, ".3f") for kl in kls)]
-
-    many = result.prompts > 1
-    everything = f"all {result.prompts:,}" if many else "this one"
-    lines = [line(everything, result.faithfulness, result.interval, result.kl, result.empty_kl)]
-    if held := result.held_out:
-        figures = held["faithfulness"], held["interval"], held["kl"], held["empty_kl"]
-        lines.insert(0, line(f"{held['prompts']:,} held out", *figures))
-    interval = [INTERVAL] if many else []
-    return Table(["prompts", "faithfulness", *interval, "KL", "KL with no edges"], lines)
 
 
 def _at(row: LocatedRow) -> str:

@@ -13,7 +13,7 @@ from pathsum.errors import PathsumError
 from pathsum.linear.units import Unit
 from pathsum.model.attention import PORTS
 from pathsum.paths.patterns import Name
-from pathsum.questions.flows import Flows, Place, Site, Sizes, membership
+from pathsum.questions.flows import Flows, GraphPlace, Sizes, Vertex, membership
 from pathsum.text import quote
 
 AUTO = "auto"
@@ -26,7 +26,7 @@ class Member(NamedTuple):
 
     text: str
     name: Name
-    places: Collection[Place] | None
+    places: Collection[GraphPlace] | None
 
     @property
     def unit(self) -> Unit | None:
@@ -38,17 +38,17 @@ class Member(NamedTuple):
             return Unit(kind, layers[0])
         return Unit(kind, layers[0], numbers[0]) if numbers and numbers[0] == numbers[1] else None
 
-    def covers(self, site: Site) -> bool:
-        here = self.places is None or site.place in self.places
-        return here and site.unit.layer >= 0 and self.name.covers(site.unit)
+    def covers(self, vertex: Vertex) -> bool:
+        here = self.places is None or vertex.place in self.places
+        return here and vertex.unit.layer >= 0 and self.name.covers(vertex.unit)
 
 
 Groups = Mapping[str, Sequence[Member]]
 
 
-def with_members(sites: Sequence[Site], groups: Groups, sizes: Sizes) -> list[Site]:
+def with_members(vertices: Sequence[Vertex], groups: Groups, sizes: Sizes) -> list[Vertex]:
     """A unit that a group names joins the graph, where it is largest, if it was not chosen."""
-    found = list(sites)
+    found = list(vertices)
     for member in (member for members in groups.values() for member in members):
         if any(map(member.covers, found)):
             continue
@@ -57,7 +57,7 @@ def with_members(sites: Sequence[Site], groups: Groups, sizes: Sizes) -> list[Si
                 f"{member.text} is none of the graph's nodes. Name its units one by one to add them, "
                 "or raise `top=`."
             )
-        sized = {Site(member.unit, place): size for place, size in sizes.of(member.unit).items()}
+        sized = {Vertex(member.unit, place): size for place, size in sizes.of(member.unit).items()}
         if not (possible := list(filter(member.covers, sized))):
             raise PathsumError(f"No path to the target takes {member.text}. {_advice(member.unit)}")
         found.append(max(possible, key=sized.__getitem__))
@@ -72,69 +72,72 @@ def _advice(unit: Unit) -> str:
     return "Leave it out of its group, or give another position."
 
 
-def by_hand(sites: Sequence[Site], groups: Groups) -> dict[Site, str]:
-    """The title of each site that is in a group."""
-    titles: dict[Site, str] = {}
+def by_hand(vertices: Sequence[Vertex], groups: Groups) -> dict[Vertex, str]:
+    """The title of each vertex that is in a group."""
+    titles: dict[Vertex, str] = {}
     for title, members in groups.items():
-        if any(title == str(site.unit) for site in sites):
+        if any(title == str(vertex.unit) for vertex in vertices):
             raise PathsumError(f"{title} is the name of a node. Give the group another.")
-        for site in (site for member in members for site in sites if member.covers(site)):
-            if titles.setdefault(site, title) != title:
+        for vertex in (
+            vertex for member in members for vertex in vertices if member.covers(vertex)
+        ):
+            if titles.setdefault(vertex, title) != title:
                 raise PathsumError(
-                    f"{site} is in both {quote(titles[site])} and {quote(title)}. Keep it in one."
+                    f"{vertex} is in both {quote(titles[vertex])} and {quote(title)}. Keep it in one."
                 )
     return titles
 
 
-def suggested_titles(flows: Flows) -> dict[Site, str]:
+def suggested_titles(flows: Flows) -> dict[Vertex, str]:
     """A number tells apart two groups that would have one name at one place."""
-    titles, used = dict[Site, str](), Counter[tuple[str, Place]]()
+    titles, used = dict[Vertex, str](), Counter[tuple[str, GraphPlace]]()
     for members in _suggested(flows):
-        title, place = _title(flows, members), flows.sites[members[0]].place
+        title, place = _title(flows, members), flows.vertices[members[0]].place
         used[title, place] += 1
         title += f" ({used[title, place]})" if used[title, place] > 1 else ""
-        titles |= {flows.sites[n]: title for n in members}
+        titles |= {flows.vertices[n]: title for n in members}
     return titles
 
 
 def _title(flows: Flows, members: list[int]) -> str:
     """Heads are named for what they do with their attention, and anything else for its kind."""
-    kind = flows.sites[members[0]].unit.kind
+    kind = flows.vertices[members[0]].unit.kind
     title = "MLPs" if kind == "mlp" else f"{kind}s"
     if kind == "head":
-        port, ((place, weights), *_) = flows.reading(members)
-        verb = _VERBS[PORTS[port]]
-        if PORTS[port] == "Q" and weights[0] < weights[1]:
+        reads = flows.reading(members)
+        port, first = reads["port"], reads["attention"][0]
+        place, weights, verb = first["position"], first["weights"], _VERBS[port]
+        if port == "Q" and weights[0] < weights[1]:
             verb = "look away from"
-        elif PORTS[port] == "V" and place == flows.sites[members[0]].place:
+        elif port == "V" and place == flows.vertices[members[0]].place:
             verb = "read"
         title = f"{verb} {_in_words(flows, place)}"
     helps = sum(values[members].sum() for values in flows.values) > 0
     return title if helps else f"{title}, against"
 
 
-def _in_words(flows: Flows, place: Place) -> str:
+def _in_words(flows: Flows, place: GraphPlace) -> str:
     if word := flows.word(place):
         return f"{place}:{word}"
     return f"the {place} token" if isinstance(place, str) else f"position {place}"
 
 
 def _suggested(flows: Flows) -> list[list[int]]:
-    """Sets of two or more sites at one place, of one kind and sign, that read and feed alike.
+    """Sets of two or more vertices at one place, of one kind and sign, that read and feed alike.
 
     The two most alike sets are joined, for as long as their members are alike enough on average.
     """
-    sites, values = flows.sites, torch.stack(flows.values).mean(0).tolist()
+    vertices, values = flows.vertices, torch.stack(flows.values).mean(0).tolist()
     alike = _cosines(_what_is_read(flows)) * _cosines(_what_is_fed(flows))
     families: dict[object, list[list[int]]] = defaultdict(list)
-    for n, (unit, place) in enumerate(sites):
+    for n, (unit, place) in enumerate(vertices):
         if unit.layer >= 0:
             families[unit.kind, place, values[n] > 0].append([n])
     found = [joined for sets in families.values() for joined in _joined(sets, alike)]
     return sorted(sorted(joined) for joined in found if len(joined) > 1)
 
 
-def _joined(sets: list[list[int]], alike: Float[Tensor, "site site"]) -> list[list[int]]:
+def _joined(sets: list[list[int]], alike: Float[Tensor, "vertex vertex"]) -> list[list[int]]:
     while len(sets) > 1:
         means = alike.new_zeros(len(sets), len(alike))
         for mean, members in zip(means, sets, strict=True):
@@ -147,7 +150,7 @@ def _joined(sets: list[list[int]], alike: Float[Tensor, "site site"]) -> list[li
     return sets
 
 
-def _what_is_read(flows: Flows) -> Float[Tensor, "site way"]:
+def _what_is_read(flows: Flows) -> Float[Tensor, "vertex way"]:
     """A head's paths by port and place. A query's are shared out by how its attention shifts."""
     places = flows.places
     reads = torch.stack([flows.reads[place] for place in places], -1).abs()
@@ -158,17 +161,17 @@ def _what_is_read(flows: Flows) -> Float[Tensor, "site way"]:
         query = PORTS.index("Q")
         reads[:, query] = reads[:, query].sum(-1, keepdim=True) * normalize(shifts, dim=-1)
     # Whatever is no head reads its own position, and only that.
-    in_place = reads.new_tensor([site.unit.kind != "head" for site in flows.sites])
+    in_place = reads.new_tensor([vertex.unit.kind != "head" for vertex in flows.vertices])
     return torch.cat([reads.flatten(1), in_place[:, None]], 1)
 
 
-def _what_is_fed(flows: Flows) -> Float[Tensor, "site way"]:
+def _what_is_fed(flows: Flows) -> Float[Tensor, "vertex way"]:
     """The sizes of a node's edges by the place and port that they enter, and into the target."""
     edges, places = torch.stack(flows.edges).mean(0).abs(), flows.places
-    owners = [*(places.index(site.place) for site in flows.sites), len(places)]
+    owners = [*(places.index(vertex.place) for vertex in flows.vertices), len(places)]
     return torch.einsum("srp,rq->sqp", edges, membership(owners, len(places) + 1)).flatten(1)
 
 
-def _cosines(rows: Float[Tensor, "site way"]) -> Float[Tensor, "site site"]:
+def _cosines(rows: Float[Tensor, "vertex way"]) -> Float[Tensor, "vertex vertex"]:
     directions = normalize(rows, dim=-1)
     return directions @ directions.T

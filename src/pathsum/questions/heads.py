@@ -1,4 +1,7 @@
-"""Heads that look back in a set way, found on random tokens that are then repeated."""
+"""A survey of heads: how they compose, what they copy, and which look back in a set way.
+
+Those last are found on random tokens that are then repeated.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,7 +11,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
+from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, note
+from pathsum.draw.figures import Axis, Chart, GridCell, Panels
 from pathsum.errors import PathsumError
 from pathsum.linear.cases import Case
 from pathsum.linear.margins import Margin
@@ -18,11 +22,12 @@ from pathsum.model.attention import PORTS
 from pathsum.model.loading import Loaded
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
-from pathsum.questions.about import AboutModel, blocks_of, notes_of
-from pathsum.questions.result import Row
+from pathsum.questions.about import AboutModel
+from pathsum.questions.result import FigureKind, Row
 from pathsum.weights.scores import baseline, composition, eigenvalue_scores, sampled_own_ranks
 
 SCORES = ("induction", "previous", "duplicate")
+SORTS = (*SCORES, "copying", "own_rank", "name")
 INDUCTION_HEAD = 0.4
 _SEQUENCES, _LONGEST = 4, 50
 _PLACES = 6
@@ -82,9 +87,6 @@ def _feeder(run: LinearRun, head: Unit, period: int) -> tuple[Unit, float]:
     return feeder, margin / len(places)
 
 
-SORTS = (*SCORES, "copying", "own_rank", "name")
-
-
 class CompositionRow(Row):
     kind: str
     earlier: str
@@ -115,6 +117,41 @@ class Composition(AboutModel[CompositionRow]):
         super().__init__(model, rows)
         self.baseline = chance
         self._head, self._top, self._scored = head, top, len(found)
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        shown = self[: self._top or _SHOWN]
+        among = f" with {self._head}" if self._head else ""
+        yield heading(f"The {len(shown)} largest of {self._scored:,} composition scores{among}")
+        lines: list[list[Cell]] = [
+            [Formatted(r.value, ".4f"), Formatted(r.adjusted, "+.4f"), r.kind, r.earlier, r.later]
+            for r in shown
+        ]
+        yield TextTable(["score", "less baseline", "kind", "earlier", "later"], lines)
+        yield note(
+            "A score is how much of what the earlier head writes is read by the later one's query, keys "
+            f"or values. The baseline, {self.baseline:.4f}, is what random matrices score. Scores are "
+            "exact, from the weights alone, with norms' gains but no norm divisors or rotary embeddings."
+        )
+        yield from self._note_lines()
+
+    def _measure(self) -> str:
+        return "composition score"
+
+    def _figures(self) -> dict[str, FigureKind]:
+        return {"composition": FigureKind(self._panels), **super()._figures()}
+
+    def _panels(self) -> Chart:
+        names = list(map(str, sorted({end.whole for row in self for end in row._item})))
+        index = {name: number for number, name in enumerate(names)}
+        scores: dict[str, dict[GridCell, float]] = {port: {} for port in PORTS}
+        for row in self:
+            scores[row.kind][index[row.earlier], index[row.later]] = row.adjusted
+        return Panels(
+            panels={f"{port}-composition": values for port, values in scores.items() if values},
+            rows=Axis("earlier head", names),
+            columns=Axis("later head", names),
+            measure="score less baseline",
+        )
 
 
 class HeadRow(Row):
@@ -149,44 +186,29 @@ class Heads(AboutModel[HeadRow]):
         self.sort = sort
         self.seed = seed
         self._top, self._scored = top, len(rows)
-        self._period, self._least_induction = seen.period, INDUCTION_HEAD
+        self._period = seen.period
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        shown = self[: self._top or (None if self.sort == "name" else _SHOWN)]
+        yield heading(f"{len(shown)} of the {self._scored} heads of {self.model}, by {self.sort}")
+        lines: list[list[Cell]] = []
+        for row in shown:
+            attention = [
+                Formatted(score, ".2f") for score in (row.induction, row.previous, row.duplicate)
+            ]
+            fed = row.fed_by and f"{row.fed_by} ({row.fed_margin:+.1f})"
+            lines.append([row.name, *attention, row.copying, Formatted(row.own_rank, ".1%"), fed])
+        scores = ["induction", "previous", "duplicate", "copying", "own_rank"]
+        yield TextTable(["head", *scores, "keys fed by"], lines)
+        yield note(
+            f"The first three are measured on {self._period} random tokens, repeated once: mean "
+            "attention to the token after an earlier copy, to the previous token, and to an "
+            "earlier copy. Copying nears 1 if a head raises the token that it reads (exact, from "
+            "its OV eigenvalues). Own_rank is the share of tokens that it raises more than that "
+            f"one (estimated). For an induction score of {INDUCTION_HEAD} or more, the last column "
+            "has the head that adds most to the key that it finds."
+        )
+        yield from self._note_lines()
 
-@blocks_of.register
-def _composition(result: Composition) -> Iterator[Block]:
-    shown = result[: result._top or _SHOWN]
-    among = f" with {result._head}" if result._head else ""
-    yield heading(f"The {len(shown)} largest of {result._scored:,} composition scores{among}")
-    lines: list[list[Cell]] = [
-        [Figure(r.value, ".4f"), Figure(r.adjusted, "+.4f"), r.kind, r.earlier, r.later]
-        for r in shown
-    ]
-    yield Table(["score", "less baseline", "kind", "earlier", "later"], lines)
-    yield note(
-        "A score is how much of what the earlier head writes is read by the later one's query, keys "
-        f"or values. The baseline, {result.baseline:.4f}, is what random matrices score. Scores are "
-        "exact, from the weights alone, with norms' gains but no norm divisors or rotary embeddings."
-    )
-    yield from notes_of(result)
-
-
-@blocks_of.register
-def _heads(result: Heads) -> Iterator[Block]:
-    shown = result[: result._top or (None if result.sort == "name" else _SHOWN)]
-    yield heading(f"{len(shown)} of the {result._scored} heads of {result.model}, by {result.sort}")
-    lines: list[list[Cell]] = []
-    for row in shown:
-        attention = [Figure(score, ".2f") for score in (row.induction, row.previous, row.duplicate)]
-        fed = row.fed_by and f"{row.fed_by} ({row.fed_margin:+.1f})"
-        lines.append([row.name, *attention, row.copying, Figure(row.own_rank, ".1%"), fed])
-    scores = ["induction", "previous", "duplicate", "copying", "own_rank"]
-    yield Table(["head", *scores, "keys fed by"], lines)
-    yield note(
-        f"The first three are measured on {result._period} random tokens, repeated once: mean attention "
-        "to the token after an earlier copy, to the previous token, and to an earlier copy. Copying "
-        "nears 1 if a head raises the token that it reads (exact, from its OV eigenvalues). Own_rank is "
-        "the share of tokens that it raises more than that one (estimated). For an induction score of "
-        f"{result._least_induction} or more, the last column has the head that adds most to the "
-        "key that it finds."
-    )
-    yield from notes_of(result)
+    def _measure(self) -> str:
+        return "induction" if self.sort == "name" else self.sort

@@ -11,14 +11,15 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
+from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, note
+from pathsum.draw.figures import Axis, Chart, Curves, Series
 from pathsum.errors import PathsumError
 from pathsum.linear.run import LinearRun
 from pathsum.linear.units import Unit
 from pathsum.paths.flow import Label, Labelling, Plan, final_streams
 from pathsum.paths.sets import PathSet
-from pathsum.questions.about import ERROR, HELD, AboutPrompt, blocks_of, notes_of, token_line
-from pathsum.questions.result import Row
+from pathsum.questions.about import ERROR, HELD, AboutPrompt, token_line
+from pathsum.questions.result import FigureKind, Row
 
 _POSITIONS_AT_ONCE = 256
 
@@ -89,25 +90,44 @@ class Importance(AboutPrompt[LossRow]):
         _ = self._paths.errors  # The same paths must add up to a logit, whose rounding is known.
         return self.total - loss(self._paths.run, self._paths.stream())
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield token_line(self.tokens)
+        yield heading(
+            f"{self.model}: the mean loss on each next token, with only some paths kept (nats, exact)"
+        )
+        lines: list[list[Cell]] = [[Formatted(self.baseline, ".3f"), "no paths"]]
+        lines += [[Formatted(row.value, ".3f"), row.name, row.gain] for row in self]
+        footer: list[list[Cell]] = [
+            [Formatted(self.total, ".3f"), "the real model (measured)"],
+            [Formatted(self.error, ".0e"), ERROR],
+        ]
+        yield TextTable(["loss", "paths kept", "gain"], lines, footer)
+        over = "keeping no paths"
+        if self._by_order:
+            over = "the line above, and a path's order is its number of heads"
+        yield note(
+            f"Gain is the loss saved over {over}. The {HELD} are held as in the whole model, so they "
+            "still reflect what the dropped paths carried."
+        )
+        yield from self._note_lines()
 
-@blocks_of.register
-def _importance(result: Importance) -> Iterator[Block]:
-    yield token_line(result.tokens)
-    yield heading(
-        f"{result.model}: the mean loss on each next token, with only some paths kept (nats, exact)"
-    )
-    lines: list[list[Cell]] = [[Figure(result.baseline, ".3f"), "no paths"]]
-    lines += [[Figure(row.value, ".3f"), row.name, row.gain] for row in result]
-    footer: list[list[Cell]] = [
-        [Figure(result.total, ".3f"), "the real model (measured)"],
-        [Figure(result.error, ".0e"), ERROR],
-    ]
-    yield Table(["loss", "paths kept", "gain"], lines, footer)
-    over = "keeping no paths"
-    if result._by_order:
-        over = "the line above, and a path's order is its number of heads"
-    yield note(
-        f"Gain is the loss saved over {over}. The {HELD} are held as in the whole model, so they "
-        "still reflect what the dropped paths carried."
-    )
-    yield from notes_of(result)
+    def _measure(self) -> str:
+        return "loss (nats)"
+
+    def _subject(self) -> Iterator[str]:
+        yield from super()._subject()
+        yield "Target: the loss on each next token of the prompt"
+
+    def _figures(self) -> dict[str, FigureKind]:
+        curve = {"loss": FigureKind(self._curve)} if self._by_order else {}
+        return curve | super()._figures()
+
+    def _curve(self) -> Chart:
+        losses = [self.baseline, *(row.value for row in self)]
+        orders = ["none", *(str(row.order) for row in self)]
+        return Curves(
+            series=[Series("the paths that are kept", losses)],
+            along=Axis("most heads on a path that is kept", orders),
+            measure=self._measure(),
+            reference=("the real model", self.total),
+        )

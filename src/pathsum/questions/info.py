@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from pathsum.draw.blocks import Block, Table, heading, note
+from pathsum.draw.blocks import TextBlock, TextTable, heading, note
 from pathsum.linear.cases import VIEWS
 from pathsum.model.loading import Loaded
 from pathsum.paths.total import model_path_count
-from pathsum.questions.about import AboutModel, blocks_of, notes_of
+from pathsum.questions.about import AboutModel
 from pathsum.questions.result import Row
 from pathsum.text import big_number, byte_size, plural, quote
 
@@ -50,33 +50,35 @@ class Info(AboutModel[CountRow]):
         self.weights_bytes = model.weights_bytes
         self.run_bytes = weights.run_bytes(length)
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield heading(self._model_words())
+        padding = self.vocabulary_rows - self.vocabulary
+        padded = f", and {padding} rows of padding" if padding else ""
+        sharing = f", sharing {self.kv_heads} keys and values" if self.kv_heads < self.heads else ""
+        parallel = ", in parallel with attention" if self.parallel else ""
+        stored = f"stored as {', '.join(self.stored)}" if self.stored else "not downloaded yet"
+        described = {
+            "family": self.family,
+            "weights": f"{self.parameters:,} parameters, {stored}; computed in {self.dtype}",
+            "stream": f"{plural(self.layers, 'layer')}, {self.width:,} wide; norm: {self.norm}",
+            "attention": f"{plural(self.heads, 'head')} of width {self.head_width}{sharing}",
+            "MLPs": ("; ".join(self.mlps) or "none") + parallel,
+            "positions": f"{', '.join(self.positions) or 'none'}; up to {self.context:,} tokens",
+            "tokens": f"{self.vocabulary:,}{padded}",
+            "BOS": "none" if self.bos is None else quote(self.bos),
+            "memory": f"{byte_size(self.weights_bytes)} for the weights, and "
+            f"{byte_size(self.run_bytes)} for a run of {self.length:,} tokens (estimated)",
+        }
+        yield TextTable(["trait", "as read"], list(described.items()))
+        yield heading(f"Paths to the last of {plural(self.length, 'token')} (exact)")
+        counts = [[row.name, big_number(row.value), big_number(row.terms)] for row in self]
+        yield TextTable(["mlp", "paths", "terms"], counts)
+        yield note(
+            "There is a row for each choice of `mlp=`: MLPs are inside a path's value (carry), "
+            "start paths (source), or are listed as steps (step). A term is all paths with the "
+            "same steps."
+        )
+        yield from self._note_lines()
 
-@blocks_of.register
-def _info(info: Info) -> Iterator[Block]:
-    yield heading(info.model + (f" at {info.revision[:12]}" if info.revision else ""))
-    padding = info.vocabulary_rows - info.vocabulary
-    padded = f", and {padding} rows of padding" if padding else ""
-    sharing = f", sharing {info.kv_heads} keys and values" if info.kv_heads < info.heads else ""
-    parallel = ", in parallel with attention" if info.parallel else ""
-    stored = f"stored as {', '.join(info.stored)}" if info.stored else "not downloaded yet"
-    described = {
-        "family": info.family,
-        "weights": f"{info.parameters:,} parameters, {stored}; computed in {info.dtype}",
-        "stream": f"{plural(info.layers, 'layer')}, {info.width:,} wide; norm: {info.norm}",
-        "attention": f"{plural(info.heads, 'head')} of width {info.head_width}{sharing}",
-        "MLPs": ("; ".join(info.mlps) or "none") + parallel,
-        "positions": f"{', '.join(info.positions) or 'none'}; up to {info.context:,} tokens",
-        "tokens": f"{info.vocabulary:,}{padded}",
-        "BOS": "none" if info.bos is None else quote(info.bos),
-        "memory": f"{byte_size(info.weights_bytes)} for the weights, and "
-        f"{byte_size(info.run_bytes)} for a run of {info.length:,} tokens (estimated)",
-    }
-    yield Table(["trait", "as read"], list(described.items()))
-    yield heading(f"Paths to the last of {plural(info.length, 'token')} (exact)")
-    counts = [[row.name, big_number(row.value), big_number(row.terms)] for row in info]
-    yield Table(["mlp", "paths", "terms"], counts)
-    yield note(
-        "There is a row for each choice of `mlp=`: MLPs are inside a path's value (carry), start paths "
-        "(source), or are listed as steps (step). A term is all paths with the same steps."
-    )
-    yield from notes_of(info)
+    def _measure(self) -> str:
+        return "paths"

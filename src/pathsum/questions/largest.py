@@ -7,29 +7,24 @@ from typing import TypedDict
 
 import torch
 
-from pathsum.draw.blocks import Block, Cell, Figure, Line, Table, heading, note
+from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, TextTable, heading, note
+from pathsum.draw.diagram import TokenLine
+from pathsum.draw.figures import Chart, Painting
+from pathsum.draw.marks import Picture
+from pathsum.draw.ribbons import Ribbon, RibbonDiagram, Stop, ribbon_layout
 from pathsum.linear.run import LinearRun
 from pathsum.linear.units import Node, Path
 from pathsum.paths.search import Found
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_step
-from pathsum.questions.about import (
-    AboutPrompt,
-    AboutTarget,
-    blocks_of,
-    closing,
-    labelled,
-    opening,
-    place,
-    token_line,
-    totals,
-)
-from pathsum.questions.result import Row
-from pathsum.questions.splits import SplitRow, first_position_groups, split_rows
-from pathsum.questions.story import frozen_sentence, story_blocks, story_of
+from pathsum.questions.about import AboutPrompt, AboutTarget, labelled, run_of, token_line
+from pathsum.questions.result import FigureKind, Row, blocks_of, by_size
+from pathsum.questions.splits import SplitRow, first_and_others, split_rows
+from pathsum.questions.story import frozen_sentence, stories_of, story_blocks
 from pathsum.text import big_number, plural, quote
 
 _FEWEST_STEPS = 20
+_ALL_TOKENS_UP_TO = 20
 _ROUNDINGS = 64
 _TOKENS_SHOWN, _STEPS_SHOWN, _RIVALS_SHOWN = 5, 8, 4
 _DIFFERENCES = {
@@ -51,6 +46,10 @@ class PathRow(Row):
     parts: dict[str, float]
     label: str | None  # of the feature that it starts at, if there are dictionaries
     _item: Path
+
+    @property
+    def path(self) -> Path:
+        return self._item
 
 
 class ByToken(TypedDict):
@@ -94,22 +93,141 @@ class Top(AboutTarget[PathRow]):
     def count(self) -> int:
         return self._paths.count
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        yield from self._path_blocks()
+        yield from self._search_closing()
+
+    def _path_blocks(self) -> Iterator[TextBlock]:
+        among = f" that match {self.matching} (in all {self.matched:+.3f})" if self.matching else ""
+        parts = (
+            ", with their parts from the embeddings and biases" if _parts_shown(self.rows) else ""
+        )
+        yield heading(
+            f"The largest {len(self):,} of the {big_number(self.count)} paths{among}{parts}"
+        )
+        yield _path_table(self.rows, self._totals("all other paths"))
+        if self.rows and not self.contrast:
+            first = self[0]
+            yield Line(
+                f"The largest path: {frozen_sentence(self._words, first.path, first.value)}."
+            )
+        if self._some_mlps_are_steps:
+            yield note(
+                "A path here avoids any MLP that the pattern names and the path does not list. Pasted "
+                "into `sum`, it would include that MLP."
+            )
+
+    def _search_closing(self) -> Iterator[TextBlock]:
+        claim = "Probably no larger path was missed (estimated): `prove=True` checks."
+        if self.proven:
+            claim = "No larger path was missed (proven)."
+        return self._closing(explain_view=not self._some_mlps_are_steps, claim=claim)
+
+    def _row_kind(self) -> str:
+        return "path"
+
+    def _figures(self) -> dict[str, FigureKind]:
+        return {"flow": FigureKind(self._flow), **super()._figures()}
+
+    def _flow(self) -> Chart:
+        return Painting.of(ribbon_picture(self, self._token_lines()))
+
+
+def ribbon_picture(top: Top, tokens: list[TokenLine]) -> Picture:
+    # In a contrast, most tokens are on no path.
+    every_token = len(tokens) <= _ALL_TOKENS_UP_TO and not top.contrast
+    ribbons = [Ribbon(row.name, row.value, list(map(_stop, row.path))) for row in top]
+    of = "difference" if top.contrast else "target"
+    return ribbon_layout(RibbonDiagram(ribbons, tokens, top.matched, of, every_token))
+
+
+def _stop(node: Node) -> Stop:
+    """An MLP or a feature that is a source keeps its own place. Every other source is the token."""
+    unit, position = node
+    return Stop(position, str(unit), unit.depth) if unit.layer >= 0 else Stop(position)
+
 
 class Explanation(Top):
     def __init__(self, paths: PathSet, k: int, prove: bool | None) -> None:
         super().__init__(paths, k, prove)
         rows = split_rows(paths, ("token",))
-        self.by_token = ByToken(rows=rows, groups=first_position_groups(paths.run, rows))
-        self._story = None
+        self.by_token = ByToken(rows=rows, groups=first_and_others(paths.run, rows))
+        self._story: list[str] = []
         if paths.run.contrasted:
             self.steps = _largest_steps(paths, max(k, _FEWEST_STEPS))
-            of_several_steps = [row for row in self.rows if len(row._item) > 2]
+            of_several_steps = [row for row in self.rows if len(row.path) > 2]
             if self.rows:
                 told = (of_several_steps or self.rows)[0]
-                self._story = story_of(paths.run, told._item, told.value)
+                (self._story,) = stories_of(paths.run, [(told.path, told.value)])
+                self._tells_several_steps = bool(of_several_steps)
         attending = paths.run.target.attending
         if attending and attending.head.port == "K":
             self.attended, self.rivals = _by_key(paths, attending.source, k, prove)
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        if not self.contrast or len(self.by_token["rows"]) > 1:
+            yield from self._source_blocks()
+        if self.contrast and self.steps:
+            yield from self._step_blocks()
+        if self._attending and self._attending.head.port == "K":
+            yield from self._key_blocks(self._attending.source)
+        else:
+            yield from self._path_blocks()
+        if self._story:
+            several = " of several steps" if self._tells_several_steps else ""
+            yield from story_blocks(self._story, f"The largest path{several}")
+        yield from self._search_closing()
+        if not self.contrast:
+            yield note(
+                "To see why a word matters, give `contrast=` a prompt with it changed, or "
+                "`blank=` the word."
+            )
+
+    def _source_blocks(self) -> Iterator[TextBlock]:
+        rows = by_size(self.by_token["rows"])
+        shown = rows if len(rows) <= _TOKENS_SHOWN + 1 else rows[:_TOKENS_SHOWN]
+        lines: list[list[Cell]] = [[row.value, self._at(row.position)] for row in shown]
+        if others := rows[len(shown) :]:
+            lines.append([sum(row.value for row in others), f"the other {len(others)} tokens"])
+        halves = self.by_token["groups"]
+        footer: list[list[Cell]] = []
+        if halves and rows[0].position == 0:
+            footer = [[halves[1].value, "all but position 0, where idle heads look"]]
+        along = ", among those that match" if self.matching else ""
+        yield heading(f"What the paths from each token add up to{along}")
+        yield TextTable(["value", "token"], lines, footer)
+
+    def _step_blocks(self) -> Iterator[TextBlock]:
+        yield heading(
+            "What carries the difference: all paths through each step, so the rows overlap"
+        )
+        lines: list[list[Cell]] = []
+        for row in self.steps[:_STEPS_SHOWN]:
+            at = self._at(row.position)
+            lines.append([row.value, row.name, _DIFFERENCES[row.port].format(at)])
+        yield TextTable(["value", "step", "what differs between the prompts"], lines)
+
+    def _key_blocks(self, source: int) -> Iterator[TextBlock]:
+        """The rivals' keys can be far larger than the margin, and would bury the attended one."""
+        attended, rivals = self.attended["rows"], self.rivals["rows"][:_RIVALS_SHOWN]
+        others = self.attended["value"] - sum(row.value for row in attended)
+        yield heading(f"The largest paths into the attended key, at {self._at(source)}")
+        yield _path_table(
+            attended, [[others, "its other paths"], [self.attended["value"], "this key"]]
+        )
+        others = self.rivals["value"] - sum(row.value for row in rivals)
+        footer: list[list[Cell]] = [
+            [others, "their other paths"],
+            [self.rivals["value"], "the other keys"],
+        ]
+        if self.matching:
+            footer.append([self.total - self.constant - self.matched, "paths that do not match"])
+        yield heading(
+            "The largest paths into the other tokens' keys: a negative one draws attention away"
+        )
+        yield _path_table(rivals, footer + self._totals())
 
 
 def _largest_steps(paths: PathSet, most: int) -> list[StepRow]:
@@ -165,135 +283,37 @@ class Pieces(AboutPrompt[PieceRow]):
         rows = [
             PieceRow(r.tokens[r.position + 1], r.total, position=r.position + 1) for r in results
         ]
-        super().__init__(results[0]._paths.run, rows)
+        super().__init__(run_of(results[0]), rows)
         self.notes = results[0].notes
         self.total = sum(row.value for row in rows)
         self.results = list(results)
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield token_line(self.tokens)
+        lines: list[list[Cell]] = [[row.value, f"{row.position}:{quote(row.name)}"] for row in self]
+        yield TextTable(["total", "token of the answer"], lines, [[self.total, "all of them"]])
+        for row, one in zip(self, self.results, strict=True):
+            yield heading(f"Token {row.position}, {quote(row.name)}")
+            yield from list(blocks_of(one))[1:]
 
-@blocks_of.register
-def _top(result: Top) -> Iterator[Block]:
-    yield from opening(result)
-    yield from _paths(result)
-    yield from _closing(result)
+    def _measure(self) -> str:
+        return "the token's target"
 
-
-@blocks_of.register
-def _explanation(result: Explanation) -> Iterator[Block]:
-    yield from opening(result)
-    if not result.contrast or len(result.by_token["rows"]) > 1:
-        yield from _sources(result)
-    if result.contrast and result.steps:
-        yield from _steps(result)
-    if result._attending and result._attending.head.port == "K":
-        yield from _keys(result, result._attending.source)
-    else:
-        yield from _paths(result)
-    if result._story:
-        title = (
-            "The largest path of several steps"
-            if len(result._story.steps) > 1
-            else "The largest path"
-        )
-        yield from story_blocks(result, result._story, title)
-    yield from _closing(result)
-    if not result.contrast:
-        yield note(
-            "To see why a word matters, give `contrast=` a prompt with it changed, or `blank=` the word."
-        )
+    def _subject(self) -> Iterator[str]:
+        yield from super()._subject()
+        yield f"Target: each token of the answer in turn, such as {self.results[0].target}"
 
 
-@blocks_of.register
-def _pieces(result: Pieces) -> Iterator[Block]:
-    yield token_line(result.tokens)
-    lines: list[list[Cell]] = [[row.value, f"{row.position}:{quote(row.name)}"] for row in result]
-    yield Table(["total", "token of the answer"], lines, [[result.total, "all of them"]])
-    for row, one in zip(result, result.results, strict=True):
-        yield heading(f"Token {row.position}, {quote(row.name)}")
-        yield from list(blocks_of(one))[1:]
-
-
-def _paths(result: Top) -> Iterator[Block]:
-    among = (
-        f" that match {result.matching} (in all {result.matched:+.3f})" if result.matching else ""
-    )
-    parts = ", with their parts from the embeddings and biases" if _parts_shown(result.rows) else ""
-    yield heading(
-        f"The largest {len(result):,} of the {big_number(result.count)} paths{among}{parts}"
-    )
-    yield _path_table(result.rows, totals(result, "all other paths"))
-    if result.rows and not result.contrast:
-        first = result[0]
-        yield Line(f"The largest path: {frozen_sentence(result, first._item, first.value)}.")
-    if result._some_mlps_are_steps:
-        yield note(
-            "A path here avoids any MLP that the pattern names and the path does not list. Pasted "
-            "into `sum`, it would include that MLP."
-        )
-
-
-def _keys(result: Explanation, source: int) -> Iterator[Block]:
-    """The rivals' keys can be far larger than the margin, and would bury the attended one."""
-    attended, rivals = result.attended["rows"], result.rivals["rows"][:_RIVALS_SHOWN]
-    others = result.attended["value"] - sum(row.value for row in attended)
-    yield heading(f"The largest paths into the attended key, at {place(result, source)}")
-    yield _path_table(
-        attended, [[others, "its other paths"], [result.attended["value"], "this key"]]
-    )
-    others = result.rivals["value"] - sum(row.value for row in rivals)
-    footer: list[list[Cell]] = [
-        [others, "their other paths"],
-        [result.rivals["value"], "the other keys"],
-    ]
-    if result.matching:
-        footer.append([result.total - result.constant - result.matched, "paths that do not match"])
-    yield heading(
-        "The largest paths into the other tokens' keys: a negative one draws attention away"
-    )
-    yield _path_table(rivals, footer + totals(result))
-
-
-def _path_table(rows: Sequence[PathRow], footer: list[list[Cell]]) -> Table:
+def _path_table(rows: Sequence[PathRow], footer: list[list[Cell]]) -> TextTable:
     parts = _parts_shown(rows)
     lines: list[list[Cell]] = [
-        [row.value, row.name, row.words, *(Figure(row.parts.get(p), "+z.2f") for p in parts)]
+        [row.value, row.name, row.words, *(Formatted(row.parts.get(p), "+z.2f") for p in parts)]
         for row in rows
     ]
-    return labelled(Table(["value", "path", "tokens", *parts], lines, footer), rows)
+    return labelled(TextTable(["value", "path", "tokens", *parts], lines, footer), rows)
 
 
 def _parts_shown(rows: Sequence[PathRow]) -> list[str]:
     """A model with no position embedding or biases would only get columns of zeros."""
     parts = [part for part in ("position", "bias") if any(row.parts.get(part) for row in rows)]
     return ["token", *parts] if parts else []
-
-
-def _closing(result: Top) -> Iterator[Block]:
-    claim = "Probably no larger path was missed (estimated): `prove=True` checks."
-    if result.proven:
-        claim = "No larger path was missed (proven)."
-    return closing(result, explain_view=not result._some_mlps_are_steps, claim=claim)
-
-
-def _steps(result: Explanation) -> Iterator[Block]:
-    yield heading("What carries the difference: all paths through each step, so the rows overlap")
-    lines: list[list[Cell]] = []
-    for row in result.steps[:_STEPS_SHOWN]:
-        at = place(result, row.position)
-        lines.append([row.value, row.name, _DIFFERENCES[row.port].format(at)])
-    yield Table(["value", "step", "what differs between the prompts"], lines)
-
-
-def _sources(result: Explanation) -> Iterator[Block]:
-    rows = sorted(result.by_token["rows"], key=lambda row: -abs(row.value))
-    shown = rows if len(rows) <= _TOKENS_SHOWN + 1 else rows[:_TOKENS_SHOWN]
-    lines: list[list[Cell]] = [[row.value, place(result, row.position)] for row in shown]
-    if others := rows[len(shown) :]:
-        lines.append([sum(row.value for row in others), f"the other {len(others)} tokens"])
-    groups = result.by_token["groups"]
-    footer: list[list[Cell]] = []
-    if groups and rows[0].position == 0:
-        footer = [[groups[1].value, "all but position 0, where idle heads look"]]
-    along = ", among those that match" if result.matching else ""
-    yield heading(f"What the paths from each token add up to{along}")
-    yield Table(["value", "token"], lines, footer)

@@ -1,38 +1,32 @@
 """Many prompts' results as means."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pathsum.draw.blocks import Block, Cell, Line, Table, heading, note
+from pathsum.draw.blocks import Cell, Line, TextBlock, TextTable, heading, note
+from pathsum.draw.figures import Axis, Chart, Curves, Series
 from pathsum.many.means import dominance
 from pathsum.many.run_format import CONTRAST, END, REST, SPLIT, SUM, TOP, Outcome, Setting
 from pathsum.questions.about import (
-    _SHOWN,
-    INTERVAL,
-    AboutModel,
+    AboutMeanPaths,
     First,
     Total,
-    blocks_of,
-    exact_for_each,
-    first_row,
     interval_text,
     labelled,
     left_out,
-    mean_totals,
     no_prompts,
-    notes_of,
-    skipped_lines,
     skips_of,
 )
 from pathsum.questions.outcomes import Labels, MeanRow, Tally, mean_rows
-from pathsum.questions.result import Result
+from pathsum.questions.result import INTERVAL, FigureKind, Result, row_label
 
-_MOST_RECURRING = 1000
+_MOST_RECURRING, _SHOWN = 1000, 20
 
 
-class Means(AboutModel[MeanRow]):
-    # Only a run that was opened has these two.
-    finished: bool
+class Means(AboutMeanPaths[MeanRow]):
+    # Only a run that was opened has these two among its keys.
+    finished = True
     options: dict[str, Any]
 
     def __init__(
@@ -47,14 +41,14 @@ class Means(AboutModel[MeanRow]):
         self.model = setting.model
         self.revision = tally.commit or None
         self.notes = list(notes)
-        self.mlp: str = setting.options["mlp"]
-        self.metric: str = setting.options.get("metric", "logit")
-        self.contrast = next(
+        self.mlp = setting.options["mlp"]
+        self.metric = setting.options.get("metric", "logit")
+        self.contrast = self._contrast_text = next(
             (name for question, name, _ in first.rows if question == CONTRAST), None
         )
         self.ends = [row.value for row in rows[END]] or None
         self.by: list[str] = list(by)
-        self._matching = setting.options.get("matching")  # for a figure's caption
+        self._matching = setting.options.get("matching")
         self.prompts = count
         self.first = First(
             line=first.line, prompt=first.prompt, target=first.target, versus=first.versus
@@ -67,6 +61,48 @@ class Means(AboutModel[MeanRow]):
         self.skipped = skips_of(tally.skipped)
         self.notes += dominance(tally.totals, "total")
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        if not self.finished:
+            yield Line(
+                "This run has NOT finished. These means are of the prompts that are done so far."
+            )
+        yield from self._preamble()
+        footer = self._totals("the prompts checked")
+        if self.ends and self.metric != "kl":
+            yield Line(
+                f"On average the target is {self.ends[0]:+.3f} on the prompts and "
+                f"{self.ends[1]:+.3f} on the contrasts (measured)."
+            )
+        titles = {
+            SPLIT: f"Mean split by {','.join(self.by)}",
+            SUM: "Mean sums",
+            TOP: "Paths that are among the largest for most prompts, with their mean over those",
+        }
+        for question in dict.fromkeys(row.question for row in self) or [TOP]:
+            rows = [row for row in self if row.question == question]
+            shown = rows if question == SUM else rows[:_SHOWN]
+            headers = ["mean", "name", INTERVAL]
+            lines: list[list[Cell]] = [
+                [row.value, row.name, interval_text(row.interval)] for row in shown
+            ]
+            if question == TOP:
+                headers.append("prompts")
+                lines = [[*line, row.prompts] for line, row in zip(lines, shown, strict=True)]
+            else:
+                lines += left_out(rows, shown, "smaller rows")
+            yield heading(titles[question])
+            yield labelled(TextTable(headers, lines, footer), shown)
+            footer = []
+        if any(row.question == SPLIT for row in self):
+            yield note(
+                "A split's names are not patterns. `split` on one prompt shows each row's pattern."
+            )
+        yield note(self._exactness())
+        yield from self._note_lines()
+
+    def _row_kind(self) -> str:
+        return ", ".join(self.by)
+
 
 class Revisions(Means):
     """The last revision's means, with every one's under `results`."""
@@ -75,6 +111,43 @@ class Revisions(Means):
         self.__dict__.update(results[-1].__dict__)
         self.revisions = list(names)
         self.results = list(results)
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from super()._blocks()
+        yield heading("By revision")
+        tables = [{(row.question, row.name): row.value for row in one} for one in self.results]
+        lines: list[list[Cell]] = [
+            [row.name, *(table.get((row.question, row.name)) for table in tables)]
+            for row in self[:_SHOWN]
+        ]
+        totals = [one.total for one in self.results]
+        yield TextTable(["mean", *self.revisions], lines, [["total", *totals]])
+
+    def _figures(self) -> dict[str, FigureKind]:
+        return {"revisions": FigureKind(self._curves, "top"), **super()._figures()}
+
+    def _curves(self, top: int = 8) -> Chart:
+        rows = [row for row in self if row.question == SUM] or self.rows
+        remarks = [f"The first {top:,} of {len(rows):,} rows."] if top < len(rows) else []
+        if self.prompts > 1:
+            remarks.append(f"A band is a row's {INTERVAL}, over the mean of all paths.")
+        return Curves(
+            series=list(map(self._shares, rows[:top])),
+            along=Axis("revision", self.revisions),
+            measure="share of all paths",
+            remark=" ".join(remarks),
+        )
+
+    def _shares(self, row: MeanRow) -> Series:
+        shares, intervals = [], []
+        for one in self.results:
+            whole = one.total - one.constant or math.nan
+            same = next((r for r in one if (r.question, r.name) == (row.question, row.name)), None)
+            shares.append(math.nan if same is None else same.value / whole)
+            intervals.append(
+                [end / whole for end in same.interval] if same and same.interval else None
+            )
+        return Series(row_label(row), shares, intervals)
 
 
 def means_of(
@@ -99,58 +172,3 @@ def means_of(
         Means(setting, tally, [*notes, *left_out], labels or {}) for tally in usable.values()
     ]
     return Revisions(list(usable), results) if len(tallies) > 1 else results[0]
-
-
-@blocks_of.register
-def _means(result: Means) -> Iterator[Block]:
-    if not getattr(result, "finished", True):
-        yield Line(
-            "This run has NOT finished. These means are of the prompts that are done so far."
-        )
-    yield from first_row(result, result.contrast)
-    footer = mean_totals(result, "the prompts checked")
-    if result.ends and result.metric != "kl":
-        yield Line(
-            f"On average the target is {result.ends[0]:+.3f} on the prompts and "
-            f"{result.ends[1]:+.3f} on the contrasts (measured)."
-        )
-    titles = {
-        SPLIT: f"Mean split by {','.join(result.by)}",
-        SUM: "Mean sums",
-        TOP: "Paths that are among the largest for most prompts, with their mean over those",
-    }
-    for question in dict.fromkeys(row.question for row in result) or [TOP]:
-        rows = [row for row in result if row.question == question]
-        shown = rows if question == SUM else rows[:_SHOWN]
-        headers = ["mean", "name", INTERVAL]
-        lines: list[list[Cell]] = [
-            [row.value, row.name, interval_text(row.interval)] for row in shown
-        ]
-        if question == TOP:
-            headers.append("prompts")
-            lines = [[*line, row.prompts] for line, row in zip(lines, shown, strict=True)]
-        else:
-            lines += left_out(rows, shown, "smaller rows")
-        yield heading(titles[question])
-        yield labelled(Table(headers, lines, footer), shown)
-        footer = []
-    if any(row.question == SPLIT for row in result):
-        yield note(
-            "A split's names are not patterns. `split` on one prompt shows each row's pattern."
-        )
-    yield note(exact_for_each(contrasted=bool(result.ends)))
-    yield from skipped_lines(result.skipped)
-    yield from notes_of(result)
-
-
-@blocks_of.register
-def _revisions(result: Revisions) -> Iterator[Block]:
-    yield from _means(result)
-    yield heading("By revision")
-    tables = [{(row.question, row.name): row.value for row in one} for one in result.results]
-    lines: list[list[Cell]] = [
-        [row.name, *(table.get((row.question, row.name)) for table in tables)]
-        for row in result[:_SHOWN]
-    ]
-    totals = [one.total for one in result.results]
-    yield Table(["mean", *result.revisions], lines, [["total", *totals]])

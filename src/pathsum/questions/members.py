@@ -10,27 +10,17 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from pathsum.draw.blocks import Block, Cell, Table, heading, note
+from pathsum.draw.blocks import Cell, TextBlock, TextTable, heading, note
 from pathsum.linear.units import Node, Unit
 from pathsum.paths.parser import parse_unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import OWN_POSITION
 from pathsum.paths.through import Members, Shares
-from pathsum.questions.about import (
-    AboutTarget,
-    blocks_of,
-    closing,
-    experts_notes,
-    labelled,
-    opening,
-    place,
-    totals,
-    with_patterns,
-)
-from pathsum.questions.result import Row
+from pathsum.questions.about import AboutTarget, experts_notes, labelled, with_patterns
+from pathsum.questions.result import FigureKind, Row
 from pathsum.questions.row_patterns import RowPatterns
 
-_ROWS_SHOWN, _POSITIONS_SHOWN = 20, 16
+_ROWS_SHOWN = 20
 
 
 class MemberRow(Row):
@@ -174,29 +164,40 @@ class MemberSplit(AboutTarget[MemberRow]):
         ]
         return float(members.paths_in(masks))
 
-
-@blocks_of.register
-def _member_split(result: MemberSplit) -> Iterator[Block]:
-    yield from opening(result)
-    key, by_position = result.by[0], len(result.by) > 1
-    title = "All paths through each neuron" if key == "neuron" else "All paths from each feature"
-    title += " at each position" if by_position else ""
-    yield heading(title + (f", of those that match {result.matching}" if result.matching else ""))
-    shown = result.rows[: result._top or _ROWS_SHOWN]
-    lines: list[list[Cell]] = []
-    for row in shown:
-        token = [place(result, row.position)] if by_position else []
-        lines.append([row.value, row.name, *token])
-    if len(shown) < len(result):
-        others = sum(group.value for group in result.groups) - sum(row.value for row in shown)
-        lines.append([others, f"{len(result) - len(shown):,} smaller rows"])
-    headers = ["value", key, *(["token"] if by_position else [])]
-    table = Table(headers, lines, totals(result, "all other paths"))
-    yield labelled(with_patterns(table, shown), shown)
-    if len(shown) < len(result):
-        yield note("`top=` sets how many are listed.")
-    if result._overlap:
-        yield note(
-            "A path is in the row of every neuron that it passes, so rows of different layers overlap."
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        key, by_position = self.by[0], len(self.by) > 1
+        title = (
+            "All paths through each neuron" if key == "neuron" else "All paths from each feature"
         )
-    yield from closing(result, explain_view=False)
+        title += " at each position" if by_position else ""
+        yield heading(title + (f", of those that match {self.matching}" if self.matching else ""))
+        shown = self.rows[: self._top or _ROWS_SHOWN]
+        lines: list[list[Cell]] = []
+        for row in shown:
+            token = [self._at(row.position)] if by_position else []
+            lines.append([row.value, row.name, *token])
+        if len(shown) < len(self):
+            others = sum(row.value for row in self.groups) - sum(row.value for row in shown)
+            lines.append([others, f"{len(self) - len(shown):,} smaller rows"])
+        headers = ["value", key, *(["token"] if by_position else [])]
+        table = TextTable(headers, lines, self._totals("all other paths"))
+        yield labelled(with_patterns(table, shown), shown)
+        if len(shown) < len(self):
+            yield note("`top=` sets how many are listed.")
+        if self._overlap:
+            yield note(
+                "A path is in the row of every neuron that it passes, so rows of different layers "
+                "overlap."
+            )
+        yield from self._closing(explain_view=False)
+
+    def _row_kind(self) -> str:
+        return ", ".join(self.by)
+
+    def _figures(self) -> dict[str, FigureKind]:
+        return {"bars": FigureKind(self._bars, "top")}
+
+    def _drawn_rows(self) -> Sequence[Row]:
+        """They come ranked, and are too many to go through."""
+        return self.rows

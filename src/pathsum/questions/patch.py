@@ -8,7 +8,8 @@ from torch import Tensor
 
 from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.sites import Site
-from pathsum.draw.blocks import Block, Cell, Line, Table, heading, note
+from pathsum.draw.blocks import Cell, Line, TextBlock, TextTable, heading, note
+from pathsum.draw.figures import Axis, Chart
 from pathsum.errors import PathsumError
 from pathsum.linear.cases import Aligned, shared_names
 from pathsum.linear.units import INPUT, Unit
@@ -16,25 +17,21 @@ from pathsum.many.means import dominance, interval_of
 from pathsum.many.prompts import Prompts
 from pathsum.questions.about import (
     HELD,
-    INTERVAL,
-    AboutModel,
+    AboutPrompts,
     First,
     Total,
+    answer_sides,
     answers_line,
-    blocks_of,
-    first_row,
+    answers_sentence,
     interval_text,
     labelled,
     metric_name,
-    notes_of,
     prompt_text,
     sides_in_words,
-    skipped_lines,
     skips_of,
-    target_of,
     token_line,
 )
-from pathsum.questions.result import AnyRow, Row, largest_rows
+from pathsum.questions.result import INTERVAL, AnyRow, FigureKind, Row, largest_rows
 from pathsum.text import quote
 
 _ROWS_CHECKED = 5
@@ -47,13 +44,13 @@ _REPLACEMENTS = {
     "remove": "itself less its part along the vector",
     "noise": "itself plus noise",
 }
-REVERSED = (
+_REVERSED = (
     "Reversed: the contrast is what is run and patched, and the prompt stands in as its contrast."
 )
-_PATCHES_SHOWN, _CIRCUIT_SHOWN = 20, 15
+_PATCHES_SHOWN = 20
 
 
-class AboutExperiment(AboutModel[AnyRow]):
+class AboutExperiment(AboutPrompts[AnyRow]):
     """`read` has the notes on the prompts, and the rows that were skipped."""
 
     def __init__(
@@ -68,12 +65,27 @@ class AboutExperiment(AboutModel[AnyRow]):
         asked = case.original or case
         prompt = prompt_text(model, asked.ids[: asked.length])
         self.first = First(line=case.line, prompt=prompt, target=target, versus=versus)
-        # For a figure's caption.
-        self._contrast = prompt_text(model, (asked.contrast or ())[: asked.length])
+        self._words, self._sides = list(map(quote, case.tokens)), answer_sides(case)
+        self._contrast_text = prompt_text(model, (asked.contrast or ())[: asked.length])
         self.skipped = skips_of(read.skipped)
         self.ablation = experiment.ablation.kind
         self.total = float(totals.mean())
         self.notes += dominance(list(zip(experiment.lines, totals.tolist(), strict=True)), "target")
+
+    def _preamble(self) -> Iterator[TextBlock]:
+        if self.prompts > 1:
+            yield from super()._preamble()
+        else:
+            yield token_line(self.tokens)
+            yield from answers_line(self._length, len(self.tokens))
+            yield Line(f"{self.model}. Target: {self._first_target()}.")
+
+    def _method(self) -> list[str]:
+        return [f"ablation: {self.ablation}"]
+
+    def _how_run(self) -> Iterator[str]:
+        if self._sides and self.prompts == 1:
+            yield answers_sentence(self._words, self._sides)
 
 
 class SiteName(NamedTuple):
@@ -167,9 +179,88 @@ class Patches(AboutExperiment[PatchRow]):
         # Biases are the same on a contrast, so there the two meanings of input agree.
         names_input = any(place.unit == INPUT for place in places)
         self._input_without_biases = names_input and self.ablation != "contrast"
-        self._blocks = any(place.ignores is not None for place in places)
+        self._blocks_attention = any(place.ignores is not None for place in places)
         self._replaces = any(site.keep is not None for site in sites) or any(
             place.ignores is None for place in places
+        )
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        if self.reverse:
+            yield Line(_REVERSED)
+        total = self.total
+        replacement = _REPLACEMENTS[self.ablation]
+        if self.reverse and self.ablation == "contrast":
+            replacement = "its value on the prompt"
+        done = [f"replaced by {replacement}"] if self._replaces else []
+        if self._blocks_attention:
+            done.append("blocked")
+        yield heading(
+            f"The target, {total:+.3f} untouched, when each of these is {', or '.join(done)}"
+        )
+        shown = largest_rows(self.rows, _PATCHES_SHOWN if self._ranked else None)
+        lines: list[list[Cell]] = []
+        for row in shown:
+            direct = None if row.direct is None else total + row.direct
+            lines.append([row.name, direct, total + row.frozen, row.after, row.value])
+        headers = ["site", "direct", "frozen", "measured", "measured change"]
+        if self.prompts > 1:
+            headers.append(INTERVAL)
+            lines = [
+                [*line, interval_text(row.interval)] for line, row in zip(lines, shown, strict=True)
+            ]
+        yield labelled(TextTable(headers, lines), shown)
+        if self.generated:
+            yield heading(
+                "How the first prompt continues, always taking the likeliest token (measured)"
+            )
+            lines = [["no intervention", quote(self.generated[0])]]
+            lines += [[row.name, quote(row.generated[0])] for row in shown if row.generated]
+            yield TextTable(["site", "text"], lines)
+        if len(shown) < len(self):
+            yield note(f"These are the largest of {len(self):,}. The JSON has them all.")
+        yield note(
+            "Measured is the real model, where later layers may make up for the change. The other "
+            "two are exact sums of paths. Direct counts only what goes straight to the logit. "
+            f"Frozen counts every path, with {HELD} held, so it misses any change in where a head "
+            "looks."
+        )
+        if self._input_without_biases:
+            yield note(
+                "Here input is the embeddings alone. In `sum` and `explain` it has the biases too."
+            )
+        yield from self._note_lines()
+
+    def _how_run(self) -> Iterator[str]:
+        yield from super()._how_run()
+        if self.reverse:
+            yield _REVERSED
+
+    def _measure(self) -> str:
+        return self._averaged("measured change in the target")
+
+    def _row_kind(self) -> str:
+        return "site"
+
+    def _figures(self) -> dict[str, FigureKind]:
+        is_sweep = len(self) > 1 and all(row._item.position is not None for row in self)
+        sweep = {"positions": FigureKind(self._position_map)} if is_sweep else {}
+        return sweep | super()._figures()
+
+    def _position_map(self) -> Chart:
+        cells = {(row._item.unit, row._item.position or 0): row for row in self if row._item.unit}
+        units = sorted({unit for unit, _ in cells}, key=lambda unit: (unit.depth, unit))
+        used = {position for _, position in cells}
+        positions = [position for position in self._swept or () if position in used] or sorted(used)
+        # Many prompts have other tokens at each position.
+        labels = [
+            f"{j} {self._words[j]}" if self.prompts == 1 and isinstance(j, int) else str(j)
+            for j in positions
+        ]
+        return self._heat_map(
+            {(units.index(unit), positions.index(j)): row for (unit, j), row in cells.items()},
+            Axis("site", list(map(str, units))),
+            Axis("position", labels),
         )
 
 
@@ -178,59 +269,3 @@ def _label(site: Site) -> dict[str, str | None]:
     if place is None or place.dictionary is None or place.size > 1:
         return {}
     return {"label": place.dictionary.labels.get(place.unit.number)}
-
-
-@blocks_of.register
-def _patches(result: Patches) -> Iterator[Block]:
-    yield from _opening(result)
-    if result.reverse:
-        yield Line(REVERSED)
-    total = result.total
-    replacement = _REPLACEMENTS[result.ablation]
-    if result.reverse and result.ablation == "contrast":
-        replacement = "its value on the prompt"
-    done = [f"replaced by {replacement}"] if result._replaces else []
-    if result._blocks:
-        done.append("blocked")
-    yield heading(f"The target, {total:+.3f} untouched, when each of these is {', or '.join(done)}")
-    shown = largest_rows(result.rows, _PATCHES_SHOWN if result._ranked else None)
-    lines: list[list[Cell]] = []
-    for row in shown:
-        direct = None if row.direct is None else total + row.direct
-        lines.append([row.name, direct, total + row.frozen, row.after, row.value])
-    headers = ["site", "direct", "frozen", "measured", "measured change"]
-    if result.prompts > 1:
-        headers.append(INTERVAL)
-        lines = [
-            [*line, interval_text(row.interval)] for line, row in zip(lines, shown, strict=True)
-        ]
-    yield labelled(Table(headers, lines), shown)
-    if result.generated:
-        yield heading(
-            "How the first prompt continues, always taking the likeliest token (measured)"
-        )
-        lines = [["no intervention", quote(result.generated[0])]]
-        lines += [[row.name, quote(row.generated[0])] for row in shown if row.generated]
-        yield Table(["site", "text"], lines)
-    if len(shown) < len(result):
-        yield note(f"These are the largest of {len(result):,}. The JSON has them all.")
-    yield note(
-        "Measured is the real model, where later layers may make up for the change. The other two are "
-        "exact sums of paths. Direct counts only what goes straight to the logit. Frozen counts every "
-        f"path, with {HELD} held, so it misses any change in where a head looks."
-    )
-    if result._input_without_biases:
-        yield note(
-            "Here input is the embeddings alone. In `sum` and `explain` it has the biases too."
-        )
-    yield from skipped_lines(result.skipped)
-    yield from notes_of(result)
-
-
-def _opening(result: AboutExperiment) -> Iterator[Block]:
-    if result.prompts > 1:
-        yield from first_row(result)
-    else:
-        yield token_line(result.tokens)
-        yield from answers_line(result._length, len(result.tokens))
-        yield Line(f"{result.model}. Target: {target_of(result.first, result.metric)}.")

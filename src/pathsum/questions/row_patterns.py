@@ -37,7 +37,7 @@ class RowPatterns:
             matching = _without_faults(paths.pattern, run)
             self.matching = [f"({matching})" if isinstance(matching, Or) else str(matching)]
 
-    def of_group(self, keys: Sequence[str], parts: Sequence[Part]) -> str:
+    def of_parts(self, keys: Sequence[str], parts: Sequence[Part]) -> str:
         # Beside head or through, the port is already part of that unit's name.
         pairs = zip(keys, parts, strict=True)
         own = [(key, part) for key, part in pairs if key != "port" or not port_owner(keys)]

@@ -1,4 +1,4 @@
-"""A split as rows."""
+"""The total divided into rows: by some keys of each path, or into terms."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.draw.blocks import Block, Cell, Table, heading, note
+from pathsum.draw.blocks import Cell, TextBlock, TextTable, heading, note
 from pathsum.linear.run import LinearRun
 from pathsum.linear.units import BIAS, INPUT, PARTS, POSITION, TOKEN, Node, PositionName, Term, Unit
 from pathsum.model.attention import PORTS
@@ -19,14 +19,9 @@ from pathsum.paths.total import stepless_sums
 from pathsum.questions.about import (
     AboutTarget,
     TokenRow,
-    blocks_of,
-    closing,
     left_out,
-    opening,
-    place,
     pushes,
     tokens_of,
-    totals,
     with_patterns,
 )
 from pathsum.questions.result import Row, largest_rows
@@ -105,7 +100,7 @@ class SplitRow(Row):
     @property
     def pattern(self) -> str:
         """What `sum` takes to give this row's value."""
-        return self._patterns.of_group(self._item.keys, self._item.parts)
+        return self._patterns.of_parts(self._item.keys, self._item.parts)
 
 
 class Split(AboutTarget[SplitRow]):
@@ -114,7 +109,7 @@ class Split(AboutTarget[SplitRow]):
         super().__init__(paths, largest_rows(rows, top))
         self.by = list(keys)
         self.matching = paths.text
-        self.groups = first_position_groups(paths.run, rows) if keys == ("token",) else []
+        self.groups = first_and_others(paths.run, rows) if keys == ("token",) else []
         self._top = top
         self._cut = len(self.rows) < len(rows)
         self._whole = not self._cut and not paths.text and "through" not in keys
@@ -124,6 +119,39 @@ class Split(AboutTarget[SplitRow]):
             return super()._listed()
         groups = [row._item for row in self.rows] if self._cut else None
         return float(through_any(self._paths, groups))
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        among = f", of the paths that match {self.matching}" if self.matching else ""
+        owned = "port" in self.by and ("through" in self.by or "head" in self.by)
+        keys = [key for key in self.by if key != "port" or not owned]
+        title = " and by ".join(_TITLES[key] for key in keys) + (_WITH_PORT if owned else "")
+        yield heading(f"By {title}{among}")
+        cut = self._top is None and len(self) > _WHOLE_TABLE
+        shown = largest_rows(self.rows, _ROWS_SHOWN if cut else None)
+        lines: list[list[Cell]] = []
+        for row in shown:
+            names = zip(keys, row._item.names(), strict=True)
+            cells = [self._at(row.position) if key == "token" else name for key, name in names]
+            lines.append([row.value, *cells])
+        lines += left_out(self.rows, shown, "smaller rows")
+        yield with_patterns(
+            TextTable(
+                ["value", *keys], lines, self._totals(None if self._whole else "all other paths")
+            ),
+            shown,
+        )
+        if cut:
+            yield note(_MORE)
+        if "through" in self.by:
+            yield note("A path is in the row of every step that it passes, so the rows overlap.")
+        if self.groups:
+            others = self.groups[1].value
+            yield note(f"Without position 0, where idle heads look, the tokens add {others:+.3f}.")
+        yield from self._closing(explain_view=not _BY_STEPS.isdisjoint(self.by))
+
+    def _row_kind(self) -> str:
+        return ", ".join(self.by)
 
 
 def split_rows(paths: PathSet, keys: tuple[str, ...]) -> list[SplitRow]:
@@ -156,7 +184,7 @@ def through_any(paths: PathSet, groups: Iterable[Group] | None) -> Float[Tensor,
     return paths.subset(And((through, paths.pattern))).sums
 
 
-def first_position_groups(run: LinearRun, rows: Sequence[Row]) -> list[Row]:
+def first_and_others(run: LinearRun, rows: Sequence[Row]) -> list[Row]:
     """Position 0 and all the others. Heads with nothing to do attend to it, so it can loom large."""
     if len(rows) < 2 or run.contrasted:
         return []
@@ -196,7 +224,7 @@ class TermRow(Row):
     _item: Term
 
 
-class TermGroup(Row):
+class TermKindRow(Row):
     terms: int
 
 
@@ -207,22 +235,56 @@ class Terms(AboutTarget[TermRow]):
         vectors = torch.cat([run.target.covectors[:0], *(found[term] for term in ordered)])
         values = (vectors * run.target.covectors).sum((1, 2)).tolist()
         rows = [
-            TermRow(term, value, group=_group(term), up=up, pattern=patterns.of_term(term))
+            TermRow(term, value, group=_kind_of(term), up=up, pattern=patterns.of_term(term))
             for term, value, up in zip(
                 ordered, values, pushes(run, vectors[:, 0], _PUSHES), strict=True
             )
         ]
-        grouped = defaultdict(list)
+        by_kind = defaultdict(list)
         for row in rows:
-            grouped[row.group].append(row.value)
+            by_kind[row.group].append(row.value)
         super().__init__(paths, largest_rows(rows, top))
         self.by = ["path"]
         self.matching = paths.text
         self.groups = [
-            TermGroup(name, sum(each), terms=len(each)) for name, each in grouped.items()
+            TermKindRow(name, sum(each), terms=len(each)) for name, each in by_kind.items()
         ]
         self._top = top
         self._whole = len(self.rows) == len(rows) and not paths.text
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        among = f", of those that match {self.matching}" if self.matching else ""
+        yield heading(
+            f"Terms: the paths that take the same steps, added up over all positions{among}"
+        )
+        cut = self._top is None and len(self) > _WHOLE_TABLE
+        shown = largest_rows(self.rows, _TERMS_SHOWN if cut else None)
+        lines: list[list[Cell]] = [[row.value, row.name, tokens_of(row.up)] for row in shown]
+        lines += left_out(self.rows, shown, "smaller terms")
+        yield with_patterns(
+            TextTable(
+                ["value", "term", "pushes up most"],
+                lines,
+                self._totals(None if self._whole else "all other paths"),
+            ),
+            shown,
+        )
+        if cut:
+            yield note(_MORE)
+        yield heading("By group")
+        # Tables made from folded weights count the constant among the biases.
+        biases = [("biases", row.value) for row in self if row._item[0] == BIAS]
+        biases += [(row.name, row.value) for row in self.groups if row.name == NOT_TOKENS]
+        yield TextTable(
+            ["value", "group", "terms"],
+            [[row.value, row.name, row.terms] for row in self.groups],
+            [[value + self.constant, f"{what}, with the constant"] for what, value in biases],
+        )
+        yield from self._closing()
+
+    def _row_kind(self) -> str:
+        return "path"
 
 
 def _term_rank(term: Term) -> tuple[object, ...]:
@@ -230,7 +292,7 @@ def _term_rank(term: Term) -> tuple[object, ...]:
     return kind, len(term), [(unit.depth, unit.number) for unit in term]
 
 
-def _group(term: Term) -> str:
+def _kind_of(term: Term) -> str:
     source, *steps = term
     if source in (POSITION, BIAS):
         return NOT_TOKENS
@@ -241,58 +303,3 @@ def _group(term: Term) -> str:
     if len(steps) > 1:
         return "virtual heads" if len(steps) == 2 else f"virtual heads of order {len(steps)}"
     return f"layer-{steps[0].layer} heads" if steps else "direct path"
-
-
-@blocks_of.register
-def _split(result: Split) -> Iterator[Block]:
-    yield from opening(result)
-    among = f", of the paths that match {result.matching}" if result.matching else ""
-    owned = "port" in result.by and ("through" in result.by or "head" in result.by)
-    keys = [key for key in result.by if key != "port" or not owned]
-    title = " and by ".join(_TITLES[key] for key in keys) + (_WITH_PORT if owned else "")
-    yield heading(f"By {title}{among}")
-    cut = result._top is None and len(result) > _WHOLE_TABLE
-    shown = largest_rows(result.rows, _ROWS_SHOWN if cut else None)
-    lines: list[list[Cell]] = []
-    for row in shown:
-        names = zip(keys, row._item.names(), strict=True)
-        cells = [place(result, row.position) if key == "token" else name for key, name in names]
-        lines.append([row.value, *cells])
-    lines += left_out(result.rows, shown, "smaller rows")
-    yield with_patterns(Table(["value", *keys], lines, _totals(result)), shown)
-    if cut:
-        yield note(_MORE)
-    if "through" in result.by:
-        yield note("A path is in the row of every step that it passes, so the rows overlap.")
-    if result.groups:
-        others = result.groups[1].value
-        yield note(f"Without position 0, where idle heads look, the tokens add {others:+.3f}.")
-    yield from closing(result, explain_view=not _BY_STEPS.isdisjoint(result.by))
-
-
-@blocks_of.register
-def _terms(result: Terms) -> Iterator[Block]:
-    yield from opening(result)
-    among = f", of those that match {result.matching}" if result.matching else ""
-    yield heading(f"Terms: the paths that take the same steps, added up over all positions{among}")
-    cut = result._top is None and len(result) > _WHOLE_TABLE
-    shown = largest_rows(result.rows, _TERMS_SHOWN if cut else None)
-    lines: list[list[Cell]] = [[row.value, row.name, tokens_of(row.up)] for row in shown]
-    lines += left_out(result.rows, shown, "smaller terms")
-    yield with_patterns(Table(["value", "term", "pushes up most"], lines, _totals(result)), shown)
-    if cut:
-        yield note(_MORE)
-    yield heading("By group")
-    # Tables made from folded weights count the constant among the biases.
-    biases = [("biases", row.value) for row in result if row._item[0] == BIAS]
-    biases += [(group.name, group.value) for group in result.groups if group.name == NOT_TOKENS]
-    yield Table(
-        ["value", "group", "terms"],
-        [[group.value, group.name, group.terms] for group in result.groups],
-        [[value + result.constant, f"{what}, with the constant"] for what, value in biases],
-    )
-    yield from closing(result)
-
-
-def _totals(result: Split | Terms) -> list[list[Cell]]:
-    return totals(result, None if result._whole else "all other paths")

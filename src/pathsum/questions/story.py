@@ -1,16 +1,17 @@
-"""One path of a contrast, with the measured attention that says what each of its steps did."""
+"""A path in words. In a contrast, the measured attention says what each of its steps did."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
-from pathsum.draw.blocks import Block, Line, heading
+from pathsum.draw.blocks import Line, TextBlock, heading
+from pathsum.linear.cases import Case
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun
 from pathsum.linear.units import INPUT, TOKEN, Node, Path, Unit
-from pathsum.questions.about import AboutTarget, place
+from pathsum.questions.about import contrast_tokens
 from pathsum.text import quote
 
 _LEAST_SHIFT = 0.01
@@ -24,37 +25,27 @@ class Weights(NamedTuple):
     contrast: float
 
 
-class Step(NamedTuple):
-    """For a query, `weights` are those that differ most. Otherwise they are of the position read."""
-
-    node: Node
-    weights: list[Weights]
-
-
-class Story(NamedTuple):
-    path: Path
-    value: float
-    steps: list[Step]
-
-
-def story_of(run: LinearRun, path: Path, value: float) -> Story:
-    return stories_of(run, [(path, value)])[0]
-
-
-def stories_of(run: LinearRun, paths: Sequence[tuple[Path, float]]) -> list[Story]:
-    """For some paths, each with its value."""
+def stories_of(run: LinearRun, paths: Sequence[tuple[Path, float]]) -> list[list[str]]:
+    """Numbered sentences for each of some paths of a contrast, which come with their values."""
     attention = _attention_of(run, (node for path, _ in paths for node in path))
+    target, contrast = "the target", contrast_tokens(run) or []
+    if attending := run.target.attending:
+        side = "query" if attending.head.port == "Q" else "keys"
+        target = f"the log-odds of that attention, by way of the {side} of {attending.head.whole},"
+    stories = []
+    for path, value in paths:
+        sentences = [_start(run.case, contrast, path[0])]
+        for before, node in pairwise(path):
+            sentences.append(_step(run.case, before, node, attention.get(node, [])))
+        sentences.append(f"That {_effect(value, target)}.")
+        stories.append([f"{number}. {sentence}" for number, sentence in enumerate(sentences, 1)])
+    return stories
 
-    def step(before: Node, node: Node) -> Step:
-        if node.unit.kind != "head":
-            return Step(node, [])
-        weights = attention[node]
-        if node.unit.port != "Q":
-            return Step(node, [weights[before.position]])
-        skips_bos = run.case.has_bos and len(weights) > 1
-        return Step(node, largest_shifts(weights[1:] if skips_bos else weights))
 
-    return [Story(path, value, list(starmap(step, pairwise(path)))) for path, value in paths]
+def story_blocks(story: Sequence[str], title: str) -> Iterator[TextBlock]:
+    yield heading(f"{title}, in words (in brackets, attention on the prompt | on the contrast)")
+    yield from map(Line, story)
+    yield Line("")
 
 
 def _attention_of(run: LinearRun, nodes: Iterable[Node]) -> dict[Node, list[Weights]]:
@@ -85,9 +76,9 @@ def largest_shifts(weights: list[Weights]) -> list[Weights]:
     return sorted([first, *noticed], key=gain, reverse=True)
 
 
-def frozen_sentence(result: AboutTarget, path: Path, value: float) -> str:
+def frozen_sentence(words: Sequence[str], path: Path, value: float) -> str:
     """Such as: head 7 of layer 10 moves " Mary" to " to", and that lowers the target by 1.557."""
-    words, (source, here), *steps = result._words, *path
+    (source, here), *steps = path
     carried = words[here]
     if source.kind == "mlp":
         carried = f"what {_in_words(source)} wrote at {words[here]}"
@@ -115,50 +106,38 @@ def _in_words(unit: Unit) -> str:
     return f"{unit.kind} {unit.number} of layer {unit.layer}"
 
 
-def story_blocks(result: AboutTarget, story: Story, title: str) -> Iterator[Block]:
-    yield heading(f"{title}, in words (in brackets, attention on the prompt | on the contrast)")
-    sentences = [_start(result, story.path[0]), *(_step(result, step) for step in story.steps)]
-    target = "the target"
-    if attending := result._attending:
-        side = "query" if attending.head.port == "Q" else "keys"
-        target = f"the log-odds of that attention, by way of the {side} of {attending.head.whole},"
-    sentences.append(f"That {_effect(story.value, target)}.")
-    for number, sentence in enumerate(sentences, 1):
-        yield Line(f"{number}. {sentence}")
-    yield Line("")
-
-
-def _start(result: AboutTarget, source: Node) -> str:
+def _start(case: Case, contrast: Sequence[str], source: Node) -> str:
     unit, position = source
-    if unit in (INPUT, TOKEN) and result.contrast:
-        tokens = quote(result.tokens[position]), quote(result.contrast[position])
-        return (
-            f"At position {position} the prompt has {tokens[0]} where the contrast has {tokens[1]}."
-        )
+    if unit in (INPUT, TOKEN):
+        own, other = quote(case.tokens[position]), quote(contrast[position])
+        return f"At position {position} the prompt has {own} where the contrast has {other}."
+    at = f"{position}:{case.words[position]}"
     if unit.kind in ("mlp", "neuron"):
-        return f"At {place(result, position)} {_in_words(unit)} writes something else."
+        return f"At {at} {_in_words(unit)} writes something else."
     if unit.layer >= 0:
-        return f"At {place(result, position)} {_in_words(unit)} differs between the runs."
-    return (
-        f"At {place(result, position)} the two runs share the work differently among the experts."
-    )
+        return f"At {at} {_in_words(unit)} differs between the runs."
+    return f"At {at} the two runs share the work differently among the experts."
 
 
-def _step(result: AboutTarget, step: Step) -> str:
+def _step(case: Case, before: Node, node: Node, attention: list[Weights]) -> str:
     def weights(each: Weights) -> str:
-        return f"{place(result, each.position)} ({each.prompt:.2f} | {each.contrast:.2f})"
+        return (
+            f"{each.position}:{case.words[each.position]} ({each.prompt:.2f} | {each.contrast:.2f})"
+        )
 
-    (unit, position), at = step.node, place(result, step.node.position)
+    unit, position = node
+    at = f"{position}:{case.words[position]}"
     if unit.kind != "head":
         return f"That changes what {_in_words(unit)} writes at {at}."
     head = f"head {unit.number} of layer {unit.layer}"
     if unit.port == "Q":
+        skips_bos = case.has_bos and len(attention) > 1
         shifts = [
             f"{'more' if each.prompt > each.contrast else 'less'} at {weights(each)}"
-            for each in step.weights
+            for each in largest_shifts(attention[1:] if skips_bos else attention)
         ]
         return f"That changes where {head} looks from {at}: {' and '.join(shifts)}."
-    read = step.weights[0]
+    read = attention[before.position]
     if unit.port == "K":
         return f"That changes how strongly {head}, at {at}, looks at {weights(read)}."
     if read.position == position:

@@ -6,7 +6,7 @@ from functools import cached_property
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
+from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, note
 from pathsum.errors import PathsumError
 from pathsum.linear.cases import Case
 from pathsum.linear.run import LinearRun
@@ -15,7 +15,7 @@ from pathsum.paths.parser import parse_unit
 from pathsum.paths.patterns import Name, Or, walk
 from pathsum.paths.sets import PathSet
 from pathsum.paths.tree import Family, grow
-from pathsum.questions.about import AboutTarget, blocks_of, closing, labelled, opening, totals
+from pathsum.questions.about import AboutTarget, labelled
 from pathsum.questions.result import Row
 from pathsum.text import big_number, quote
 
@@ -52,6 +52,30 @@ class Sums(AboutTarget[SumRow]):
     @cached_property
     def count(self) -> int:
         return self._paths.count
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        whole = self.total - self.constant
+        yield heading(
+            f"The paths that match each pattern. All {big_number(self.count)} paths sum to {whole:+.3f}"
+        )
+        lines: list[list[Cell]] = [
+            [row.value, row.name, Formatted(row.share, "z.1%"), big_number(row.count)]
+            for row in self
+        ]
+        footer = self._totals(None if self.rest is None else "paths in no row")
+        yield labelled(TextTable(["value", "pattern", "share", "paths"], lines, footer), self.rows)
+        if len(self) > 1:
+            yield note("A path that matches several patterns is in each of their rows.")
+        if self._input_has_biases:
+            yield note(
+                "Here input is a position's embeddings and the biases added there. In `patch` it is the "
+                "embeddings alone."
+            )
+        yield from self._closing()
+
+    def _row_kind(self) -> str:
+        return "pattern"
 
 
 def _label(family: PathSet) -> str | None:
@@ -91,6 +115,20 @@ class Tree(AboutTarget[FamilyRow]):
         super().__init__(paths, [FamilyRow(r.name, r.value, words=r.words) for r in _leaves(root)])
         self.tree = root
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        yield heading(f"All paths, sorted into {len(self)} families by how they end")
+        yield TextTable(
+            ["value", "family", "pattern"], list(_lines(self.tree, "", "")), self._totals()
+        )
+        yield note(
+            "Each line is the sum of those that branch from it, which go one step further back."
+        )
+        yield from self._closing()
+
+    def _row_kind(self) -> str:
+        return "family"
+
 
 def nested(run: LinearRun, family: Family, parent: Family | None) -> NestedRow:
     rows = [nested(run, member, family) for member in family.shown]
@@ -122,37 +160,6 @@ def _words(case: Case, family: Family, parent: Family | None) -> str:
     if unit.kind != "head":
         return f"{way} {unit}"
     return f"{way} {unit} {'at' if unit.port == 'Q' else 'from'} {token}"
-
-
-@blocks_of.register
-def _sums(result: Sums) -> Iterator[Block]:
-    yield from opening(result)
-    whole = result.total - result.constant
-    yield heading(
-        f"The paths that match each pattern. All {big_number(result.count)} paths sum to {whole:+.3f}"
-    )
-    lines: list[list[Cell]] = [
-        [row.value, row.name, Figure(row.share, "z.1%"), big_number(row.count)] for row in result
-    ]
-    footer = totals(result, None if result.rest is None else "paths in no row")
-    yield labelled(Table(["value", "pattern", "share", "paths"], lines, footer), result.rows)
-    if len(result) > 1:
-        yield note("A path that matches several patterns is in each of their rows.")
-    if result._input_has_biases:
-        yield note(
-            "Here input is a position's embeddings and the biases added there. In `patch` it is the "
-            "embeddings alone."
-        )
-    yield from closing(result)
-
-
-@blocks_of.register
-def _tree(result: Tree) -> Iterator[Block]:
-    yield from opening(result)
-    yield heading(f"All paths, sorted into {len(result)} families by how they end")
-    yield Table(["value", "family", "pattern"], list(_lines(result.tree, "", "")), totals(result))
-    yield note("Each line is the sum of those that branch from it, which go one step further back.")
-    yield from closing(result)
 
 
 def _lines(row: NestedRow, lead: str, below: str) -> Iterator[list[Cell]]:

@@ -12,7 +12,7 @@ from typing import TypedDict
 import torch
 
 from pathsum.circuits.patching import targets
-from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
+from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, note
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun, freeze
 from pathsum.linear.targets import secant_target, uncapped_logits
@@ -21,17 +21,7 @@ from pathsum.model.forward import HOLDS, Hooks, forward
 from pathsum.paths.patterns import pattern_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
-from pathsum.questions.about import (
-    HELD,
-    AboutTarget,
-    TokenRow,
-    blocks_of,
-    logits_of,
-    notes_of,
-    opening,
-    place,
-    predictions,
-)
+from pathsum.questions.about import HELD, AboutTarget, TokenRow, logits_of, predictions
 from pathsum.questions.result import Row
 from pathsum.text import quote
 
@@ -140,6 +130,62 @@ class Swap(AboutTarget[SwapRow]):
             gap["mlp_outputs"] = holding(frozenset(HOLDS)) - self.frozen
         return gap
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        def likeliest(run: str) -> str:
+            return "  ".join(f"{quote(row.name)} {row.value:.3f}" for row in self.predictions[run])
+
+        yield from self._preamble()
+        swapped = self.swapped
+        yield heading(
+            f"{quote(swapped['old'])} at {swapped['position']} becomes {quote(swapped['new'])}"
+        )
+        lines: list[list[Cell]] = [
+            ["before", self.total, likeliest("before")],
+            ["frozen (exact)", self.frozen, likeliest("frozen")],
+            ["real (measured)", self.real, likeliest("real")],
+        ]
+        yield TextTable(["run", "target", "likeliest tokens"], lines)
+        yield heading("Why real and frozen differ: what the real model computes afresh (measured)")
+        lines = [[value, _GAPS[kind]] for kind, value in self.gap.items()]
+        yield TextTable(["value", "from"], lines, [[self.real - self.frozen, "real less frozen"]])
+        yield heading(
+            "The paths that change most in the frozen run (the search may have missed some)"
+        )
+        yield _comparison("path", self.by_path["rows"])
+        yield heading("The heads and MLPs whose direct effect on the target changes most")
+        yield _comparison("writer", self.rows[: self._top])
+        if self.attention:
+            yield heading(
+                f"Where the heads that change most look from position {self.position} (measured)"
+            )
+            yield self._attention_table()
+        yield note(
+            f"Frozen has the new token, but the old prompt's {HELD}. Each one's part of the gap "
+            "is what it adds when it is let go, averaged over every order of letting the three go."
+        )
+        yield from self._note_lines()
+
+    def _attention_table(self) -> TextTable:
+        rows = []
+        for head in self.attention:
+            rows += [(head["name"], "before", head["before"]), (head["name"], "real", head["real"])]
+        strongest = [max(column) for column in zip(*(weights for *_, weights in rows), strict=True)]
+        swapped = self.swapped["position"]
+        ranked = sorted(range(len(strongest)), key=lambda j: (j != swapped, -strongest[j]))
+        columns = sorted(ranked[:_COLUMNS_SHOWN])
+        lines: list[list[Cell]] = [
+            [name, run, *(Formatted(weights[j], ".3f") for j in columns)]
+            for name, run, weights in rows
+        ]
+        return TextTable(["head", "run", *(self._at(j) for j in columns)], lines)
+
+    def _measure(self) -> str:
+        return "part of the target, before the swap"
+
+    def _subject(self) -> Iterator[str]:
+        yield from super()._subject()
+        yield f"With {quote(self.swapped['new'])} at position {self.swapped['position']}"
+
 
 def _change(run: LinearRun, real: LinearRun) -> PathSet:
     """The paths of the change in the embeddings, which add up to the frozen change in the target."""
@@ -156,55 +202,6 @@ def _change(run: LinearRun, real: LinearRun) -> PathSet:
     return PathSet(change.aimed_at(target))
 
 
-@blocks_of.register
-def _swap(result: Swap) -> Iterator[Block]:
-    def likeliest(run: str) -> str:
-        return "  ".join(f"{quote(row.name)} {row.value:.3f}" for row in result.predictions[run])
-
-    yield from opening(result)
-    swapped = result.swapped
-    yield heading(
-        f"{quote(swapped['old'])} at {swapped['position']} becomes {quote(swapped['new'])}"
-    )
-    lines: list[list[Cell]] = [
-        ["before", result.total, likeliest("before")],
-        ["frozen (exact)", result.frozen, likeliest("frozen")],
-        ["real (measured)", result.real, likeliest("real")],
-    ]
-    yield Table(["run", "target", "likeliest tokens"], lines)
-    yield heading("Why real and frozen differ: what the real model computes afresh (measured)")
-    lines = [[value, _GAPS[kind]] for kind, value in result.gap.items()]
-    yield Table(["value", "from"], lines, [[result.real - result.frozen, "real less frozen"]])
-    yield heading("The paths that change most in the frozen run (the search may have missed some)")
-    yield _comparison("path", result.by_path["rows"])
-    yield heading("The heads and MLPs whose direct effect on the target changes most")
-    yield _comparison("writer", result.rows[: result._top])
-    if result.attention:
-        yield heading(
-            f"Where the heads that change most look from position {result.position} (measured)"
-        )
-        yield _attention(result)
-    yield note(
-        f"Frozen has the new token, but the old prompt's {HELD}. Each one's part of the gap "
-        "is what it adds when it is let go, averaged over every order of letting the three go."
-    )
-    yield from notes_of(result)
-
-
-def _comparison(what: str, rows: Sequence[SwapRow]) -> Table:
+def _comparison(what: str, rows: Sequence[SwapRow]) -> TextTable:
     lines: list[list[Cell]] = [[row.name, row.value, row.frozen, row.real] for row in rows]
-    return Table([what, "before", "frozen", "real"], lines)
-
-
-def _attention(result: Swap) -> Table:
-    rows = []
-    for head in result.attention:
-        rows += [(head["name"], "before", head["before"]), (head["name"], "real", head["real"])]
-    strongest = [max(column) for column in zip(*(weights for *_, weights in rows), strict=True)]
-    swapped = result.swapped["position"]
-    ranked = sorted(range(len(strongest)), key=lambda j: (j != swapped, -strongest[j]))
-    columns = sorted(ranked[:_COLUMNS_SHOWN])
-    lines: list[list[Cell]] = [
-        [name, run, *(Figure(weights[j], ".3f") for j in columns)] for name, run, weights in rows
-    ]
-    return Table(["head", "run", *(place(result, j) for j in columns)], lines)
+    return TextTable([what, "before", "frozen", "real"], lines)

@@ -5,19 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from pathsum.draw.blocks import Block, Cell, Figure, Table, heading, note
+from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, note
 from pathsum.linear.units import Unit
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary
-from pathsum.questions.about import (
-    VECTORS_AT_ONCE,
-    AboutModel,
-    TokenRow,
-    blocks_of,
-    notes_of,
-    tokens_of,
-    top_tokens,
-)
+from pathsum.questions.about import VECTORS_AT_ONCE, AboutModel, TokenRow, tokens_of, top_tokens
 from pathsum.questions.result import AnyRow, Row
 from pathsum.text import quote
 from pathsum.weights.low_rank import LowRank, row_blocks
@@ -54,6 +46,24 @@ class AboutTable(AboutModel[AnyRow]):
         self.divisors = choice.divisors
         self.distance = choice.distance
 
+    def _title(self) -> str:
+        heads = self.heads
+        if self.kind == "qk":
+            way = f", with keys by way of {' > '.join(heads[:-1])}" if heads[:-1] else ""
+            return f"the QK table of {heads[-1]}{way}"
+        return f"the OV table of {' > '.join(heads)}" if heads else "the bigram table"
+
+    def _closing(self) -> Iterator[TextBlock]:
+        divisors = "Norm divisors are left out"
+        if self.divisors:
+            divisors = "Only the first norm divides, by each token's own divisor"
+        distance = "" if self.distance is None else f" The key is {self.distance} before the query."
+        yield note(
+            f"Exact, from the weights alone. {_EMBEDDINGS[self.embedding]}. {divisors}. Biases and "
+            f"learned positions are left out.{distance}"
+        )
+        yield from self._note_lines()
+
 
 class EntryRow(Row):
     row: str
@@ -85,6 +95,16 @@ class Entries(AboutTable[EntryRow]):
         super().__init__(choice, listed)
         self._single, self._smallest = None not in (row, column), smallest
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        extremes = "The smallest entries" if self._smallest else "The largest entries"
+        yield heading(f"{'An entry' if self._single else extremes} of {self._title()}")
+        lines: list[list[Cell]] = [[r.value, quote(r.row), quote(r.column)] for r in self]
+        yield TextTable(["value", *_AXES[self.kind]], lines)
+        yield from self._closing()
+
+    def _measure(self) -> str:
+        return "entry"
+
 
 class OwnEntries(AboutTable[Row]):
     def __init__(self, choice: TableChoice, table: LowRank) -> None:
@@ -97,6 +117,16 @@ class OwnEntries(AboutTable[Row]):
         }
         shares = {name: int(found.sum()) / len(ranks) for name, found in places.items()}
         super().__init__(choice, [Row(name, share) for name, share in shares.items()])
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield heading(f"Where a token's own entry stands in its row of {self._title()}")
+        yield TextTable(
+            ["tokens", "own entry"], [[Formatted(row.value, ".2%"), row.name] for row in self]
+        )
+        yield from self._closing()
+
+    def _measure(self) -> str:
+        return "share of tokens"
 
 
 class TrigramRow(Row):
@@ -127,6 +157,29 @@ class Trigrams(AboutTable[TrigramRow]):
         super().__init__(choice, map(_trigram, labels, queries, outputs))
         self._has_bos = vocabulary.bos is not None
 
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield heading(
+            f"Skip-trigrams of {' > '.join(self.heads)}: at B it looks back at A, and predicts C"
+        )
+        lines: list[list[Cell]] = []
+        for row in self:
+            tokens = quote(row.source), tokens_of(row.queries), tokens_of(row.outputs)
+            lines.append([row.queries[0].value, row.outputs[0].value, *tokens])
+        yield TextTable(["QK", "OV", "source A", "queries B", "outputs C"], lines)
+        yield heading("Combinations that follow from those, wanted or not")
+        yield TextTable(
+            ["QK x OV", "skip-trigram"], [[r.value, r.name] for row in self for r in row.forced]
+        )
+        yield note(
+            f"QK is how much B prefers A to {'BOS' if self._has_bos else 'the mean key'}, and OV "
+            "is how much A raises C. Rows are ranked by their product. What a head moves does not "
+            "depend on the query, so any B in a row goes with any C in it."
+        )
+        yield from self._closing()
+
+    def _measure(self) -> str:
+        return "QK entry times OV entry"
+
 
 def _best_columns(vocabulary: Vocabulary, table: LowRank, rows: list[int]) -> list[list[TokenRow]]:
     found = []
@@ -146,61 +199,3 @@ def _trigram(token: str, queries: list[TokenRow], outputs: list[TokenRow]) -> Tr
         forced = [trigram(queries[0], outputs[1]), trigram(queries[1], outputs[0])]
     details = {"queries": queries, "outputs": outputs, "forced": forced}
     return TrigramRow(best.name, best.value, source=token, **details)
-
-
-@blocks_of.register
-def _entries(result: Entries) -> Iterator[Block]:
-    extremes = "The smallest entries" if result._smallest else "The largest entries"
-    yield heading(f"{'An entry' if result._single else extremes} of {_title(result)}")
-    lines: list[list[Cell]] = [[r.value, quote(r.row), quote(r.column)] for r in result]
-    yield Table(["value", *_AXES[result.kind]], lines)
-    yield from _closing(result)
-
-
-@blocks_of.register
-def _own(result: OwnEntries) -> Iterator[Block]:
-    yield heading(f"Where a token's own entry stands in its row of {_title(result)}")
-    yield Table(["tokens", "own entry"], [[Figure(row.value, ".2%"), row.name] for row in result])
-    yield from _closing(result)
-
-
-@blocks_of.register
-def _trigrams(result: Trigrams) -> Iterator[Block]:
-    yield heading(
-        f"Skip-trigrams of {' > '.join(result.heads)}: at B it looks back at A, and predicts C"
-    )
-    lines: list[list[Cell]] = []
-    for row in result:
-        tokens = quote(row.source), tokens_of(row.queries), tokens_of(row.outputs)
-        lines.append([row.queries[0].value, row.outputs[0].value, *tokens])
-    yield Table(["QK", "OV", "source A", "queries B", "outputs C"], lines)
-    yield heading("Combinations that follow from those, wanted or not")
-    yield Table(
-        ["QK x OV", "skip-trigram"], [[r.value, r.name] for row in result for r in row.forced]
-    )
-    yield note(
-        f"QK is how much B prefers A to {'BOS' if result._has_bos else 'the mean key'}, and OV is how "
-        "much A raises C. Rows are ranked by their product. What a head moves does not depend on the "
-        "query, so any B in a row goes with any C in it."
-    )
-    yield from _closing(result)
-
-
-def _title(result: AboutTable) -> str:
-    heads = result.heads
-    if result.kind == "qk":
-        way = f", with keys by way of {' > '.join(heads[:-1])}" if heads[:-1] else ""
-        return f"the QK table of {heads[-1]}{way}"
-    return f"the OV table of {' > '.join(heads)}" if heads else "the bigram table"
-
-
-def _closing(result: AboutTable) -> Iterator[Block]:
-    divisors = "Norm divisors are left out"
-    if result.divisors:
-        divisors = "Only the first norm divides, by each token's own divisor"
-    distance = "" if result.distance is None else f" The key is {result.distance} before the query."
-    yield note(
-        f"Exact, from the weights alone. {_EMBEDDINGS[result.embedding]}. {divisors}. Biases and "
-        f"learned positions are left out.{distance}"
-    )
-    yield from notes_of(result)

@@ -6,7 +6,7 @@ from typing import TypedDict
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.draw.blocks import Block, Cell, Figure, Line, Table, heading
+from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, TextTable, heading
 from pathsum.errors import PathsumError
 from pathsum.linear.members import firing_target, opened
 from pathsum.linear.run import LinearRun
@@ -18,22 +18,11 @@ from pathsum.paths.patterns import name_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
 from pathsum.paths.through import Covectors
-from pathsum.questions.about import (
-    AboutTarget,
-    TokenRow,
-    blocks_of,
-    closing,
-    label_cell,
-    opening,
-    place,
-    pushed,
-    up_and_down,
-)
-from pathsum.questions.members import _POSITIONS_SHOWN
+from pathsum.questions.about import AboutTarget, TokenRow, label_cell, pushed, up_and_down
 from pathsum.questions.result import Row, largest_rows
 from pathsum.questions.tensors import Tensors
 
-_PUSHES = 8
+_PUSHES, _POSITIONS_SHOWN = 8, 16
 TARGET = "the target"
 
 
@@ -82,6 +71,46 @@ class OneUnit(AboutTarget[PositionRow]):
         if run.reads_one_prediction and vectors[row].any():
             self.up, self.down = up_and_down(run, vectors[row], _PUSHES)
         self._kind = unit.kind
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        label = f" ({label_cell(self.label)})" if self.label else ""
+        yield heading(
+            f"{self.unit}{label} at each token: all paths through it, and its activation (measured)"
+        )
+        yield self._position_table()
+        at = self._at(self.at)
+        if self.fed_by:
+            what = "activation" if self._kind == "neuron" else "preactivation"
+            what = f"the change in its {what}" if self.contrast else f"its {what}"
+            yield heading(
+                f"What feeds it at {at}: {what}, by the head, MLP or source that writes it"
+            )
+            yield _shared_table(self.fed_by, "writer", what)
+        yield heading(f"What it feeds from {at}: its paths, by what reads it next")
+        yield _shared_table(self.feeds, "reader", "all paths through it there")
+        if self.up:
+            what = "The change in what it writes" if self.contrast else "What it writes"
+            yield Line(f"{what} there also goes straight to the logits.")
+            yield from pushed(self.up, self.down)
+        yield from self._closing(explain_view=False)
+
+    def _position_table(self) -> TextTable:
+        active = [r for r in self if r.activation or r.contrast_activation or r.position == self.at]
+        shown = largest_rows(active, _POSITIONS_SHOWN)
+        lines: list[list[Cell]] = []
+        for row in shown:
+            both = [row.activation, *([row.contrast_activation] if self.contrast else [])]
+            lines.append([row.value, self._at(row.position), *(Formatted(x, "z.3f") for x in both)])
+        if len(shown) < len(active):
+            others = self.value - sum(row.value for row in shown)
+            lines.append([others, f"{len(active) - len(shown):,} other positions"])
+        runs = ["on the prompt", "on the contrast"] if self.contrast else ["activation"]
+        return TextTable(["value", "token", *runs], lines, [[self.value, "all positions"]])
+
+    def _subject(self) -> Iterator[str]:
+        yield from super()._subject()
+        yield f"All paths through {self.unit}"
 
 
 def _written(run: LinearRun, unit: Unit) -> tuple[Stage, Float[Tensor, "pos d"]]:
@@ -146,46 +175,9 @@ def _shared(values: dict[str, float], total: float, constant: float, top: int) -
     return Shared(total=total, constant=constant, rest=rest, rows=rows)
 
 
-@blocks_of.register
-def _one_unit(result: OneUnit) -> Iterator[Block]:
-    yield from opening(result)
-    label = f" ({label_cell(result.label)})" if result.label else ""
-    yield heading(
-        f"{result.unit}{label} at each token: all paths through it, and its activation (measured)"
-    )
-    yield _positions(result)
-    at = place(result, result.at)
-    if result.fed_by:
-        what = "activation" if result._kind == "neuron" else "preactivation"
-        what = f"the change in its {what}" if result.contrast else f"its {what}"
-        yield heading(f"What feeds it at {at}: {what}, by the head, MLP or source that writes it")
-        yield _shared_table(result.fed_by, "writer", what)
-    yield heading(f"What it feeds from {at}: its paths, by what reads it next")
-    yield _shared_table(result.feeds, "reader", "all paths through it there")
-    if result.up:
-        what = "The change in what it writes" if result.contrast else "What it writes"
-        yield Line(f"{what} there also goes straight to the logits.")
-        yield from pushed(result.up, result.down)
-    yield from closing(result, explain_view=False)
-
-
-def _positions(result: OneUnit) -> Table:
-    active = [r for r in result if r.activation or r.contrast_activation or r.position == result.at]
-    shown = largest_rows(active, _POSITIONS_SHOWN)
-    lines: list[list[Cell]] = []
-    for row in shown:
-        both = [row.activation, *([row.contrast_activation] if result.contrast else [])]
-        lines.append([row.value, place(result, row.position), *(Figure(x, "z.3f") for x in both)])
-    if len(shown) < len(active):
-        others = result.value - sum(row.value for row in shown)
-        lines.append([others, f"{len(active) - len(shown):,} other positions"])
-    runs = ["on the prompt", "on the contrast"] if result.contrast else ["activation"]
-    return Table(["value", "token", *runs], lines, [[result.value, "all positions"]])
-
-
-def _shared_table(shared: Shared, header: str, whole: str) -> Table:
+def _shared_table(shared: Shared, header: str, whole: str) -> TextTable:
     footer: list[list[Cell]] = [[shared["rest"], "all others"]]
     if shared["constant"]:
         footer.append([shared["constant"], "its own biases"])
     lines: list[list[Cell]] = [[row.value, row.name] for row in shared["rows"]]
-    return Table(["value", header], lines, [*footer, [shared["total"], whole]])
+    return TextTable(["value", header], lines, [*footer, [shared["total"], whole]])

@@ -1,18 +1,25 @@
-"""All that the interactive page shows."""
+"""All that the interactive page shows, as the data that it is given."""
 
 import re
+from base64 import b64encode
+from collections.abc import Sequence
 from functools import cached_property
-from itertools import groupby, pairwise, repeat
-from typing import NamedTuple
+from html import escape
+from itertools import groupby, pairwise
+from typing import Any
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.errors import PathsumError
+from pathsum.draw.blocks import Line, as_html, reworded
+from pathsum.draw.graph_layout import graph_layout
+from pathsum.draw.page import for_page, page
+from pathsum.errors import PathsumError, check_count
 from pathsum.linear.branches import Branch
 from pathsum.linear.margins import Margin
 from pathsum.linear.members import Detail, opened
+from pathsum.linear.run import LinearRun
 from pathsum.linear.units import Node, Unit
 from pathsum.model.loading import BLANK
 from pathsum.paths.anatomy import PathVectors
@@ -21,16 +28,28 @@ from pathsum.paths.splits import last_writers
 from pathsum.paths.through import from_each_source, through_each_neuron, through_each_step
 from pathsum.paths.tree import Family, grow, show_more
 from pathsum.progress import track
-from pathsum.questions.about import TokenRow, pushes
+from pathsum.questions.about import (
+    answer_sides,
+    answers_sentence,
+    between_tokens,
+    capped_target,
+    picture_rows,
+    positions_read,
+    pushes,
+    tokens_of,
+)
 from pathsum.questions.attention import AttentionMargin
-from pathsum.questions.graph import PathGraph, flows_of
+from pathsum.questions.graph import PathGraph, diagram_of, flows_of
 from pathsum.questions.groups import AUTO
-from pathsum.questions.largest import Explanation, Top
+from pathsum.questions.largest import Explanation, PathRow, Top, ribbon_picture
+from pathsum.questions.result import Result, Row, blocks_of, plain, without_folders
 from pathsum.questions.row_patterns import any_source
-from pathsum.questions.story import Story, stories_of
+from pathsum.questions.story import frozen_sentence, stories_of
 from pathsum.questions.sums import NestedRow, nested
+from pathsum.text import quote, visible
 
 MOST_RIBBONS = 200
+_FACTS = ("schema", "mlp", "target", "metric", "position", "total", "constant", "error", "ends")
 _NODES = 20
 _FAMILIES = 24
 _MORE_FAMILIES = 5
@@ -42,89 +61,97 @@ _PATTERN_BYTES = 5_500_000
 _FAMILY = re.compile(r"\.\.\.@[0-9]+ > [^ @]+(@[0-9]+)( > .+)?")
 
 
-class Ribbon(NamedTuple):
-    """A path has a weight in a frozen run, and a story in a contrast."""
+class PagedExplanation(Explanation):
+    """It is saved as the page, and shows itself as the page in a notebook."""
 
-    weight: float | None
-    story: Story | None
-    up: list[TokenRow]
-    down: list[TokenRow]
+    _page: str
+
+    def _html_file(self) -> str:
+        return self._page
+
+    def _repr_html_(self) -> str:
+        # In a frame of its own, so that several pages can share a notebook.
+        return (
+            '<iframe title="pathsum" style="width:100%;height:720px;border:0" allow="clipboard-write" '
+            f'sandbox="allow-scripts allow-downloads" srcdoc="{escape(self._page)}"></iframe>'
+        )
 
 
-class Ribbons(NamedTuple):
-    """Some largest paths. `through` has the sum of all paths through each of their steps."""
+def with_page(paths: PathSet, top: int) -> Explanation:
+    check_count("top", top, MOST_RIBBONS)
+    if paths.run.codes:
+        raise PathsumError(
+            "The page follows paths from the tokens, not from a dictionary. Leave out `dictionary=`."
+        )
+    view = View(paths, top)
+    view.explained._page = page(view.data(live=False))
+    return view.explained
 
-    top: Top
-    each: list[Ribbon]
-    through: dict[Node, float]
 
-
-class HeadView(NamedTuple):
-    whole: bool
-    # One for each run. A byte is the square root of a weight, which keeps small ones apart.
-    patterns: list[bytes]
-    # In a frozen run: the size of what it would write if it attended wholly to each position.
-    norms: list[float]
-    attends: tuple[int, int] | None  # from where to where, on its largest listed path
-    why: AttentionMargin | None
+def table_html(result: Result, *, live: bool) -> str:
+    """A result without its line of tokens, which the page has already."""
+    blocks = reworded(
+        blocks_of(result), lambda text: for_page(without_folders(result, text), live=live)
+    )
+    return as_html([b for b in blocks if not isinstance(b, Line) or isinstance(b.text, str)])
 
 
 class View:
+    """`live` says whether a server is behind the page, so that its notes may advise its form."""
+
     def __init__(self, paths: PathSet, ribbons: int) -> None:
         self.paths, self.run, self.most = paths, paths.run, ribbons
-        self.explained = Explanation(paths, ribbons, None)
-        self.source = any_source(paths.run)
+        self.explained = PagedExplanation(paths, ribbons, None)
+        contrast = self.explained.contrast
+        self._changes = {j: contrast[j] for j in self.run.case.changed} if contrast else {}
+        self._sides = answer_sides(self.run.case)
         self._families: dict[str, tuple[Family, Family | None]] = {}
 
-    @property
-    def texts(self) -> list[str]:
-        """The prompt, and any contrast, without BOS."""
-        case, vocabulary = self.run.case, self.run.model.vocabulary
-        texts = []
-        for ids in filter(None, (case.ids, case.contrast)):
-            starts_with_bos = case.has_bos and ids[0] == case.ids[0]
-            own = ids[starts_with_bos : case.length]
-            stretches = groupby(own, lambda token: token == BLANK)
-            pieces = [
-                " ".join("<blank>" for _ in some) if blank else vocabulary.text(list(some))
-                for blank, some in stretches
-            ]
-            texts.append(self.explained._between.join(pieces))
-        return texts
+    def data(self, *, live: bool) -> dict[str, Any]:
+        explained, run, words = self.explained, self.run, self.run.case.words
+        by_token = {row.position: row.value for row in explained.by_token["rows"]}
+        return plain(
+            {key: getattr(explained, key) for key in _FACTS}
+            | self.ribbons(None, live=live)
+            | {
+                "model": without_folders(explained, explained.model),
+                "capped": capped_target(run),
+                "words": words,
+                "reads": positions_read(run),
+                "sides": {str(j): side for j, side in self._sides.items()},
+                "answers": answers_sentence(words, self._sides) if self._sides else "",
+                "texts": list(map(visible, self._texts())),
+                "is_margin": run.target.attending is not None,
+                "has_mlps": run.model.weights.has_mlps,
+                "changes": {str(j): quote(token) for j, token in self._changes.items()},
+                "prediction": _prediction(explained.prediction),
+                "contrast_prediction": _prediction(explained.contrast_prediction),
+                "by_token": [by_token.get(position, 0.0) for position in range(len(words))],
+                "source": str(any_source(run)),
+                "graphs": list(map(_graph_data, self._graphs())),
+                "tree": self.tree(),
+                "writers": {str(unit): value for unit, value in last_writers(self.paths).items()},
+                "through": {str(unit): value for unit, value in self._through_whole.items()},
+                "heads": self._heads(),
+            }
+        )
 
-    @cached_property
-    def writers(self) -> dict[Unit, float]:
-        return last_writers(self.paths)
-
-    @cached_property
-    def through(self) -> dict[Unit, float]:
-        """All paths through each head and MLP, at every port and position."""
-        sums: dict[Unit, float] = {}
-        for unit, by_row in self._through.items():
-            sums[unit.whole] = sums.get(unit.whole, 0.0) + float(by_row.sum())
-        return sums
-
-    def graphs(self) -> list[PathGraph]:
-        """With the suggested groups, if there are any, and then with none."""
-        flows = flows_of(self.paths, _NODES)
-        plain = PathGraph(self.paths, flows, {})
-        return [PathGraph(self.paths, flows, AUTO), plain] if plain.suggested else [plain]
-
-    def ribbons(self, pattern: str | None = None) -> Ribbons:
-        top: Top = self.explained
-        if pattern is not None:
-            top = Top(self.paths.matching(pattern), self.most, None)
-        run, paths = top._paths.run, [row._item for row in top]
-        found = PathVectors(run, paths)
-        pushed = pushes(run, torch.cat([found.vectors, -found.vectors]), _TOKENS_PUSHED)
-        ups, downs = pushed[: len(top)], pushed[len(top) :]
-        if run.contrasted:
-            stories = stories_of(run, [(row._item, row.value) for row in top])
-            each = list(map(Ribbon, repeat(None), stories, ups, downs))
-        else:
-            each = list(map(Ribbon, found.weights.tolist(), repeat(None), ups, downs))
-        nodes = {node: None for path in paths for node in path if node.unit.layer >= 0}
-        return Ribbons(top, each, self._through_nodes(list(nodes), PathSet(run)))
+    def ribbons(self, pattern: str | None, *, live: bool) -> dict[str, Any]:
+        """The largest paths, or those that match a pattern, with what a click on each one shows."""
+        paths = self.paths if pattern is None else self.paths.matching(pattern)
+        top = self.explained if pattern is None else Top(paths, self.most, None)
+        nodes = {node: None for row in top for node in row.path if node.unit.layer >= 0}
+        through = self._through_nodes(list(nodes), PathSet(paths.run))
+        tokens = picture_rows(self.run.case.words, self._sides, self._changes)
+        return {
+            "paths": _path_data(paths.run, top.rows),
+            "flow": ribbon_picture(top, tokens),
+            "steps": {str(node): value for node, value in through.items()},
+            "matching": top.matching,
+            "proven": top.proven,
+            "matched": top.matched,
+            "notes": [for_page(without_folders(top, note), live=live) for note in top.notes],
+        }
 
     def tree(self) -> NestedRow:
         return self._remembered(grow(self.run, float(self.paths.sums), _FAMILIES), None)
@@ -137,16 +164,42 @@ class View:
         show_more(self.run, family, max(more, 0))
         return self._remembered(family, parent)
 
-    def heads(self) -> dict[Unit, HeadView]:
+    def _texts(self) -> list[str]:
+        """The prompt, and any contrast, without BOS."""
+        case, vocabulary = self.run.case, self.run.model.vocabulary
+        texts = []
+        for ids in filter(None, (case.ids, case.contrast)):
+            starts_with_bos = case.has_bos and ids[0] == case.ids[0]
+            own = ids[starts_with_bos : case.length]
+            stretches = groupby(own, lambda token: token == BLANK)
+            pieces = [
+                " ".join("<blank>" for _ in some) if blank else vocabulary.text(list(some))
+                for blank, some in stretches
+            ]
+            texts.append(between_tokens(self.run.model).join(pieces))
+        return texts
+
+    def _graphs(self) -> list[PathGraph]:
+        """With the suggested groups, if there are any, and then with none."""
+        flows = flows_of(self.paths, _NODES)
+        ungrouped = PathGraph(self.paths, flows, {})
+        return (
+            [PathGraph(self.paths, flows, AUTO), ungrouped] if ungrouped.suggested else [ungrouped]
+        )
+
+    def _heads(self) -> dict[str, dict[str, Any]]:
+        """Each weight of a pattern is one byte: its square root, which keeps small ones apart."""
         run, length = self.run, len(self.run.case.ids)
-        attends: dict[Unit, tuple[int, int]] = {}
+        attends: dict[Unit, tuple[int, int]] = {}  # from where to where, on its largest listed path
         for row in self.explained:
-            for before, node in pairwise(row._item):
+            for before, node in pairwise(row.path):
                 if node.unit.kind == "head":
                     attends.setdefault(node.unit.whole, (node.position, before.position))
         layers = [branch for branch in run.steps if branch.units.kind == "head"]
-        units = [unit for unit in self.through if unit.kind == "head"]
-        ranked = sorted(units, key=lambda unit: (unit not in attends, -abs(self.through[unit])))
+        units = [unit for unit in self._through_whole if unit.kind == "head"]
+        ranked = sorted(
+            units, key=lambda unit: (unit not in attends, -abs(self._through_whole[unit]))
+        )
         runs = 2 if run.contrasted else 1
         whole = set(ranked[: _PATTERN_BYTES // (runs * length * (length + 1) // 2)])
         explained = [] if run.contrasted else list(attends)[:_HEADS_EXPLAINED]
@@ -163,11 +216,24 @@ class View:
             for number, patterns in enumerate(coded):
                 unit = layer.units[number].whole
                 kept = patterns[:, lower] if unit in whole else patterns[:, self.explained.position]
-                each = [pattern.numpy().tobytes() for pattern in kept]
-                heads[unit] = HeadView(
-                    unit in whole, each, norms[number], attends.get(unit), why.get(unit)
-                )
+                own, *other = (b64encode(pattern.numpy().tobytes()).decode() for pattern in kept)
+                heads[str(unit)] = {
+                    "whole": unit in whole,
+                    "pattern": own,
+                    "contrast": other[0] if other else None,
+                    "norms": [float(f"{norm:.3g}") for norm in norms[number]],
+                    "look": attends.get(unit),
+                    "why": why.get(unit),
+                }
         return heads
+
+    @cached_property
+    def _through_whole(self) -> dict[Unit, float]:
+        """All paths through each head and MLP, at every port and position."""
+        sums: dict[Unit, float] = {}
+        for unit, by_row in self._through.items():
+            sums[unit.whole] = sums.get(unit.whole, 0.0) + float(by_row.sum())
+        return sums
 
     @cached_property
     def _through(self) -> dict[Unit, Float[Tensor, "row"]]:
@@ -219,12 +285,41 @@ class View:
         return nested(self.run, family, parent)
 
     def _output_norms(self, layer: Branch) -> Tensor:
+        """The size of what each head would write if it attended wholly to each position."""
         values = self.run.measured[layer].read(self.run.at()).transpose(0, 1)
         weight = self.run.trace.attention[layer.units.layer].weights.output_by_head(values.dtype)
         return (values @ (weight @ weight.mT) * values).sum(-1).clamp(min=0).sqrt()
 
-    def _why(self, head: Unit, to: int, source: int) -> AttentionMargin | None:
+    def _why(self, head: Unit, to: int, source: int) -> str | None:
         try:
-            return AttentionMargin(Margin(self.run, head, to, source), 5)
+            return table_html(AttentionMargin(Margin(self.run, head, to, source), 5), live=False)
         except PathsumError:  # It had only one place to look, or a given pattern.
             return None
+
+
+def _path_data(run: LinearRun, rows: Sequence[PathRow]) -> list[dict[str, Any]]:
+    """Only in a frozen run does a path have a weight."""
+    found = PathVectors(run, [row.path for row in rows])
+    pushed = pushes(run, torch.cat([found.vectors, -found.vectors]), _TOKENS_PUSHED)
+    ups, downs = pushed[: len(rows)], pushed[len(rows) :]
+    if run.contrasted:
+        stories = stories_of(run, [(row.path, row.value) for row in rows])
+        weights = [None] * len(rows)
+    else:
+        sentences = (frozen_sentence(run.case.words, row.path, row.value) for row in rows)
+        stories = [[f"{sentence[0].upper()}{sentence[1:]}."] for sentence in sentences]
+        weights = found.weights.tolist()
+    return [
+        {**row, "weight": weight, "story": story, "up": tokens_of(up), "down": tokens_of(down)}
+        for row, weight, story, up, down in zip(rows, weights, stories, ups, downs, strict=True)
+    ]
+
+
+def _graph_data(graph: PathGraph) -> dict[str, Any]:
+    picture = graph_layout(diagram_of(graph))
+    nodes = [node | {"members": graph[node["name"]].members} for node in picture["nodes"]]
+    return {**picture, "nodes": nodes}
+
+
+def _prediction(row: Row | None) -> tuple[str, float] | None:
+    return None if row is None else (quote(row.name), row.value)

@@ -131,11 +131,10 @@ function tokenPanel(position) {
   const paths = (path) => path.nodes[0].position === position;
   const words = `all that flows from ${place(position)}`;
   const other = data.changes[position];
-  const isSource = position <= data.position && (!data.ends || other || data.by_token[position]);
-  const reason =
-    position > data.position
-      ? "comes after the position that is read"
-      : "is the same in both prompts";
+  const side = data.sides[position];
+  const isSeen = position <= data.position || data.reads.includes(position);
+  const isSource = isSeen && (!data.ends || other || data.by_token[position]);
+  const reason = isSeen ? "is the same in both runs" : "comes after the position that is read";
   return {
     words,
     paths,
@@ -145,6 +144,7 @@ function tokenPanel(position) {
         ? patternSum(data.by_token[position], words, `${data.source}@${position} > ...`)
         : element("h2", {}, word(`${place(position)} ${reason}, so no path starts at it`)),
       other && line("The contrast has ", word(other), " here."),
+      side && line(`It is a token ${side}, and is run after the prompt to read what follows it.`),
       position === 0 && !data.ends && quiet(FIRST_POSITION),
       position <= data.position && tokenActions(position),
       ...(isSource ? drawnAmong(paths) : []),
@@ -176,13 +176,14 @@ function aboutUnit(name, position) {
   const head = data.heads[name];
   const direct = data.writers[name];
   const to = position ?? head?.look?.[0] ?? data.position;
+  const over = data.reads.length > 1 ? " over all the positions read" : "";
   return [
     direct !== undefined &&
-      (position ?? data.position) === data.position &&
+      data.reads.includes(position ?? data.position) &&
       element(
         "p",
         { class: "sentence" },
-        `Straight to the target, with no later head or MLP, ${name} adds ${signed(direct)}.`,
+        `Straight to the target, with no later head or MLP, ${name} adds ${signed(direct)}${over}.`,
       ),
     ablation(position === undefined ? name : `${name}@${position}`),
     head && !data.ends && whyItLooks(name, to),

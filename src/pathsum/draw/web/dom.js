@@ -57,7 +57,7 @@ function tables(html) {
   return holder;
 }
 
-// A group is one stop for Tab. Arrow keys move within it, and Enter or Space chooses.
+// The items are one stop for Tab. Arrow keys move among them, and Enter or Space chooses.
 function rove(items, columns = 1) {
   const moves = { ArrowRight: 1, ArrowLeft: -1, ArrowDown: columns, ArrowUp: -columns };
   for (const [index, item] of items.entries()) {

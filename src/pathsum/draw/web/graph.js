@@ -1,4 +1,4 @@
-// The graph: the marks of its layout, and what a click on a node or an edge shows.
+// The graph: its picture, and what a click on a node or an edge shows.
 
 const PORTS = { Q: "query", K: "key", V: "value" };
 const EDGES_LISTED = 5;
@@ -9,70 +9,10 @@ const graph = () => data.graphs.at(grouped ? 0 : -1);
 const inGraphs = (kind, name) =>
   [graph(), ...data.graphs].flatMap((one) => one[kind]).find((item) => item.name === name);
 
-function drawLabel({ x, y, text, size, anchor, tone, bold }) {
-  const font = { "font-size": size, "font-weight": bold ? 700 : 400 };
-  return label(x, y, text, { ...font, "text-anchor": anchor, fill: paint(tone) });
-}
-
-function drawRectangle({ tone, ...frame }, style) {
-  return element("svg:rect", { ...frame, stroke: paint(tone), ...style });
-}
-
-const drawTab = (tab) =>
-  drawRectangle(tab, { fill: paint(tab.tone), "fill-opacity": 0.2, "stroke-width": 0.5 });
-const beziers = ([start, ...rest]) => `M${start} C${rest.join(" ")}`;
-
-function drawStroke({ curve, width, tone, dash, faint, arrow }) {
-  const style = {
-    stroke: paint(tone),
-    "stroke-width": width,
-    "stroke-opacity": faint ? 0.35 : 0.85,
-  };
-  const dashes = dash.join(" ") || "none";
-  return [
-    element("svg:path", { d: beziers(curve), fill: "none", ...style, "stroke-dasharray": dashes }),
-    arrow.length > 0 && element("svg:polygon", { points: arrow.join(" "), fill: paint(tone) }),
-  ];
-}
-
-function choosable(kind, { name, value }, ...marks) {
-  const title = `${name}: ${signed(value)}`;
-  const attributes = {
-    class: kind,
-    role: "button",
-    "aria-label": title,
-    onclick: () => choose(kind, name),
-  };
-  return element("svg:g", attributes, element("svg:title", {}, title), ...marks);
-}
-
-function drawNode(node) {
-  const dashes = node.box.tone === "down" ? "3 1.5" : "none";
-  return choosable(
-    "node",
-    node,
-    ...node.stubs.flatMap(drawStroke),
-    drawRectangle(node.box, { class: "box", fill: paint("paper"), "stroke-dasharray": dashes }),
-    ...node.tabs.map(drawTab),
-    ...node.labels.map(drawLabel),
-  );
-}
-
 function drawGraph() {
-  const { width, height, summary, bands, edges, nodes, labels, key } = graph();
-  const picture = canvasOf(
-    width,
-    height,
-    ...bands.map((band) => drawRectangle(band, { fill: paint("band"), stroke: "none" })),
-    ...labels.map(drawLabel),
-    ...edges.map((edge) => reach(beziers(edge.stroke.curve), () => choose("edge", edge.name))),
-    ...rove(edges.map((edge) => choosable("edge", edge, ...drawStroke(edge.stroke)))),
-    ...rove(nodes.map(drawNode)),
-    ...key.strokes.flatMap(drawStroke),
-    ...key.tabs.map(drawTab),
-    ...key.labels.map(drawLabel),
-  );
-  drawPicture(byId("graph"), picture, summary, []);
+  const { summary, nodes } = graph();
+  const boxes = nodes.map((node) => choosable("node", node, () => choose("node", node.name)));
+  drawPicture(byId("graph"), graph(), summary, "edge", (name) => choose("edge", name), rove(boxes));
   byId("grouping").firstChild.checked = grouped;
 }
 
@@ -136,7 +76,7 @@ function nodePanel(name) {
         (edge) => edge.receiver + byPort(edge),
       ),
       ...(unit in data.through ? aboutUnit(unit, node.position) : []),
-      unit === "input" && tokenActions(node.position),
+      unit === "input" && node.position <= data.position && tokenActions(node.position),
     ],
   };
 }

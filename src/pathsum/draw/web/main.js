@@ -23,7 +23,8 @@ function showTab(name) {
 }
 
 function sumSentence() {
-  const target = `${capital(data.target)}, read at ${place(data.position)},`;
+  const others = data.reads.length > 1 ? " and at the answers' own tokens" : "";
+  const target = `${capital(data.target)}, read at ${place(data.position)}${others},`;
   const error = `error in adding up ${data.error.toExponential(0)}`;
   if (data.ends) {
     const [own, other] = data.ends.map(signed);

@@ -8,15 +8,19 @@ function drawTokens() {
   const tokens = data.words.map((text, position) => {
     const value = data.by_token[position];
     const attributes = {
-      class: position === data.position ? "plain read" : "plain",
+      class: "plain",
       title: `${place(position)} adds ${signed(value)}`,
       style: shade(value, largest, 55),
       onclick: () => clickToken(position),
     };
     const other = data.changes[position];
     const change = other && element("i", {}, " → ", word(bare(other).trim() || other));
-    return element("button", attributes, word(bare(text)), change);
+    const token = element("button", attributes, word(bare(text)), change);
+    token.classList.toggle("read", data.reads.includes(position));
+    token.classList.toggle("answer", position in data.sides);
+    return token;
   });
+  fill(byId("answers"), word(data.answers));
   fill(byId("tokens"), ...rove(tokens));
   const ranked = data.by_token
     .map((value, position) => ({ value, position }))

@@ -1,4 +1,4 @@
-// What the pictures share: labels, a key, and a size at which they can be read.
+// Painting the marks of a graph or of ribbons, at a size at which they can be read.
 // Their colours are the theme's variables, so a change of theme needs no drawing.
 
 const FONT = 12;
@@ -21,33 +21,74 @@ function canvasOf(width, height, ...children) {
   return element("svg:svg", frame, ...children);
 }
 
-// A sample for the key, 24 wide and 14 high.
-function stroke(colour, attributes = {}) {
-  const style = { stroke: paint(colour), "stroke-width": 8, "stroke-opacity": 0.6 };
-  return element("svg:path", { d: "M0,7 H24", fill: "none", ...style, ...attributes });
-}
+const beziers = ([start, ...rest]) => `M${start} C${rest.join(" ")}`;
+const dashes = (dash) => dash.join(" ") || "none";
 
-function signKey() {
-  const what = data.ends ? "difference" : "target";
+function drawStroke({ curve, width, tone, dash, opacity, arrow }) {
+  const style = {
+    stroke: paint(tone),
+    "stroke-width": width,
+    "stroke-opacity": opacity,
+    "stroke-dasharray": dashes(dash),
+  };
   return [
-    [stroke("up"), `for: raises the ${what}`],
-    [stroke("down"), "against: lowers it"],
+    element("svg:path", { d: beziers(curve), fill: "none", ...style }),
+    arrow.length > 0 && element("svg:polygon", { points: arrow.join(" "), fill: paint(tone) }),
   ];
 }
 
-// A wide, unseen copy of a line, which takes the clicks that just miss it.
-function reach(d, onclick) {
+function drawRectangle({ fill: inside, opacity, tone, line: thickness, dash, ...frame }) {
+  return element("svg:rect", {
+    ...frame,
+    fill: paint(inside),
+    "fill-opacity": opacity,
+    stroke: paint(tone),
+    "stroke-width": thickness,
+    "stroke-dasharray": dashes(dash),
+  });
+}
+
+function drawLabel({ x, y, text, size, anchor, tone, bold, halo }) {
+  const font = { "font-size": size, "font-weight": bold ? 700 : 400 };
+  const rim = halo && { stroke: paint("paper"), "stroke-width": 3, "paint-order": "stroke" };
+  return label(x, y, text, { ...font, ...rim, "text-anchor": anchor, fill: paint(tone) });
+}
+
+const drawMarks = ({ strokes, rectangles, labels }) => [
+  ...strokes.flatMap(drawStroke),
+  ...rectangles.map(drawRectangle),
+  ...labels.map(drawLabel),
+];
+
+// `kind` is its class. One that has a value says so when it is pointed at.
+function choosable(kind, part, onclick) {
+  const attributes = { class: kind, role: "button", onclick };
+  if (part.value === undefined) return element("svg:g", attributes, ...drawMarks(part));
+  const title = `${part.name}: ${signed(part.value)}`;
+  const named = { ...attributes, "aria-label": title };
+  return element("svg:g", named, element("svg:title", {}, title), ...drawMarks(part));
+}
+
+// A wide, unseen copy of an edge, which takes the clicks that just miss it.
+function reach(edge, onclick) {
   const style = { fill: "none", stroke: "transparent", "stroke-width": 11 };
+  const d = beziers(edge.strokes[0].curve);
   return element("svg:path", { class: "reach", d, ...style, onclick });
 }
 
-// `key` is a list of samples, each with its words.
-function drawPicture(holder, picture, caption, key) {
-  const entries = key.map(([sample, text]) => element("li", {}, canvasOf(24, 14, sample), text));
+// Its edges are of one `kind`, and `pick` is given the name of one that is clicked.
+function drawPicture(holder, { width, height, background, edges }, caption, kind, pick, nodes) {
+  const picture = canvasOf(
+    width,
+    height,
+    ...drawMarks(background),
+    ...edges.map((edge) => reach(edge, () => pick(edge.name))),
+    ...rove(edges.map((edge) => choosable(kind, edge, () => pick(edge.name)))),
+    ...nodes,
+  );
   fill(
     holder,
     element("p", { class: "caption quiet" }, word(caption)),
-    element("ul", { class: "key quiet" }, ...entries),
     element("p", { class: "cue", hidden: "" }, "Scroll sideways for the rest →"),
     element("div", { class: "frame" }, picture),
   );

@@ -28,6 +28,7 @@ function savedCaption(holder) {
     `Model: ${data.model}`,
     `Prompt: ${prompt}`,
     contrast !== undefined && `Contrast: ${contrast}`,
+    data.answers,
     `Target: ${byId("sum").textContent} ${byId("held").textContent}`,
     holder.querySelector(".caption").textContent,
     holder.querySelector(".chosen") && `Highlighted: ${panel.words}`,
@@ -40,22 +41,15 @@ function savePicture() {
   for (const unseen of picture.querySelectorAll(".reach")) unseen.remove();
   const drawn = picture.viewBox.baseVal;
   const width = Math.max(drawn.width, 640);
-  const moved = (x, y, ...children) =>
-    element("svg:g", { transform: `translate(${x} ${y})` }, ...children);
   const lines = savedCaption(holder).flatMap((text) => wrapped(text, width - 4 * MARGIN));
   const top = MARGIN + LINE * lines.length;
-  const key = [...holder.querySelectorAll(".key li")].map((entry, n) => {
-    const sample = entry.querySelector("svg > *").cloneNode(true);
-    return moved(MARGIN, top + drawn.height + n * LINE, sample, label(32, 7, entry.textContent));
-  });
-  const height = top + drawn.height + key.length * LINE + MARGIN;
+  const height = top + drawn.height + MARGIN;
   const saved = canvasOf(
     width,
     height,
     element("svg:rect", { width, height, fill: paint("paper") }),
     ...lines.map((text, n) => label(MARGIN, MARGIN + LINE * (n + 0.5), text)),
-    moved(0, top, ...picture.children),
-    ...key,
+    element("svg:g", { transform: `translate(0 ${top})` }, ...picture.children),
   );
   // Editors and other viewers do not know the theme's variables.
   const theme = getComputedStyle(document.body);
