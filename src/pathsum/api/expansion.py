@@ -11,7 +11,6 @@ from pathsum.api.arguments import Prompt
 from pathsum.api.dictionaries import named_unit
 from pathsum.api.groups import GroupsLike, check_sizes, groups_of
 from pathsum.api.live import refuse_changes
-from pathsum.api.pages import with_page
 from pathsum.api.spaces import check_spaces
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.linear.margins import Margin
@@ -36,6 +35,7 @@ from pathsum.questions.sums import Sums, Tree
 from pathsum.questions.swap import Swap
 from pathsum.questions.tensors import Tensors
 from pathsum.questions.unit import OneUnit
+from pathsum.questions.view import with_page
 
 
 @refuse_changes

@@ -25,8 +25,8 @@ from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
 from pathsum.progress import announce, track
 from pathsum.questions.about import First, no_prompts, prompt_text
-from pathsum.questions.flows import Flows, Sizes, aligned_positions, covectors_of
-from pathsum.questions.graph import MeanGraph, Measured, chosen
+from pathsum.questions.flows import Flows, NodeSizes, aligned_positions, covectors_of
+from pathsum.questions.graph import MeanGraph, PromptTotals, chosen
 from pathsum.text import plural
 
 _ROWS = 512
@@ -88,7 +88,7 @@ class MeanGraphs:
         runs = _Runs(model, read, job)
         given = groups_of(groups, model.weights, job.dictionaries, runs.cases[0], aligned_positions)
         runs.check_cost(2 * top + neurons)
-        sizes = Sizes(aligned_positions)
+        sizes = NodeSizes(aligned_positions)
         for run in runs.each("Choosing nodes"):
             sizes.add(covectors_of(PathSet(run), neurons))
         flows = Flows(chosen(sizes, top, neurons, given), aligned_positions)
@@ -138,7 +138,7 @@ class _Runs:
             self.skipped.append((batch[0].line, str(error)))
             return []
 
-    def measure(self, flows: Flows, neurons: int) -> Measured:
+    def measure(self, flows: Flows, neurons: int) -> PromptTotals:
         lines, found = list[int](), []
         for run in self.each("Summing edges"):
             paths, target = PathSet(run), run.target
@@ -150,7 +150,7 @@ class _Runs:
             found.append(torch.stack([target.totals, target.constants, paths.errors]))
         totals, constants, errors = torch.cat(found, 1)
         case = self.cases[0]
-        return Measured(case, first, contrast, lines, totals, constants, errors, self.skipped)
+        return PromptTotals(case, first, contrast, lines, totals, constants, errors, self.skipped)
 
 
 def _as_read(run: LinearRun) -> tuple[First, str | None]:

@@ -10,7 +10,7 @@ from pathsum.linear.units import Unit
 from pathsum.model.attention import PORTS
 from pathsum.model.loading import Loaded
 from pathsum.questions.heads import SORTS, Composition, Heads
-from pathsum.questions.tables import Entries, OwnEntries, TableChoice, Trigrams
+from pathsum.questions.tables import OwnEntries, TableChoice, TableEntries, Trigrams
 from pathsum.weights.low_rank import LowRank
 from pathsum.weights.tables import EMBEDDINGS, Tables, default_embedding
 
@@ -78,7 +78,7 @@ class FromWeights:
         embedding: str | None = None,
         divisors: bool = True,
         distance: int | None = None,
-    ) -> Entries | OwnEntries | Trigrams:
+    ) -> TableEntries | OwnEntries | Trigrams:
         """The largest entries of a `matrix`: in all of it, or in one token's row or column.
 
         The kind "trigram" gives a head's skip-trigrams, of the source `row` or of the strongest
@@ -105,7 +105,7 @@ class FromWeights:
         matrix = matrix_of(kind, *heads, distance=distance)
         if own:
             return OwnEntries(choice, matrix)
-        return Entries(choice, matrix, i, j, top, smallest=smallest)
+        return TableEntries(choice, matrix, i, j, top, smallest=smallest)
 
     def compose(
         self, head: str | None = None, *, kind: str | None = None, top: int | None = None

@@ -52,7 +52,7 @@ def covectors_of(paths: PathSet, neurons: int) -> Covectors:
     return Covectors(by_neuron(paths) if neurons else paths)
 
 
-class Sizes:
+class NodeSizes:
     """All paths through every unit at every place, summed over the prompts so far.
 
     A head's size is the sum of its ports' sizes, so that it is not lost where they cancel.

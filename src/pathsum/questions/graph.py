@@ -55,8 +55,8 @@ from pathsum.questions.flows import (
     Attended,
     Flows,
     GraphPlace,
+    NodeSizes,
     Reads,
-    Sizes,
     Vertex,
     covectors_of,
     membership,
@@ -317,21 +317,21 @@ class PathGraph(AboutGraph, AboutTarget[NodeRow]):
 
 def flows_of(paths: PathSet, top: int, neurons: int = 0, groups: Groups | str = AUTO) -> Flows:
     """For one prompt. Groups by hand may add nodes."""
-    covectors, sizes = covectors_of(paths, neurons), Sizes(own_positions)
+    covectors, sizes = covectors_of(paths, neurons), NodeSizes(own_positions)
     sizes.add(covectors)
     flows = Flows(chosen(sizes, top, neurons, groups), own_positions)
     flows.add(covectors, position_of(paths.run))
     return flows
 
 
-def chosen(sizes: Sizes, top: int, neurons: int, groups: Groups | str) -> list[Vertex]:
+def chosen(sizes: NodeSizes, top: int, neurons: int, groups: Groups | str) -> list[Vertex]:
     vertices = sizes.choose(top, neurons)
     if not isinstance(groups, str):
         vertices = with_members(vertices, groups, sizes)
     return sorted(vertices, key=lambda vertex: vertex.unit.depth)
 
 
-class Measured(NamedTuple):
+class PromptTotals(NamedTuple):
     """What the prompts of a mean have in common, and each one's line and totals."""
 
     case: Case
@@ -348,7 +348,7 @@ class MeanGraph(AboutGraph, AboutMeanPaths[NodeRow]):
     def __init__(
         self,
         model: Loaded,
-        measured: Measured,
+        measured: PromptTotals,
         flows: Flows,
         groups: Groups | str,
         notes: Sequence[str],

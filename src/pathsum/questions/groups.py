@@ -13,7 +13,7 @@ from pathsum.errors import PathsumError
 from pathsum.linear.units import Unit
 from pathsum.model.attention import PORTS
 from pathsum.paths.patterns import Name
-from pathsum.questions.flows import Flows, GraphPlace, Sizes, Vertex, membership
+from pathsum.questions.flows import Flows, GraphPlace, NodeSizes, Vertex, membership
 from pathsum.text import quote
 
 AUTO = "auto"
@@ -46,7 +46,7 @@ class Member(NamedTuple):
 Groups = Mapping[str, Sequence[Member]]
 
 
-def with_members(vertices: Sequence[Vertex], groups: Groups, sizes: Sizes) -> list[Vertex]:
+def with_members(vertices: Sequence[Vertex], groups: Groups, sizes: NodeSizes) -> list[Vertex]:
     """A unit that a group names joins the graph, where it is largest, if it was not chosen."""
     found = list(vertices)
     for member in (member for members in groups.values() for member in members):

@@ -24,7 +24,7 @@ from pathsum.questions.about import (
 )
 from pathsum.questions.result import Row
 from pathsum.questions.row_patterns import any_source
-from pathsum.questions.splits import Group, through_any
+from pathsum.questions.splits import Bucket, through_any
 from pathsum.questions.sums import rest_of
 
 # A question and a name, and the value.
@@ -88,9 +88,9 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[Rows]) -> Tensor:
         found = terms(paths)
         vectors = torch.stack(list(found.values())) if found else run.target.covectors[None][:0]
         sums = exact(vectors * run.target.covectors).sum((2, 3)).numpy()
-        groups = {Group(by, (term,), source): each for term, each in zip(found, sums, strict=True)}
+        groups = {Bucket(by, (term,), source): each for term, each in zip(found, sums, strict=True)}
     else:
-        groups = {Group(by, parts, source): values for parts, values in split(paths, by).items()}
+        groups = {Bucket(by, parts, source): values for parts, values in split(paths, by).items()}
     aligners = [case.aligned.__getitem__ if "token" in by else None for case in run.cases]
     for group, values in groups.items():
         name = str(group)

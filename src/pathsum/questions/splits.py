@@ -47,7 +47,7 @@ _TITLES = {
 _BY_STEPS = {"order", "through", "path", "port"}
 
 
-class Group(NamedTuple):
+class Bucket(NamedTuple):
     """The paths that have one value of each key. `source` stands for any source at a position."""
 
     keys: tuple[str, ...]
@@ -93,7 +93,7 @@ class SplitRow(Row):
     through: str
     path: str
     port: str | None
-    _item: Group
+    _item: Bucket
     _patterns: RowPatterns
     _lazy = ("pattern",)
 
@@ -117,8 +117,8 @@ class Split(AboutTarget[SplitRow]):
     def _listed(self) -> float:
         if "through" not in self.by:
             return super()._listed()
-        groups = [row._item for row in self.rows] if self._cut else None
-        return float(through_any(self._paths, groups))
+        buckets = [row._item for row in self.rows] if self._cut else None
+        return float(through_any(self._paths, buckets))
 
     def _blocks(self) -> Iterator[TextBlock]:
         yield from self._preamble()
@@ -163,22 +163,22 @@ def split_rows(paths: PathSet, keys: tuple[str, ...]) -> list[SplitRow]:
         ordered = sorted(table, key=lambda parts: -abs(table[parts]))
     rows = []
     for parts in ordered:
-        group, details = Group(keys, parts, patterns.any_source), _details(run, keys, parts)
-        rows.append(SplitRow(group, table[parts], _patterns=patterns, **details))
+        bucket, details = Bucket(keys, parts, patterns.any_source), _details(run, keys, parts)
+        rows.append(SplitRow(bucket, table[parts], _patterns=patterns, **details))
     return rows
 
 
-def through_any(paths: PathSet, groups: Iterable[Group] | None) -> Float[Tensor, "prompt"]:
+def through_any(paths: PathSet, buckets: Iterable[Bucket] | None) -> Float[Tensor, "prompt"]:
     """The rows of a split by through overlap, so their paths are summed again, each once.
 
-    With no groups, these are the paths through any step at all.
+    With no buckets, these are the paths through any step at all.
     """
-    if groups is None and paths.pattern is EVERYTHING:
+    if buckets is None and paths.pattern is EVERYTHING:
         return paths.sums - stepless_sums(paths.run)  # This saves a pass.
-    if groups is None:
+    if buckets is None:
         names = step_names(paths.run)
     else:
-        steps = dict.fromkeys(group.parts[group.keys.index("through")] for group in groups)
+        steps = dict.fromkeys(bucket.parts[bucket.keys.index("through")] for bucket in buckets)
         names = [name_of(step) for step in steps if isinstance(step, Unit)]
     through = Chain((EVERYTHING, Choice(tuple(names)), EVERYTHING))
     return paths.subset(And((through, paths.pattern))).sums

@@ -71,7 +71,7 @@ class EntryRow(Row):
     ids: list[int]
 
 
-class Entries(AboutTable[EntryRow]):
+class TableEntries(AboutTable[EntryRow]):
     def __init__(
         self,
         choice: TableChoice,
