@@ -13,7 +13,7 @@ import torch
 from tokenizers import Tokenizer, models, normalizers
 
 import pathsum
-from pathsum.model import checkpoint, checksums, mlp
+from pathsum.model import checkpoint, mlp, watching
 from pathsum.model import fingerprint as hashing
 from pathsum.model.chat import ChatTemplate
 from pathsum.model.transformer import Transformer
@@ -50,10 +50,10 @@ def plain_row_sums(rows, letter):
 @pytest.mark.parametrize(("dtype", "letter"), [(torch.float32, "f"), (torch.float64, "d")])
 @pytest.mark.parametrize("tile", [3, 512])
 def test_row_sums_are_exact_in_any_layout_and_tiling(monkeypatch, dtype, letter, tile):
-    monkeypatch.setattr(checksums, "_TILE_ON_CPU", tile)
+    monkeypatch.setattr(watching, "_TILE_ON_CPU", tile)
     matrix = torch.randn(7, 10, dtype=dtype, generator=torch.Generator().manual_seed(0))
     for laid in (matrix, matrix.T.contiguous().T, matrix.repeat(1, 2)[:, 10:], matrix.bfloat16()):
-        sums = [total % 2**64 for total in checksums.row_sums(laid, dtype).tolist()]
+        sums = [total % 2**64 for total in watching.row_sums(laid, dtype).tolist()]
         assert sums == plain_row_sums(laid.tolist(), letter)
 
 

@@ -8,7 +8,7 @@ import torch
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.model.checksums import checksums
+from pathsum.model.watching import checksums
 
 import tiny
 from adapters import adapted

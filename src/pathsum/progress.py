@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-Item = TypeVar("Item")
+Tracked = TypeVar("Tracked")
 
 _unwanted: ContextVar[Event | None] = ContextVar("unwanted", default=None)
 
@@ -35,7 +35,9 @@ def announce(job: str, seconds: float) -> None:
         print(f"{job} will take about {seconds / 60:,.0f} min (estimated).", file=sys.stderr)
 
 
-def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
+def track(
+    items: Iterable[Tracked], description: str, total: int | None = None
+) -> Iterator[Tracked]:
     """The items, with a bar once they have taken two seconds. TQDM_DISABLE=1 hides it."""
     # A log file keeps every refresh, so it gets few of them.
     interval = 0.2 if sys.stderr.isatty() else 5.0

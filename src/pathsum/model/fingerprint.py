@@ -19,13 +19,13 @@ from torch import Tensor
 from pathsum.model import mlp
 from pathsum.model.attention import Attention
 from pathsum.model.chat import ChatTemplate
-from pathsum.model.checksums import row_sums
 from pathsum.model.linear import NO_NORM, Linear, Norm
 from pathsum.model.loading import Loaded
 from pathsum.model.mlp import Experts
 from pathsum.model.positions import Angles, AnglesByLength, QueryGrowth, Rotary, StoredAngles
 from pathsum.model.tokens import Subwords, Vocabulary
 from pathsum.model.transformer import Block, Mlp, Transformer
+from pathsum.model.watching import row_sums
 
 Parts = Mapping[str, Any]
 

@@ -2,6 +2,8 @@
 
 Objects are recognised by their attributes, so neither library is imported. Nothing is written to
 them. Their tensors are shared, and their logits are compared with ours each time they are read.
+
+pathsum computes on one device. Weights on other devices are copied to that one if they fit.
 """
 
 import math
@@ -138,11 +140,6 @@ def _hooked_names(tensors: dict[str, Tensor], head_width: int) -> Iterator[tuple
             yield f"{owner}.{letter}_{part.upper()}", by_head
         else:
             yield f"{owner}.{letter}_{part}", matrix
-
-
-# Where the weights of a model in memory are. pathsum computes on one device.
-#
-# Weights on other devices are copied to that one if they fit. Offloaded weights hold no numbers.
 
 
 def check_not_offloaded(tensors: Mapping[str, Tensor]) -> None:

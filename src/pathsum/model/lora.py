@@ -1,4 +1,4 @@
-"""What an adapter does to a model's tensors.
+"""What an adapter does to a model's tensors, and the adapters of a model in memory.
 
 LoRA (Hu et al., 2021) turns a matrix W [out, in] into W + scale * up @ down. DoRA (Liu et al., 2024)
 then gives each row of that a learned length. Where peft's forward pass and its merge differ, as on
@@ -99,12 +99,6 @@ def _plain(value: object) -> str | None:
     return None if value is None else str(getattr(value, "value", value))
 
 
-# The adapters of a model in memory. peft's layers are recognised by their attributes.
-#
-# What counts is what the next forward pass would do: the adapters that are active, enabled and not yet
-# merged, at the scale that each has now.
-
-
 class Apart(NamedTuple):
     tensors: dict[str, Tensor]  # under the names that they would have without peft
     adapter: Adapter  # what is still to be merged into them
@@ -112,6 +106,11 @@ class Apart(NamedTuple):
 
 
 def without_adapters(model: torch.nn.Module) -> Apart:
+    """peft's layers are recognised by their attributes.
+
+    What counts is what the next forward pass would do: the adapters that are active, enabled and
+    not yet merged, at the scale that each has now.
+    """
     tensors = model.state_dict()
     wrappers = [module for module in model.modules() if _wraps(module)]
     # merge_and_unload() may leave the settings behind, so they count only if something is wrapped.

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
-Kind = TypeVar("Kind", bound=type)
+AnyClass = TypeVar("AnyClass", bound=type)
 
 _DEVICES = ("cpu", "cuda", "mps")
 
@@ -49,7 +49,7 @@ def shielded(function: Callable[Arguments, Returned]) -> Callable[Arguments, Ret
     return wrapper
 
 
-def shield(kind: Kind) -> Kind:
+def shield(kind: AnyClass) -> AnyClass:
     """Shield every method and property of a class, with those that it inherits from ours."""
     ours = [base for base in kind.__mro__ if base.__module__.startswith("pathsum.")]
     for owner in {kind, *ours}:

@@ -1,70 +1,20 @@
-"""Model families. Each file reads one kind of config and says where its tensors are."""
-
-from collections.abc import Callable
+"""Model families. Each reads one kind of config and says where its tensors are."""
 
 from pathsum.errors import PathsumError
 from pathsum.model.checkpoint import Checkpoint
 from pathsum.model.config import Config
-from pathsum.model.families import (
-    bloom,
-    gemma,
-    gpt2,
-    gpt_neo,
-    gpt_neox,
-    gpt_oss,
-    gptj,
-    granite,
-    hooked,
-    llama,
-    mistral,
-    olmo,
-    opt,
-    phi,
-    qwen,
-)
-from pathsum.model.families.building import build
-from pathsum.model.families.layout import Layout
+from pathsum.model.families import gpt2_line, hooked, llama_line
+from pathsum.model.families.design import build
 from pathsum.model.transformer import Transformer
 
-# By the config's model_type.
-_LAYOUTS: dict[str, Callable[[Config], Layout]] = {
-    "bloom": bloom.bloom,
-    "gemma": gemma.gemma,
-    "gemma2": gemma.gemma2,
-    "gemma3": gemma.gemma3,
-    "gemma3_text": gemma.gemma3_text,
-    "gpt2": gpt2.gpt2,
-    "gpt_neo": gpt_neo.gpt_neo,
-    "gpt_neox": gpt_neox.gpt_neox,
-    "gpt_oss": gpt_oss.gpt_oss,
-    "gptj": gptj.gptj,
-    "granite": granite.granite,
-    "llama": llama.llama,
-    "ministral": mistral.ministral,
-    "ministral3": mistral.ministral3,
-    "mistral": mistral.mistral,
-    "mistral3": mistral.mistral3,
-    "mixtral": mistral.mixtral,
-    "olmo": olmo.olmo,
-    "olmo2": olmo.olmo2,
-    "olmo3": olmo.olmo3,
-    "olmoe": olmo.olmoe,
-    "opt": opt.opt,
-    "phi": phi.phi,
-    "phi3": phi.phi3,
-    "qwen2": qwen.qwen2,
-    "qwen2_moe": qwen.qwen2_moe,
-    "qwen3": qwen.qwen3,
-    "qwen3_moe": qwen.qwen3_moe,
-    "smollm3": llama.smollm3,
-}
-ALIASES = gpt2.ALIASES | gpt_neo.ALIASES | gpt_neox.ALIASES | llama.ALIASES | hooked.ALIASES
+DESIGNS = gpt2_line.DESIGNS | llama_line.DESIGNS
+ALIASES = gpt2_line.ALIASES | llama_line.ALIASES | hooked.ALIASES
 
 _ENCODERS = ("bert", "bart", "t5", "electra", "mpnet")
 
 
 def family_of(config: Config) -> str:
-    if config.get("auto_map") and str(config.get("model_type")) not in _LAYOUTS:
+    if config.get("auto_map") and str(config.get("model_type")) not in DESIGNS:
         raise PathsumError(
             "This model ships its own code (auto_map in config.json). pathsum never runs a "
             "model's code, so it cannot know what this one computes. Use a standard architecture."
@@ -72,12 +22,13 @@ def family_of(config: Config) -> str:
     if config.get("model_type") is None and hooked.recognises(config):
         return "transformer_lens"
     family = config.text("model_type")
-    if family not in _LAYOUTS:
+    if family not in DESIGNS:
         encoder = any(mark in family for mark in _ENCODERS)
         kind = "an encoder, or has one, and not a decoder alone" if encoder else "unsupported"
+        known = ", ".join(sorted(DESIGNS))
         raise PathsumError(
-            f"The model family {family[:80]} is {kind}. pathsum reads {', '.join(_LAYOUTS)} and "
-            "TransformerLens checkpoints."
+            f"The model family {family[:80]} is {kind}. pathsum reads {known} and TransformerLens "
+            "checkpoints."
         )
     return family
 
@@ -102,8 +53,8 @@ def assemble(config: Config, checkpoint: Checkpoint) -> Transformer:
         # transformers makes this change as it reads a file, so a live model is past it.
         if family == "mistral" and config.values.get("layer_types") and not checkpoint.live:
             family = "ministral"
-        layout = _LAYOUTS[family](config)
+        design = DESIGNS[family](config)
         config.finish()
-        weights = build(layout, checkpoint)
+        weights = build(design, checkpoint)
     checkpoint.finish()
     return weights

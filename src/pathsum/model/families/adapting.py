@@ -1,7 +1,7 @@
 """An adapter's changes, made to a family's tensors.
 
 An adapter names modules as they are in memory, which a checkpoint may not. Nor does it reliably say
-which way round a matrix is stored. The family's layout knows both.
+which way round a matrix is stored. The family's design knows both.
 """
 
 from typing import Any, TypeVar
@@ -12,8 +12,8 @@ from torch import Tensor
 from pathsum.budget import Cost
 from pathsum.errors import PathsumError
 from pathsum.model.config import Config
-from pathsum.model.families import _LAYOUTS, family_of
-from pathsum.model.families.layout import Layout, Names
+from pathsum.model.families import DESIGNS, family_of
+from pathsum.model.families.design import Design, Names
 from pathsum.model.lora import MERGE_FIRST, Adapter, Update, merged
 from pathsum.progress import track
 
@@ -25,7 +25,7 @@ _WRONG_BASE = "Check that the adapter was trained on this model."
 
 def resized(values: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     """The config for an adapter that was trained with added tokens, and so has its own embedding."""
-    names = _layout(values).names
+    names = _design(values).names
     embed = _plainly(names, adapter.base | adapter.copies).get(f"{names.embed}.weight")
     if embed is None or embed.dim() != 2:
         return values
@@ -38,12 +38,12 @@ def adapted(
     tensors: dict[str, Tensor], adapter: Adapter, values: dict[str, Any], dtype: torch.dtype
 ) -> dict[str, Tensor]:
     """The tensors that are given are not written to. Those that change are made anew, in `dtype`."""
-    layout = _layout(values)
-    names = layout.names
+    design = _design(values)
+    names = design.names
     tensors, base = _plainly(names, tensors), _plainly(names, adapter.base)
     embed, head = f"{names.embed}.weight", f"{_HEAD}.weight"
     table = tensors.get(embed)
-    if layout.tied and table is not None and _same(tensors.get(head, table), table):
+    if design.tied and table is not None and _same(tensors.get(head, table), table):
         # Under two names, either twin can be changed without the other.
         shared = base.get(embed, base.get(head, table))
         base |= {embed: shared, head: shared}
@@ -103,15 +103,15 @@ def _change(
     tensors[f"{module}.weight"] = weight.T if turned else weight
 
 
-def _layout(values: dict[str, Any]) -> Layout:
+def _design(values: dict[str, Any]) -> Design:
     config = Config(values)
     family = family_of(config)
-    if family not in _LAYOUTS:
+    if family not in DESIGNS:
         raise PathsumError(
             "An adapter needs a model from transformers as its base, and this one is from "
             "TransformerLens. Check the adapter's base_model_name_or_path."
         )
-    return _LAYOUTS[family](config)
+    return DESIGNS[family](config)
 
 
 def _plainly(names: Names, by_name: dict[str, Value]) -> dict[str, Value]:

@@ -13,7 +13,7 @@ from pathsum.model.attention import Attention
 from pathsum.model.checkpoint import Checkpoint
 from pathsum.model.config import Config
 from pathsum.model.families import settings
-from pathsum.model.families.building import alibi_slopes
+from pathsum.model.families.design import alibi_slopes
 from pathsum.model.linear import NO_NORM, Linear, Norm
 from pathsum.model.mlp import SOLU, Neurons
 from pathsum.model.positions import Rotary, StoredAngles

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from pathsum.errors import PathsumError
 from pathsum.model.config import Config
-from pathsum.model.families.layout import Sizes
+from pathsum.model.families.design import Dimensions
 from pathsum.model.positions import Angles, AnglesByLength, Rotary
 
 
@@ -18,7 +18,7 @@ def section_of(config: Config) -> Config:
 
 def everywhere(
     config: Config,
-    sizes: Sizes,
+    sizes: Dimensions,
     *,
     base: float = 10000.0,
     fraction: float | None = None,
@@ -33,7 +33,11 @@ def everywhere(
 
 
 def by_layer_kind(
-    config: Config, sizes: Sizes, window: Callable[[int], int | None], *, bases: tuple[float, float]
+    config: Config,
+    sizes: Dimensions,
+    window: Callable[[int], int | None],
+    *,
+    bases: tuple[float, float],
 ) -> Callable[[int], Rotary]:
     """One setting for full layers and one for windowed ones. Older configs set only the first."""
     section = config.section("rope_parameters", "rope_scaling")
@@ -56,14 +60,14 @@ def frequencies(base: float, turned: int) -> tuple[float, ...]:
     return tuple(base ** (-2 * n / turned) for n in range(turned // 2))
 
 
-def original_context(config: Config, section: Config, sizes: Sizes) -> int:
+def original_context(config: Config, section: Config, sizes: Dimensions) -> int:
     """The length that the model was trained on before its positions were scaled."""
     key = "original_max_position_embeddings"
     return config.size(key, default=section.size(key, default=sizes.context))
 
 
 def read(
-    config: Config, section: Config, sizes: Sizes, base: float, fraction: float | None = None
+    config: Config, section: Config, sizes: Dimensions, base: float, fraction: float | None = None
 ) -> Rotary:
     kind = section.text("rope_type", "type", default="default")
     if fraction is not None:

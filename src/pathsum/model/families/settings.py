@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pathsum.errors import PathsumError
 from pathsum.model.config import Config
-from pathsum.model.families.layout import Mixture, Sizes
+from pathsum.model.families.design import Dimensions, Mixture
 from pathsum.model.mlp import GELU, GELU_TANH, RELU, SILU, Activation
 
 MOST_LAYERS = 1000
@@ -28,7 +28,7 @@ def sizes(
     context: int = 2048,
     grouped: bool = False,
     mlp_key: str | None = "intermediate_size",
-) -> Sizes:
+) -> Dimensions:
     """`grouped` families may set their own head width and number of key and value heads."""
     width = config.size("hidden_size", most=_MOST_WIDTH)
     heads = config.size("num_attention_heads", most=width)
@@ -36,7 +36,7 @@ def sizes(
     if grouped:
         kv_heads = config.size("num_key_value_heads", default=heads)
         head_width = config.size("head_dim", default=head_width, most=_MOST_WIDTH)
-    return Sizes(
+    return Dimensions(
         layers=config.size("num_hidden_layers", most=MOST_LAYERS),
         width=width,
         heads=heads,

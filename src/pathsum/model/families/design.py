@@ -1,4 +1,7 @@
-"""From a family's layout and a checkpoint to the normal form."""
+"""What a family declares about a model, and how that and a checkpoint give the normal form."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
@@ -7,14 +10,103 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.model.attention import Attention
 from pathsum.model.checkpoint import Checkpoint
-from pathsum.model.families.layout import Layout, Mixture
 from pathsum.model.linear import NO_NORM, Linear, Norm
-from pathsum.model.mlp import Experts, Neurons
+from pathsum.model.mlp import Activation, Experts, Neurons
+from pathsum.model.positions import QueryGrowth, Rotary
 from pathsum.model.transformer import Block, Mlp, Transformer
 
 
-def build(layout: Layout, checkpoint: Checkpoint) -> Transformer:
-    names, sizes = layout.names, layout.sizes
+@dataclass(frozen=True)
+class Names:
+    """Tensor names, less `.weight` and `.bias`. None means that there is no such part."""
+
+    prefixes: tuple[str, ...]  # taken off where they are found
+    layers: str
+    embed: str
+    final_norm: str
+    head: str
+    # Within a layer:
+    attention_norm: str | None
+    qkv: tuple[str, ...]  # three matrices, or one that holds them all
+    attention_out: str
+    mlp_norm: str | None
+    mlp_in: tuple[str, ...]  # one matrix, or the gate's and then the other
+    mlp_out: str
+    attention_out_norm: str | None = None
+    mlp_out_norm: str | None = None
+    qk_norms: tuple[str, str] | None = None
+    sinks: str | None = None
+    buffers: tuple[str, ...] = ()  # saved with the weights, but computed afresh
+    # Outside the layers again:
+    positions: str | None = None
+    embed_norm: str | None = None
+    unused: tuple[str, ...] = ()  # prefixes of tensors that text never passes through
+    # How matrices are stored:
+    transposed: bool = False  # a layer's are [in, out]
+    fused_by_head: bool = False  # the one that holds Q, K and V does so head by head
+    fused_gate: bool = False  # the MLP's one input matrix holds the gate's and then the other
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    mlp_width: int
+    vocab: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Experts. On disk they are under `name`; in memory, transformers stacks them under `mlp`."""
+
+    count: int
+    chosen: int
+    width: int
+    renormalise: bool
+    name: str = "mlp"
+    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    in_layer: Callable[[int], bool] = lambda layer: True
+    # Set for experts that are always stacked, with the two inputs interleaved and clamped.
+    limit: float | None = None
+    shared_width: int = 0  # of one more expert that serves every position, if there is one
+
+
+@dataclass(frozen=True)
+class Design:
+    """`biases` says which of qkv, attention_out, mlp and head have one. Functions take a layer."""
+
+    names: Names
+    sizes: Dimensions
+    activation: Activation
+    eps: float
+    layer_norm: bool
+    biases: frozenset[str]
+    tied: bool
+    parallel: bool = False
+    rotary: Callable[[int], Rotary | None] = lambda layer: None
+    window: Callable[[int], int | None] = lambda layer: None
+    scale: Callable[[int], float] | None = None  # the default is head_width ** -0.5
+    alibi: bool = False
+    query_growth: QueryGrowth | None = None
+    qk_norm_across_heads: bool = False
+    clamp: float | None = None
+    attention_softcap: float | None = None
+    logit_softcap: float | None = None
+    norm_weights: bool = True  # Without them, a norm has no gain and no bias.
+    gain_offset: float = 0.0
+    embed_scale: float = 1.0
+    output_scale: float = 1.0  # on what attention and MLPs add to the stream, if it is not normed
+    logit_divisor: float = 1.0
+    position_offset: int = 0
+    mixture: Mixture | None = None
+
+
+def build(design: Design, checkpoint: Checkpoint) -> Transformer:
+    names, sizes = design.names, design.sizes
     if sizes.heads % sizes.kv_heads:
         raise PathsumError(
             f"config.json gives {sizes.heads} heads, which cannot share {sizes.kv_heads} key and "
@@ -26,18 +118,18 @@ def build(layout: Layout, checkpoint: Checkpoint) -> Transformer:
     embed = checkpoint.take(f"{names.embed}.weight", sizes.vocab, sizes.width)
     positions = None
     if names.positions:
-        rows = layout.position_offset + sizes.context
+        rows = design.position_offset + sizes.context
         positions = checkpoint.take(f"{names.positions}.weight", rows, sizes.width)
-        positions = positions[layout.position_offset :]
+        positions = positions[design.position_offset :]
     return Transformer(
         embed=embed,
-        embed_scale=layout.embed_scale,
-        embed_norm=_norm(layout, checkpoint, names.embed_norm, sizes.width),
+        embed_scale=design.embed_scale,
+        embed_norm=_norm(design, checkpoint, names.embed_norm, sizes.width),
         positions=positions,
-        blocks=tuple(_Layer(layout, checkpoint, layer).block() for layer in range(sizes.layers)),
-        final_norm=_norm(layout, checkpoint, names.final_norm, sizes.width),
-        unembed=_head(layout, checkpoint, embed),
-        softcap=layout.logit_softcap,
+        blocks=tuple(_Layer(design, checkpoint, layer).block() for layer in range(sizes.layers)),
+        final_norm=_norm(design, checkpoint, names.final_norm, sizes.width),
+        unembed=_head(design, checkpoint, embed),
+        softcap=design.logit_softcap,
         context=sizes.context,
         dtype=checkpoint.dtype,
     )
@@ -49,40 +141,40 @@ def alibi_slopes(heads: int) -> tuple[float, ...]:
     return (*first, *(2 ** (-4 * n / power) for n in range(1, 2 * (heads - power), 2)))
 
 
-def _head(layout: Layout, checkpoint: Checkpoint, embed: Float[Tensor, "vocab d"]) -> Linear:
+def _head(design: Design, checkpoint: Checkpoint, embed: Float[Tensor, "vocab d"]) -> Linear:
     # As in transformers, a stored head wins over the flag that ties it.
-    name = "lm_head" if checkpoint.has("lm_head.weight") else layout.names.head
-    if checkpoint.has(f"{name}.weight") or not layout.tied:
+    name = "lm_head" if checkpoint.has("lm_head.weight") else design.names.head
+    if checkpoint.has(f"{name}.weight") or not design.tied:
         embed = checkpoint.take(f"{name}.weight", *embed.shape)
-    biased = "head" in layout.biases or checkpoint.has_extra(f"{name}.bias")
+    biased = "head" in design.biases or checkpoint.has_extra(f"{name}.bias")
     # The final norm's gain would be cheaper to divide, but a direction reads that norm's output.
-    weight = checkpoint.divided(embed, layout.logit_divisor).T
+    weight = checkpoint.divided(embed, design.logit_divisor).T
     if not biased:
         return Linear(weight)
     bias = checkpoint.take(f"{name}.bias", len(embed))
-    return Linear(weight, checkpoint.divided(bias, layout.logit_divisor))
+    return Linear(weight, checkpoint.divided(bias, design.logit_divisor))
 
 
-def _norm(layout: Layout, checkpoint: Checkpoint, name: str | None, width: int) -> Norm:
+def _norm(design: Design, checkpoint: Checkpoint, name: str | None, width: int) -> Norm:
     if name is None:
         return NO_NORM
-    if not layout.norm_weights:
-        return Norm(layout.eps, layout.layer_norm)
+    if not design.norm_weights:
+        return Norm(design.eps, design.layer_norm)
     gain = checkpoint.take(f"{name}.weight", width)
-    bias = checkpoint.take(f"{name}.bias", width) if layout.layer_norm else None
-    gain = gain + layout.gain_offset if layout.gain_offset else gain
-    return Norm(layout.eps, layout.layer_norm, gain, bias)
+    bias = checkpoint.take(f"{name}.bias", width) if design.layer_norm else None
+    gain = gain + design.gain_offset if design.gain_offset else gain
+    return Norm(design.eps, design.layer_norm, gain, bias)
 
 
 class _Layer:
-    def __init__(self, layout: Layout, checkpoint: Checkpoint, layer: int) -> None:
-        self.layout, self.names, self.sizes = layout, layout.names, layout.sizes
+    def __init__(self, design: Design, checkpoint: Checkpoint, layer: int) -> None:
+        self.design, self.names, self.sizes = design, design.names, design.sizes
         self.checkpoint = checkpoint
         self.layer = layer
-        self.prefix = f"{layout.names.layers}.{layer}."
+        self.prefix = f"{design.names.layers}.{layer}."
 
     def block(self) -> Block:
-        names, mixture = self.names, self.layout.mixture
+        names, mixture = self.names, self.design.mixture
         self.checkpoint.drop(*(self.prefix + buffer for buffer in names.buffers))
         attention = self.attention()
         shared = names.mlp_norm == names.attention_norm
@@ -91,10 +183,10 @@ class _Layer:
             norm=attention.norm if shared else self.norm(names.mlp_norm),
             out_norm=self.out_norm(names.mlp_out_norm),
         )
-        return Block(attention, mlp, self.layout.parallel)
+        return Block(attention, mlp, self.design.parallel)
 
     def attention(self) -> Attention:
-        layout, names, sizes = self.layout, self.names, self.sizes
+        design, names, sizes = self.design, self.names, self.sizes
         query, key, value = self.qkv()
         query_name, key_name = names.qk_norms or (None, None)
         query_norm, key_norm = self.qk_norm(query_name, query), self.qk_norm(key_name, key)
@@ -106,22 +198,22 @@ class _Layer:
                 names.attention_out, query.weight.shape[1], sizes.width, "attention_out"
             ),
             heads=sizes.heads,
-            scale=layout.scale(self.layer) if layout.scale else sizes.head_width**-0.5,
+            scale=design.scale(self.layer) if design.scale else sizes.head_width**-0.5,
             norm=self.norm(names.attention_norm),
             out_norm=self.out_norm(names.attention_out_norm),
             query_norm=query_norm,
             key_norm=key_norm,
-            clamp=layout.clamp,
-            rotary=layout.rotary(self.layer),
-            query_growth=layout.query_growth,
-            window=layout.window(self.layer),
-            softcap=layout.attention_softcap,
-            slopes=alibi_slopes(sizes.heads) if layout.alibi else None,
+            clamp=design.clamp,
+            rotary=design.rotary(self.layer),
+            query_growth=design.query_growth,
+            window=design.window(self.layer),
+            softcap=design.attention_softcap,
+            slopes=alibi_slopes(sizes.heads) if design.alibi else None,
             sinks=self.take(names.sinks, sizes.heads) if names.sinks else None,
         )
 
     def qk_norm(self, name: str | None, linear: Linear) -> Norm:
-        across_heads = self.layout.qk_norm_across_heads
+        across_heads = self.design.qk_norm_across_heads
         return self.norm(name, linear.weight.shape[1] if across_heads else self.sizes.head_width)
 
     def qkv(self) -> list[Linear]:
@@ -148,7 +240,7 @@ class _Layer:
         elif not (inputs := self.unfused(names.mlp_in[0], ["gate", "in"], [hidden, hidden])):
             inputs = _halves(self.linear(names.mlp_in[0], width, 2 * hidden, "mlp"))
         output = self.linear(names.mlp_out, hidden, width, "mlp")
-        return Neurons(tuple(inputs), output, self.layout.activation)
+        return Neurons(tuple(inputs), output, self.design.activation)
 
     def unfused(self, fused: str, parts: list[str], widths: list[int]) -> list[Linear]:
         """TransformerLens cuts a fused matrix up, and after that keeps only the pieces current."""
@@ -163,7 +255,7 @@ class _Layer:
         return pieces
 
     def experts(self, mixture: Mixture) -> Experts:
-        width, activation = self.sizes.width, self.layout.activation
+        width, activation = self.sizes.width, self.design.activation
         router = "mlp.router" if mixture.limit else "mlp.gate"
         if mixture.limit:
             experts = self.interleaved(mixture)
@@ -191,7 +283,7 @@ class _Layer:
         return Neurons(
             tuple(self.linear(name, self.sizes.width, hidden, "mlp") for name in inputs),
             self.linear(output, hidden, self.sizes.width, "mlp"),
-            self.layout.activation,
+            self.design.activation,
         )
 
     def interleaved(self, mixture: Mixture) -> list[Neurons]:
@@ -206,7 +298,7 @@ class _Layer:
             Neurons(
                 (both.columns(slice(0, None, 2)), both.columns(slice(1, None, 2))),
                 output,
-                self.layout.activation,
+                self.design.activation,
                 limit=mixture.limit,
             )
             for both, output in zip(inputs, outputs, strict=True)
@@ -214,11 +306,11 @@ class _Layer:
 
     def norm(self, name: str | None, width: int | None = None) -> Norm:
         name = name and self.prefix + name
-        return _norm(self.layout, self.checkpoint, name, width or self.sizes.width)
+        return _norm(self.design, self.checkpoint, name, width or self.sizes.width)
 
     def out_norm(self, name: str | None) -> Norm:
         """A scale on the output is a norm that is only a gain, so that no matrix is copied."""
-        scale, checkpoint = self.layout.output_scale, self.checkpoint
+        scale, checkpoint = self.design.output_scale, self.checkpoint
         if scale == 1:
             return self.norm(name)
         ones = torch.ones(self.sizes.width, dtype=checkpoint.dtype, device=checkpoint.device)
@@ -230,7 +322,7 @@ class _Layer:
         else:
             weight = self.take(f"{name}.weight", writes, reads).T
         added_later = self.checkpoint.has_extra(f"{self.prefix}{name}.bias")
-        biased = kind in self.layout.biases or added_later
+        biased = kind in self.design.biases or added_later
         return Linear(weight, self.take(f"{name}.bias", writes) if biased else None)
 
     def take(self, name: str, *shape: int) -> Float[Tensor, "*shape"]:
