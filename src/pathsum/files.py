@@ -4,6 +4,7 @@ A reader sees the old file or the new one, and never half of either. An output n
 of a model's file or of an input.
 """
 
+import csv
 import io
 import json
 import os
@@ -77,6 +78,23 @@ def read_text(path: Path) -> str:
         raise PathsumError(f"{path} is over 256 MB. Split it into several files.")
     protect(path)
     return decoded(data, path)
+
+
+def split_header(line: str) -> tuple[list[str], str]:
+    """A table's column names and its delimiter, which is the one that gives the most names.
+
+    The rows are left out of it. Prompts are full of commas and quotes, which mislead csv.Sniffer.
+    """
+    # Where a comma marks decimals, a spreadsheet saves with semicolons.
+    options = [(_cells(line, delimiter), delimiter) for delimiter in ",\t;|"]
+    return max(options, key=lambda option: len(option[0]))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
 
 
 def protect(path: Path) -> None:

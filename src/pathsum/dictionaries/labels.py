@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pathsum.errors import PathsumError
-from pathsum.files import read_text
+from pathsum.files import read_text, split_header
 
 Labels = Mapping[int, str] | Mapping[str, str] | Sequence[str] | str | os.PathLike[str]
 
@@ -75,8 +75,8 @@ def _read(file: Path) -> Any:
 def _table(text: str) -> list[dict[str, str]]:
     # Excel may name its separator on a line of its own.
     text = re.sub(r"^\s*(sep=.\s*)?", "", text)
-    separator = max(",;\t", key=text.partition("\n")[0].count)
-    lines = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    _, delimiter = split_header(text.partition("\n")[0])
+    lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     header, *rows = [row for row in lines if any(cell.strip() for cell in row)] or [[]]
     if not rows:
         raise ValueError("it has no rows under a header such as feature,label")

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from pathsum.errors import PathsumError
+from pathsum.files import split_header
 from pathsum.many.columns import key, keyed
 from pathsum.many.layouts import TARGETS, VERSUS
 
@@ -31,7 +32,7 @@ def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[Re
     lines = text.split("\n")
     start = _header_line(lines[:_LINES_ABOVE_A_HEADER], suffix, prompt_keys)
     if start is not None:
-        cells, delimiter = _widest(lines[start])
+        cells, delimiter = split_header(lines[start])
         # If the header has a space after each delimiter, so do the rows, and it is not text.
         padded = lines[start].count(delimiter + " ") == len(cells) - 1 > 0
         header = list(map(key, cells))
@@ -40,7 +41,7 @@ def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[Re
 
 
 def _header_line(lines: list[str], suffix: str, prompt_keys: Collection[str]) -> int | None:
-    rows = [_widest(line)[0] for line in lines]
+    rows = [split_header(line)[0] for line in lines]
     for number, cells in enumerate(rows):
         # In plain text, only a first line or a line of several cells can be a header.
         could_be = suffix != ".txt" or not number or len(cells) > 1
@@ -50,19 +51,6 @@ def _header_line(lines: list[str], suffix: str, prompt_keys: Collection[str]) ->
         return None
     # This table will be refused, and the refusal lists its columns.
     return next((n for n, cells in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
-
-
-def _widest(line: str) -> tuple[list[str], str]:
-    """The line's cells, by the delimiter that gives the most."""
-    options = [(_cells(line, delimiter), delimiter) for delimiter in ",\t;|"]
-    return max(options, key=lambda option: len(option[0]))
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:
-        return []
 
 
 def _table(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pathsum.errors import need_extra
-from pathsum.files import decoding
+from pathsum.files import decoding, split_header
 from pathsum.many.run_format import (
     END,
     FORMAT,
@@ -110,8 +110,7 @@ def _read_csv(path: Path) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))
     with path.open("rb") as raw, decoding(raw, path) as file:
         header = file.readline(1 << 16)
-        # Where a comma marks decimals, a spreadsheet saves with semicolons.
-        delimiter = max(",;\t", key=header.count)
+        _, delimiter = split_header(header)
         lines = csv.reader(chain([header], file), delimiter=delimiter)
         columns = [name.strip().lower() for name in next(lines, [])]
         places = _places(path, columns)
