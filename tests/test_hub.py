@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import os
 import shutil
 import socket
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -12,7 +15,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download, scan_cache_dir, snapshot_download
+from huggingface_hub import constants, hf_api, hf_hub_download, scan_cache_dir, snapshot_download
 from huggingface_hub.utils import _http
 from tokenizers import Tokenizer, decoders, models
 
@@ -50,8 +53,8 @@ class Handler(BaseHTTPRequestHandler):
         folder = (self.server.repos | commits).get((repo, revision))
         if folder is None:
             return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
-        if action == "tree":
-            return self.list(folder)
+        if action in ("revision", "tree"):
+            return self.list(folder, action)
         commit = {"X-Repo-Commit": commit_of(folder)}
         file = folder.joinpath(*parts[5:])
         if not file.exists():
@@ -61,17 +64,16 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def list(self, folder):
-        """In two pages, as the hub does for a large repository."""
-        files = [
-            {"type": "file", "path": file.relative_to(folder).as_posix(), "size": 1, "oid": "0"}
-            for file in sorted(folder.rglob("*"))
-            if file.is_file()
+    def list(self, folder, action):
+        names = [
+            file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()
         ]
-        if self.path.endswith("?page=2"):
-            return self.answer(200, json.dumps(files[2:]).encode(), {})
-        more = f'<{constants.ENDPOINT}{self.path.partition("?")[0]}?page=2>; rel="next"'
-        return self.answer(200, json.dumps(files[:2]).encode(), {"Link": more})
+        if action == "tree":
+            listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
+        else:
+            siblings = [{"rfilename": name} for name in names]
+            listing = {"id": "me/any", "sha": commit_of(folder), "siblings": siblings}
+        return self.answer(200, json.dumps(listing).encode(), {})
 
     def answer(self, status, body, headers):
         self.send_response(status)
@@ -103,6 +105,7 @@ def hub(tmp_path, monkeypatch):
     }
     address = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(hf_api.api, "endpoint", address)
     template = address + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -130,6 +133,16 @@ def test_a_toy_model_fetches_the_tokenizer_that_it_names(hub):
     assert fetched(hub) == {"config.json", "tokenizer.json", "model_final.pth"}
     hub.requests.clear()
     pathsum.load("me/toy")
+    assert hub.requests == []
+
+
+def test_a_tokenizer_in_the_older_files_is_fetched_for_transformers(hub, tmp_path):
+    hub.repos["pairs", "main"] = folder = tiny.save("gpt2", tmp_path / "pairs")
+    (folder / "vocab.json").write_text('{"a": 0, "b": 1, "\\u0120": 2, "ab": 3}')
+    (folder / "merges.txt").write_text("a b\n")
+    assert pathsum.load("me/pairs").expand("ab a", bos=False).tokens == ["ab", " ", "a"]
+    hub.requests.clear()
+    pathsum.load("me/pairs")
     assert hub.requests == []
 
 
@@ -344,18 +357,18 @@ def test_a_whole_cache_needs_no_hub_and_gets_no_note(hub, chatty, monkeypatch):
 
 @pytest.mark.parametrize("status", [403, 404, 429, 500])
 def test_files_are_asked_for_by_name_if_only_the_listing_fails(hub, chatty, status):
-    hub.failures["/tree/"] = [status] * ALWAYS
+    hub.failures["/api/"] = [status] * ALWAYS
     assert_whole(pathsum.load("me/tiny"))
     assert "pytorch_model.bin" not in fetched(hub)
     hub.requests.clear()
     assert_whole(pathsum.load("me/tiny"))
     assert hub.requests == []
-    assert pathsum.load("me/toy").expand("#").tokens == ["$", "#"]
+    assert pathsum.load("me/toy").expand("#").tokens == ["#"]
 
 
 @pytest.mark.parametrize("status", [429, 500, 503])
 def test_a_hub_that_fails_twice_is_tried_again(hub, chatty, status):
-    hub.failures = {piece: [status] * 2 for piece in ("/tree/", "/config.json", "/model.safe")}
+    hub.failures = {piece: [status] * 2 for piece in ("/api/", "/config.json", "/model.safe")}
     assert_whole(pathsum.load("me/tiny"))
     assert hub.failures["/config.json"] == hub.failures["/model.safe"] == []
 
@@ -412,5 +425,36 @@ def test_a_dictionary_is_fetched_from_its_own_folder(hub, tiny_model, tmp_path, 
         features("me/saes")
     with pytest.raises(PathsumError, match=r"not a folder here.*403"):
         features("me/private/x")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests.clear()
     assert torch.equal(features(f"me/saes/{hook}"), features(saved))
+    assert hub.requests == []
+
+
+def test_a_dictionary_keeps_to_its_commit_and_a_new_one_is_found(hub, tiny_model, tmp_path):
+    model, hook = tiny_model("gpt2"), "blocks.1.hook_resid_pre"
+    old = fitted(model, hook).save(tmp_path / "old" / "first", hook)
+    hub.repos["saes", "main"] = hub.repos["saes", "old"] = old.parent
+    hf_hub_download("me/saes", "first/cfg.json")
+    new = shutil.copytree(old, tmp_path / "new" / "second")
+    hub.repos["saes", "main"] = new.parent
+    for name, folder in (("first", old), ("second", new)):
+        model.dictionary(f"me/saes/{name}")
+        weights = f"{name}/sae_weights.safetensors"
+        assert commit_of(folder.parent) in hf_hub_download(
+            "me/saes", weights, local_files_only=True
+        )
+
+
+def test_a_cached_model_needs_no_http_client(hub):
+    pathsum.load("me/tiny")
+    script = "import sys, pathsum; pathsum.load('me/tiny'); print(*sys.modules)"
+    variables = {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": constants.ENDPOINT}
+    imported = subprocess.check_output([sys.executable, "-c", script], env=os.environ | variables)
+    unwanted = {"huggingface_hub.file_download", "huggingface_hub.hf_api", "transformers", "jinja2"}
+    assert unwanted.isdisjoint(imported.decode().split())
+
+
+def test_a_name_that_the_hub_would_not_take_is_refused(hub):
+    with pytest.raises(PathsumError, match="neither a folder nor a valid hub id"):
+        pathsum.load("me/ti--ny")
+    assert hub.requests == []

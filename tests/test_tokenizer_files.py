@@ -1,6 +1,7 @@
 """A tokenizer's files, against the tokenizer that transformers builds from them."""
 
 import json
+import sys
 
 import pytest
 import transformers
@@ -16,7 +17,7 @@ from tokenizers import (
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.model.repository import Folder
+from pathsum.model.repository import Directory
 from pathsum.model.tokenizer_files import live_tokens, read_tokens
 
 import tiny
@@ -131,12 +132,12 @@ def like_llama_2(folder, family="llama", *, puts_first=None, **settings):
 
 def read(folder, **config):
     config = json.loads((folder / "config.json").read_text()) | config
-    return read_tokens([Folder(folder)], config, 1000).vocabulary
+    return read_tokens([Directory(folder)], config, 1000)[0]
 
 
 def assert_as_in_transformers(folder, *texts):
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    for ours in (read(folder), live_tokens(theirs, {}, 1000).vocabulary):
+    for ours in (read(folder), live_tokens(theirs, {}, 1000)):
         for text in texts:
             first = [ours.bos] if ours.adds_bos else []
             assert first + ours.encode(text) == theirs(text).input_ids
@@ -163,10 +164,10 @@ def test_a_base_model_whose_bos_ends_its_texts_keeps_it(tmp_path):
     live = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert 1 not in live("a").input_ids
     assert read(tmp_path).adds_bos
-    assert live_tokens(live, {}, 1000).vocabulary.adds_bos
+    assert live_tokens(live, {}, 1000).adds_bos
     for eos, adds in ((1, True), ([2, 1], True), (2, False)):
         config = {"bos_token_id": 1, "eos_token_id": eos}
-        assert live_tokens(bare, config, 1000).vocabulary.adds_bos == adds
+        assert live_tokens(bare, config, 1000).adds_bos == adds
 
 
 def test_a_checkpoint_of_transformer_lens_keeps_its_bos(tmp_path):
@@ -240,41 +241,71 @@ def test_a_tokenizer_that_agrees_with_its_settings_keeps_its_stored_form(tmp_pat
     assert read(saved)._tokenizer.to_str() == as_stored
 
 
-def assert_only_ids(folder, message):
-    model = pathsum.load(folder)
-    assert message in model.expand("3 17").split("head").notes[0]
-    with pytest.raises(PathsumError, match=f"{message}.*AutoTokenizer"):
-        model.expand("Hello")
-    with pytest.raises(PathsumError, match=message):
-        pathsum.load(tiny.reference_model("llama"), folder)
+def test_a_sentencepiece_file_is_read(tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    file = tiny.save("llama", tmp_path, vocab_size=400) / "tokenizer.model"
+    with file.open("wb") as written:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["a banana in a bandana", "In 1984 a cab ran"]),
+            model_writer=written,
+            model_type="bpe",
+            byte_fallback=True,
+            vocab_size=285,
+        )
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    write(tmp_path, "tokenizer_config.json", settings)
+    text = "a cab in 1984!"
+    expected = sentencepiece.SentencePieceProcessor(str(file)).encode(text, add_bos=True)
+    assert ids(pathsum.load(tmp_path), text) == expected
 
 
-def test_an_unknown_class_is_not_guessed(tmp_path):
+def test_without_transformers_the_older_files_say_how_to_install_it(tmp_path, monkeypatch):
+    with_pairs(tmp_path, "gpt2")
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(PathsumError, match=r'no tokenizer.json.*pip install ".\[transformers\]"'):
+        pathsum.load(tmp_path)
+    theirs.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    assert ids(pathsum.load(tmp_path), WORDS, bos=False) == theirs(WORDS).input_ids
+
+
+def test_a_tokenizers_own_code_is_never_run(tmp_path):
     with_pairs(tmp_path, "llama")
-    assert_only_ids(tmp_path, "tokenizer_class, which is not given")
-    write(tmp_path, "tokenizer_config.json", {"tokenizer_class": "CLIPTokenizer"})
-    assert_only_ids(tmp_path, "tokenizer_class, which is CLIPTokenizer")
-
-
-def test_a_sentencepiece_file_is_named_with_the_way_to_convert_it(tmp_path):
-    (tiny.save("llama", tmp_path) / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>")
-    assert_only_ids(tmp_path, "only as tokenizer.model")
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    code = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    write(tmp_path, "tokenizer_config.json", code)
+    with pytest.raises(PathsumError, match="custom code"):
+        pathsum.load(tmp_path)
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    ("name", "content"),
     [
-        ("added_tokens.json", '{"<tool>": 399}', "'<tool>' the id 399, but the tokens before it"),
-        ("added_tokens.json", '{"<tool>": "x"}', "not as transformers writes them"),
-        ("tokenizer_config.json", '{"added_tokens_decoder": [1]}', "not as transformers writes"),
-        ("tokenizer_config.json", '{"eos_token": {"content": 3}}', "not as transformers writes"),
-        ("merges.txt", "a b c", "cannot be read as a tokenizer"),
-        ("merges.txt", "", "there are no merges"),
-        ("vocab.json", '{"a": "b"}', "cannot be read as a tokenizer"),
+        ("tokenizer_config.json", '{"tokenizer_class": "LlamaTokenizer"}'),
+        ("tokenizer_config.json", '{"added_tokens_decoder": [1]}'),
+        ("merges.txt", "a b c"),
+        ("merges.txt", ""),
+        ("vocab.json", '{"a": "b"}'),
     ],
 )
-def test_files_that_disagree_are_refused(tmp_path, name, content, message):
-    with_pairs(tmp_path)
+def test_older_files_that_disagree_are_refused(tmp_path, name, content):
+    with_pairs(tmp_path, "gpt2")
     (tmp_path / name).write_text(content)
-    with pytest.raises(PathsumError, match=message):
+    with pytest.raises(PathsumError, match="transformers cannot read its tokenizer"):
         pathsum.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("added_tokens.json", {"<tool>": "x"}),
+        ("tokenizer_config.json", {"added_tokens_decoder": [1]}),
+        ("tokenizer_config.json", {"eos_token": {"content": 3}}),
+    ],
+)
+def test_added_tokens_in_another_form_are_refused(tmp_path, name, values):
+    like_llama_2(tmp_path)
+    write(tmp_path, name, values)
+    with pytest.raises(PathsumError, match="not as transformers writes them"):
+        read(tmp_path)

@@ -1,20 +1,14 @@
 """A conversation in a model's own chat template, which is not trusted and so is sandboxed."""
 
-import json
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn
-
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pathsum.errors import PathsumError
+
+if TYPE_CHECKING:
+    from pathsum.model.sandbox import Sandbox
 
 Messages = Sequence[Mapping[str, Any]]
 # Whether a prompt is a chat, or else that chat's "system", "opening" and template options.
@@ -24,8 +18,6 @@ SET_BY_US = frozenset({"messages", "add_generation_prompt", "continue_final_mess
 
 # One thing under three names. The first that a message has counts.
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_MOST_CHARACTERS = 1 << 22
-_MOST_SECONDS = 2
 # Put in a message to see where the template writes it. Unicode keeps these two out of all text.
 _START, _END = "\ufdd0", "\ufdd1"
 
@@ -120,60 +112,9 @@ def _failed(cause: object) -> PathsumError:
     )
 
 
-class _Generation(Extension):
-    """Some templates mark the assistant's turns for training. The marks print nothing."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
-
-    def __init__(self, source: str) -> None:
-        extensions: list[str | type[Extension]] = ["jinja2.ext.loopcontrols", _Generation]
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        self.globals |= {
-            "raise_exception": _refuse,
-            "strftime_now": lambda f: f"{datetime.now():{f}}",
-        }
-        self.filters["tojson"] = lambda value, **how: json.dumps(
-            value, **{"ensure_ascii": False} | how
-        )
-        self._deadline = time.monotonic() + _MOST_SECONDS
-        tree = self.parse(source)
-        self.variables = frozenset(name.name for name in tree.find_all(nodes.Name))
-        self._template = self.from_string(tree)
-
-    def run(self, settings: Mapping[str, Any]) -> str:
-        self._deadline = time.monotonic() + _MOST_SECONDS
-        text = ""
-        for piece in self._template.generate(settings):
-            text += piece
-            if len(text) > _MOST_CHARACTERS:
-                _refuse("its text is too long")
-        return text
-
-    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if time.monotonic() > self._deadline:
-            _refuse("it takes too long")
-        return super().call(context, function, *arguments, **keywords)
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        first, second = (abs(x) if isinstance(x, int | float) else len(x) for x in (left, right))
-        if operator == "**" or first * second > _MOST_CHARACTERS:
-            _refuse("it builds too large a value")
-        return super().call_binop(context, operator, left, right)
-
-
 @lru_cache(maxsize=4)
-def _sandbox(source: str) -> _Sandbox:
+def _sandbox(source: str) -> "Sandbox":
     """Compiling takes far longer than rendering, and a file has many rows."""
-    return _Sandbox(source)
+    from pathsum.model.sandbox import Sandbox  # Only a chat pays for importing Jinja.
 
-
-def _refuse(reason: str) -> NoReturn:
-    raise TemplateError(reason)
+    return Sandbox(source)

@@ -23,14 +23,14 @@ from pathsum.model.hub import Hub
 from pathsum.model.live import check_not_offloaded, main_device, notes_on_copying
 from pathsum.model.lora_files import SETTINGS, SavedAdapter
 from pathsum.model.repository import (
-    Folder,
+    Directory,
     Repository,
     config_file,
     has_weights,
     weights_at_hand,
     weights_files,
 )
-from pathsum.model.tokenizer_files import Tokens, live_tokens, read_tokens
+from pathsum.model.tokenizer_files import live_tokens, read_tokens
 from pathsum.model.tokens import Vocabulary
 from pathsum.model.transformer import Transformer
 from pathsum.model.watching import FileWatch, Watch, memory_of, within
@@ -227,24 +227,19 @@ def _base_of(adapter: SavedAdapter) -> Repository:
 
 def _tokens(
     tokenizer: object, repositories: Sequence[Repository], config: dict[str, Any], rows: int
-) -> Tokens:
-    """From the tokenizer given, the model's own, or the one that its config names."""
+) -> tuple[Vocabulary, tuple[str, ...]]:
+    """From the tokenizer given, the model's own, or the one that its config names. With notes."""
     if isinstance(tokenizer, str | os.PathLike):
-        return _named_tokens(os.fspath(tokenizer), config, rows)
+        return read_tokens([_locate(os.fspath(tokenizer), None)], config, rows, needed=True)
     if tokenizer is not None:
-        return live_tokens(tokenizer, config, rows)
-    tokens = read_tokens(repositories, config, rows)
-    if not tokens.vocabulary.reads_text and isinstance(name := config.get("tokenizer_name"), str):
+        return live_tokens(tokenizer, config, rows), ()
+    vocabulary, notes = read_tokens(repositories, config, rows)
+    if not vocabulary.reads_text and isinstance(name := config.get("tokenizer_name"), str):
         try:
-            return _named_tokens(name, config, rows)
+            return _tokens(name, [], config, rows)
         except PathsumError as error:
-            note = f"The tokenizer is missing, so tokens are given and shown as ids. {error}"
-            return Tokens(tokens.vocabulary, (note,))
-    return tokens
-
-
-def _named_tokens(name: str, config: dict[str, Any], rows: int) -> Tokens:
-    return read_tokens([_locate(name, None)], config, rows, needed=True)
+            notes = (f"The tokenizer is missing, so tokens are given and shown as ids. {error}",)
+    return vocabulary, notes
 
 
 def _locate(name: str, revision: str | None) -> Repository:
@@ -253,7 +248,7 @@ def _locate(name: str, revision: str | None) -> Repository:
     if name and os.path.isdir(path) and (name not in ALIASES or (path / "config.json").exists()):
         if revision:
             raise PathsumError(f"{name} is a local folder, which has no revisions. Leave it out.")
-        return Folder(path)
+        return Directory(path)
     if name.lower() in ALIASES:
         return Hub(ALIASES[name.lower()], revision)
     if os.path.isfile(path):

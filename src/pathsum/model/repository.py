@@ -17,13 +17,13 @@ _WEIGHTS = (
     "pytorch_model.bin.index.json",
     "model_final.pth",
 )
-# Likewise. The last is fetched only to say that it cannot be read.
+# Likewise.
 _VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
-class Folder:
+class Directory:
     """Answers as a `Hub` does. Here every file is at hand, and none is unknown."""
 
     path: Path
@@ -43,6 +43,9 @@ class Folder:
     def at_hand(self) -> Collection[str]:
         return self.names
 
+    def folders_with(self, name: str) -> list[str]:
+        return sorted(file.parent.name for file in self.path.glob(f"*/{name}"))
+
     def has(self, name: str, *, optional: bool = False) -> bool:
         return name in self.names
 
@@ -58,7 +61,7 @@ class Folder:
         return str(self.path)
 
 
-Repository = Folder | Hub
+Repository = Directory | Hub
 
 
 def config_file(repository: Repository) -> Path:
@@ -104,7 +107,7 @@ def tokenizer_files(repository: Repository) -> dict[str, Path]:
     for vocabulary in _VOCABULARIES:
         if all(repository.has(name, optional=True) for name in vocabulary):
             settings: tuple[str, ...] = _TOKENIZER_SETTINGS
-            if "vocab.json" in vocabulary:
+            if "tokenizer.json" not in vocabulary:
                 # These hold what tokenizer.json would: the added tokens, and a clue to the class.
                 settings += ("added_tokens.json", "config.json")
             found = [name for name in settings if repository.has(name, optional=True)]

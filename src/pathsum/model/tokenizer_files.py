@@ -1,18 +1,21 @@
-"""A vocabulary from a tokenizer's files, or from a tokenizer in memory."""
+"""A vocabulary from a tokenizer's files, or from a tokenizer in memory.
+
+A tokenizer.json is read here, with what the files beside it change. The older formats do not say
+how text is cut. That is in transformers' classes, so for those formats alone it is imported.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 
-from pathsum.errors import PathsumError
+from pathsum.errors import PathsumError, need_extra
 from pathsum.files import read_text
-from pathsum.model.byte_pairs import KINDS, add_tokens, class_of, read_byte_pairs
 from pathsum.model.chat import ChatTemplate
 from pathsum.model.config import read_json
 from pathsum.model.repository import Repository, tokenizer_files
-from pathsum.model.tokens import Subwords, Vocabulary, parse_ids
+from pathsum.model.tokens import Subwords, Vocabulary
 
 # Most repositories lack the other optional files, so it is no news that the cache does too.
 _EXPECTED = ("tokenizer.json", "tokenizer_config.json", "added_tokens.json")
@@ -21,29 +24,15 @@ _CLASS_IGNORED = (
     *("mistral", "mistral3", "ministral", "ministral3", "mixtral"),
     *("granite", "olmo2", "olmo3", "phi3", "qwen2"),
 )
-
-
-class Tokens(NamedTuple):
-    vocabulary: Vocabulary
-    notes: tuple[str, ...] = ()
-
-
-class _Unread(Vocabulary):
-    """Ids alone, for a model whose tokenizer is there but cannot be used."""
-
-    def __init__(self, size: int, bos: int | None, reason: str) -> None:
-        super().__init__(size, bos)
-        self.reason = (
-            f"{reason} Write a tokenizer.json with transformers, by "
-            "AutoTokenizer.from_pretrained(name).save_pretrained(folder), or give that tokenizer to "
-            "pathsum.load."
-        )
-
-    def encode(self, text: str) -> list[int]:
-        try:
-            return parse_ids(text, "")
-        except PathsumError:
-            raise PathsumError(f'{self.reason} Until then, give ids, like "5 17 3".') from None
+# The classes of byte-level tokenizer, each with the families that use it when no class is named.
+_BYTE_LEVEL: dict[str, tuple[str | None, ...]] = {
+    "GPT2Tokenizer": ("gpt2", "gpt_neo", "gptj", "opt", "phi", None),
+    "CodeGenTokenizer": (),
+    "GPTNeoXTokenizer": ("gpt_neox", "olmo", "olmoe"),
+    "Qwen2Tokenizer": ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+}
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_PROBE = "a b"
 
 
 def read_tokens(
@@ -52,10 +41,11 @@ def read_tokens(
     rows: int,
     *,
     needed: bool = False,
-) -> Tokens:
-    """From the first that has a tokenizer. Unless one is `needed`, a model can do with ids.
+) -> tuple[Vocabulary, tuple[str, ...]]:
+    """From the first that has a tokenizer, with notes.
 
-    `config` is the model's, and `rows` is the size of its embedding.
+    Unless one is `needed`, a model can do with ids. `config` is the model's, and `rows` is the size
+    of its embedding.
     """
     for repository in repositories:
         if files := tokenizer_files(repository):
@@ -64,16 +54,12 @@ def read_tokens(
     else:
         vocabulary = Vocabulary(rows, _within(_configured(config, "bos"), rows))
     notes = _cache_notes(repositories)
-    if isinstance(vocabulary, _Unread):
-        if needed:
-            raise PathsumError(vocabulary.reason)
-        notes += (f"Tokens are given and shown as ids. {vocabulary.reason}",)
-    elif needed and not vocabulary.reads_text:
+    if needed and not vocabulary.reads_text:
         raise PathsumError(" ".join([_absence(repositories[0]), *notes]))
-    return Tokens(vocabulary, notes)
+    return vocabulary, notes
 
 
-def live_tokens(tokenizer: Any, config: Mapping[str, Any], rows: int) -> Tokens:
+def live_tokens(tokenizer: Any, config: Mapping[str, Any], rows: int) -> Vocabulary:
     """From a tokenizer of transformers or of tokenizers. It is copied, and never changed."""
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if not isinstance(backend, Tokenizer):
@@ -90,43 +76,77 @@ def live_tokens(tokenizer: Any, config: Mapping[str, Any], rows: int) -> Tokens:
         "split_special_tokens",
     )
     settings = {key: getattr(tokenizer, key) for key in keys if hasattr(tokenizer, key)}
-    return Tokens(_subwords(Tokenizer.from_str(backend.to_str()), settings, config, rows))
+    return _subwords(Tokenizer.from_str(backend.to_str()), settings, config, rows)
 
 
 def _from_files(
     home: Repository, files: Mapping[str, Path], config: Mapping[str, Any], rows: int
 ) -> Vocabulary:
-    settings, bos = _settings(files), _configured(config, "bos")
-    own_config = read_json(files["config.json"]) if "config.json" in files else config
-    name = class_of(settings, own_config)
-    if name in KINDS and KINDS[name].tokens["bos_token"] is None:
+    if "tokenizer.json" not in files:
+        return _through_transformers(home, files, config, rows)
+    settings, tokenizer = _settings(files), _whole(files["tokenizer.json"])
+    name = _class_of(settings, config)
+    if name == "Qwen2Tokenizer":
         settings.setdefault("bos_token", None)
-    if "tokenizer.json" in files:
-        tokenizer = _whole(files["tokenizer.json"])
-        if config.get("model_type") not in _CLASS_IGNORED:
-            _set_prefix_space(tokenizer, name, settings)
-        # The older list of added tokens is worth a request only if the model has rows for more.
-        could_add = "added_tokens_decoder" not in settings and tokenizer.get_vocab_size() < rows
-        if could_add and home.has("added_tokens.json", optional=True):
-            files = {**files, "added_tokens.json": home.file("added_tokens.json")}
-        add_tokens(tokenizer, files, settings)
-        return _subwords(tokenizer, settings, config, rows)
+    if config.get("model_type") not in _CLASS_IGNORED:
+        _set_prefix_space(tokenizer, name, settings)
+    # The older list of added tokens is worth a request only if the model has rows for more.
+    could_add = "added_tokens_decoder" not in settings and tokenizer.get_vocab_size() < rows
+    if could_add and home.has("added_tokens.json", optional=True):
+        files = {**files, "added_tokens.json": home.file("added_tokens.json")}
+    _add_tokens(tokenizer, files, settings)
+    return _subwords(tokenizer, settings, config, rows)
+
+
+def _through_transformers(
+    home: Repository, files: Mapping[str, Path], config: Mapping[str, Any], rows: int
+) -> Vocabulary:
+    """From vocab.json with merges.txt, or from tokenizer.model."""
+    job = f"{home} has no tokenizer.json, so reading its tokenizer"
+    need_extra("transformers", "transformers", job)
     if "tokenizer.model" in files:
-        reason = f"{home} has its tokenizer only as tokenizer.model, which pathsum cannot read."
-        return _Unread(rows, _within(bos, rows), reason)
-    if name not in KINDS:
-        reason = (
-            f"{home} has only vocab.json and merges.txt, and how they cut text depends on the "
-            f"tokenizer_class, which is {name[:80] if name else 'not given'}. pathsum knows "
-            f"{', '.join(KINDS)}."
-        )
-        return _Unread(rows, _within(bos, rows), reason)
-    return _subwords(read_byte_pairs(files, settings, KINDS[name]), settings, config, rows)
+        need_extra("sentencepiece", "transformers", job)
+        need_extra("google.protobuf", "transformers", job)
+    import transformers
+
+    own_config = read_json(files["config.json"]) if "config.json" in files else config
+    name = _class_of(_settings(files), own_config)
+    # In some families AutoTokenizer passes over the class that is named, and then cannot read these.
+    is_known = "vocab.json" in files and name in _BYTE_LEVEL
+    reader = getattr(transformers, f"{name}Fast" if is_known else "AutoTokenizer")
+    folder = next(iter(files.values())).parent
+    try:
+        if "merges.txt" in files and not files["merges.txt"].stat().st_size:
+            raise ValueError("merges.txt is empty")
+        theirs = reader.from_pretrained(folder, trust_remote_code=False)
+        vocabulary = live_tokens(theirs, config, rows)
+        # A class that does not suit the files may still read them, and then drop text.
+        if vocabulary.text(vocabulary.encode(_PROBE)).strip() != _PROBE:
+            raise ValueError(f"as a {type(theirs).__name__}, it does not give {_PROBE!r} back")
+    except Exception as error:  # tokenizers raises the bare class.
+        cause = " ".join(str(error).split())[:200]
+        raise PathsumError(
+            f"{home} has no tokenizer.json, and transformers cannot read its tokenizer ({cause}). "
+            "Restore its files from the model's source, or give another tokenizer to pathsum.load. "
+            "A tokenizer's own code is never run."
+        ) from None
+    return vocabulary
+
+
+def _class_of(settings: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
+    """The class that the tokenizer's settings name, or the model's config, or its family."""
+    if named := settings.get("tokenizer_class") or config.get("tokenizer_class"):
+        return str(named).removesuffix("Fast")
+    family = config.get("model_type")
+    return next((name for name, families in _BYTE_LEVEL.items() if family in families), None)
 
 
 def _absence(repository: Repository) -> str:
     held = ", ".join(sorted(repository.names)[:8]) or "no files"
-    return f"{repository} has no tokenizer.json, and no vocab.json with merges.txt. It has {held}."
+    return (
+        f"{repository} has no tokenizer.json, no vocab.json with merges.txt, and no tokenizer.model. "
+        f"It has {held}."
+    )
 
 
 def _cache_notes(repositories: Sequence[Repository]) -> tuple[str, ...]:
@@ -163,7 +183,7 @@ def _set_prefix_space(tokenizer: Tokenizer, name: str | None, settings: Mapping[
     """Where a space is put before text. For these classes the settings overrule tokenizer.json."""
     prefix = settings.get("add_prefix_space")
     if isinstance(tokenizer.pre_tokenizer, pre_tokenizers.ByteLevel):
-        if name in KINDS and prefix is not None:
+        if name in _BYTE_LEVEL and prefix is not None:
             tokenizer.pre_tokenizer.add_prefix_space = bool(prefix)
     # Some byte-level tokenizers name Llama's class too, and have no such mark for a space.
     elif name == "LlamaTokenizer" and tokenizer.token_to_id("\u2581") is not None:
@@ -172,6 +192,64 @@ def _set_prefix_space(tokenizer: Tokenizer, name: str | None, settings: Mapping[
         scheme = where if prefix is None or prefix else "never"
         tokenizer.normalizer = None
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+
+
+def _add_tokens(
+    tokenizer: Tokenizer, files: Mapping[str, Path], settings: Mapping[str, Any]
+) -> None:
+    """First those that are listed with ids, and then any other special token, as transformers does.
+
+    A token that is there already is left alone, as stored runs hash the tokenizer.
+    """
+    held = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
+    try:
+        special = _special_tokens(settings)
+        if "added_tokens_decoder" in settings:
+            listed = settings["added_tokens_decoder"].items()
+            added = {int(index): _token(token, special=False) for index, token in listed}
+        else:
+            ids = read_json(files["added_tokens.json"]) if "added_tokens.json" in files else {}
+            known = special | held
+            added = {int(index): known.get(text, AddedToken(text)) for text, index in ids.items()}
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        raise PathsumError(
+            f"The added and special tokens in {next(iter(files.values())).parent} are not as "
+            "transformers writes them. Restore the tokenizer's files from the model's source."
+        ) from None
+
+    def matching(token: AddedToken) -> tuple[bool, ...]:
+        normalized = token.normalized and tokenizer.normalizer is not None
+        return token.single_word, token.lstrip, token.rstrip, normalized
+
+    tokenizer.add_tokens(
+        [
+            token
+            for _, token in sorted(added.items())
+            if token.content not in held or matching(held[token.content]) != matching(token)
+        ]
+    )
+    done = {*held, *(token.content for token in added.values())}
+    tokenizer.add_tokens([token for text, token in special.items() if text not in done])
+
+
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, AddedToken]:
+    roles = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+    named = [settings.get(f"{role}_token") for role in roles]
+    # A model may have roles of its own, such as image_token.
+    own = (token for key, token in settings.items() if key.endswith("_token"))
+    named += [token for token in own if isinstance(token, str)]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        more = settings.get(key) or []
+        named += more.values() if isinstance(more, dict) else more
+    tokens = [_token(token, special=True) for token in named if token]
+    return {token.content: token for token in tokens}
+
+
+def _token(token: str | Mapping[str, Any], *, special: bool) -> AddedToken:
+    if isinstance(token, str):
+        return AddedToken(token, special=special, normalized=not special)
+    flags = {flag: token[flag] for flag in _FLAGS if flag in token}
+    return AddedToken(token["content"], **{"special": special} | flags)
 
 
 def _configured(config: Mapping[str, Any], role: str) -> object:
