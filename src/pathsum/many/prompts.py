@@ -24,7 +24,7 @@ from pathsum.many.columns import (
 )
 from pathsum.many.layouts import Layout, Table
 from pathsum.many.question import Question
-from pathsum.many.records import Record, records
+from pathsum.many.records import NumberedRecord, records
 from pathsum.progress import track
 
 _OF_IDS = ("target_id", "versus_id")
@@ -241,7 +241,7 @@ def listed_prompts(items: Iterable[object], reading: Reading, origin: str = "lis
     return _prompts(enumerate(listed, 1), reading, origin)
 
 
-def _prompts(found: Iterable[Record], reading: Reading, origin: str) -> Prompts:
+def _prompts(found: Iterable[NumberedRecord], reading: Reading, origin: str) -> Prompts:
     prompts, lines = Prompts(), list(found)
     table = Table([record for _, record in lines if not isinstance(record, str)])
     layout = layouts.recognise(table, reading.columns, reading.in_call)

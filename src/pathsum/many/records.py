@@ -19,10 +19,10 @@ _MISSING = ("", "NA", "NaN", "nan")
 _LISTS_OF_ROWS = ("prompts", "samples", "examples", "data", "rows", "records", "items")
 
 # A line number, and a record or the reason that there is none.
-Record = tuple[int, dict[str, Any] | str]
+NumberedRecord = tuple[int, dict[str, Any] | str]
 
 
-def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[Record]:
+def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[NumberedRecord]:
     """`prompt_keys` are the names that a table's header is known by."""
     # What was copied from a chat or a README may still be in its code fence.
     if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL):
@@ -55,7 +55,7 @@ def _header_line(lines: list[str], suffix: str, prompt_keys: Collection[str]) ->
 
 def _table(
     lines: list[str], header: list[str], first: int, delimiter: str, *, padded: bool
-) -> Iterator[Record]:
+) -> Iterator[NumberedRecord]:
     named = [name for name in header if name]
     if len(set(named)) < len(named):
         raise PathsumError(f"The header {','.join(header)[:200]} names a column twice. Rename one.")
@@ -83,7 +83,7 @@ def _table(
         done += used
 
 
-def _json(text: str, prompt_keys: Collection[str], *, one_a_line: bool) -> Iterator[Record]:
+def _json(text: str, prompt_keys: Collection[str], *, one_a_line: bool) -> Iterator[NumberedRecord]:
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError) as error:
