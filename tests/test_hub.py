@@ -263,6 +263,13 @@ def test_a_cache_that_was_never_listed_says_so_if_the_hub_is_away(hub, chatty, m
     assert "cache has no tokenizer_config.json for me/tiny" in note
 
 
+def test_with_no_cache_a_hub_out_of_reach_is_not_waited_for(hub, monkeypatch):
+    lose(hub, monkeypatch, "closed")
+    monkeypatch.setattr(_http, "time", None)  # Any wait for a retry would be another error.
+    with pytest.raises(PathsumError, match=r"did not answer \(Connect"):
+        pathsum.load("me/tiny")
+
+
 @pytest.fixture
 def with_adapter(chatty):
     adapted("gpt2").save_pretrained(chatty)

@@ -151,8 +151,10 @@ class Hub:
         try:
             info = self._ask(request)
         except Exception as error:
+            # A download would retry as long. Each HTTP library names these errors in this way.
+            unreachable = type(error).__name__.startswith("Connect")
             silent = _status(error) is None
-            if _is_final(error) or (silent and self._was_cached):
+            if _is_final(error) or unreachable or (silent and self._was_cached):
                 self._failure = error
             return error
         if not info.siblings:  # Every repository has a file, so this mirror leaves them out.
