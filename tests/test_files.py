@@ -174,7 +174,7 @@ def test_a_name_that_no_file_can_have_is_refused(model, tmp_path, name):
 def test_what_is_shared_holds_no_absolute_path(tmp_path):
     home = tmp_path / "Ann Private" / "work"
     folder = tiny.save("llama", home / "my model")
-    (folder / "tokenizer.model").touch()  # This brings a note that names the folder.
+    tiny.edit_config(folder, tokenizer_name=str(folder))  # This brings a note that names it.
     np.save(home / "some directions.npy", np.eye(12)[:2])
     model = pathsum.load(folder)
     dictionary = model.dictionary(home / "some directions.npy", "R1")
