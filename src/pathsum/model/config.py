@@ -2,11 +2,10 @@
 
 A misread setting would still give paths that add up, but to the wrong model. So a family reads
 or refuses, by name, each key that transformers' class for it acts on. A key left over is one that
-transformers ignores. It is ignored here too, with a note.
+transformers ignores. It is ignored here too, and `info` names it.
 """
 
 import json
-import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -71,6 +70,7 @@ class Config:
         self.values = dict(values)
         self.where = where
         self.notes: list[str] = []  # what the user should know about how it was read
+        self.unused_keys: list[str] = []  # notes on keys that change nothing
         self._seen: set[str] = set()
 
     def assume(self, **defaults: object) -> None:
@@ -134,7 +134,7 @@ class Config:
         values = self._checked(keys, {}, lambda value: type(value) is dict, "an object")
         name = next((key for key in keys if self.values.get(key) is not None), keys[0])
         section = Config(values, f"{name} in {self.where}")
-        section.notes = self.notes
+        section.unused_keys = self.unused_keys
         return section
 
     def get(self, *keys: str) -> Any:
@@ -159,10 +159,9 @@ class Config:
 
     def finish(self) -> None:
         """Account for every setting that was neither read nor ignored."""
-        waved = os.environ.get("PATHSUM_IGNORE_CONFIG", "").split(",")
         stray = []
         for key, value in self.values.items():
-            if key in self._seen or key in waved or value is None:
+            if key in self._seen or value is None:
                 continue
             if key in _IN_ANY_FAMILY:
                 self.only(key, *_IN_ANY_FAMILY[key])
@@ -170,7 +169,7 @@ class Config:
                 stray.append(key)
         if stray:
             named = some_of([key[:60] for key in stray], _MOST_NAMED)
-            self.notes.append(
+            self.unused_keys.append(
                 f"{self.where} sets {named}, which pathsum ignores, as {_TRANSFORMERS} does in "
                 "this family."
             )

@@ -52,6 +52,7 @@ class Loaded:
     stored: tuple[torch.dtype, ...]
     revision: str | None = None
     notes: tuple[str, ...] = ()
+    unused_keys: tuple[str, ...] = ()  # notes on the config that only `info` shows
     # What another process would pass to `load`: name, revision, device and dtype.
     origin: tuple[str, str | None, str, str] | None = None
     # For a model in memory: what notices a change to it, and the tokenizer that came with it.
@@ -159,6 +160,7 @@ def load(
         stored=tuple(sorted(stored or checkpoint.stored, key=str)),
         revision=source.commit,
         notes=(*config.notes, *notes),
+        unused_keys=tuple(config.unused_keys),
         origin=None if tokenizer else (place_name, revision, str(device), str(precision)),
         mapped_files=mapped_files,
     )
@@ -198,6 +200,7 @@ def _adopt(
         weights_bytes=checkpoint.held_bytes,
         stored=tuple(sorted(checkpoint.stored, key=str)),
         notes=(*config.notes, *state.notes, *copying, *notes),
+        unused_keys=tuple(config.unused_keys),
         watch=Watch(model, checkpoint.taken),
         tokenizer=tokenizer,
     )
