@@ -60,9 +60,10 @@ def their_logits(folder):
 
 def notes_of_same_model(folder):
     """pathsum's notes, once its logits have been found to be those of transformers."""
-    paths = pathsum.load(folder).expand(IDS, 7)
+    model = pathsum.load(folder)
+    paths = model.expand(IDS, 7)
     torch.testing.assert_close(paths.frozen(IDS, hold=()), their_logits(folder), atol=2e-4, rtol=0)
-    return paths.split("head").notes
+    return model.info().notes
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -111,7 +112,7 @@ def test_a_live_mistral_keeps_its_window_in_every_layer():
     paths = pathsum.load(model).expand(IDS, 7)
     expected = model(torch.tensor([IDS])).logits[0]
     torch.testing.assert_close(paths.frozen(IDS, hold=()), expected, atol=2e-4, rtol=0)
-    assert "sets layer_types" in paths.split("head").notes[0]
+    assert "sets layer_types" in pathsum.load(model).info().notes[0]
 
 
 @pytest.mark.parametrize(
@@ -211,12 +212,11 @@ def test_a_setting_that_pathsum_cannot_follow_is_refused(
         pathsum.load(tmp_path)
 
 
-def test_a_key_that_is_waved_through_needs_no_note(tmp_path, monkeypatch):
+def test_only_info_names_a_key_that_is_ignored(tmp_path, shell):
     folder = tiny.save("gpt2", tmp_path)
-    tiny.edit_config(folder, my_run="x", my_seed=3)
-    monkeypatch.setenv("PATHSUM_IGNORE_CONFIG", "other,my_run")
-    (note,) = pathsum.load(folder).info().notes
-    assert "sets my_seed, which" in note
+    tiny.edit_config(folder, my_seed=3)
+    assert "sets my_seed, which" in shell.text("info", folder)
+    assert pathsum.load(folder).expand(IDS, 7).split("head").notes == []
 
 
 def test_a_models_own_code_is_never_run_and_a_known_family_is_read_without_it(tmp_path):
@@ -225,6 +225,7 @@ def test_a_models_own_code_is_never_run_and_a_known_family_is_read_without_it(tm
     tiny.edit_config(folder, auto_map={"AutoModelForCausalLM": "modeling_phi.PhiForCausalLM"})
     (note,) = notes_of_same_model(folder)
     assert "ships its own code (auto_map in config.json), which was not run" in note
+    assert pathsum.load(folder).expand(IDS, 7).split("head").notes == [note]
     tiny.edit_config(folder, model_type="phi-msft")
     with pytest.raises(PathsumError, match="ships its own code"):
         pathsum.load(folder)

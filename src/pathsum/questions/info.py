@@ -23,7 +23,7 @@ class Info(AboutModel[CountRow]):
             CountRow(v, model_path_count(weights, v, length), terms=model_path_count(weights, v, 1))
             for v in (VIEWS if weights.has_mlps else VIEWS[:1])
         ]
-        super().__init__(model, rows)
+        super().__init__(model, rows, model.unused_keys)
         attention = [block.attention for block in weights.blocks]
         positions = {"learned"} if weights.positions is not None else set()
         self.family = model.family
