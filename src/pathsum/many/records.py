@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from pathsum.errors import PathsumError
+from pathsum.files import split_header
 from pathsum.many.columns import key, keyed
 from pathsum.many.layouts import TARGETS, VERSUS
 
@@ -18,10 +19,10 @@ _MISSING = ("", "NA", "NaN", "nan")
 _LISTS_OF_ROWS = ("prompts", "samples", "examples", "data", "rows", "records", "items")
 
 # A line number, and a record or the reason that there is none.
-Record = tuple[int, dict[str, Any] | str]
+NumberedRecord = tuple[int, dict[str, Any] | str]
 
 
-def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[Record]:
+def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[NumberedRecord]:
     """`prompt_keys` are the names that a table's header is known by."""
     # What was copied from a chat or a README may still be in its code fence.
     if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL):
@@ -31,7 +32,7 @@ def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[Re
     lines = text.split("\n")
     start = _header_line(lines[:_LINES_ABOVE_A_HEADER], suffix, prompt_keys)
     if start is not None:
-        cells, delimiter = _widest(lines[start])
+        cells, delimiter = split_header(lines[start])
         # If the header has a space after each delimiter, so do the rows, and it is not text.
         padded = lines[start].count(delimiter + " ") == len(cells) - 1 > 0
         header = list(map(key, cells))
@@ -40,7 +41,7 @@ def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[Re
 
 
 def _header_line(lines: list[str], suffix: str, prompt_keys: Collection[str]) -> int | None:
-    rows = [_widest(line)[0] for line in lines]
+    rows = [split_header(line)[0] for line in lines]
     for number, cells in enumerate(rows):
         # In plain text, only a first line or a line of several cells can be a header.
         could_be = suffix != ".txt" or not number or len(cells) > 1
@@ -52,22 +53,9 @@ def _header_line(lines: list[str], suffix: str, prompt_keys: Collection[str]) ->
     return next((n for n, cells in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
 
 
-def _widest(line: str) -> tuple[list[str], str]:
-    """The line's cells, by the delimiter that gives the most."""
-    options = [(_cells(line, delimiter), delimiter) for delimiter in ",\t;|"]
-    return max(options, key=lambda option: len(option[0]))
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:
-        return []
-
-
 def _table(
     lines: list[str], header: list[str], first: int, delimiter: str, *, padded: bool
-) -> Iterator[Record]:
+) -> Iterator[NumberedRecord]:
     named = [name for name in header if name]
     if len(set(named)) < len(named):
         raise PathsumError(f"The header {','.join(header)[:200]} names a column twice. Rename one.")
@@ -95,7 +83,7 @@ def _table(
         done += used
 
 
-def _json(text: str, prompt_keys: Collection[str], *, one_a_line: bool) -> Iterator[Record]:
+def _json(text: str, prompt_keys: Collection[str], *, one_a_line: bool) -> Iterator[NumberedRecord]:
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError) as error:
