@@ -17,6 +17,7 @@ from tokenizers import (
 
 import pathsum
 from pathsum import PathsumError
+from pathsum.model.fingerprint import fingerprint
 from pathsum.model.repository import Directory
 from pathsum.model.tokenizer_files import live_tokens, read_tokens
 
@@ -309,3 +310,14 @@ def test_added_tokens_in_another_form_are_refused(tmp_path, name, values):
     write(tmp_path, name, values)
     with pytest.raises(PathsumError, match="not as transformers writes them"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "released"),
+    [("gpt2", "44753739ab75376c"), ("gpt_neox", "a9c53acb1f7d2630"), ("qwen2", "e9eb82c06da71b6b")],
+)
+def test_older_files_keep_the_fingerprint_that_stored_runs_have(tmp_path, family, released):
+    tiny.save(family, tmp_path, vocab_size=400)
+    write(tmp_path, "vocab.json", {"a": 0, "b": 1, "\u0120": 2, "ab": 3, END: 4})
+    (tmp_path / "merges.txt").write_text("#version: 0.2\na b\n")
+    assert fingerprint(pathsum.load(tmp_path)._loaded).tokenizer == released

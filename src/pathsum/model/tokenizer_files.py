@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 
 from pathsum.errors import PathsumError, need_extra
 from pathsum.files import read_text
@@ -119,6 +119,8 @@ def _through_transformers(
         if "merges.txt" in files and not files["merges.txt"].stat().st_size:
             raise ValueError("merges.txt is empty")
         theirs = reader.from_pretrained(folder, trust_remote_code=False)
+        if is_known:
+            _spell_plainly(theirs.backend_tokenizer)
         vocabulary = live_tokens(theirs, config, rows)
         # A class that does not suit the files may still read them, and then drop text.
         if vocabulary.text(vocabulary.encode(_PROBE)).strip() != _PROBE:
@@ -131,6 +133,17 @@ def _through_transformers(
             "A tokenizer's own code is never run."
         ) from None
     return vocabulary
+
+
+def _spell_plainly(tokenizer: Tokenizer) -> None:
+    """Stored runs hash a tokenizer, and each release of transformers spells the same one its way."""
+    if not isinstance(tokenizer.pre_tokenizer, pre_tokenizers.Sequence):
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([tokenizer.pre_tokenizer])
+    tokenizer.model.continuing_subword_prefix = tokenizer.model.end_of_word_suffix = None
+    added, tokenizer.post_processor = tokenizer.encode(""), None
+    if added.ids:
+        bos = {"id": "BOS", "ids": added.ids[:1], "tokens": added.tokens[:1]}
+        tokenizer.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[bos])
 
 
 def _class_of(settings: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
