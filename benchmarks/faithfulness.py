@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import pathsum
-from pathsum.api.cases import case_of
+from pathsum.asking.cases import case_of
 from pathsum.circuits.circuit_file import read_circuit
 from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.graph import Graph, grown

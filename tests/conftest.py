@@ -76,6 +76,16 @@ def mary(gpt2):
     return gpt2.expand(prompt, " Mary", " John")
 
 
+@pytest.fixture
+def prompts_run(monkeypatch):
+    """The ids of each prompt that any model is run on from here on. Every pass starts by embedding."""
+    from pathsum.model.loading import Loaded
+
+    seen, embed = [], Loaded.embed
+    monkeypatch.setattr(Loaded, "embed", lambda model, ids: seen.extend(ids) or embed(model, ids))
+    return seen
+
+
 class Shell:
     """Runs the command line in this process."""
 

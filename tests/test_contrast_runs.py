@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from pathsum import PathsumError
-from pathsum.api import runs
 from pathsum.many.store import Store
 
 import tiny
@@ -132,15 +131,16 @@ def test_a_batch_splits_by_each_prompts_own_changed_tokens(tiny_model, view):
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])
 def test_a_stored_run_of_pairs_reopens_and_is_refused_under_other_options(
-    tiny_model, tmp_path, monkeypatch, suffix
+    tiny_model, tmp_path, prompts_run, suffix
 ):
     model, rows = tiny_model("gpt2"), pairs()[:2]
     options = {"pairs": True, "by": "port", "metric": "prob", "output": tmp_path / f"out{suffix}"}
     first = model.run(rows, **options)
     assert_is_mean(first, [model.expand(**row, metric="prob") for row in rows], "port")
     assert first.contrast == " ".join(map(str, rows[0]["contrast"]))
-    monkeypatch.setattr(runs, "_work", None)
+    prompts_run.clear()
     again = model.run(rows, **options)
+    assert not prompts_run
     assert (again.to_dict(), str(again)) == (first.to_dict(), str(first))
     for other, named in (
         ({"metric": "logprob"}, "metric"),
@@ -155,8 +155,7 @@ def test_a_stored_run_of_pairs_reopens_and_is_refused_under_other_options(
 
 
 def test_a_stopped_run_of_pairs_resumes(tiny_model, tmp_path, monkeypatch):
-    model, rows, file = tiny_model("gpt2"), pairs(), tmp_path / "out.csv"
-    monkeypatch.setattr(runs, "CHUNK", 3)
+    model, rows, file = tiny_model("gpt2"), pairs() * 14, tmp_path / "out.csv"
     whole, save = model.run(rows, pairs=True, output=tmp_path / "whole.csv"), Store.save
 
     def save_and_stop(*arguments):

@@ -99,7 +99,9 @@ def test_a_vector_is_set_added_or_removed(tiny_model, hooked, shell, folder_of, 
         result = model.patch(tiny.IDS, *sites, **AIM, ablation=ablation, vector=VECTOR, scale=3)
         expected = [hooked.run(tiny.IDS, *each)[0] for each in hooks]
         assert_after(result, [*expected, expected[1]])
-    given = model.patch(tiny.IDS, "R1@2..3", **AIM, ablation=3 * VECTOR)[0].after
+    given = model.patch(tiny.IDS, "R1@2..3", **AIM, ablation="set", vector=3 * VECTOR)[0].after
+    with pytest.raises(PathsumError, match='as `vector=`, with `ablation="set"`'):
+        model.patch(tiny.IDS, "R1@2..3", **AIM, ablation=VECTOR)
     np.save(tmp_path / "v.npy", VECTOR.numpy())
     options = [
         "--ids",

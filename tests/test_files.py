@@ -15,7 +15,7 @@ from pathsum import PathsumError
 from pathsum.cli.arguments import standard_input
 from pathsum.dictionaries.labels import labels_of
 from pathsum.files import replacing
-from pathsum.many.prompts import Reading, read_prompts
+from pathsum.many.prompts import ReadingRules, read_prompts
 
 import tiny
 
@@ -201,7 +201,7 @@ WORDS = "\u041c\u043e\u0441\u043a\u0432\u0430 is"
 
 
 def from_prompts(file, _):
-    return read_prompts(file, Reading()).questions[0].prompt
+    return read_prompts(file, ReadingRules()).questions[0].prompt
 
 
 def from_labels(file, _):

@@ -12,9 +12,9 @@ import polars
 import pytest
 
 from pathsum import PathsumError
-from pathsum.api.reading import read_many
+from pathsum.asking.rows import read_many
 from pathsum.many.columns import parse_columns
-from pathsum.many.prompts import Reading, read_prompts
+from pathsum.many.prompts import ReadingRules, read_prompts
 from pathsum.many.question import Question
 
 INPUTS = Path(__file__).parent / "inputs"
@@ -43,12 +43,12 @@ def saved(tmp_path, content):
 
 
 def read(tmp_path, content, columns=None, **reading):
-    return read_prompts(saved(tmp_path, content), Reading(parse_columns(columns), **reading))
+    return read_prompts(saved(tmp_path, content), ReadingRules(parse_columns(columns), **reading))
 
 
 def checked(model, prompts, columns=None, **question):
     """Read, and tried on the model, but not run."""
-    return read_many(model._loaded, prompts, Question(**question), columns, None)
+    return read_many(model._loaded, prompts, Question(**question, columns=columns))
 
 
 def said(prompts):
@@ -265,7 +265,9 @@ def test_positions_keep_the_order_of_their_columns(tmp_path):
 def test_a_digest_changes_with_the_reading_and_with_nothing_else(gpt2, tmp_path):
     def digest(content, columns=None, multi_token=None):
         file = saved(tmp_path, content)
-        return read_many(gpt2._loaded, file, Question(), columns, multi_token).digest
+        return read_many(
+            gpt2._loaded, file, Question(columns=columns, multi_token=multi_token)
+        ).digest
 
     sides = {"target_true": {"str": "Italy"}, "target_new": {"str": "Peru"}}
     # These are the digests that runs already stored have.

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.api import workers
+from pathsum.many import workers
 from pathsum.model import loading, watching
 
 import tiny
@@ -178,7 +178,7 @@ def test_a_write_within_one_tick_of_the_file_systems_clock_is_noticed(tmp_path, 
 def test_a_worker_does_not_keep_a_model_whose_file_was_overwritten(tmp_path):
     file, other = save(tmp_path / "a"), save(tmp_path / "b", seed=1)
     model = pathsum.load(file.parent)._loaded
-    wanted = workers.Wanted(model.origin, workers.fingerprint(model))
+    wanted = workers.ModelId(model.origin, workers.fingerprint(model))
     workers.loaded(wanted)
     write_keeping_times(file, other)
     with pytest.raises(PathsumError, match="finds another model"):

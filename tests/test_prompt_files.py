@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 from pathsum import PathsumError
-from pathsum.many.prompts import Reading, hard_to_see, read_prompts
+from pathsum.many.prompts import ReadingRules, hard_to_see, read_prompts
 
 CLEAN = 'prompt,target,versus\n"Zoë met Mary, and then", Mary, John\n"Say ""hi""\nto", Tom, Dan\n'
 EXPECTED = [
@@ -40,7 +40,7 @@ VARIANTS = {
 
 def read(tmp_path, name, content):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_prompts(tmp_path / name, Reading())
+    return read_prompts(tmp_path / name, ReadingRules())
 
 
 def said(prompts):

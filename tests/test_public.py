@@ -4,9 +4,11 @@ After adding to the interface, `python tests/test_public.py` pins the additions.
 """
 
 import contextlib
+import dataclasses
 import inspect
 import io
 import json
+import pydoc
 import shlex
 import shutil
 import tempfile
@@ -17,7 +19,7 @@ import pytest
 
 import pathsum
 from pathsum import cli
-from pathsum.api import runs
+from pathsum.many.question import Question
 
 import tiny
 
@@ -111,6 +113,17 @@ def test_the_interface_is_the_one_that_is_pinned(folder_of, tmp_path):
     assert {f"pathsum {verb}" for verb in cli.app if verb[0] != "-"} <= set(pinned)
 
 
+def test_a_method_refuses_each_shared_option_that_it_does_not_show():
+    shared = {field.name for field in dataclasses.fields(Question)}
+    for name in ("expand", "expand_answer", "run", "graph", "patch", "circuit", "neurons"):
+        method = getattr(toy(), name)
+        given = ["a b", "a"] if name == "expand_answer" else ["a b"]
+        for option in {*shared, "misspelt"} - set(inspect.signature(method).parameters):
+            with pytest.raises(TypeError, match=f"{name}.* unexpected keyword argument '{option}'"):
+                method(*given, **{option: None})
+        assert "bos: bool = True" in pydoc.render_doc(method)
+
+
 # The stored files were made from these, with the options below.
 PROMPTS = [{"prompt": "a b", "target": "a"}, {"prompt": "= b a", "target": "b"}, {"prompt": "z"}]
 OPTIONS = {"by": "head", "sums": ["input@0 > ..."], "top": 2}
@@ -124,11 +137,11 @@ def toy():
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", ["run-{}.csv", "run-{}.parquet", "stopped-{}.csv"])
-def test_a_stored_run_opens_whole(tmp_path, monkeypatch, name, version):
+def test_a_stored_run_opens_whole(tmp_path, prompts_run, name, version):
     """Format 2 holds a fingerprint, so this also fails if the toy's is no longer what it was."""
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
     name, fresh = name.format(version), toy().run(PROMPTS, **OPTIONS)
-    monkeypatch.setattr(runs, "_work", None)
+    prompts_run.clear()
     opened = pathsum.open_run(tmp_path / (f"{name}.partial" if "stopped" in name else name))
     stored = toy().run(PROMPTS, **OPTIONS, output=tmp_path / name)
     assert {row.name: row.value for row in stored} == pytest.approx(
@@ -139,6 +152,8 @@ def test_a_stored_run_opens_whole(tmp_path, monkeypatch, name, version):
     assert stored["L1H0"].value
     assert (opened.rows, opened.skipped) == (stored.rows, stored.skipped)
     assert any("format 1" in note for note in stored.notes) == (version == 1)
+    # Format 1 has no fingerprint, so its prompts are run again, only to compare their totals.
+    assert len(prompts_run) == (2 if version == 1 else 0)
 
 
 PAIRS = [
@@ -149,9 +164,9 @@ PAIRED = {"by": "through,port", "sums": ["input@changed > L0H0:K > ..."], "pairs
 
 
 @pytest.mark.parametrize("name", ["pairs-2.csv", "pairs-2.parquet"])
-def test_a_stored_run_of_pairs_opens_whole(tmp_path, monkeypatch, name):
+def test_a_stored_run_of_pairs_opens_whole(tmp_path, prompts_run, name):
     fresh = toy().run(PAIRS, **PAIRED, metric="logprob")
-    monkeypatch.setattr(runs, "_work", None)
+    prompts_run.clear()
     file = shutil.copy(RELEASED / name, tmp_path)
     for stored in (
         pathsum.open_run(file),
@@ -162,6 +177,7 @@ def test_a_stored_run_of_pairs_opens_whole(tmp_path, monkeypatch, name):
         assert [*stored.ends, stored.rest] == pytest.approx([*fresh.ends, fresh.rest])
         assert (stored.first, stored.contrast, stored.metric) == (fresh.first, "b b", "logprob")
         assert stored["L0H0:K"].value
+    assert not prompts_run
 
 
 def test_a_stored_circuit_opens_whole():

@@ -19,12 +19,14 @@ from test_hub import hub  # noqa: F401
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.api import runs
 from pathsum.linear.cases import VIEWS
-from pathsum.many.means import student
+from pathsum.many.means import interval_of
 
 import tiny
 from enumeration import assert_same, values_of
+
+# The stored format fixes how many prompts a stopped run keeps in each file.
+CHUNK = 64
 
 
 def prompts(count):
@@ -34,11 +36,6 @@ def prompts(count):
         {"prompt": choose.choices(range(tiny.VOCAB), k=n), "target": 7, "versus": 2}
         for n in lengths
     ]
-
-
-@pytest.fixture
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(runs, "CHUNK", 3)
 
 
 @pytest.mark.parametrize(
@@ -61,9 +58,12 @@ def test_batched_results_equal_single_ones_in_any_order(tiny_model, name, view):
 
 
 def test_intervals_are_students(tiny_model):
-    assert [student(n) for n in (1, 2, 5, 30, 10**6)] == pytest.approx(
-        [12.706, 4.303, 2.571, 2.042, 1.96], abs=3e-3
-    )
+    for freedom, t in {1: 12.706, 2: 4.303, 5: 2.571, 30: 2.042, 10**5: 1.96}.items():
+        values = torch.arange(freedom + 1.0, dtype=torch.float64)
+        low, high = interval_of(values, range(len(values)))
+        assert (high - low) / 2 / float(values.std()) * len(values) ** 0.5 == pytest.approx(
+            t, abs=1e-3
+        )
     result = tiny_model("gpt2").run(prompts(6))
     half = 2.571 * statistics.stdev(row["total"] for row in result.totals) / 6**0.5
     assert result.interval == pytest.approx([result.total - half, result.total + half], abs=1e-3)
@@ -104,7 +104,7 @@ def test_a_bad_row_is_skipped_with_its_line(shell, gpt2, tmp_path):
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_stored_rows_open_in_pandas_and_polars_and_are_not_redone(
-    tiny_model, tmp_path, monkeypatch, suffix
+    tiny_model, tmp_path, prompts_run, suffix
 ):
     model, file, rows = (
         tiny_model("gpt2"),
@@ -118,8 +118,9 @@ def test_stored_rows_open_in_pandas_and_polars_and_are_not_redone(
     assert_same(
         frame[frame.question == "split"].groupby("name").value.mean().to_dict(), values_of(result)
     )
-    monkeypatch.setattr(runs, "_work", None)
+    prompts_run.clear()
     again = model.run(rows, output=file)
+    assert not prompts_run
     assert_same(values_of(again), values_of(result))
     assert again.skipped == result.skipped != []
     for changes, message in (
@@ -144,13 +145,12 @@ def test_text_stays_text_in_a_spreadsheet(gpt2, tmp_path):
 @pytest.mark.parametrize(
     "fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")]
 )
-@pytest.mark.usefixtures("small_chunks")
 def test_a_stopped_run_resumes_with_no_row_lost_or_doubled(
-    tiny_model, tmp_path, monkeypatch, fault, failing
+    tiny_model, tmp_path, monkeypatch, prompts_run, fault, failing
 ):
-    model, rows, file = tiny_model("gpt2"), prompts(11), tmp_path / "out.csv"
+    model, rows, file = tiny_model("gpt2"), prompts(3 * CHUNK + 8), tmp_path / "out.csv"
     model.run(rows, output=tmp_path / "whole.csv")
-    writes, worked, work = iter(range(1, 99)), [], runs._work
+    writes = iter(range(1, 99))
 
     def fsync(descriptor):
         if next(writes) == failing:
@@ -162,9 +162,10 @@ def test_a_stopped_run_resumes_with_no_row_lost_or_doubled(
     if failing > 2:  # Before that, no chunk was stored.
         with pytest.raises(PathsumError, match="other options"):
             model.run(rows, by="order", output=file)
-    monkeypatch.setattr(runs, "_work", lambda *job: worked.append(job) or work(*job))
+    prompts_run.clear()
     model.run(rows, output=file)
-    assert len(worked) == 6 - failing
+    left = rows[(failing - 2) * CHUNK :]
+    assert sorted(map(list, prompts_run)) == sorted(row["prompt"] for row in left)
     assert file.read_bytes() == (tmp_path / "whole.csv").read_bytes()
 
 

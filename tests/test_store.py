@@ -5,8 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import types
-from importlib import import_module
 
 import numpy as np
 import pandas
@@ -14,12 +12,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 from test_hub import hub  # noqa: F401
 from test_public import OPTIONS, PROMPTS, RELEASED, toy
-from test_runs import prompts, wait_until
+from test_runs import CHUNK, prompts, wait_until
 from tokenizers import Tokenizer, models
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.api import runs, workers
+from pathsum.many import cluster
 from pathsum.many.run_tables import as_text
 from pathsum.many.store import Store
 
@@ -87,20 +85,19 @@ def test_a_suspended_run_keeps_a_second_out_and_a_killed_one_does_not(shell, fol
 
 def test_a_chunk_that_goes_missing_is_never_taken_as_empty(tiny_model, tmp_path, monkeypatch):
     model, file, finish = tiny_model("gpt2"), tmp_path / "out.csv", Store.finish
-    monkeypatch.setattr(runs, "CHUNK", 3)
     with monkeypatch.context() as patch:
         patch.setattr(Store, "finish", lambda store, n: (store.folder.forget(1), finish(store, n)))
         with pytest.raises(PathsumError, match=r"Chunk 1 .* was deleted or changed"):
-            model.run(prompts(7), output=file)
+            model.run(prompts(CHUNK + 6), output=file)
     assert not file.exists()
-    assert model.run(prompts(7), output=file).prompts == 7
+    assert model.run(prompts(CHUNK + 6), output=file).prompts == CHUNK + 6
 
 
 def test_a_run_deletes_and_replaces_only_its_own_files(tiny_model, tmp_path, monkeypatch):
-    model, file, work = tiny_model("gpt2"), tmp_path / "out.csv", runs._work
+    model, file, save = tiny_model("gpt2"), tmp_path / "out.csv", Store.save
     notes = tmp_path / "out.csv.partial" / "notes.txt"
     with monkeypatch.context() as patch:
-        patch.setattr(runs, "_work", lambda *job: file.write_text("mine") and work(*job))
+        patch.setattr(Store, "save", lambda *chunk: file.write_text("mine") and save(*chunk))
         with pytest.raises(PathsumError, match="appeared"):
             model.run(prompts(2), output=file)
     file.rename(notes)
@@ -113,9 +110,8 @@ def test_a_changed_model_is_refused_whether_the_run_finished_or_stopped(
     folder, tmp_path, monkeypatch, change
 ):
     def run(name):
-        return pathsum.load(folder).run(prompts(4), output=tmp_path / name)
+        return pathsum.load(folder).run(prompts(CHUNK + 1), output=tmp_path / name)
 
-    monkeypatch.setattr(runs, "CHUNK", 3)
     run("finished.csv")
     stopped(monkeypatch, lambda: run("stopped.csv"))
     if change == "config":
@@ -126,7 +122,7 @@ def test_a_changed_model_is_refused_whether_the_run_finished_or_stopped(
         part = "config" if change == "config" else "weights"
         with pytest.raises(PathsumError, match=rf"another model \(other {part}\)"):
             run(name)
-    assert pathsum.open_run(tmp_path / "stopped.csv.partial").prompts == 3
+    assert pathsum.open_run(tmp_path / "stopped.csv.partial").prompts == CHUNK
 
 
 def test_a_change_in_the_middle_of_a_long_array_is_refused(tmp_path):
@@ -138,12 +134,11 @@ def test_a_change_in_the_middle_of_a_long_array_is_refused(tmp_path):
 
 
 def test_weights_that_change_during_a_run_are_not_stored(tmp_path, monkeypatch):
-    model, work = toy(), runs._work
+    model, save = toy(), Store.save
     query = model._loaded.weights.blocks[0].attention.query.weight
-    monkeypatch.setattr(runs, "CHUNK", 1)
-    monkeypatch.setattr(runs, "_work", lambda *job: (work(*job), query.add_(1))[0])
+    monkeypatch.setattr(Store, "save", lambda *chunk: (save(*chunk), query.add_(1)))
     with pytest.raises(PathsumError, match="changed while the run lasted"):
-        model.run(PROMPTS, output=tmp_path / "out.csv")
+        model.run(PROMPTS * CHUNK, output=tmp_path / "out.csv")
     assert not list(tmp_path.iterdir())
 
 
@@ -187,14 +182,16 @@ def test_workers_use_the_callers_model_and_pathsum_or_refuse(folder, monkeypatch
         for ask in (old.run, old.patch):
             with pytest.raises(PathsumError, match=r"worker finds another model .*other weights"):
                 ask(prompts(3), client=client)
-        # The first release has no such module, and a later one has another version.
-        for theirs, words in (("pathsum.absent", "an earlier release"), ("later", "9.0")):
-            monkeypatch.setitem(sys.modules, "later", types.SimpleNamespace(VERSION="9.0"))
-            monkeypatch.setattr(
-                workers, "import_module", lambda _, name=theirs: import_module(name)
-            )
-            with pytest.raises(PathsumError, match=f"A worker has pathsum .*{words}"):
-                new.run(prompts(3), client=client)
+        # The work is packed with one version, and the worker, which is in this process, has another.
+        submit = client.submit
+
+        def submit_to_another(*arguments, **options):
+            monkeypatch.setattr(cluster, "VERSION", cluster.VERSION + "0")
+            return submit(*arguments, **options)
+
+        monkeypatch.setattr(client, "submit", submit_to_another)
+        with pytest.raises(PathsumError, match="A worker has another pathsum"):
+            new.run(prompts(3), client=client)
 
 
 EDITS = {
@@ -306,13 +303,12 @@ def test_a_run_opens_with_no_model_or_prompts(shell, folder, tmp_path, suffix):
 
 def test_an_unfinished_run_opens_only_as_that(shell, tiny_model, tmp_path, monkeypatch):
     model, file = tiny_model("gpt2"), tmp_path / "out.csv"
-    monkeypatch.setattr(runs, "CHUNK", 3)
-    stopped(monkeypatch, lambda: model.run(prompts(7), output=file))
+    stopped(monkeypatch, lambda: model.run(prompts(CHUNK + 6), output=file))
     assert "has not finished" in shell.error("open", file)
     assert shell.text("open", f"{file}.partial").startswith("This run has NOT finished")
     opened = pathsum.open_run(f"{file}.partial")
     assert not opened.finished
-    assert_same(values_of(opened), values_of(model.run(prompts(7)[:3])))
+    assert_same(values_of(opened), values_of(model.run(prompts(CHUNK))))
 
 
 def test_what_is_not_a_run_is_refused(shell, released, monkeypatch):

@@ -31,9 +31,10 @@ from hypothesis.stateful import (
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.api import runs
 
-PROMPTS = ["a b", "= b a", "z", "b b a", "", "a a b", "b ="]
+# A chunk holds 64 rows. Most of these are skipped, which is quick, and takes one row to store.
+FILLING = ["z"] * 62
+PROMPTS = ["a b", "= b a", *FILLING, "z", "b b a", "", *FILLING, "a a b", "b ="]
 # The same command, then with one input changed: a weight, a token's name, a prompt, an option.
 COMMANDS = ["same", "weight", "tokens", "prompt", "option"]
 commands = st.sampled_from(["same"] * 4 + COMMANDS)
@@ -291,16 +292,6 @@ def retyped(data, where):
 
 
 def test_a_stored_run_is_right_or_refused_and_nothing_is_destroyed(monkeypatch):
-    work, known = runs._work, {}
-
-    def remembered(job, model):
-        """The arithmetic is not what is tested here, and it would take most of the time."""
-        if (key := (repr(job), model)) not in known:
-            known[key] = work(job, model)
-        return list(known[key])
-
-    monkeypatch.setattr(runs, "_work", remembered)
-    monkeypatch.setattr(runs, "CHUNK", 2)
     monkeypatch.setattr(os, "fsync", lambda _: threading.current_thread().suspend())
     assert len({json.dumps(list(undisturbed(c)[0].values())) for c in COMMANDS}) == len(COMMANDS)
     StoredRun.seen = set()

@@ -6,16 +6,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.api import arguments
-from pathsum.api.arguments import Prompt
-from pathsum.api.dictionaries import named_unit
-from pathsum.api.groups import GroupsLike, check_sizes, groups_of
 from pathsum.api.live import refuse_changes
 from pathsum.api.pages import with_page
-from pathsum.api.spaces import check_spaces
+from pathsum.asking import arguments
+from pathsum.asking.dictionaries import named_unit
+from pathsum.asking.spaces import check_spaces
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.linear.margins import Margin
-from pathsum.many.question import Question
+from pathsum.many.question import Prompt, Question
 from pathsum.model.forward import HOLDS, held_logits
 from pathsum.paths.anatomy import route
 from pathsum.paths.parser import parse
@@ -27,8 +25,10 @@ from pathsum.questions.about import contrast_tokens, position_of, target_words
 from pathsum.questions.anatomy import Anatomy
 from pathsum.questions.attention import AttentionMargin
 from pathsum.questions.flows import own_positions
+from pathsum.questions.given_groups import GroupsLike, check_sizes, groups_of
 from pathsum.questions.graph import PathGraph, flows_of
 from pathsum.questions.importance import Importance
+from pathsum.questions.jobs import margin_of
 from pathsum.questions.largest import Explanation, Top
 from pathsum.questions.members import MemberSplit
 from pathsum.questions.splits import Split, Terms
@@ -203,19 +203,19 @@ class Expansion:
             "`attention`", "`query` and `key` explain the change in a head's attention."
         )
         self._need_no_dictionary("`attention`", "`query` and `key` start at its features.")
-        return AttentionMargin(arguments.margin(self._run, head, to, source), top)
+        return AttentionMargin(margin_of(self._run, head, to, source), top)
 
     def query(
         self, head: str, *, to: int | str | None = None, source: int | str | None = None
     ) -> "Expansion":
         """The margin that `attention` explains, as a sum of the paths into the head's query."""
-        return self._side("Q", arguments.margin(self._run, head, to, source))
+        return self._side("Q", margin_of(self._run, head, to, source))
 
     def key(
         self, head: str, *, to: int | str | None = None, source: int | str | None = None
     ) -> "Expansion":
         """The margin that `attention` explains, as a sum of the paths into the head's keys."""
-        return self._side("K", arguments.margin(self._run, head, to, source))
+        return self._side("K", margin_of(self._run, head, to, source))
 
     def swap(self, old: int | str, new: int | str, *, top: int = 5) -> Swap:
         """Put the token `new` in place of `old`, which is a position or a token.

@@ -15,21 +15,22 @@ from pathsum.errors import PathsumError
 from pathsum.model.loading import Loaded
 from pathsum.questions.result import Result
 
-Kind = TypeVar("Kind", bound=type)
+PublicClass = TypeVar("PublicClass", bound=type)
 
 # What an expansion keeps from its forward pass, and so can always give.
 _MEASURED = ("tokens", "contrast", "total", "ends", "constant")
 
 
-def follow_changes(model: type) -> None:
+def follow_changes(model: PublicClass) -> PublicClass:
     """Make each public method of a `Model` start from the live model as it is now."""
     for name, method in inspect.getmembers(model, inspect.isfunction):
         if not name.startswith("_"):
             setattr(model, name, _checking(method, lambda self: self._refresh()))
     _check_copies(model, lambda self: self._refresh())
+    return model
 
 
-def refuse_changes(expansion: Kind) -> Kind:
+def refuse_changes(expansion: PublicClass) -> PublicClass:
     """Make an `Expansion` refuse to work with weights that were overwritten after it was made."""
     for name, member in list(vars(expansion).items()):
         if name.startswith("_") or name in _MEASURED:

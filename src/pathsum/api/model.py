@@ -1,64 +1,90 @@
 """A model, and the ways to get one."""
 
+import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial, wraps
+from itertools import pairwise
+from typing import Any, Concatenate, Unpack
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.api import arguments
-from pathsum.api.arguments import Blank, Prompt, TargetLike, Tokens
-from pathsum.api.cases import case_of, linear_run
-from pathsum.api.contrasts import check_contrast
-from pathsum.api.dictionaries import dictionaries_of, target_unit
 from pathsum.api.expansion import Expansion
-from pathsum.api.graphs import MeanGraphs
-from pathsum.api.many import ManyPrompts
-from pathsum.api.means import FileRuns
-from pathsum.api.neurons import NeuronCircuits
-from pathsum.api.reading import names_a_file
-from pathsum.api.spaces import check_spaces
-from pathsum.api.weights import FromWeights
+from pathsum.api.live import follow_changes
+from pathsum.asking import arguments
+from pathsum.asking.cases import case_of, check_contrast, linear_run
+from pathsum.asking.dictionaries import dictionaries_of, target_unit
+from pathsum.asking.rows import names_a_file
+from pathsum.asking.spaces import check_spaces
 from pathsum.budget import Cost
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.labels import Labels
 from pathsum.dictionaries.reading import Options, dictionary_of
-from pathsum.errors import PathsumError, check_count
+from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.linear.cases import Case
 from pathsum.linear.members import firing_target, with_dictionaries
 from pathsum.linear.run import LinearRun
-from pathsum.many.question import Question
+from pathsum.linear.units import Unit
+from pathsum.many.question import (
+    AnswerOptions,
+    ExpandOptions,
+    Prompt,
+    Question,
+    TargetLike,
+    VersusLike,
+    takes_options,
+)
 from pathsum.model import loading, matrices
-from pathsum.model.chat import Chat
+from pathsum.model.attention import PORTS
+from pathsum.model.loading import Loaded
 from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
+from pathsum.model.torch_settings import Arguments, Returned
 from pathsum.paths.sets import PathSet
+from pathsum.questions import experiments, mean_graph, runs
+from pathsum.questions.heads import SORTS, Composition, Heads
 from pathsum.questions.info import Info
+from pathsum.questions.tables import Entries, OwnEntries, TableChoice, Trigrams
 from pathsum.text import quote
+from pathsum.weights.low_rank import LowRank
+from pathsum.weights.tables import EMBEDDINGS, Tables, default_embedding
+
+_TABLES = ("bigram", "ov", "qk", "trigram")
 
 
-class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
+def _method(
+    question: Callable[Concatenate[Loaded, Arguments], Returned],
+) -> Callable[Concatenate["Model", Arguments], Returned]:
+    """A question's own function as a method, so that its options are written only there."""
+
+    @wraps(question)
+    def method(self: "Model", /, *given: Arguments.args, **options: Arguments.kwargs) -> Returned:
+        return question(self._loaded, *given, **options)
+
+    signature = inspect.signature(question)
+    model, *others = signature.parameters.values()
+    first = model.replace(name="self", annotation=model.empty)
+    vars(method)["__signature__"] = signature.replace(parameters=[first, *others])
+    return method
+
+
+@follow_changes
+class Model:
     """A language model, ready to be asked about. Get one from `load` or `from_matrices`."""
 
+    def __init__(self, loaded: Loaded) -> None:
+        self._use(loaded)
+
+    @takes_options
     def expand(
         self,
         prompt: Prompt,
         target: TargetLike | None = None,
-        versus: Tokens | None = None,
-        *,
-        at: int | str = -1,
-        mlp: str = "carry",
-        raw: bool = False,
-        bos: bool = True,
-        chat: Chat = False,
-        layer: int | None = None,
-        contrast: Prompt | None = None,
-        blank: Blank | None = None,
-        metric: str | None = None,
-        dictionary: Any = None,
+        versus: VersusLike | None = None,
+        **options: Unpack[ExpandOptions],
     ) -> Expansion:
         """Write one number of the model's prediction, the target, as a sum of paths.
 
@@ -79,7 +105,7 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
             bos: Put BOS before a text, if the model expects one and the text has none.
             chat: Wrap the text, or a list of messages, in the model's chat template. A dict also gives
                 a "system" message, the "opening" of the reply, and options such as "enable_thinking".
-            layer: Read the target from the stream that enters this layer. Tokens are read through
+            layer: Read the target from the stream that enters this layer. VersusLike are read through
                 the final norm, which is the logit lens. A direction is read as it is.
             contrast: A second prompt of as many tokens. The paths then add up to the target on the
                 prompt minus the target on this, and enter heads by their queries and keys too.
@@ -90,21 +116,8 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
             dictionary: One from `Model.dictionary`, or a list with one for each of some layers. Paths
                 then start at its features. A folder or a hub id may be given as it is.
         """
-        question = Question(
-            prompt,
-            target,
-            versus,
-            contrast,
-            at=at,
-            mlp=mlp,
-            raw=raw,
-            bos=bos,
-            chat=chat,
-            layer=layer,
-            blank=blank,
-            metric=metric,
-        )
-        dictionaries = dictionaries_of(self._loaded, dictionary)
+        question = Question(prompt, target, versus, **options)
+        dictionaries = dictionaries_of(self._loaded, question.dictionary)
         unit = target_unit(self._loaded, question, dictionaries)
         case = self._case(replace(question, target=None) if unit else question)
         run = self._run(case, dictionaries)
@@ -112,20 +125,12 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
             PathSet(run.aimed_at(firing_target(run, unit, case.position)) if unit else run)
         )
 
+    @takes_options
     def expand_answer(
         self,
         prompt: Prompt,
         answer: str | Sequence[int],
-        *,
-        mlp: str = "carry",
-        raw: bool = False,
-        bos: bool = True,
-        chat: Chat = False,
-        contrast: Prompt | None = None,
-        blank: Blank | None = None,
-        metric: str | None = None,
-        layer: int | None = None,
-        dictionary: Any = None,
+        **options: Unpack[AnswerOptions],
     ) -> list[Expansion]:
         """One expansion for each token of an answer, predicted from the prompt and the tokens before.
 
@@ -133,19 +138,9 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
         arguments are as in `expand`. Give a contrast without the answer, which is added to both prompts.
         """
         model = self._loaded
-        question = Question(
-            prompt,
-            None,
-            None,
-            contrast,
-            mlp=mlp,
-            raw=raw,
-            bos=bos,
-            chat=chat,
-            layer=layer,
-            blank=blank,
-            metric=metric or ("logit" if raw else "logprob"),
-        )
+        if not options.get("metric"):
+            options["metric"] = "logit" if options.get("raw") else "logprob"
+        question = Question(prompt, **options)
         case = self._case(question)
         pieces = model.vocabulary.pieces(answer) if isinstance(answer, str) else list(answer)
         if not pieces:
@@ -163,8 +158,14 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
             replace(whole, position=at, target=(ids[at + 1],))
             for at in range(case.position, len(ids) - 1)
         ]
-        paths = PathSet(self._run(each[0], dictionaries_of(model, dictionary)))
+        paths = PathSet(self._run(each[0], dictionaries_of(model, question.dictionary)))
         return [Expansion(paths.on(paths.run.asking(one))) for one in each]
+
+    run = _method(runs.run)
+    graph = _method(mean_graph.graph)
+    patch = _method(experiments.patch)
+    circuit = _method(experiments.circuit)
+    neurons = _method(experiments.neurons)
 
     def dictionary(
         self,
@@ -203,6 +204,112 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
         check_count("length", length, context)
         return Info(self._loaded, length)
 
+    def matrix(
+        self,
+        kind: str,
+        *heads: str,
+        embedding: str | None = None,
+        divisors: bool = True,
+        distance: int | None = None,
+    ) -> LowRank:
+        """A table from tokens to tokens, as two factors.
+
+        Args:
+            kind: "bigram" (current token to next), "ov" (source to output) or "qk" (query to key).
+            heads: Earliest first. Several make a virtual head's OV table, or the last head's QK
+                table with keys that arrive by way of the others.
+            embedding: "plain", or "effective" (after layer 0). By default it is effective if the
+                model has MLPs and the token is read after layer 0.
+            divisors: Divide each token as the first norm to read it would divide it alone.
+            distance: Under rotary, how far the key is before the query. The default is 1.
+        """
+        check_choice("table", kind, _TABLES[:3])
+        units = self._heads(kind, heads, embedding)
+        if kind == "qk":
+            turn = self._distance(units[-1], distance) or 0
+            return self._tables.qk(units, embedding, divisors=divisors, distance=turn)
+        if distance is not None:
+            raise PathsumError("Only a QK table depends on distance. Leave it out.")
+        if kind == "ov":
+            return self._tables.ov(units, embedding, divisors=divisors)
+        return self._tables.bigram(embedding, divisors=divisors)
+
+    def table(
+        self,
+        kind: str,
+        *heads: str,
+        row: str | int | None = None,
+        column: str | int | None = None,
+        top: int = 20,
+        smallest: bool = False,
+        own: bool = False,
+        embedding: str | None = None,
+        divisors: bool = True,
+        distance: int | None = None,
+    ) -> Entries | OwnEntries | Trigrams:
+        """The largest entries of a `matrix`: in all of it, or in one token's row or column.
+
+        The kind "trigram" gives a head's skip-trigrams, of the source `row` or of the strongest
+        sources. `own` says instead where each token's own entry ranks in its row.
+        """
+        model = self._loaded
+        check_choice("table", kind, _TABLES)
+        check_count("top", top, 100_000)
+        units = self._heads(kind, heads, embedding)
+        (i, notes), (j, more) = (arguments.one_token(model, token) for token in (row, column))
+        not_for_trigrams = own or smallest or column is not None
+        if (own and (row, column) != (None, None)) or (kind == "trigram" and not_for_trigrams):
+            raise PathsumError(
+                "`own` takes no row or column, and a trigram table takes only a row."
+            )
+        layer = units[0].layer if units else len(model.weights.blocks)
+        embedding = embedding or default_embedding(model.weights, layer)
+        turned = self._distance(units[-1], distance) if kind in ("qk", "trigram") else None
+        choice = TableChoice(model, kind, units, embedding, divisors, turned, notes + more)
+        matrix_of = partial(self.matrix, embedding=embedding, divisors=divisors)
+        if kind == "trigram":
+            qk, ov = matrix_of("qk", *heads, distance=distance), matrix_of("ov", *heads)
+            return Trigrams(choice, qk, ov, i, min(top, 1000))
+        matrix = matrix_of(kind, *heads, distance=distance)
+        if own:
+            return OwnEntries(choice, matrix)
+        return Entries(choice, matrix, i, j, top, smallest=smallest)
+
+    def compose(
+        self, head: str | None = None, *, kind: str | None = None, top: int | None = None
+    ) -> Composition:
+        """Composition scores, largest first: of all pairs of heads or those with `head` in them.
+
+        `kind` keeps to "Q", "K" or "V". Each row's `adjusted` has the random baseline taken off.
+        """
+        kinds = PORTS if kind is None else (str(kind).upper(),)
+        check_choice("kind of composition", kinds[0], PORTS)
+        arguments.check_top(top)
+        if len(self._loaded.weights.blocks) < 2:
+            raise PathsumError("Heads compose across layers, and this model has fewer than two.")
+        unit = None if head is None else arguments.head(self._loaded, head)
+        return Composition(self._loaded, unit, kinds, top)
+
+    def heads(self, sort: str = "induction", *, top: int | None = None, seed: int = 0) -> Heads:
+        """Scores of every head, sorted by one of them.
+
+        "induction", "previous" and "duplicate" are where it looks in repeated random tokens.
+        "copying" and "own_rank" are how far its weights favour the token that it reads.
+        """
+        check_choice("column to sort by", sort, SORTS)
+        check_count("seed", seed, 2**32, least=0)
+        arguments.check_top(top)
+        return Heads(self._loaded, sort, top, seed)
+
+    def _use(self, loaded: Loaded) -> None:
+        self._loaded = loaded
+        self._tables = Tables(loaded.weights, loaded.vocabulary.size)
+
+    def _refresh(self) -> Loaded:
+        if (current := self._loaded.current()) is not self._loaded:
+            self._use(current)
+        return current
+
     def _case(self, question: Question) -> Case:
         for role, text in (("prompt", question.prompt), ("contrast", question.contrast)):
             if names_a_file(text):
@@ -223,6 +330,32 @@ class Model(FromWeights, ManyPrompts, FileRuns, NeuronCircuits, MeanGraphs):
         run = linear_run(self._loaded, [case])
         check_fit(self._loaded, dictionaries, case.ids[: case.length])
         return with_dictionaries(run, dictionaries)
+
+    def _heads(self, kind: str, heads: tuple[str, ...], embedding: str | None) -> list[Unit]:
+        if embedding is not None:
+            check_choice("embedding", embedding, EMBEDDINGS)
+        units = [unit for text in heads for unit in arguments.heads(self._loaded, text)]
+        least, most = {"bigram": (0, 0), "trigram": (1, 1)}.get(kind, (1, len(units)))
+        if not least <= len(units) <= most:
+            wanted = {"bigram": "no head", "trigram": "one head"}.get(kind, "one head or more")
+            raise PathsumError(f"The {kind} table takes {wanted}, but {len(units)} were given.")
+        for earlier, later in pairwise(units):
+            if earlier.layer >= later.layer:
+                raise PathsumError(
+                    f"{later} cannot read {earlier}. Give heads from earlier to later."
+                )
+        return units
+
+    def _distance(self, head: Unit, distance: int | None) -> int | None:
+        weights = self._loaded.weights
+        if weights.blocks[head.layer].attention.rotary:
+            distance = 1 if distance is None else distance
+            check_count("distance", distance, weights.context - 1, least=0)
+        elif distance is not None:
+            raise PathsumError(
+                f"{head} has no rotary positions, so its QK table takes no distance."
+            )
+        return distance
 
     def __repr__(self) -> str:
         name, weights = self._loaded.name, self._loaded.weights

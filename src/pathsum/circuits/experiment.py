@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -16,12 +16,13 @@ from pathsum.circuits.patching import generate
 from pathsum.circuits.replacements import Ablation, Replaced, Replacement, Zeros, means_of
 from pathsum.circuits.scores import estimated_scores
 from pathsum.circuits.sites import Site
-from pathsum.linear.cases import Case, batches, shared_names
+from pathsum.linear.cases import Case, shared_names
 from pathsum.linear.run import LinearRun, contrast, freeze
 from pathsum.linear.targets import uncapped_target
-from pathsum.model.forward import HOLDS, cost_of_passes, record
+from pathsum.many.batches import Batches, Done, Spread
+from pathsum.model.forward import HOLDS, Trace, cost_of_passes, record
 from pathsum.model.loading import Loaded
-from pathsum.progress import announce, track
+from pathsum.progress import announce
 from pathsum.text import plural
 
 # Edges keep a vector for every sender and receiver at each position, so their batches are small.
@@ -29,20 +30,18 @@ _ROWS = 256
 # How many times over those vectors, and each position's scores, are held at the peak.
 _COPIES = 4
 
-Done = TypeVar("Done")
-
 # The final normed stream of a batch when only one circuit is kept, of edges or of neurons.
 Keeping = Callable[["Batch", Tensor], Float[Tensor, "prompt pos d"]]
 
 
-class Measured(NamedTuple):
+class KeptTargets(NamedTuple):
     """Each prompt's target with only a circuit kept, and its KL divergence from the whole model."""
 
     targets: Float[Tensor, "prompt"]
     divergences: Float[Tensor, "prompt"]
 
-    def on(self, prompts: list[int]) -> "Measured":
-        return Measured(self.targets[prompts], self.divergences[prompts])
+    def on(self, prompts: list[int]) -> "KeptTargets":
+        return KeptTargets(self.targets[prompts], self.divergences[prompts])
 
 
 def check_room(model: Loaded, graph: Graph, cases: Sequence[Case], *, edges: bool) -> None:
@@ -98,10 +97,6 @@ class Batch:
         return sums.index_add_(0, torch.tensor(places, device=sums.device), values.flatten(0, 1))
 
 
-# Does some work on each batch of cases elsewhere, and gives the results in order.
-Spread = Callable[[Callable[[Batch], Any], Ablation, list[Sequence[Case]]], Iterator[Any]]
-
-
 class Experiment:
     """Some prompts, and what replaces whatever is removed from them.
 
@@ -118,13 +113,18 @@ class Experiment:
     ) -> None:
         self.model, self.graph, self.cases, self.ablation = model, graph, cases, ablation
         fitting = free_memory(model.weights.device) // (2 * edge_bytes(model, graph))
-        self._spread, self._batches = spread, list(batches(cases, min(_ROWS, fitting)))
-        in_the_order_run = [case for batch in self._batches for case in batch]
+        # No row is skipped once it has begun, as each pass must have a value for every line.
+        self._spread, self._batches = (
+            spread,
+            Batches(model, cases, min(_ROWS, fitting), None, spread),
+        )
+        planned = self._batches.planned()
+        in_the_order_run = [case for batch in planned for case in batch]
         self.lines = [case.line for case in in_the_order_run]
         self.contents = [case.content for case in in_the_order_run]
         self._names = shared_names(cases)
         # One batch is kept from pass to pass. More than one would make memory grow with the file.
-        self._held = Batch(model, cases, ablation) if len(self._batches) == 1 else None
+        self._held = Batch(model, cases, ablation) if len(planned) == 1 else None
 
     @property
     def prompts(self) -> int:
@@ -202,7 +202,7 @@ class Experiment:
 
     def measure(
         self, circuits: Sequence[Tensor], keeping: Keeping = Batch.keeping_edges
-    ) -> tuple[Float[Tensor, "prompt"], list[Measured]]:
+    ) -> tuple[Float[Tensor, "prompt"], list[KeptTargets]]:
         """The whole model's targets, and what each circuit makes of them."""
 
         def work(batch: Batch) -> tuple[Tensor, Tensor]:
@@ -214,7 +214,7 @@ class Experiment:
             return patching.targets(run), torch.stack(found)
 
         totals, found = zip(*self.each("Measuring circuits", work), strict=True)
-        measured = [Measured(*both) for both in torch.cat(found, -1)]
+        measured = [KeptTargets(*both) for both in torch.cat(found, -1)]
         return torch.cat(totals), measured
 
     def frozen_sum(self, keep: Tensor) -> float:
@@ -255,21 +255,21 @@ class Experiment:
         announce(f"{job} {plural(self.prompts, 'prompt')}", cost.seconds)
 
     def each(self, job: str, work: Callable[[Batch], Done]) -> Iterator[Done]:
-        if self._held:
-            return iter([work(self._held)])
-        if self._spread:
-            done = self._spread(work, self.ablation, self._batches)
-        else:
-            done = (work(Batch(self.model, cases, self.ablation)) for cases in self._batches)
-        return track(done, job, len(self._batches))
+        held, ablation = self._held, self.ablation
+
+        def on_cases(model: Loaded, cases: Sequence[Case]) -> Done:
+            if held and len(cases) == len(held.cases):
+                return work(held)
+            return work(Batch(model, cases, ablation))
+
+        return self._batches.each(job, on_cases)
 
 
 def with_means(
     model: Loaded, texts: Iterable[Sequence[int]], spots: Iterable[Replaced]
 ) -> Ablation:
-    each = list(batches([Case(tuple(ids), (), 0) for ids in texts], _ROWS))
-    traces = (
-        record(model.weights, model.embed([case.ids for case in some]))
-        for some in track(each, "Taking means")
-    )
-    return Ablation("mean", means=means_of(traces, spots))
+    def trace_of(model: Loaded, cases: Sequence[Case]) -> Trace:
+        return record(model.weights, model.embed([case.ids for case in cases]))
+
+    batches = Batches(model, [Case(tuple(ids), (), 0) for ids in texts], _ROWS)
+    return Ablation("mean", means=means_of(batches.each("Taking means", trace_of), spots))

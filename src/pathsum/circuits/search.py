@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from pathsum.circuits import patching
-from pathsum.circuits.experiment import Batch, Experiment, Keeping, Measured
+from pathsum.circuits.experiment import Batch, Experiment, Keeping, KeptTargets
 from pathsum.circuits.graph import grown
 from pathsum.circuits.hooks import Cuts, Patch
 from pathsum.circuits.refining import refine
@@ -43,8 +43,8 @@ class Trial:
 
     keep: Bool[Tensor, "*edge_or_neuron"]
     totals: Float[Tensor, "prompt"]
-    empty: Measured
-    kept: Measured
+    empty: KeptTargets
+    kept: KeptTargets
     contents: list[Hashable]  # A prompt that was given several contrasts counts as copies.
 
     @property

@@ -10,8 +10,8 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 import pathsum
-from pathsum.cli import circuits, models, pages, patching, paths, runs
-from pathsum.cli.spelling import with_flags
+from pathsum.cli import experiments, models, pages, paths, runs
+from pathsum.cli.arguments import with_flags
 from pathsum.errors import PathsumError
 from pathsum.text import visible
 
@@ -44,8 +44,7 @@ _CONTRAST_FLAGS = ("--contrast", "--blank", "--metric")
 _COMMANDS: tuple[Callable[..., None], ...] = (
     *paths.COMMANDS,
     *pages.COMMANDS,
-    *circuits.COMMANDS,
-    *patching.COMMANDS,
+    *experiments.COMMANDS,
     *runs.COMMANDS,
     *models.COMMANDS,
 )

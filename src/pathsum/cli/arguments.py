@@ -1,17 +1,28 @@
-"""The kinds of argument that commands share, and how each is read."""
+"""The kinds of argument that commands share, how each is read, and how messages name them."""
 
+import os
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter, Token, convert
 
 from pathsum.errors import PathsumError
 from pathsum.files import decoded
+from pathsum.many.records import SUFFIXES
 
 _MOST_INPUT_BYTES = 1 << 24
+_OPTIONS = (
+    "ablation|any_model|at|blank|chat|columns|contrast|dictionary|each|edges|faithfulness|groups|"
+    "holdout|key|neurons|"
+    "layer|matching|metric|mlp|multi_token|pairs|prove|query|raw|refine|scale|seed|site|steps|top|vector"
+)
+_OTHERS = {"`bos=False`": "--no-bos", "`pairs=False`": "--no-pairs"}
+# `prove=True`, `mlp="step"`, `matching=` and `key("L9H9")`
+_OPTION = re.compile(rf'`({_OPTIONS})(?:=True|=|="([^"`]+)"|\("(\w+)"\))`')
 
 
 def _whole_number(_: object, tokens: Sequence[Token]) -> int:
@@ -41,7 +52,41 @@ Flag = Annotated[bool, Parameter(show_default=False)]
 Integer = Annotated[int, Parameter(converter=_whole_number)]
 Repeated = Annotated[tuple[str, ...], Parameter(show_default=False)]
 Text = Annotated[str | None, Parameter(allow_leading_hyphen=True)]
-Source = Annotated[str | None, Parameter(name="--from")]
+LookedAt = Annotated[str | None, Parameter(name="--from")]
+PromptOrFile = Annotated[
+    str,
+    Parameter(
+        help="One prompt, or a file of them (.csv, .tsv, .json, .jsonl, .txt).",
+        allow_leading_hyphen=True,
+    ),
+]
+ContrastText = Annotated[
+    str | None,
+    Parameter(
+        help="The same prompt with a word changed, in as many tokens. Replacements come from it.",
+        allow_leading_hyphen=True,
+    ),
+]
+Scheduler = Annotated[
+    str | None,
+    Parameter(help="The address of a Dask scheduler, to spread the work over a cluster."),
+]
+Pairs = Annotated[
+    bool | None,
+    Parameter(
+        negative="--no-pairs",
+        help="Explain the difference between each prompt of a file and the contrast in its row. This "
+        "is the default if the file has contrasts. With --no-pairs, each prompt gets a frozen run.",
+    ),
+]
+MetricName = Annotated[
+    Literal["logit", "logprob", "prob", "kl"] | None,
+    Parameter(
+        help="What is measured: the target's logit, log-probability or probability, or the KL "
+        "divergence from the untouched model. The default is the logit, or the log-probability if an "
+        "answer has several tokens."
+    ),
+]
 
 
 def place(text: str | None) -> Any:
@@ -69,3 +114,32 @@ def standard_input() -> str:
         raise PathsumError("Standard input holds over 16 MB, far more than any prompt. Shorten it.")
     # The last line break belongs to the file, not to the prompt.
     return decoded(data, "Standard input").removesuffix("\n")
+
+
+def is_file(prompt: str) -> bool:
+    """A misspelt file's name must not be explained as if it were a prompt."""
+    return prompt.lower().endswith(SUFFIXES) and (" " not in prompt or os.path.exists(prompt))
+
+
+def check_not_read(output: Path | None, *inputs: str | None) -> None:
+    """Refuse to write over a file that the same command reads."""
+    if output is None or not os.path.exists(output):
+        return
+    for name in filter(None, inputs):
+        if os.path.exists(name) and os.path.samefile(name, output):
+            raise PathsumError(
+                f"--output is {output}, which this command also reads, and it would be lost. Give "
+                "another name."
+            )
+
+
+def with_flags(text: str) -> str:
+    """Messages name options as Python does, in backquotes. Here they become flags."""
+
+    def flag(option: re.Match[str]) -> str:
+        name, value = "--" + option[1].replace("_", "-"), option[2] or option[3]
+        return f"{name} {shlex.quote(value)}" if value else name
+
+    for in_python, in_shell in _OTHERS.items():
+        text = text.replace(in_python, in_shell)
+    return _OPTION.sub(flag, text)

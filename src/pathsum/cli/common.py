@@ -9,8 +9,7 @@ from typing import Any
 from cyclopts import Group, Parameter
 
 import pathsum
-from pathsum.cli.arguments import Flag, Repeated
-from pathsum.cli.spelling import with_flags
+from pathsum.cli.arguments import Flag, Repeated, with_flags
 from pathsum.errors import PathsumError, check_choice, need_extra
 from pathsum.files import FIGURES, check_output
 

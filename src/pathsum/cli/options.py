@@ -1,8 +1,10 @@
-"""The options that say what is asked. Each class adds some to the one before."""
+"""The groups of options that say what is asked. Most add some to another."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
@@ -11,18 +13,61 @@ import pathsum
 from pathsum.cli.arguments import (
     Flag,
     Integer,
+    LookedAt,
     Repeated,
-    Source,
     Text,
     Words,
+    is_file,
     place,
     standard_input,
 )
-from pathsum.cli.dictionaries import DICTIONARY_FLAGS, DictionaryFlags
 from pathsum.errors import PathsumError
 
 _EXPLAINED = Group("What is explained", sort_key=1)
 _OF_THE_PROMPT = Parameter(group=Group("How the prompt is read", sort_key=2))
+
+
+@Parameter(name="*", group=Group("Dictionaries", sort_key=2.5))
+@dataclass(frozen=True, kw_only=True)
+class DictionaryFlags:
+    """
+    Parameters
+    ----------
+    dictionary
+        Start paths at the features of a sparse autoencoder or transcoder: a folder or Hugging Face id
+        that SAELens or sparsify saved, or a .npy file of directions. L8F12 is then feature 12 in layer
+        8. Repeat it for other layers.
+    site
+        What it reconstructs, if its files do not say: R8 (the stream entering layer 8), M8 (that layer's
+        MLP) or a hook's name. Give one for each dictionary.
+    labels
+        A JSON or CSV file of words for its features. Give one for each dictionary.
+    any_model
+        Use it although it was trained on another model.
+    """
+
+    dictionary: Repeated = ()
+    site: Repeated = ()
+    labels: Repeated = ()
+    any_model: Flag = False
+
+    def __post_init__(self) -> None:
+        if self.any_model and not self.dictionary:
+            raise PathsumError("--any-model goes with --dictionary. Give one, or leave it out.")
+        for flag, given in (("--site", self.site), ("--labels", self.labels)):
+            if given and len(given) != len(self.dictionary):
+                raise PathsumError(
+                    f"{flag} goes with --dictionary. Give it once for each, in the same order."
+                )
+
+    def load(self, model: "pathsum.Model") -> list[Any]:
+        return [
+            model.dictionary(source, site, labels=labels, any_model=self.any_model)
+            for source, site, labels in zip_longest(self.dictionary, self.site, self.labels)
+        ]
+
+
+DICTIONARY_FLAGS = DictionaryFlags()
 
 
 @Parameter(name="*", group=_EXPLAINED)
@@ -31,9 +76,6 @@ class PromptFlags:
     """
     Parameters
     ----------
-    mlp
-        How paths treat MLPs. With carry, a path lists only heads, and its value includes what the MLPs
-        do along the way. With source, each MLP's output starts paths. With step, paths list MLPs too.
     no_bos
         Do not put the beginning-of-sequence token (BOS) before the prompt, though the model expects it.
     chat
@@ -48,7 +90,6 @@ class PromptFlags:
         The prompt is token ids, such as "50256 464 3290", used as given.
     """
 
-    mlp: Literal["carry", "source", "step"] = "carry"
     no_bos: Annotated[Flag, _OF_THE_PROMPT] = False
     chat: Annotated[Flag, _OF_THE_PROMPT] = False
     system: Annotated[Text, _OF_THE_PROMPT] = None
@@ -58,7 +99,7 @@ class PromptFlags:
 
     @property
     def options(self) -> dict[str, Any]:
-        """For the library. `mlp` is apart, as a circuit has no view."""
+        """For the library."""
         messages = {"system": self.system, "opening": self.opening}
         chat = dict(map(_template_option, self.template_option))
         chat |= {key: text for key, text in messages.items() if text is not None}
@@ -74,9 +115,6 @@ class PromptFlags:
 
         text = standard_input() if text == "-" else text
         return parse_ids(text, "--ids was given") if self.ids else text
-
-    def expand(self, model: "pathsum.Model", prompt: str) -> "pathsum.Expansion":
-        return model.expand(self.prompt(prompt), mlp=self.mlp, **self.options)
 
 
 @Parameter(name="*", group=_EXPLAINED)
@@ -111,7 +149,34 @@ class TargetFlags(PromptFlags):
 
 @Parameter(name="*", group=_EXPLAINED)
 @dataclass(frozen=True, kw_only=True)
-class ContrastFlags(TargetFlags):
+class ViewFlags(PromptFlags):
+    """
+    Parameters
+    ----------
+    mlp
+        How paths treat MLPs. With carry, a path lists only heads, and its value includes what the MLPs
+        do along the way. With source, each MLP's output starts paths. With step, paths list MLPs too.
+    """
+
+    mlp: Literal["carry", "source", "step"] = "carry"
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return super().options | {"mlp": self.mlp}
+
+    def expand(self, model: "pathsum.Model", prompt: str) -> "pathsum.Expansion":
+        return model.expand(self.prompt(prompt), **self.options)
+
+
+@Parameter(name="*", group=_EXPLAINED)
+@dataclass(frozen=True, kw_only=True)
+class FrozenFlags(TargetFlags, ViewFlags):
+    pass
+
+
+@Parameter(name="*", group=_EXPLAINED)
+@dataclass(frozen=True, kw_only=True)
+class ContrastFlags(FrozenFlags):
     """
     Parameters
     ----------
@@ -157,7 +222,7 @@ class PathFlags(ContrastFlags):
 
     query: str | None = None
     key: str | None = None
-    source: Source = None
+    source: LookedAt = None
     layer: Integer | None = None
     dictionaries: DictionaryFlags = DICTIONARY_FLAGS
 
@@ -171,7 +236,7 @@ class PathFlags(ContrastFlags):
     def path_options(self, model: "pathsum.Model") -> dict[str, Any]:
         """For the library, with any dictionaries loaded."""
         dictionaries = self.dictionaries.load(model)
-        return self.options | {"mlp": self.mlp, "layer": self.layer, "dictionary": dictionaries}
+        return self.options | {"layer": self.layer, "dictionary": dictionaries}
 
 
 @Parameter(name="*", group=_EXPLAINED)
@@ -220,11 +285,34 @@ class ExpandFlags(PathFlags):
         return ask(paths)
 
 
-PROMPT_FLAGS = PromptFlags()
+@Parameter(name="*", group=Group("A file of prompts", sort_key=2.2))
+@dataclass(frozen=True, kw_only=True)
+class RowFlags:
+    """
+    Parameters
+    ----------
+    columns
+        What a file's columns mean, as in prompt=sentence,target=good or "prompt={city} is in".
+    multi_token
+        Measure answers of several tokens by their whole log-probability, or by the first token at
+        which the target and the versus part. The default is whole, except in some published layouts.
+    """
+
+    columns: Repeated = ()
+    multi_token: Literal["first", "whole"] | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"columns": ",".join(self.columns) or None, "multi_token": self.multi_token}
+
+
 TARGET_FLAGS = TargetFlags()
+VIEW_FLAGS = ViewFlags()
+FROZEN_FLAGS = FrozenFlags()
 CONTRAST_FLAGS = ContrastFlags()
 PATH_FLAGS = PathFlags()
 EXPAND_FLAGS = ExpandFlags()
+ROW_FLAGS = RowFlags()
 
 
 def _template_option(text: str) -> tuple[str, Any]:
@@ -240,3 +328,18 @@ def _template_option(text: str) -> tuple[str, Any]:
         return name, json.loads(in_json)
     except (ValueError, RecursionError):
         return name, value
+
+
+def file_of(name: str | Path, flags: TargetFlags) -> Path:
+    if flags.ids:
+        raise PathsumError("--ids is for one prompt. In a JSON file, give each as a list of ids.")
+    return Path(name)
+
+
+def prompts_of(prompt: str, flags: TargetFlags) -> Any:
+    return file_of(prompt, flags) if is_file(prompt) else flags.prompt(prompt)
+
+
+def experiment_options(flags: TargetFlags, rows: RowFlags, contrast: str | None) -> dict[str, Any]:
+    other = None if contrast is None else flags.prompt(contrast)
+    return flags.options | rows.options | {"contrast": other}

@@ -4,13 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from pathsum.cli.arguments import (
-    Flag,
-    Integer,
-    ModelName,
-    Output,
-    PromptText,
-)
+from pathsum.cli.arguments import Flag, Integer, ModelName, Output, PromptText
 from pathsum.cli.common import COMMON, Common
 from pathsum.cli.options import CONTRAST_FLAGS, ContrastFlags
 from pathsum.errors import PathsumError, check_count, need_extra

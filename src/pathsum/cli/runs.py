@@ -13,23 +13,15 @@ from pathsum.cli.arguments import (
     Matching,
     ModelName,
     Output,
+    Pairs,
     Repeated,
+    Scheduler,
     Words,
     check_patterns,
     place,
 )
 from pathsum.cli.common import COMMON, Common
-from pathsum.cli.many import (
-    ROW_FLAGS,
-    Pairs,
-    RowFlags,
-    Scheduler,
-    file_of,
-)
-from pathsum.cli.options import (
-    PATH_FLAGS,
-    PathFlags,
-)
+from pathsum.cli.options import PATH_FLAGS, ROW_FLAGS, PathFlags, RowFlags, file_of
 
 
 def run(

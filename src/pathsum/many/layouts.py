@@ -74,7 +74,7 @@ _HOLDS_ANSWERS = re.compile(r"(clean|correct)_(answers?|label|target|token|compl
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     columns: dict[str, str]
     published: bool = False
     given: frozenset[str] = frozenset()  # the sides that the user chose
@@ -86,7 +86,7 @@ class Layout:
         return self.columns.get(self.role(side) or "", "")
 
 
-class Table:
+class FileRows:
     """A file's records, and the names of the columns that hold anything."""
 
     def __init__(self, rows: Sequence[Fields]) -> None:
@@ -117,7 +117,7 @@ class Table:
         return 2 * sum(bool(holds(row)) for row in rows) >= len(rows)
 
     def has_numbers(self, source: str) -> bool:
-        filled = Table([row for row in self.rows if value_of(source, row) is not None])
+        filled = FileRows([row for row in self.rows if value_of(source, row) is not None])
         return filled.mostly(lambda row: whole_number(value_of(source, row)) is not None)
 
 
@@ -127,7 +127,9 @@ def header_names(given: Mapping[str, str]) -> set[str]:
     return set(PROMPTS).union(*map(names_in, sources))
 
 
-def recognise(table: Table, given: Mapping[str, str], in_call: Collection[str] = ()) -> Layout:
+def recognise(
+    table: FileRows, given: Mapping[str, str], in_call: Collection[str] = ()
+) -> FileLayout:
     """The roles that are `given` stand, and the others are found among the columns left.
 
     No column fills a side that is given `in_call`, for all rows.
@@ -171,7 +173,7 @@ def year_in(prompt: object, value: object) -> int | None:
     return number % 100 if year in str(prompt) and number in (int(year), number % 100) else None
 
 
-def _guessed(table: Table, prompt: str) -> Layout:
+def _guessed(table: FileRows, prompt: str) -> FileLayout:
     """Each role's source, which is empty if it has none. Our own names fill what a layout leaves."""
     found = _answers(table, prompt)
     contrasts = [*CONTRASTS, *_others(prompt)] if prompt.startswith("clean_") else CONTRASTS
@@ -188,33 +190,33 @@ def _guessed(table: Table, prompt: str) -> Layout:
     return replace(found, columns=columns)
 
 
-def _answers(table: Table, prompt: str) -> Layout:
+def _answers(table: FileRows, prompt: str) -> FileLayout:
     """The target and its versus. Names that say more come before those that say less."""
     if table.names.isdisjoint(["target", "target_id", "correct_idx"]) and (pair := _pair(table)):
-        return Layout(pair)
+        return FileLayout(pair)
     if prompt and (target := table.first_of(TARGETS)):
-        return Layout({"target": target})
+        return FileLayout({"target": target})
     if "target_id" in table.names:
-        return Layout({"target_id": "target_id"})
+        return FileLayout({"target_id": "target_id"})
     for columns in PUBLISHED:
         needed = [source for role, source in columns.items() if role != "contrast"]
         if "correct_idx" not in table.names and all(map(table.has, needed)):
-            return Layout(columns, published=True)
+            return FileLayout(columns, published=True)
     for name in filter(table.has, ("correct_idx", "label", "year")):
         if "incorrect_idx" not in table.names and _has_years(table, prompt, name):
-            return Layout({"greater_than": name})
+            return FileLayout({"greater_than": name})
         if name == "correct_idx" or (name == "label" and table.has_numbers(name)):
-            return Layout({"target_id": name})
+            return FileLayout({"target_id": name})
         if name == "label":
-            return Layout({"target": name})
-    return Layout({})
+            return FileLayout({"target": name})
+    return FileLayout({})
 
 
-def _has_years(table: Table, prompt: str, name: str) -> bool:
+def _has_years(table: FileRows, prompt: str, name: str) -> bool:
     return table.mostly(lambda row: year_in(value_of(prompt, row), row.get(name)) is not None)
 
 
-def _pair(table: Table) -> dict[str, str] | None:
+def _pair(table: FileRows) -> dict[str, str] | None:
     """Two columns named like X_idx and corrupted_X_idx, or clean_answer and patch_answer."""
     kinds = ((HOLDS_IDS, "target_id", "versus_id"), (_HOLDS_ANSWERS, "target", "versus"))
     for pattern, target, versus in kinds:
@@ -246,7 +248,7 @@ def _as_meant(role: str, source: str) -> str:
     return f"{role}_id" if of_ids else role
 
 
-def _check_given(table: Table, given: Mapping[str, str], in_call: Collection[str]) -> None:
+def _check_given(table: FileRows, given: Mapping[str, str], in_call: Collection[str]) -> None:
     for role, source in given.items():
         if source and side_of(role) in in_call:
             raise PathsumError(
@@ -270,7 +272,7 @@ _BOOKKEEPING = re.compile(
 )
 
 
-def unused(table: Table, used: Iterable[str]) -> list[str]:
+def unused(table: FileRows, used: Iterable[str]) -> list[str]:
     read = {name for source in used for name in names_in(source)}
     return [name for name in table.names if name and name not in read]
 
@@ -285,7 +287,7 @@ def check_no_target(names: Iterable[str]) -> None:
         )
 
 
-def ambiguous_numbers(table: Table, layout: Layout) -> str | None:
+def ambiguous_numbers(table: FileRows, layout: FileLayout) -> str | None:
     """The column of targets, if nothing says whether its whole numbers are ids or themselves."""
     source = layout.source("target")
     if not source or "target" in layout.given or layout.published:

@@ -5,18 +5,15 @@ and the mean's variance is that times (sum of each one's copies squared) / (all 
 copies this is Student's interval, and copies never make it narrower.
 """
 
-import itertools
-import math
 import statistics
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
-from operator import itemgetter
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
+from numpy.typing import NDArray
 from torch import Tensor
 
 CONFIDENCE = 0.95
@@ -24,71 +21,53 @@ _FEWEST_TO_COMPARE = 4
 _LEAST_SHOWN = 5e-4
 
 Interval = list[float] | None
+Indices = NDArray[np.intp]
 
 
-@dataclass
+class Estimate(NamedTuple):
+    value: float
+    interval: Interval
+    rows: int  # how many had a value of their own
+
+
 class Mean:
-    """Sums that are kept as the values go by."""
-
-    count: int = 0
-    total: float = 0.0
-    copies_squared: int = 0
-    distinct: int = 0
-    distinct_total: float = 0.0
-    distinct_squares: float = 0.0
-
-    def add(self, value: float, before: int) -> None:
-        """`before` is how many copies of its row have been added."""
-        self.count += 1
-        self.total += value
-        self.copies_squared += 2 * before + 1
-        if not before:
-            self.distinct += 1
-            self.distinct_total += value
-            self.distinct_squares += value * value
-
-    def over(self, rows: "Mean") -> tuple[float, Interval]:
-        """The mean over the rows of another, with zero for those that were never added here."""
-        mean = self.total / rows.count
-        if rows.distinct < 2:
-            return mean, None
-        squares = max(self.distinct_squares - self.distinct_total**2 / rows.distinct, 0)
-        half = rows.widening * math.sqrt(squares / (rows.distinct - 1))
-        return mean, [mean - half, mean + half]
-
-    @property
-    def widening(self) -> float:
-        """Half an interval, in standard deviations of the distinct rows."""
-        return student(self.distinct - 1) * math.sqrt(self.copies_squared) / self.count
-
-
-class RowMeans:
-    """A `Mean` for each question and name. A prompt may have 100,000 rows, so they are arrays."""
+    """The mean of each numbered column, from sums that are kept as the rows go by."""
 
     def __init__(self) -> None:
-        self._places: dict[tuple[str, str], int] = defaultdict(itertools.count().__next__)
-        self._sums = np.zeros((6, 0))  # the fields of a Mean
+        self._copies = Counter[Hashable]()
+        self._sums = np.zeros((6, 0))  # as `estimates` names them
 
-    def add(self, rows: Sequence[tuple[str, str, float]], before: int) -> None:
-        keys = map(itemgetter(0, 1), rows)
-        places = np.fromiter(map(self._places.__getitem__, keys), np.intp)
-        values = np.fromiter(map(itemgetter(2), rows), float)
-        if len(self._places) > self._sums.shape[1]:
-            self._sums = np.pad(self._sums, [(0, 0), (0, len(self._places))])
-        counts, totals, copies_squared, distinct, distinct_totals, distinct_squares = self._sums
-        np.add.at(counts, places, 1.0)
-        np.add.at(totals, places, values)
-        np.add.at(copies_squared, places, 2.0 * before + 1)
-        if not before:
-            np.add.at(distinct, places, 1.0)
-            np.add.at(distinct_totals, places, values)
-            np.add.at(distinct_squares, places, values * values)
+    def add(
+        self, values: Float[np.ndarray, "row n"], contents: Iterable[Hashable], columns: Indices
+    ) -> None:
+        """Some rows' values in these columns. Rows of equal content are copies."""
+        earlier = []
+        for content in contents:
+            earlier.append(self._copies[content])
+            self._copies[content] += 1
+        if (needed := columns.max() + 1) > self._sums.shape[1]:
+            self._sums = np.pad(self._sums, [(0, 0), (0, needed)])
+        new = values[np.equal(earlier, 0)]
+        # A copy that follows n others takes their square from n ** 2 to (n + 1) ** 2.
+        squared = 2 * sum(earlier) + len(values)
+        more = len(values), squared, len(new), values.sum(0), new.sum(0), (new * new).sum(0)
+        for sums, added in zip(self._sums, more, strict=True):
+            sums[columns] += added
 
-    def items(self) -> Iterator[tuple[tuple[str, str], Mean]]:
-        """In the order in which they first came."""
-        for key, sums in zip(self._places, self._sums.T.tolist(), strict=False):
-            count, total, squared, distinct, *others = sums
-            yield key, Mean(int(count), total, int(squared), int(distinct), *others)
+    def estimates(self, among: Indices) -> list[Estimate]:
+        """Column n is averaged over the rows of column `among[n]`, with zero where it has none."""
+        own_count, _, _, total, distinct_total, distinct_squares = self._sums[:, : len(among)]
+        count, copies_squared, distinct = self._sums[:3, among]
+        mean, freedom = total / count, np.maximum(distinct - 1, 1)
+        intervals: list[Interval] = [None] * len(among)
+        if (distinct > 1).any():
+            variance = np.maximum(distinct_squares - distinct_total**2 / distinct, 0) / freedom
+            half = _student(freedom) * np.sqrt(variance * copies_squared) / count
+            ends = np.stack([mean - half, mean + half], 1).tolist()
+            intervals = [
+                both if rows > 1 else None for both, rows in zip(ends, distinct, strict=True)
+            ]
+        return list(map(Estimate, mean.tolist(), intervals, map(int, own_count)))
 
 
 def intervals_of(values: Float[Tensor, "row n"], contents: Sequence[Hashable]) -> list[Interval]:
@@ -96,12 +75,15 @@ def intervals_of(values: Float[Tensor, "row n"], contents: Sequence[Hashable]) -
     numbers = {content: number for number, content in enumerate(dict.fromkeys(contents))}
     if len(numbers) < 2 or not values.numel():
         return [None] * values.shape[1]
-    owners = torch.tensor([numbers[content] for content in contents], device=values.device)
-    copies = owners.bincount()
-    distinct = values.new_zeros(len(numbers), values.shape[1]).index_add_(0, owners, values)
-    rows = Mean(len(values), copies_squared=int(copies.square().sum()), distinct=len(numbers))
-    mean, half = values.mean(0), rows.widening * (distinct / copies[:, None]).std(0)
-    return torch.stack([mean - half, mean + half], 1).tolist()
+    owners, rows = [numbers[content] for content in contents], values.detach().cpu().double()
+    # Copies differ under noise, and then each stands for their mean. Squares round less about zero.
+    centre, index = rows.mean(0), torch.tensor(owners, device="cpu")
+    distinct = rows.new_zeros(len(numbers), rows.shape[1]).index_add_(0, index, rows)
+    distinct.div_(index.bincount()[:, None]).sub_(centre)
+    mean, columns = Mean(), np.arange(len(centre))
+    mean.add(distinct.numpy()[owners], owners, columns)
+    pairs = zip(centre.tolist(), mean.estimates(columns), strict=True)
+    return [one.interval and [middle + end for end in one.interval] for middle, one in pairs]
 
 
 def interval_of(values: Float[Tensor, "row"], contents: Sequence[Hashable]) -> Interval:
@@ -124,22 +106,9 @@ def dominance(values: Sequence[tuple[int, float]], what: str) -> list[str]:
     ]
 
 
-@cache
-def student(freedom: int) -> float:
-    """The t that leaves 1 - CONFIDENCE in the two tails, by halving an interval of angles."""
-    # Past a thousand degrees of freedom it moves by less than one part in a thousand.
-    freedom, low, high = min(freedom, 1000), 0.0, math.pi / 2
-    for _ in range(40):
-        angle = (low + high) / 2
-        low, high = (angle, high) if _within(angle, freedom) < CONFIDENCE else (low, angle)
-    return math.sqrt(freedom) * math.tan(low)
+def _student(freedom: Float[np.ndarray, "n"]) -> Float[np.ndarray, "n"]:
+    """The t that leaves 1 - CONFIDENCE in the two tails."""
+    from scipy.special import stdtrit  # Slow to import, and one prompt needs no interval.
 
-
-def _within(angle: float, freedom: int) -> float:
-    """P(|t| < sqrt(freedom) tan(angle)), which for whole degrees of freedom is a finite series."""
-    odd = freedom % 2
-    term, series = math.cos(angle) ** odd, 0.0
-    for power in range(odd, freedom - 1, 2):
-        series += term
-        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
-    return (angle + math.sin(angle) * series) * 2 / math.pi if odd else math.sin(angle) * series
+    few, places = np.unique(freedom, return_inverse=True)
+    return stdtrit(few, (1 + CONFIDENCE) / 2)[places]

@@ -22,14 +22,14 @@ from pathsum.many.columns import (
     whole_number,
     without_point,
 )
-from pathsum.many.layouts import Layout, Table
+from pathsum.many.layouts import FileLayout, FileRows
 from pathsum.many.question import Question
 from pathsum.many.records import Record, records
 from pathsum.progress import track
 
 _OF_IDS = ("target_id", "versus_id")
 
-Tokens = tuple[str | int, ...]
+RowTokens = tuple[str | int, ...]
 
 _YEARS = tuple(f"{number:02}" for number in range(100))
 _TRAILING_ZERO = re.compile(r"^(\s*-?[0-9]+)[.,]0+\s*$")
@@ -40,7 +40,7 @@ class Unusable(Exception):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadingRules:
     """What the reading of a file depends on, besides the file."""
 
     columns: Mapping[str, str] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Reading:
 class RowReader:
     """`origin` is "file", "frame" or "list"."""
 
-    def __init__(self, layout: Layout, reading: Reading, origin: str) -> None:
+    def __init__(self, layout: FileLayout, reading: ReadingRules, origin: str) -> None:
         self.layout, self.reading, self.origin = layout, reading, origin
         self.also_used: set[str] = set()
         self._lacking: dict[str, list[int]] = defaultdict(list)
@@ -81,7 +81,7 @@ class RowReader:
             self._prompt("contrast", record),
             line=line,
             places=dict(self._places(record)),
-            multi_token=self.reading.multi_token or ("first" if layout.published else None),
+            counted=self.reading.multi_token or ("first" if layout.published else None),
         )
 
     def notes(self) -> Iterator[str]:
@@ -115,7 +115,7 @@ class RowReader:
             raise Unusable("its prompt has a {} and it has no subject to put there")
         return prompt
 
-    def _side(self, side: str, prompt: object, record: Fields) -> Tokens:
+    def _side(self, side: str, prompt: object, record: Fields) -> RowTokens:
         source = self.layout.source(side)
         value = value_of(source, record)
         if value is None:
@@ -140,7 +140,7 @@ class RowReader:
         names = {self.layout.source(each).split("|")[0] for each in ("target", side)}
         return side not in self.layout.given and names <= {"target", "versus", "correct_idx", ""}
 
-    def _years(self, prompt: object, value: object) -> tuple[Tokens, Tokens]:
+    def _years(self, prompt: object, value: object) -> tuple[RowTokens, RowTokens]:
         if value is None:
             return (), ()
         number = whole_number(value)
@@ -152,7 +152,9 @@ class RowReader:
             raise Unusable(f"{str(value)[:80]} is not a year of its prompt that has any after it")
         return _YEARS[year + 1 :], () if "versus" in self.reading.in_call else _YEARS[: year + 1]
 
-    def _check_blanks(self, line: int, record: Fields, target: Tokens, versus: Tokens) -> None:
+    def _check_blanks(
+        self, line: int, record: Fields, target: RowTokens, versus: RowTokens
+    ) -> None:
         for side, tokens in (("target", target), ("versus", versus)):
             source = self.layout.source(side)
             if tokens or not source or not self.reading.measures_target:
@@ -183,7 +185,7 @@ def _has_text(prompt: object) -> bool:
     return isinstance(prompt, str) or (isinstance(prompt, list) and isinstance(prompt[0], Mapping))
 
 
-def _ids(value: Any) -> Tokens:
+def _ids(value: Any) -> RowTokens:
     """One id, or a list of them as Python, JSON or NumPy writes it."""
     text = str(value).strip()
     # Outside brackets, 5,335 and 5 335 are one number as a spreadsheet shows it, and no list.
@@ -218,14 +220,14 @@ class Prompts:
         # Stored runs hold this digest, so these fields and their order must stay.
         said = attrgetter("line", "prompt", "target", "versus", "contrast", "places")
         counted = {None: False, "first": True, "whole": "whole"}
-        rows = ((*said(row), counted[row.multi_token]) for row in self.questions)
+        rows = ((*said(row), counted[row.counted]) for row in self.questions)
         read_past = ["read past the prompt"] if self.read_past_the_prompt else []
         for item in (*rows, *dict(self.skipped), *read_past):
             digest.update(ascii(item).encode())
         return digest.hexdigest()[:16]
 
 
-def read_prompts(path: Path, reading: Reading) -> Prompts:
+def read_prompts(path: Path, reading: ReadingRules) -> Prompts:
     text = read_text(path)
     try:
         found = records(text, path.suffix.lower(), layouts.header_names(reading.columns))
@@ -235,15 +237,15 @@ def read_prompts(path: Path, reading: Reading) -> Prompts:
     return prompts
 
 
-def listed_prompts(items: Iterable[object], reading: Reading, origin: str = "list") -> Prompts:
+def listed_prompts(items: Iterable[object], reading: ReadingRules, origin: str = "list") -> Prompts:
     """From texts and dicts in memory: those of a "list", or the rows of a data "frame"."""
     listed = (keyed(item) if isinstance(item, Mapping) else {"prompt": item} for item in items)
     return _prompts(enumerate(listed, 1), reading, origin)
 
 
-def _prompts(found: Iterable[Record], reading: Reading, origin: str) -> Prompts:
+def _prompts(found: Iterable[Record], reading: ReadingRules, origin: str) -> Prompts:
     prompts, lines = Prompts(), list(found)
-    table = Table([record for _, record in lines if not isinstance(record, str)])
+    table = FileRows([record for _, record in lines if not isinstance(record, str)])
     layout = layouts.recognise(table, reading.columns, reading.in_call)
     reader = RowReader(layout, reading, origin)
     for line, record in track(lines, "Reading prompts"):
@@ -270,7 +272,7 @@ def _prompts(found: Iterable[Record], reading: Reading, origin: str) -> Prompts:
     return prompts
 
 
-def _columns_note(layout: Layout, unused: list[str], reading: Reading) -> str:
+def _columns_note(layout: FileLayout, unused: list[str], reading: ReadingRules) -> str:
     roles = ", ".join(f"{role}={source[:80]}" for role, source in layout.columns.items())
     note = f"The columns were read as {roles}."
     if unused:

@@ -1,22 +1,36 @@
-"""A prompt and what is asked of it, as the user gave them. Its `Case` is the same in token ids."""
+"""A prompt and what is asked of it, as the user gave them. Its `Case` is the same in token ids.
 
+The options that several questions share are the fields of `Question`, which has their defaults. A
+function names the group that it takes, as `**options: Unpack[RowOptions]`, and hands them on whole.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from functools import wraps
+from typing import Any, TypedDict, get_args
+
+import numpy as np
+from torch import Tensor
 
 from pathsum.errors import PathsumError, check_choice
 from pathsum.linear.cases import METRICS, VIEWS, Metric
-from pathsum.model.chat import Chat
+from pathsum.many.columns import Columns
+from pathsum.model.chat import Chat, Messages
+from pathsum.model.torch_settings import Arguments, Returned
 
 MULTI_TOKEN = ("first", "whole")
+
+Prompt = str | Sequence[int] | Messages | Tensor | np.ndarray
+Blank = int | str | Sequence[int | str]
+VersusLike = str | int | Sequence[str | int]
+# Some tokens, tokens with weights, or a direction in the stream.
+TargetLike = VersusLike | Mapping[str, float] | Mapping[int, float] | Tensor | np.ndarray
 
 
 @dataclass(frozen=True)
 class Question:
-    """The fields are the arguments of `Model.expand`, and what a row of a file can add to them.
-
-    `places` names positions, by number or by text. `multi_token` says how an answer of several tokens
-    counts, which by default is whole.
-    """
+    """The shared options of `Model`'s methods, and what a row of a file can add to them."""
 
     prompt: Any = None
     target: Any = None
@@ -31,9 +45,14 @@ class Question:
     layer: int | None = None
     blank: Any = None
     metric: Metric | None = None
-    line: int = 0
-    places: dict[str, str] = field(default_factory=dict)
+    dictionary: Any = None
+    pairs: bool | None = None
+    columns: Columns | None = None
     multi_token: str | None = None
+    # Only a row has these.
+    line: int = 0
+    places: dict[str, str] = field(default_factory=dict)  # named positions, by number or by text
+    counted: str | None = None  # what `multi_token` comes to, given the file's layout and answers
 
     def __post_init__(self) -> None:
         check_choice("view of the MLPs", self.mlp, VIEWS)
@@ -58,7 +77,7 @@ class Question:
     @property
     def measured(self) -> Metric:
         """The metric, with its default. Answers that count whole have no logit."""
-        whole = self.multi_token == "whole" and not self.raw
+        whole = self.counted == "whole" and not self.raw
         return self.metric or ("logprob" if whole else "logit")
 
     def of(self, row: "Question") -> "Question":
@@ -71,5 +90,70 @@ class Question:
             contrast=self.contrast if row.contrast is None else row.contrast,
             line=row.line,
             places=row.places,
-            multi_token=row.multi_token,
+            counted=row.counted,
         )
+
+
+class _PromptOptions(TypedDict, total=False):
+    contrast: Prompt | None
+    metric: Metric | None
+    raw: bool
+    bos: bool
+    chat: Chat
+
+
+class _PositionOptions(TypedDict, total=False):
+    at: int | str
+
+
+class _PathOptions(TypedDict, total=False):
+    mlp: str
+    dictionary: Any
+
+
+class AnswerOptions(_PromptOptions, _PathOptions, total=False):
+    blank: Blank | None
+    layer: int | None
+
+
+class ExpandOptions(_PositionOptions, AnswerOptions):
+    pass
+
+
+class RowOptions(_PositionOptions, _PromptOptions, total=False):
+    target: TargetLike | None
+    versus: VersusLike | None
+    columns: Columns | None
+    multi_token: str | None
+
+
+class PatchOptions(RowOptions, _PathOptions):
+    pass
+
+
+class MeanOptions(RowOptions, AnswerOptions, total=False):
+    pairs: bool | None
+
+
+def takes_options(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Make a function's `**options` as if they were written out: shown by `help`, and no others."""
+    written = inspect.signature(function)
+    *own, options = written.parameters.values()
+    (group,) = get_args(options.annotation)
+    shared = [
+        inspect.Parameter(name, options.KEYWORD_ONLY, default=vars(Question)[name], annotation=kind)
+        for name, kind in group.__annotations__.items()
+    ]
+    signature = written.replace(parameters=[*own, *shared])
+
+    @wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+        for name in keywords:
+            if name not in signature.parameters:
+                raise TypeError(
+                    f"{function.__name__}() got an unexpected keyword argument {name!r}"
+                )
+        return function(*arguments, **keywords)
+
+    vars(call)["__signature__"] = signature
+    return call

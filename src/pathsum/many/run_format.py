@@ -5,10 +5,12 @@ neither, and is still read: its rows are checked by what they must add up to.
 """
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pathsum.errors import PathsumError
+from pathsum.linear.units import Unit
 
 FORMAT = 2
 # What a row answers, in the order of a prompt's rows.
@@ -19,10 +21,29 @@ ARRAYS = "prompt_ids"
 # A split was added up in float32 before its rest was taken.
 _ROUNDING = 1e-5
 QUESTIONS = (SPLIT, SUM, TOP, REST, END, CONTRAST, SKIPPED)
+_HEAD = re.compile("L([0-9]{1,9})H([0-9]{1,9})")
+_FEATURE = re.compile("L([0-9]{1,9})F([0-9]{1,9})(?:[@ ]|$)", re.IGNORECASE)
+
+
+class RowKey(NamedTuple):
+    """What a row is the value of. It is stored as its question and its name."""
+
+    question: str
+    name: str
+    unit: Unit | None = None  # the one that it is of, or that its paths start at
+
+
+def read_key(question: str, name: str) -> RowKey:
+    """From text. Figures need to know a row's head, and labels its feature."""
+    if head := _HEAD.fullmatch(name):
+        return RowKey(question, name, Unit("head", int(head[1]), int(head[2])))
+    if feature := _FEATURE.match(name):
+        return RowKey(question, name, Unit("feature", int(feature[1]), int(feature[2])))
+    return RowKey(question, name)
 
 
 class Outcome(NamedTuple):
-    """One prompt's results: rows of question, name and value. A skipped prompt has no total."""
+    """One prompt's results. A skipped prompt has no total."""
 
     revision: str
     commit: str
@@ -33,7 +54,10 @@ class Outcome(NamedTuple):
     total: float | None
     constant: float | None
     error: float | None
-    rows: list[Any]
+    rows: list[tuple[RowKey, float | None]]
+
+    def names(self, question: str) -> list[str]:
+        return [key.name for key, _ in self.rows if key.question == question]
 
 
 class Setting(NamedTuple):
@@ -93,7 +117,7 @@ def _is_list_of_text(value: object) -> bool:
 
 def adds_up(outcome: Outcome, options: dict[str, Any]) -> bool:
     """Whether a prompt has each of its rows once, as far as that shows without their numbers."""
-    values = {(question, name): value for question, name, value in outcome.rows}
+    values: dict[tuple[str, str], Any] = {key[:2]: value for key, value in outcome.rows}
     questions = [question for question, _ in values]
     if len(values) < len(outcome.rows) or not set(questions) <= set(QUESTIONS):
         return False

@@ -7,6 +7,7 @@ import unicodedata
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import cache
 from importlib import import_module
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -24,6 +25,7 @@ from pathsum.many.run_format import (
     adds_up,
     damaged,
     not_a_run,
+    read_key,
     read_setting,
 )
 
@@ -184,7 +186,7 @@ def _as_records(setting: Setting, outcomes: Iterable[Outcome], rows: int) -> Ite
         run = FORMAT, model, outcome.revision, outcome.commit, options
         texts = map(_encodable, (outcome.prompt, outcome.target, outcome.versus))
         shared = *run, outcome.line, *texts, outcome.total, outcome.constant, outcome.error
-        for question, written, value in outcome.rows:
+        for (question, written, _), value in outcome.rows:
             row, name = row + 1, _encodable(written)
             check = round(_check(outcome, row, question, name, value), 8)
             yield Record._make((*shared, question, name, value, check, row, rows))
@@ -199,7 +201,7 @@ class FinishedRun:
             raise not_a_run(path, "it has no rows")
         self.setting = read_setting(path, first.format, first.model, first.options)
         self.numbered = first.format > 1
-        self._first = first
+        self._first, self._key = first, cache(read_key)
 
     def outcomes(self) -> Iterator[Outcome]:
         """They are a whole run's only once the last has been given with no error."""
@@ -208,7 +210,9 @@ class FinishedRun:
     def _numbered(self) -> Iterator[Outcome]:
         for _, pairs in groupby(self._in_order(), lambda one: (one.revision, one.line)):
             first, *others = pairs
-            yield _outcome(first, [(r.question, r.name, r.value) for r in (first, *others)])
+            yield _outcome(
+                first, [(self._key(r.question, r.name), r.value) for r in (first, *others)]
+            )
 
     def _in_order(self) -> Iterator[Record]:
         """Only rows that come before their turn are held, so an unsorted file takes no memory."""
@@ -239,9 +243,7 @@ class FinishedRun:
             outcome = found.setdefault((record.revision, record.line), _outcome(record, []))
             if repr(outcome.total) != repr(record.total):
                 raise damaged(self.path, f"the prompt of line {record.line} has two totals")
-            outcome.rows.append(
-                (sys.intern(record.question), sys.intern(record.name), record.value)
-            )
+            outcome.rows.append((self._key(record.question, record.name), record.value))
         options = self.setting.options
         named = [(SUM, text) for text in options["sums"]] + [(END, "prompt"), (END, "contrast")]
         ranks = {row: rank for rank, row in enumerate(named)}
@@ -249,7 +251,9 @@ class FinishedRun:
             if not adds_up(outcome, options):
                 fault = f"the prompt of line {outcome.line} has rows missing, doubled or changed"
                 raise damaged(self.path, fault)
-            outcome.rows.sort(key=lambda row: (QUESTIONS.index(row[0]), ranks.get(row[:2], 0)))
+            outcome.rows.sort(
+                key=lambda row: (QUESTIONS.index(row[0].question), ranks.get(row[0][:2], 0))
+            )
             yield outcome
 
     def _records(self) -> Iterator[Record]:

@@ -1,4 +1,9 @@
-"""The folder of a run that has not finished: its setting, its lock, and a file for each chunk."""
+"""A run's results on disk, and what it takes to resume one.
+
+While a run lasts, each finished chunk of prompts is one file in OUTPUT.partial, written whole or not
+at all, by the one run that holds that folder's lock. When all are there they become OUTPUT. So a run
+can be stopped anywhere, and no row is lost or doubled.
+"""
 
 import errno
 import hashlib
@@ -6,6 +11,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +19,15 @@ from filelock import FileLock, Timeout
 
 from pathsum.errors import PathsumError, need_extra
 from pathsum.files import check_output, is_temporary, replacing
-from pathsum.many.run_format import FORMAT, Outcome, Setting, adds_up, not_a_run, read_setting
+from pathsum.many.run_format import (
+    FORMAT,
+    Outcome,
+    Setting,
+    adds_up,
+    not_a_run,
+    read_key,
+    read_setting,
+)
 from pathsum.many.run_tables import SUFFIXES, FinishedRun, is_parquet, write_run
 
 SUFFIX = ".partial"
@@ -21,8 +35,8 @@ SUFFIX = ".partial"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
-class Folder:
-    """`setting` is known after `read` or `begin`."""
+class PartialRun:
+    """The folder OUTPUT.partial. `setting` is known after `read` or `begin`."""
 
     setting: Setting
 
@@ -30,6 +44,7 @@ class Folder:
         self.path = path
         self.checked = True  # whether each chunk has a hash
         self._manifest, self._lock_file = path / "run.json", path / ".lock"
+        self._key = cache(read_key)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -73,7 +88,7 @@ class Folder:
 
     def holds(self, setting: Setting) -> bool:
         with suppress(PathsumError):
-            return Folder(self.path).read() == setting
+            return PartialRun(self.path).read() == setting
         return False
 
     def chunks(self) -> list[int]:
@@ -86,7 +101,7 @@ class Folder:
         if isinstance(found, dict):
             outcomes = found.get("outcomes", [])
             if found.get("hash") == self._hash(chunk, outcomes):
-                return [Outcome(*outcome) for outcome in outcomes]
+                return list(map(self._outcome, outcomes))
         return None if self.checked else self._unchecked(found)
 
     def save(self, chunk: int, outcomes: list[Outcome]) -> None:
@@ -94,7 +109,11 @@ class Folder:
             raise PathsumError(
                 f"{self.path} was deleted or changed while this run lasted. Run the same command again."
             )
-        content = {"format": FORMAT, "hash": self._hash(chunk, outcomes), "outcomes": outcomes}
+        stored = [
+            (*facts, [(key.question, key.name, value) for key, value in rows])
+            for *facts, rows in outcomes
+        ]
+        content = {"format": FORMAT, "hash": self._hash(chunk, stored), "outcomes": stored}
         _write(self._file(chunk), content)
 
     def forget(self, chunk: int) -> None:
@@ -126,6 +145,11 @@ class Folder:
     def _file(self, chunk: int) -> Path:
         return self.path / f"{chunk}.json"
 
+    def _outcome(self, stored: Any) -> Outcome:
+        *facts, rows = stored
+        keyed = [(self._key(question, name), value) for question, name, value in rows]
+        return Outcome._make([*facts, keyed])
+
     def _hash(self, chunk: int, outcomes: object) -> str:
         said = json.dumps([self.setting.model, self.setting.text, chunk, outcomes])
         return hashlib.sha256(said.encode()).hexdigest()[:16]
@@ -134,7 +158,7 @@ class Folder:
         """A chunk of format 1 is a bare list of outcomes."""
         options = self.setting.options
         with suppress(TypeError, ValueError):
-            outcomes = [Outcome(*outcome) for outcome in found]
+            outcomes = list(map(self._outcome, found))
             if outcomes and all(adds_up(outcome, options) for outcome in outcomes):
                 return outcomes
         return None
@@ -152,17 +176,10 @@ def _write(file: Path, content: object) -> None:
         temporary.write_text(json.dumps(content), "utf-8")
 
 
-# A run's results on disk, and what it takes to resume one.
-#
-# While a run lasts, each finished chunk of prompts is one file in OUTPUT.partial, written whole or
-# not at all, by the one run that holds that folder's lock. When all are there they become OUTPUT. So a
-# run can be stopped anywhere, and no row is lost or doubled.
-
-
 class Store:
     """Either the run is `finished`, or its chunks are in `folder`. Get one from `storing`."""
 
-    def __init__(self, path: Path, folder: Folder, finished: FinishedRun | None) -> None:
+    def __init__(self, path: Path, folder: PartialRun, finished: FinishedRun | None) -> None:
         self.path, self.folder, self.finished = path, folder, finished
         # A run keeps the setting that it began with, and so claims no check that it did not have.
         self.setting = (finished or folder).setting
@@ -215,7 +232,7 @@ def storing(output: Path, model: str, options: dict[str, Any]) -> Iterator[Store
     if is_parquet(path):
         need_extra("pyarrow", "parquet", "Writing Parquet")
     wanted = Setting(model, json.loads(json.dumps(options)))
-    folder = Folder(path.with_name(path.name + SUFFIX))
+    folder = PartialRun(path.with_name(path.name + SUFFIX))
     with ExitStack() as stack:
         if not path.exists():
             stack.enter_context(folder.locked())

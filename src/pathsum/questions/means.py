@@ -24,7 +24,7 @@ from pathsum.questions.about import (
     skipped_lines,
     skips_of,
 )
-from pathsum.questions.outcomes import Labels, MeanRow, Tally, mean_rows
+from pathsum.questions.outcomes import LabelsByLayer, MeanRow, Tally, mean_rows
 from pathsum.questions.result import Result
 
 _MOST_RECURRING = 1000
@@ -36,12 +36,12 @@ class Means(AboutModel[MeanRow]):
     options: dict[str, Any]
 
     def __init__(
-        self, setting: Setting, tally: Tally, notes: Sequence[str], labels: Labels
+        self, setting: Setting, tally: Tally, notes: Sequence[str], labels: LabelsByLayer
     ) -> None:
-        first, count, by = tally.first, tally.total.count, setting.options["by"]
+        first, by = tally.first, setting.options["by"]
         if first is None:
             raise no_prompts(tally.skipped)
-        rows = mean_rows(tally, by, labels)
+        rows, (total, constant) = mean_rows(tally, by, labels), tally.total_and_constant()
         # A stored run is opened with no model, so the facts about that come from its setting.
         Result.__init__(self, [*rows[SPLIT], *rows[SUM], *rows[TOP][:_MOST_RECURRING]])
         self.model = setting.model
@@ -49,18 +49,16 @@ class Means(AboutModel[MeanRow]):
         self.notes = list(notes)
         self.mlp: str = setting.options["mlp"]
         self.metric: str = setting.options.get("metric", "logit")
-        self.contrast = next(
-            (name for question, name, _ in first.rows if question == CONTRAST), None
-        )
+        self.contrast = next(iter(first.names(CONTRAST)), None)
         self.ends = [row.value for row in rows[END]] or None
         self.by: list[str] = list(by)
         self._matching = setting.options.get("matching")  # for a figure's caption
-        self.prompts = count
+        self.prompts = total.rows
         self.first = First(
             line=first.line, prompt=first.prompt, target=first.target, versus=first.versus
         )
-        self.total, self.interval = tally.total.over(tally.total)
-        self.constant = tally.constant.total / count
+        self.total, self.interval = total.value, total.interval
+        self.constant = constant.value
         self.rest = rows[REST][0].value if rows[REST] else None
         self.error = tally.error
         self.totals = [Total(line=line, total=total) for line, total in sorted(tally.totals)]
@@ -81,7 +79,7 @@ def means_of(
     setting: Setting,
     outcomes: Iterable[Outcome],
     notes: Sequence[str],
-    labels: Labels | None = None,
+    labels: LabelsByLayer | None = None,
 ) -> Means:
     """`notes` is read after the outcomes, which may add to it. An empty revision costs no other."""
     tallies = {revision: Tally() for revision in setting.options["revisions"]}

@@ -1,53 +1,69 @@
-"""The rows that a run stores for each prompt of a batch, with positions aligned across prompts."""
+"""The rows of a run: each prompt's, with positions aligned across prompts, and then their means."""
 
-import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import compress, repeat
-from typing import Any, NamedTuple
+from itertools import compress, count
+from operator import itemgetter
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum.errors import PathsumError
 from pathsum.linear.targets import exact
-from pathsum.linear.units import PositionName, Unit
-from pathsum.many.means import Mean, RowMeans
-from pathsum.many.run_format import CONTRAST, END, REST, SKIPPED, SPLIT, SUM, TOP, Outcome
-from pathsum.paths.parser import parse_heads, parse_unit
+from pathsum.linear.units import PositionName, Term, Unit
+from pathsum.many.means import Estimate, Mean
+from pathsum.many.run_format import (
+    CONTRAST,
+    END,
+    REST,
+    SKIPPED,
+    SPLIT,
+    SUM,
+    TOP,
+    Outcome,
+    RowKey,
+    read_key,
+)
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, split, terms
 from pathsum.paths.through import Members, from_each_source
-from pathsum.questions.about import (
-    prompt_text,
-)
+from pathsum.questions.about import prompt_text
 from pathsum.questions.result import Row
 from pathsum.questions.row_patterns import any_source
 from pathsum.questions.splits import Group, through_any
 from pathsum.questions.sums import rest_of
 
-# A question and a name, and the value.
-Rows = dict[tuple[str, str], float]
+_RowValues = dict[RowKey, float]
+# The user's words for features, by layer and number.
+LabelsByLayer = Mapping[int, Mapping[int, str]]
+
+
+class Breakdown(NamedTuple):
+    """The rows that a run asks for: a split, some sums and the largest paths."""
+
+    by: tuple[str, ...]
+    sums: tuple[str, ...]
+    top: int | None
+    matching: str | None
 
 
 class Answered(NamedTuple):
     error: float | None
-    rows: list[tuple[str, str, float | None]]
+    rows: list[tuple[RowKey, float | None]]
 
 
-def answer_each(
-    paths: PathSet, matching: str | None, by: tuple[str, ...], sums: Sequence[str], top: int | None
-) -> Iterator[Answered]:
-    """A split, some sums and the largest paths. `rest` is that of the first of these."""
+def answer_each(paths: PathSet, breakdown: Breakdown) -> Iterator[Answered]:
+    """`rest` is that of the first thing that is asked for."""
+    by, sums, top, matching = breakdown
     run, matched = paths.run, paths.matching(matching)
     wholes = run.target.totals - run.target.constants
-    tables: list[Rows] = [defaultdict(float) for _ in run.cases]
+    tables: list[_RowValues] = [defaultdict(float) for _ in run.cases]
     # The error costs a pass, which would double a plain split's. There, one prompt a batch has it.
     plain = by == ("head",) and not (sums or top or matching or run.target.attending or run.codes)
     all_paths = wholes if plain else paths.sums
     rests: list[Tensor | None] = []
-    member_rows: list[list[Any]] = [[] for _ in run.cases]
+    member_rows: list[list[tuple[RowKey, float]]] = [[] for _ in run.cases]
     if by and by[0] in MEMBER_KEYS:
         members = Members(matched, by[0])
         member_rows = _member_rows(members, by_position=OWN_POSITION in by)
@@ -58,30 +74,31 @@ def answer_each(
     if sums:
         families = list(map(paths.matching, sums))
         for text, family in zip(sums, families, strict=True):
+            key = read_key(SUM, text)
             for rows, value in zip(tables, family.sums.tolist(), strict=True):
-                rows[SUM, text] = value
+                rows[key] = value
         rests.append(None if by else rest_of(families))
     if top:
         rests.append(all_paths - _largest(matched, top, tables))
     for shares in from_each_source(paths, ("error",)) if run.codes else ():
         for rows, value in zip(tables, shares.values.sum((1, 2)).tolist(), strict=True):
-            rows[SUM, f"{Unit(shares.kind, shares.layer)} > ..."] = value
+            rows[RowKey(SUM, f"{Unit(shares.kind, shares.layer)} > ...")] = value
     errors: list[float | None] = (paths.only(0) if plain else paths).errors.tolist()
     errors += [None] * (len(run.cases) - len(errors))
     for prompt, (rows, error) in enumerate(zip(tables, errors, strict=True)):
         if rests[0] is not None:
-            rows[REST, REST] = float(rests[0][prompt])
-        listed = member_rows[prompt] + [(*key, value) for key, value in rows.items()]
+            rows[RowKey(REST, REST)] = float(rests[0][prompt])
+        listed: list[tuple[RowKey, float | None]] = [*member_rows[prompt], *rows.items()]
         if run.target.ends is not None:
             on_prompt, on_contrast = run.target.ends[:, prompt].tolist()
-            listed += [(END, "prompt", on_prompt), (END, "contrast", on_contrast)]
+            listed += [(RowKey(END, "prompt"), on_prompt), (RowKey(END, "contrast"), on_contrast)]
             case = run.cases[prompt]
             other = (case.contrast or ())[case.has_bos : case.length]
-            listed.append((CONTRAST, prompt_text(run.model, other), None))
+            listed.append((RowKey(CONTRAST, prompt_text(run.model, other)), None))
         yield Answered(error, listed)
 
 
-def _split(paths: PathSet, by: tuple[str, ...], tables: list[Rows]) -> Tensor:
+def _split(paths: PathSet, by: tuple[str, ...], tables: list[_RowValues]) -> Tensor:
     """Adds the rows, and gives the sum of the paths in them. So does `_largest`."""
     run, source = paths.run, any_source(paths.run)
     if by == ("path",):
@@ -93,54 +110,57 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[Rows]) -> Tensor:
         groups = {Group(by, parts, source): values for parts, values in split(paths, by).items()}
     aligners = [case.aligned.__getitem__ if "token" in by else None for case in run.cases]
     for group, values in groups.items():
-        name = str(group)
+        key = _key_of(group)
         for rows, aligner, value in zip(tables, aligners, values.tolist(), strict=True):
             # A position may be changed in one prompt of the batch and not in another.
             if value or not (aligner and run.contrasted):
-                rows[SPLIT, group.spelt(aligner) if aligner else name] += value
+                rows[RowKey(SPLIT, group.spelt(aligner)) if aligner else key] += value
     if "through" in by:
         return through_any(paths, None)
     return run.target.totals.new_tensor(sum(groups.values()))
 
 
-def _member_rows(members: Members, *, by_position: bool) -> list[list[Any]]:
+def _key_of(group: Group) -> RowKey:
+    (first, *others), name = group.parts, str(group)
+    return RowKey(SPLIT, name, first[0] if isinstance(first, Term) and not others else group.unit)
+
+
+def _member_rows(members: Members, *, by_position: bool) -> list[list[tuple[RowKey, float]]]:
     """For each prompt, a row for each neuron or feature whose value is not zero."""
     run = members.paths.run
-    listed: list[list[Any]] = [[] for _ in run.cases]
+    listed: list[list[tuple[RowKey, float]]] = [[] for _ in run.cases]
     for kind, layer, numbers, values in members.blocks:
-        names = [str(Unit(kind, layer, number)) for number in numbers.tolist()]
+        units = [Unit(kind, layer, number) for number in numbers.tolist()]
+        keys = [RowKey(SPLIT, str(unit), unit) for unit in units]
         values = exact(values if by_position else values.sum(1))
         for case, rows, own in zip(run.cases, listed, values, strict=True):
             if by_position:
-                rows += _by_aligned_position(names, own, case.aligned.__getitem__, run.positions)
+                rows += _by_aligned_position(keys, own, case.aligned.__getitem__, run.positions)
             else:
                 each = own.tolist()
-                rows += compress(zip(repeat(SPLIT), names, each), each)
+                rows += compress(zip(keys, each, strict=True), each)
     return listed
 
 
 def _by_aligned_position(
-    names: Sequence[str], values: Tensor, aligner: PositionName, positions: range
-) -> list[tuple[str, str, float]]:
-    sums: dict[str, float] = defaultdict(float)
+    keys: Sequence[RowKey], values: Tensor, aligner: PositionName, positions: range
+) -> list[tuple[RowKey, float]]:
+    sums: _RowValues = defaultdict(float)
     places = values.nonzero().tolist()
     for (row, column), value in zip(places, values[values != 0].tolist(), strict=True):
-        sums[f"{names[column]}@{aligner(positions[row])}"] += value
-    return [(SPLIT, name, value) for name, value in sums.items()]
+        _, name, unit = keys[column]
+        sums[RowKey(SPLIT, f"{name}@{aligner(positions[row])}", unit)] += value
+    return list(sums.items())
 
 
-def _largest(paths: PathSet, top: int, tables: list[Rows]) -> Tensor:
+def _largest(paths: PathSet, top: int, tables: list[_RowValues]) -> Tensor:
     listed = []
     for prompt, (case, rows) in enumerate(zip(paths.run.cases, tables, strict=True)):
         aligner, found = case.aligned.__getitem__, paths.only(prompt).largest(top, prove=None).paths
         for path, value, _ in found:
-            rows[TOP, path.spelt(aligner)] += value
+            rows[RowKey(TOP, path.spelt(aligner), path[0].unit)] += value
         listed.append(sum(path.value for path in found))
     return paths.run.target.totals.new_tensor(listed)
-
-
-# The user's words for features, by layer and number.
-Labels = Mapping[int, Mapping[int, str]]
 
 
 class MeanRow(Row):
@@ -154,57 +174,54 @@ class Tally:
     """One revision's outcomes, in whatever order they arrive. It keeps no prompt's rows."""
 
     def __init__(self) -> None:
-        self.commit = ""
-        self.means = RowMeans()
-        self.total, self.constant, self.error = Mean(), Mean(), 0.0
+        self.commit, self.error = "", 0.0
         self.totals: list[tuple[int, float]] = []
         self.skipped: list[tuple[int, str]] = []
         self.first: Outcome | None = None
-        self._copies = Counter[int]()
+        # Its columns are the total, the constant, and then the keys in the order that they came.
+        self._mean = Mean()
+        self._keys: list[RowKey] = []
+        self._columns: dict[tuple[str, str], int] = defaultdict(count(2).__next__)
 
     def add(self, outcome: Outcome) -> None:
         self.commit = outcome.commit
         if outcome.total is None or outcome.constant is None:
-            causes = [cause for question, cause, _ in outcome.rows if question == SKIPPED]
-            self.skipped += [(outcome.line, cause) for cause in causes]
+            self.skipped += [(outcome.line, cause) for cause in outcome.names(SKIPPED)]
             return
-        contrasts = (name for question, name, _ in outcome.rows if question == CONTRAST)
-        content = hash((outcome.prompt, outcome.target, outcome.versus, *contrasts))
-        before = self._copies[content]
-        self._copies[content] += 1
-        self.total.add(outcome.total, before)
-        self.constant.add(outcome.constant, before)
         self.error = max(self.error, outcome.error or 0.0, key=abs)
         self.totals.append((outcome.line, outcome.total))
         if self.first is None or outcome.line < self.first.line:
             self.first = outcome
-        self.means.add([row for row in outcome.rows if row[0] != CONTRAST], before)
+        rows = [row for row in outcome.rows if row[1] is not None]
+        keys, unused = list(map(itemgetter(0), rows)), 2 + len(self._keys)
+        columns = np.array([0, 1, *map(self._columns.__getitem__, map(itemgetter(0, 1), keys))])
+        self._keys += compress(keys, (columns[2:] >= unused).tolist())
+        values = np.array([[outcome.total, outcome.constant, *map(itemgetter(1), rows)]])
+        content = hash((outcome.prompt, outcome.target, outcome.versus, *outcome.names(CONTRAST)))
+        self._mean.add(values, [content], columns)
+
+    def total_and_constant(self) -> list[Estimate]:
+        return self._mean.estimates(np.array([0, 0]))
+
+    def rows(self) -> Iterator[tuple[RowKey, Estimate]]:
+        """A path's mean is over the prompts that listed it, and any other row's is over them all."""
+        among = [n if key.question == TOP else 0 for n, key in enumerate(self._keys, 2)]
+        return zip(self._keys, self._mean.estimates(np.array([0, 0, *among]))[2:], strict=True)
 
 
-def _stored_head(name: str) -> object:
-    """A stored run holds only names, and a figure of heads needs to know which are heads."""
-    with suppress(PathsumError, ValueError):
-        (head,) = parse_heads(name)
-        return head
-    return name
-
-
-def mean_rows(tally: Tally, by: Sequence[str], labels: Labels) -> dict[str, list[MeanRow]]:
+def mean_rows(tally: Tally, by: Sequence[str], labels: LabelsByLayer) -> dict[str, list[MeanRow]]:
     """For each question, largest first."""
     rows: dict[str, list[MeanRow]] = defaultdict(list)
-    for (question, name), mean in tally.means.items():
-        value, interval = mean.over(mean if question == TOP else tally.total)
-        item = (
-            _stored_head(name)
-            if question == SPLIT and len(by) == 1 and by[0] not in MEMBER_KEYS
-            else name
-        )
-        details = {"question": question, "interval": interval, "prompts": mean.count}
+    for (question, name, unit), (value, interval, prompts) in tally.rows():
+        details = {"question": question, "interval": interval, "prompts": prompts}
         if labels:
-            unit = parse_unit(re.split("[@ ]", name)[0])
             known = labels.get(unit.layer, {}) if unit and unit.kind == "feature" else {}
             details["label"] = unit and known.get(unit.number)
-        rows[question].append(MeanRow(item, value, **details))
+        # A figure lays out the rows that are of one head each.
+        is_head = (
+            question == SPLIT and len(by) == 1 and unit and unit.kind == "head" and not unit.port
+        )
+        rows[question].append(MeanRow(unit if is_head else name, value, **details))
     rows[SPLIT].sort(key=lambda row: (-abs(row.value), row.name))
     rows[TOP].sort(key=lambda row: (-row.prompts, -abs(row.value), row.name))
     return rows

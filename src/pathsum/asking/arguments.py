@@ -1,5 +1,6 @@
-"""Prompts, targets, heads and positions, in each form that a caller may give them."""
+"""Prompts, chats, targets, heads and positions, in each form that a caller may give them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,25 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pathsum.api.chats import chat_text, is_chat
-from pathsum.errors import PathsumError, check_count
+from pathsum.errors import PathsumError, check_count, did_you_mean
 from pathsum.linear.cases import Case, Where
-from pathsum.linear.margins import Margin, MarginChange, strongest_source
-from pathsum.linear.run import LinearRun
 from pathsum.linear.units import Unit
-from pathsum.model.chat import Chat, Messages
+from pathsum.model.chat import SET_BY_US, Chat, ChatTemplate, Messages
 from pathsum.model.loading import Loaded
 from pathsum.paths.meaning import check_name
 from pathsum.paths.parser import parse_heads, parse_where
 from pathsum.paths.patterns import name_of
-from pathsum.questions.about import position_of, target_words
 from pathsum.text import quote
-
-Prompt = str | Sequence[int] | Messages | Tensor | np.ndarray
-Blank = int | str | Sequence[int | str]
-Tokens = str | int | Sequence[str | int]
-# Some tokens, tokens with weights, or a direction in the stream.
-TargetLike = Tokens | Mapping[str, float] | Mapping[int, float] | Tensor | np.ndarray
 
 # No tokenizer packs more into a token, so a longer text is refused without being tokenized.
 _MOST_CHARACTERS_A_TOKEN = 256
@@ -39,7 +30,7 @@ def prompt_ids(
     notes: list[str] = []
     if is_chat(chat):
         # A template writes the BOS that the model was tuned with, or none.
-        (prompt, more), bos = chat_text(model, prompt, chat), False
+        (prompt, more), bos = _chat_text(model, prompt, chat), False
         notes += more
     if isinstance(prompt, str):
         if len(prompt) > context * _MOST_CHARACTERS_A_TOKEN:
@@ -128,17 +119,6 @@ def position(case: Case, given: int | str) -> int:
     return first
 
 
-def margin(run: LinearRun, name: str, to: int | str | None, source: int | str | None) -> Margin:
-    unit = head(run.model, name)
-    if unit.layer > run.target.layer:
-        raise PathsumError(f"{unit} comes after {target_words(run)}. Ask about an earlier head.")
-    to = position_of(run) if to is None else position(run.case, to)
-    if source is None:
-        source = strongest_source(run, unit, to)
-    kind = MarginChange if run.contrasted else Margin
-    return kind(run, unit, to, position(run.case, source))
-
-
 def plain(value: Any) -> Any:
     """NumPy's and torch's numbers as Python's, and any collection as a list: what JSON can store."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
@@ -177,4 +157,94 @@ def _too_long(size: str, role: str, context: int) -> PathsumError:
     return PathsumError(
         f"The {role} is {size}, but this model reads at most {context:,} tokens, BOS included. "
         "Shorten it."
+    )
+
+
+def is_chat(chat: Chat) -> bool:
+    return isinstance(chat, Mapping) or bool(chat)
+
+
+def _chat_text(model: Loaded, prompt: object, chat: Chat) -> tuple[str, list[str]]:
+    """The conversation in the model's template, and any notes."""
+    template, options = _template(model), _options(chat)
+    # One script may serve several models, so an option that this one lacks is no fault. A slip is.
+    lacking = [name for name in options if name not in template.variables]
+    for name in lacking:
+        if meant := did_you_mean(name, template.variables - SET_BY_US):
+            raise PathsumError(f"This model's chat template has no option {name[:80]}.{meant}")
+    notes = [
+        f"This model's chat template has no option {name[:80]}, so that changes nothing."
+        for name in lacking
+    ]
+    return template.render(_messages(prompt, chat), options), notes
+
+
+def role_positions(model: Loaded, prompt: object, chat: Chat) -> dict[str, frozenset[int]]:
+    """The tokens of each role's own words, without the template's tags."""
+    template, messages, options = _template(model), _messages(prompt, chat), _options(chat)
+    offsets = model.vocabulary.offsets(template.render(messages, options))
+    positions: dict[str, set[int]] = defaultdict(set)
+    for role, start, end in template.turns(messages, options):
+        inside = (n for n, (first, last) in enumerate(offsets) if first < end and last > start)
+        positions[role].update(inside)
+    return {role: frozenset(found) for role, found in positions.items() if found}
+
+
+def _template(model: Loaded) -> ChatTemplate:
+    if model.vocabulary.template is None:
+        raise PathsumError(
+            f"{model.name} has no chat template. Leave out `chat=True`, and any system message or "
+            "opening. If it should have one and came from the hub's cache, load it once with a "
+            "connection."
+        )
+    return model.vocabulary.template
+
+
+def _options(chat: Chat) -> dict[str, Any]:
+    options = dict(chat) if isinstance(chat, Mapping) else {}
+    for name in options:
+        if not isinstance(name, str) or name in SET_BY_US:
+            raise PathsumError(
+                f"{str(name)[:80]} cannot be a template option. Give one such as enable_thinking. "
+                "To begin the assistant's reply, give an opening."
+            )
+    return {name: value for name, value in options.items() if name not in ("system", "opening")}
+
+
+def _messages(prompt: object, chat: Chat) -> Messages:
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not isinstance(given, Sequence) or not given or not all(map(_is_message, given)):
+        raise PathsumError(
+            'A chat is some text, or a list like [{"role": "user", "content": "Hi"}].'
+        )
+    messages = list(given)
+    if (system := _added(chat, "system", "system", beside=messages[0])) is not None:
+        messages.insert(0, system)
+    if (opening := _added(chat, "opening", "assistant", beside=messages[-1])) is not None:
+        messages.append(opening)
+    if messages[-1].get("content") is None:
+        raise PathsumError("The chat's last message has no content. Give it some, or leave it out.")
+    return messages
+
+
+def _added(chat: Chat, key: str, role: str, beside: Mapping[str, str]) -> dict[str, str] | None:
+    content = chat.get(key) if isinstance(chat, Mapping) else None
+    if content is None:
+        return None
+    if not isinstance(content, str):
+        raise PathsumError(f"The chat's {key} is {str(content)[:80]}, but it must be text.")
+    if beside["role"] == role:
+        raise PathsumError(f"The messages have their own {key}, and another was given. Give one.")
+    return {"role": role, "content": content}
+
+
+def _is_message(message: object) -> bool:
+    """A reply that only reasons or calls a tool has no content."""
+    return (
+        isinstance(message, Mapping)
+        and isinstance(message.get("role"), str)
+        and (
+            isinstance(message.get("content"), str)
+            or (message.get("content") is None and message["role"] == "assistant")
+        )
     )

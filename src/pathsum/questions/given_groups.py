@@ -14,11 +14,11 @@ from pathsum.questions.flows import Placing
 from pathsum.questions.graph import MOST_NODES
 from pathsum.questions.groups import AUTO, Groups, Member
 
-GroupsLike = Mapping[str, str | Sequence[str]] | str | None
-
 _KINDS = ("head", "mlp", "neuron", "feature")
 _LONGEST_TITLE = 60
 _EXAMPLE = '{"name movers": "L9H9, L9H6, L10H0"}'
+
+GroupsLike = Mapping[str, str | Sequence[str]] | str | None
 
 
 def check_sizes(top: object, neurons: object) -> None:

@@ -71,3 +71,11 @@ def of_every_line(
         raise damaged(place, f"it lacks {plural(len(missing), 'prompt')}, from line {missing[0]}")
     if extra := sorted(line for _, line in -left):
         raise damaged(place, f"it has rows for line {extra[0]} that are not that prompt's")
+
+
+def unchecked_rows(place: Path, *, prompts_known: bool) -> str:
+    lost = "a lost row" if prompts_known else "a lost prompt, a lost row"
+    return (
+        f"{place} was stored in format 1, which has no check on each row. Each prompt's rows add up "
+        f"as they should, but {lost} or a change that upsets no sum would not show."
+    )

@@ -1,18 +1,27 @@
-"""What the model makes of a few rows. A misread file gives targets that it finds most unlikely."""
+"""Many prompts, from a file, a data frame or a list, with their reading checked on the model.
 
-from collections.abc import Iterator, Sequence
+A misread file gives targets that the model finds most unlikely, so a few of its rows are tried.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from pathsum.api.cases import case_of
-from pathsum.api.spaces import fits, log_probabilities
-from pathsum.errors import PathsumError
+from pathsum.asking import arguments
+from pathsum.asking.answers import count_alike
+from pathsum.asking.cases import case_of
+from pathsum.asking.spaces import check_spaces, fits, log_probabilities, respell
+from pathsum.errors import PathsumError, check_choice
 from pathsum.linear.cases import Case
-from pathsum.many.columns import whole_number
+from pathsum.many.columns import parse_columns, whole_number
 from pathsum.many.layouts import number_or_id
-from pathsum.many.prompts import Prompts
-from pathsum.many.question import Question
+from pathsum.many.prompts import Prompts, ReadingRules, hard_to_see, listed_prompts, read_prompts
+from pathsum.many.question import MULTI_TOKEN, Question
+from pathsum.many.records import SUFFIXES
 from pathsum.model.forward import Hooks, forward
 from pathsum.model.loading import Loaded
 from pathsum.text import plural
@@ -24,20 +33,75 @@ _UNLIKELY_RANK = 1000
 _CLASSES, _BYTES = 10, 256
 _CLEARLY_LIKELIER = 2.0  # in nats
 
+Many = str | os.PathLike[str] | Iterable[str | Sequence[int] | Mapping[str, Any]]
 
-def notes_on_tokens(model: Loaded, read: Prompts, question: Question) -> list[str]:
+
+def read_many(
+    model: Loaded, prompts: Many, question: Question, *, attending: bool = False
+) -> Prompts:
+    """`question` is what is asked of every row. Explaining attention takes no target."""
+    measures_target = not attending and question.reads_target
+    multi_token = question.multi_token
+    if multi_token is not None:
+        check_choice("way to count an answer of several tokens", multi_token, MULTI_TOKEN)
+    if multi_token == "whole" and (not measures_target or arguments.is_direction(question.target)):
+        raise PathsumError("No answer is measured here, so leave out `multi_token=`.")
+    sides = ("target", "versus", "contrast")
+    in_call = [side for side in sides if getattr(question, side) is not None]
+    columns = parse_columns(question.columns)
+    reading = ReadingRules(
+        columns, multi_token, measures_target, in_call, model.vocabulary.reads_text
+    )
+    if names_a_file(prompts):
+        prompts = Path(str(prompts))
+    read, typed = _read(prompts, reading)
+    if typed and read.questions:
+        check_spaces(model, question.of(read.questions[0]))
+    else:
+        respell(model, read, question)
+    if measures_target:
+        _check_numbers(model, read, question)
+        _check_ids(model, read, question)
+    count_alike(model, read, question, measured=measures_target)
+    notes = _notes_on_tokens(model, read, question)
+    if isinstance(prompts, os.PathLike):  # The file's own note counts the rows.
+        read.notes += hard_to_see(read.questions)
+        notes = [note for note in notes if note != arguments.ends_in_a_space("prompt")]
+    read.notes += notes
+    return read
+
+
+def names_a_file(prompt: object) -> bool:
+    return isinstance(prompt, str) and prompt.lower().endswith(SUFFIXES) and os.path.isfile(prompt)
+
+
+def _read(prompts: Many, reading: ReadingRules) -> tuple[Prompts, bool]:
+    """The rows, and whether they are one prompt that was given alone."""
+    if isinstance(prompts, os.PathLike):
+        return read_prompts(Path(prompts), reading), False
+    if hasattr(prompts, "to_dict") and hasattr(prompts, "columns"):
+        rows = prompts.to_dicts() if hasattr(prompts, "to_dicts") else prompts.to_dict("records")
+        return listed_prompts(map(arguments.plain, rows), reading, "frame"), False
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        return listed_prompts([prompts], reading), isinstance(prompts, str)
+    items: list[Any] = arguments.plain(prompts) if hasattr(prompts, "tolist") else list(prompts)
+    one_prompt = bool(items) and all(type(item) is int for item in items)
+    return listed_prompts([items] if one_prompt else items, reading), one_prompt
+
+
+def _notes_on_tokens(model: Loaded, read: Prompts, question: Question) -> list[str]:
     """The notes that one of the rows would have alone. The others' would say the same."""
-    each = [case.notes for _, case in _cases(model, question, read.questions)]
+    each = [case.notes for _, case in _some_cases(model, question, read.questions)]
     most = max(each, key=len, default=())
     return list(most)
 
 
-def check_ids(model: Loaded, read: Prompts, question: Question) -> None:
+def _check_ids(model: Loaded, read: Prompts, question: Question) -> None:
     """Stop if a file's ids seem to be another tokenizer's."""
     if not read.id_columns or model.vocabulary.size < _SMALLEST_VOCABULARY:
         return
     found = []
-    for _, case in _cases(model, question, [row for row in read.questions if row.target]):
+    for _, case in _some_cases(model, question, [row for row in read.questions if row.target]):
         ids = case.ids[: case.position + 1]
         if fits(model, len(ids)):
             with torch.no_grad():
@@ -56,7 +120,7 @@ def check_ids(model: Loaded, read: Prompts, question: Question) -> None:
         )
 
 
-def check_numbers(model: Loaded, read: Prompts, question: Question) -> None:
+def _check_numbers(model: Loaded, read: Prompts, question: Question) -> None:
     """Stop if whole numbers were read as ids and look like numbers, or the other way round."""
     if read.ambiguous is None or model.vocabulary.size < _SMALLEST_VOCABULARY:
         return
@@ -72,7 +136,7 @@ def check_numbers(model: Loaded, read: Prompts, question: Question) -> None:
     # Any number can be taken for an id, but the ids of single bytes are seldom what is meant.
     rows = [row for row in rows if ids or (_number(row) or 0) >= _BYTES]
     votes = []
-    for row, case in _cases(model, question, rows):
+    for row, case in _some_cases(model, question, rows):
         number, vocabulary = _number(row) or 0, model.vocabulary
         if number >= vocabulary.size:
             votes.append(isinstance(row.target[0], int))
@@ -98,7 +162,7 @@ def _number(row: Question) -> int | None:
     return number if is_text and number is not None and number >= 0 else None
 
 
-def _cases(
+def _some_cases(
     model: Loaded, question: Question, rows: Sequence[Question]
 ) -> Iterator[tuple[Question, Case]]:
     """A few rows from all through the file. One that cannot be used is reported when it is run."""

@@ -16,8 +16,11 @@ _WIDEST = 1 << 20
 
 
 def ablation_of(kind: Any, vector: Any, scale: float | None, seed: int | None) -> Ablation:
-    if isinstance(kind, Tensor | np.ndarray) and vector is None:
-        kind, vector = "set", kind
+    if isinstance(kind, Tensor | np.ndarray):
+        raise PathsumError(
+            "The ablation is an array, but it must be a word. Give the array as `vector=`, with "
+            '`ablation="set"`.'
+        )
     check_choice("ablation", kind, (*ABLATIONS, NOISE, *WITH_A_VECTOR))
     if vector is None and kind in ("set", "add") and scale is not None:
         vector = torch.ones(1)  # A neuron or a feature is one number, which the scale gives.

@@ -11,8 +11,8 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from pathsum.api import arguments
-from pathsum.api.dictionaries import check_no_unit
+from pathsum.asking import arguments
+from pathsum.asking.dictionaries import check_no_unit
 from pathsum.errors import PathsumError
 from pathsum.linear.cases import Answer, Answers, Case
 from pathsum.many.prompts import Prompts
@@ -58,15 +58,15 @@ def count_alike(model: Loaded, read: Prompts, question: Question, *, measured: b
     for row in read.questions:
         with suppress(PathsumError):  # A bad row is reported when it is used.
             sides = sides_of(model, question.of(row))
-            if row.multi_token == "first":
+            if row.counted == "first":
                 read.read_past_the_prompt |= _starts_idly(model.vocabulary, sides)
             elif len(sides.longest) > 1:
-                read.read_past_the_prompt |= row.multi_token is None
+                read.read_past_the_prompt |= row.counted is None
                 whole = whole or sides.longest
     if whole is None or not measured:
         return
     _check_summable(model.vocabulary, question, whole)
-    read.questions = [replace(row, multi_token="whole") for row in read.questions]
+    read.questions = [replace(row, counted="whole") for row in read.questions]
     if len(read.questions) > 1 and question.metric is None:
         read.notes.append(
             f"{quote(model.vocabulary.text(whole)[:80])} is {len(whole)} tokens, so each answer is "
@@ -80,11 +80,9 @@ def with_answers(model: Loaded, question: Question, case: Case) -> Case:
     case = replace(case, weights=sides.weights)
     if sides.target and set(sides.target) == set(sides.versus):
         raise both_sides(" ".join(quote(vocabulary.text(each)) for each in sides.target[:5]))
-    if question.multi_token == "first":
+    if question.counted == "first":
         case = _at_the_parting(model, case, sides)
-    elif len(sides.longest) > 1 or (
-        sides.target and question.multi_token and case.metric != "logit"
-    ):
+    elif len(sides.longest) > 1 or (sides.target and question.counted and case.metric != "logit"):
         _check_summable(vocabulary, question, sides.longest)
         case = _whole(model, replace(case, metric=question.metric or "logprob"), sides)
     else:

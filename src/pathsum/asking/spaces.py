@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pathsum.api import arguments
-from pathsum.api.cases import prompt_case
-from pathsum.api.chats import is_chat
-from pathsum.api.whole_answers import Ids
+from pathsum.asking import arguments
+from pathsum.asking.answers import Ids
+from pathsum.asking.arguments import is_chat
+from pathsum.asking.cases import prompt_case
 from pathsum.errors import PathsumError
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
@@ -28,8 +28,9 @@ from pathsum.paths.parser import parse_unit
 from pathsum.progress import announce, track
 from pathsum.text import quote
 
-_FAR_LIKELIER = math.log(10)
 _TOKENS_AT_ONCE = 1024
+
+_FAR_LIKELIER = math.log(10)
 
 
 class _Choice(NamedTuple):

@@ -1,0 +1,1 @@
+"""From a question, as a caller gives it, to cases in token ids."""

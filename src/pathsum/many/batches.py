@@ -1,0 +1,95 @@
+"""The one way that many rows are run: as cases, in batches, less those that cannot be used."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
+
+from pathsum.errors import PathsumError
+from pathsum.linear.cases import Case, batches
+from pathsum.many.question import Question
+from pathsum.model.loading import Loaded
+from pathsum.progress import track
+
+Done = TypeVar("Done")
+
+BatchWork = Callable[[Loaded, Sequence[Case]], Done]
+# Does some work on each batch elsewhere, and gives the results in order.
+Spread = Callable[[BatchWork[Any], list[Sequence[Case]]], Iterator[Any]]
+# The line of each row that is left out, and the cause.
+Skipped = list[tuple[int, str]]
+
+
+def usable_cases(
+    rows: Iterable[Question], case_of: Callable[[Question], Case], skipped: Skipped
+) -> list[Case]:
+    """The other rows are added to `skipped`."""
+    cases = []
+    for row in track(rows, "Tokenizing prompts"):
+        try:
+            cases.append(case_of(row))
+        except PathsumError as refusal:
+            skipped.append((row.line, str(refusal)))
+    return cases
+
+
+class Batches:
+    """Cases, in batches of about so many tokens.
+
+    A batch that is refused, for one prompt's fault or for its size, is tried again in halves. A case
+    that is refused alone goes to `skipped`, and is in no later pass. With no such list, it stops the
+    job.
+    """
+
+    def __init__(
+        self,
+        model: Loaded,
+        cases: Sequence[Case],
+        tokens: int,
+        skipped: Skipped | None = None,
+        spread: Spread | None = None,
+    ) -> None:
+        self.model, self.cases = model, cases
+        self._tokens, self._skipped, self._spread = tokens, skipped, spread
+
+    def planned(self) -> list[Sequence[Case]]:
+        """In the order that they are run."""
+        return list(batches(self.cases, self._tokens))
+
+    def each(self, job: str, work: BatchWork[Done]) -> Iterator[Done]:
+        """One pass. With a `spread`, the work on several batches is sent to other processes."""
+        planned = self.planned()
+        tried: Iterable[Iterable[Done | _Refused]]
+        if self._spread and len(planned) > 1:
+            tried = self._spread(lambda model, cases: list(_in_halves(work, model, cases)), planned)
+        else:
+            tried = map(partial(_in_halves, work, self.model), planned)
+        for done in chain.from_iterable(track(tried, job, len(planned))):
+            if not isinstance(done, _Refused):
+                yield done
+            elif self._skipped is None:
+                raise done.error
+            else:
+                self._skipped.append((done.line, str(done.error)))
+                self.cases = [case for case in self.cases if case.line != done.line]
+
+
+class _Refused(NamedTuple):
+    line: int
+    error: PathsumError
+
+
+def _in_halves(
+    work: BatchWork[Done], model: Loaded, cases: Sequence[Case]
+) -> Iterator[Done | _Refused]:
+    try:
+        yield work(model, cases)
+        return
+    except PathsumError as error:
+        if len(cases) == 1:
+            yield _Refused(cases[0].line, error)
+            return
+    # Out here, the error no longer holds the memory of the batch that failed.
+    middle = len(cases) // 2
+    yield from _in_halves(work, model, cases[:middle])
+    yield from _in_halves(work, model, cases[middle:])

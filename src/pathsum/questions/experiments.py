@@ -1,0 +1,408 @@
+"""Experiments on the real model, which take many prompts as readily as one.
+
+`patch` replaces the sites that it is given. `circuit` and `neurons` find what to keep, and test that.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from numbers import Real
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+from torch import Tensor
+
+from pathsum.asking import arguments
+from pathsum.asking.ablations import ablation_of, check_fits
+from pathsum.asking.cases import NO_FUNCTIONS, case_of
+from pathsum.asking.dictionaries import dictionaries_of, notes_on
+from pathsum.asking.rows import Many, read_many
+from pathsum.circuits.circuit_file import read_circuit, write_circuit, written_circuit
+from pathsum.circuits.experiment import Experiment, check_room, with_means
+from pathsum.circuits.graph import Graph
+from pathsum.circuits.patching import MOST_TOKENS
+from pathsum.circuits.refining import STEPS, check_cost
+from pathsum.circuits.replacements import ABLATIONS, Ablation, Replaced
+from pathsum.circuits.scores import own_contrasts
+from pathsum.circuits.search import Wanted, find_circuit, find_neurons
+from pathsum.circuits.sites import Site, one_by_one, site_of
+from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.files import check_output
+from pathsum.linear.cases import Aligned, Case, Where, shared_names
+from pathsum.linear.members import neurons_spot
+from pathsum.linear.run import freeze
+from pathsum.many import workers
+from pathsum.many.batches import Skipped, Spread, usable_cases
+from pathsum.many.question import (
+    PatchOptions,
+    Question,
+    RowOptions,
+    takes_options,
+)
+from pathsum.model.forward import Spot
+from pathsum.model.loading import Loaded
+from pathsum.progress import track
+from pathsum.questions.about import no_prompts
+from pathsum.questions.circuit import FoundCircuit, FoundNeurons
+from pathsum.questions.patch import Patches
+
+_NEURONS = 100
+
+Keep = str | os.PathLike[str] | Iterable[str]
+
+
+@takes_options
+def patch(
+    model: Loaded,
+    prompts: Many,
+    *sites: str,
+    ablation: str | None = None,
+    vector: Tensor | np.ndarray | None = None,
+    scale: float | None = None,
+    seed: int | None = None,
+    reverse: bool = False,
+    each: bool = False,
+    keep: Keep | None = None,
+    generate: int = 0,
+    client: Any = None,
+    **options: Unpack[PatchOptions],
+) -> Patches:
+    """Replace parts of the model's run. Each row's value is the measured change in the target.
+
+    Its `frozen` is the change with attention patterns, norms' divisors and MLP gates held fixed.
+
+    Arguments that are not listed are as in `run`, and apply to each row in place of its own.
+
+    Args:
+        prompts: A text, a file, a data frame, or a list of texts or of dicts with prompt, target,
+            versus and contrast.
+        sites: One experiment each: units ("L9H9@-1", "L9H9:Q", "R5@7", "M10N2326"), blocked
+            attention ("head@-1 ignores @2"), edges ("L8H6 -> L9H9:Q") or a path
+            ("input@2 > L9H9@14"). With none, and no `keep`, every head is tried in turn.
+        contrast: A prompt of the same length to take replacements from.
+        ablation: "zero", "mean", "contrast" or "noise"; or "set", "add" or "remove" a `vector`.
+            The default is contrast if there is one, else zero.
+        vector: As wide as the site: the stream's width, or a head's.
+        scale: Multiplies the vector or the share removed. For noise, its standard deviation. For a
+            neuron or a feature, the number to set or add.
+        seed: For noise.
+        reverse: Run the contrast, with replacements from the prompt.
+        each: Try the units and edges of each site one at a time, and after "@*" each position.
+        keep: A circuit, as in `circuit`. Every edge outside it is replaced.
+        generate: Also continue each prompt greedily by this many tokens, with and without each site.
+        client: A Dask client, or a scheduler's address, to run the batches on.
+        mlp: With "carry", a change along a path also passes through the MLPs on its way.
+        metric: What is measured: the target's "logit", "logprob" or "prob", the "kl" divergence
+            from the untouched model, or a function of one prompt's logits at the position read. The
+            default is as in `expand`.
+        dictionary: As in `expand`. Sites may then name its features, such as "L8F12@-1".
+    """
+    if not sites and keep is None:
+        sites, each = ("head",), True
+    question, graph = Question(**options), Graph(model.weights)
+    dictionaries = dictionaries_of(model, question.dictionary)
+    parsed = [site_of(str(text), graph, model.weights, dictionaries) for text in sites]
+    if not all(site.places for site in parsed):
+        raise PathsumError("This model has no heads to patch.")
+    rows = _ExperimentRows(model, graph, prompts, question)
+    read = rows.read
+    default = "contrast" if read.has_contrasts or question.contrast is not None else "zero"
+    chosen = ablation_of(default if ablation is None else ablation, vector, scale, seed)
+    cases = rows.cases(parsed, paired=reverse or chosen.kind == "contrast")
+    if reverse:
+        cases = [_reversed(model, case) for case in rows.with_contrasts(cases)]
+    _check_generating(model, cases, generate)
+    if each:
+        parsed = _swept(parsed, graph, cases)
+    if keep is not None:
+        parsed.append(_kept_site(model, graph, keep, read.notes, chosen.kind))
+    check_room(model, graph, cases, edges=any(s.edges or s.keep is not None for s in parsed))
+    spots = {spot for site in parsed for place in site.replaced for spot in place.spots}
+    if keep is not None:
+        spots |= _outputs(graph)
+    for spot in spots:
+        check_fits(model, chosen, spot)
+    named = (place.dictionary for site in parsed for place in site.places if place.dictionary)
+    read.notes += notes_on(model, list(dict.fromkeys(named)), cases[0])
+    with workers.spreading(model, client) as spread:
+        experiment = rows.experiment(cases, chosen, spots, spread)
+        experiment.check_time(parsed, generate)
+        return Patches(experiment, read, parsed, generate, ranked=each, reverse=reverse)
+
+
+@takes_options
+def circuit(
+    model: Loaded,
+    prompts: Many,
+    *,
+    ablation: str | None = None,
+    edges: int | None = None,
+    faithfulness: float | None = None,
+    keep: Keep | None = None,
+    output: str | os.PathLike[str] | None = None,
+    refine: bool = False,
+    steps: int | None = None,
+    holdout: float | None = None,
+    client: Any = None,
+    **options: Unpack[RowOptions],
+) -> FoundCircuit:
+    """Find a circuit, and measure it on the real model. The rows are all heads, strongest first.
+
+    Arguments that are not listed are as in `patch`.
+
+    Args:
+        contrast: As in `patch`. With none, contrasts are made by changing single tokens.
+        ablation: What the edges outside the circuit carry: "contrast", "mean" or "zero".
+        edges: The size of the circuit.
+        faithfulness: Or else double its size until it does this share of what the whole model
+            does, and overshoots by no more: 0.8 accepts 0.8 to 1.2. That is the default, which
+            also stops at a twentieth of all edges.
+        keep: Or else measure this circuit: a file, or heads, MLPs and edges such as
+            ["L9H9", "L8H6 -> L9H9:Q"]. With a file, `edges` takes that many by its scores.
+        output: Write the circuit here, in the JSON of MIB and EAP-IG.
+        refine: Then learn which edges to keep, for the target and the KL divergence together.
+        steps: The budget for that, in steps of four prompts. The default is 200.
+        holdout: The share of the prompts that is kept out of the search, to test the circuit.
+            The default is a third, if there are 24 or more.
+        client: As in `patch`. Refining runs here.
+    """
+    if faithfulness is not None and (edges is not None or keep is not None):
+        raise PathsumError("Give only one of edges, faithfulness and keep.")
+    arguments.check_top(edges, "edges")
+    is_share = isinstance(faithfulness, Real) and 0 < float(faithfulness) <= 1
+    if faithfulness is not None and not is_share:
+        raise PathsumError(f"faithfulness is {faithfulness}, but it must be above 0 and at most 1.")
+    if (refine or holdout) and keep is not None:
+        raise PathsumError(
+            "A circuit that is given is only measured. Leave out `refine=True` and `holdout=`."
+        )
+    if steps is not None and not refine:
+        raise PathsumError("`steps=` is the budget for refining. Give `refine=True` too.")
+    arguments.check_top(steps, "steps")
+    _check_holdout(holdout)
+    ablation = "contrast" if ablation is None else ablation
+    check_choice("ablation for a circuit", ablation, ABLATIONS)
+    file = None if output is None else check_output(output, ".json")
+    given_files = [one for one in (prompts, keep) if isinstance(one, str | os.PathLike)]
+    if file and any(_same_file(file, one) for one in given_files):
+        raise PathsumError(
+            f"{file} holds the prompts or the circuit, which would be lost. Give another output."
+        )
+    graph = Graph(model.weights)
+    rows = _ExperimentRows(model, graph, prompts, Question(**options))
+    given = None
+    if keep is not None:
+        given = _kept_site(model, graph, keep, rows.read.notes, ablation, edges).keep
+    wanted = Wanted(given, edges, faithfulness, (steps or STEPS) if refine else 0, holdout)
+    with workers.spreading(model, client) as spread:
+        cases = _circuit_cases(rows, ablation)
+        experiment = rows.experiment(cases, Ablation(ablation), _outputs(graph), spread)
+        check_cost(experiment, wanted.refine_steps)
+        found = find_circuit(experiment, wanted)
+        if file:
+            write_circuit(file, model.weights, graph, found.judged.keep, found.scores.sum(0))
+        return FoundCircuit(experiment, rows.read, found)
+
+
+@takes_options
+def neurons(
+    model: Loaded,
+    prompts: Many,
+    *,
+    top: int | None = None,
+    ablation: str = "contrast",
+    holdout: float | None = None,
+    client: Any = None,
+    **options: Unpack[RowOptions],
+) -> FoundNeurons:
+    """Find the few neurons that make the difference between prompts and their contrasts.
+
+    They are then tested on the real model: with only them kept, and with only them replaced.
+
+    Every prompt needs a contrast. The other arguments are as in `circuit`.
+
+    Args:
+        top: How many neurons to choose. The default is 100. Smaller numbers are measured too.
+        ablation: What the other neurons hold: their "contrast" values, their "mean" or "zero".
+        holdout: The share of the prompts that is kept for the test, as in `circuit`.
+    """
+    count = sum(model.weights.neuron_counts().values())
+    top = min(_NEURONS, count) if top is None else top
+    check_count("top", top, count)
+    _check_holdout(holdout)
+    check_choice("ablation for a circuit", ablation, ABLATIONS)
+    if callable(options.get("metric")):
+        raise PathsumError(NO_FUNCTIONS)
+    graph = Graph(model.weights)
+    rows = _ExperimentRows(model, graph, prompts, Question(**options))
+    cases = rows.with_contrasts(rows.cases((), paired=True))
+    check_room(model, graph, cases, edges=False)
+    spots: set[Replaced] = set(map(neurons_spot, model.weights.neuron_counts()))
+    with workers.spreading(model, client) as spread:
+        experiment = rows.experiment(cases, Ablation(ablation), spots, spread)
+        return FoundNeurons(experiment, rows.read, find_neurons(experiment, top, holdout))
+
+
+class _ExperimentRows:
+    """`read` gathers the notes on the rows, and those that are skipped."""
+
+    def __init__(self, model: Loaded, graph: Graph, prompts: Many, question: Question) -> None:
+        self.model, self.graph, self.question = model, graph, question
+        self.read = read_many(model, prompts, question)
+
+    def cases(self, sites: Sequence[Site], *, paired: bool) -> list[Case]:
+        """Unless they are `paired`, contrasts only name positions, and no row is lost for its own."""
+        places = [place for site in sites for place in site.places]
+        wheres = {
+            where
+            for place in places
+            for where in (*place.where, place.ignores)
+            if where is not None
+        }
+
+        def with_sites(row: Question) -> Case:
+            case = case_of(self.model, row)
+            for where in wheres:
+                case.positions(where)
+            return case
+
+        def with_no_contrast(row: Question) -> Case:
+            return with_sites(replace(row, contrast=None))
+
+        rows = list(map(self.question.of, self.read.questions))
+        skipped: Skipped = []
+        cases = usable_cases(rows, with_sites, skipped)
+        lost = dict(skipped)
+        if not paired and usable_cases([r for r in rows if r.line in lost], with_no_contrast, []):
+            skipped = []
+            cases = usable_cases(rows, with_no_contrast, skipped)
+        if len(rows) == 1 and skipped and not self.read.skipped:
+            raise PathsumError(skipped[0][1])
+        self.read.skipped += skipped
+        if not cases:
+            raise no_prompts(self.read.skipped)
+        return cases
+
+    def with_contrasts(self, cases: list[Case]) -> list[Case]:
+        lacking = [case.line for case in cases if case.contrast is None]
+        if len(lacking) == len(cases):
+            raise PathsumError(
+                "There is no contrast to patch from. Give `contrast=`, or a column of them."
+            )
+        self.read.skipped += [(line, "It has no contrast, and other rows do.") for line in lacking]
+        return [case for case in cases if case.contrast is not None]
+
+    def experiment(
+        self, cases: list[Case], ablation: Ablation, spots: set[Replaced], spread: Spread | None
+    ) -> Experiment:
+        if ablation.kind == "contrast":
+            cases = self.with_contrasts(cases)
+        elif ablation.kind == "mean":
+            ablation = with_means(self.model, self._averaged(cases), spots)
+        return Experiment(self.model, self.graph, cases, ablation, spread)
+
+    def _averaged(self, cases: Sequence[Case]) -> Iterator[Sequence[int]]:
+        """Each row's contrast, of whatever length, or else its prompt."""
+        bos, chat = self.question.bos, self.question.chat
+        contrasts = {row.line: self.question.of(row).contrast for row in self.read.questions}
+        for case in cases:
+            if case.contrast or (text := contrasts[case.line]) is None:
+                yield (case.contrast or case.ids)[: case.length]
+            else:
+                yield arguments.prompt_ids(self.model, text, bos=bos, chat=chat, role="contrast")[0]
+
+
+def _circuit_cases(rows: _ExperimentRows, ablation: str) -> list[Case]:
+    model, graph = rows.model, rows.graph
+    cases = rows.cases((), paired=ablation == "contrast")
+    check_room(model, graph, cases, edges=True)
+    if rows.question.metric == "kl" and ablation != "contrast":
+        raise PathsumError(
+            "KL has no slope at the whole model, so it scores edges only against a contrast. Leave out "
+            "`ablation=`: KL is reported beside any other metric."
+        )
+    if ablation == "contrast" and not any(case.contrast for case in cases):
+        making = track(cases, "Making contrasts")
+        cases = [made for case in making for made in own_contrasts(model, graph, case)]
+        rows.read.notes.append(
+            "No contrast was given, so each was made by putting a random token in place of one that "
+            "matters. A contrast of your own, changing only what you study, is sharper."
+        )
+    return cases
+
+
+def _reversed(model: Loaded, case: Case) -> Case:
+    """The target stays the prompt's own prediction, and its positions are named as before."""
+    target = case.target
+    if not target and case.direction is None:
+        target = freeze(model, [case]).readout.tokens[0]
+    ids = case.contrast or case.ids
+    tokens = tuple(map(model.vocabulary.label, ids))
+    other = replace(case, ids=ids, tokens=tokens, contrast=case.ids, target=target)
+    return replace(other, original=case.original or case)
+
+
+def _kept_site(
+    model: Loaded,
+    graph: Graph,
+    keep: Keep,
+    notes: list[str],
+    ablation: str,
+    size: int | None = None,
+) -> Site:
+    """Everything outside a circuit, which is in a file or is written out. Any note is added."""
+    if isinstance(keep, os.PathLike) or (isinstance(keep, str) and _names_a_file(keep)):
+        file, contrasted = Path(keep), ablation == "contrast"
+        mask = read_circuit(
+            file, model.weights, graph, notes, size=size, against_contrast=contrasted
+        )
+        return Site(f"all but {file.name}", keep=mask)
+    if size is not None:
+        raise PathsumError("Give only one of edges and keep, unless keep is a file with scores.")
+    texts = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
+    if not texts:
+        raise PathsumError("The circuit to keep is an empty list. Give some heads or edges.")
+    mask, more = written_circuit(texts, graph, model.weights)
+    notes += more
+    return Site("all but the circuit given", keep=mask)
+
+
+def _names_a_file(text: str) -> bool:
+    return os.path.exists(text) or text.lower().endswith(".json") or os.sep in text
+
+
+def _swept(sites: Sequence[Site], graph: Graph, cases: Sequence[Case]) -> list[Site]:
+    """Every position of every prompt is in one experiment."""
+    names = shared_names(cases)
+    positions: list[Where] = [(j, j) for j in range(len(cases[0].ids))]
+    if names:
+        positions = list(map(Aligned, names))
+    return [one for site in sites for one in one_by_one(site, graph, positions)]
+
+
+def _check_generating(model: Loaded, cases: Sequence[Case], count: int) -> None:
+    check_count("generate", count, MOST_TOKENS, least=0)
+    if count == 0:
+        return
+    for case in cases:
+        if case.unanswered().position != case.length - 1:
+            raise PathsumError("Tokens are generated after the last position, so leave out `at=`.")
+        if case.length + count > model.weights.context:
+            raise PathsumError(
+                f"A prompt of {case.length:,} tokens and {count} more is past the model's "
+                f"{model.weights.context:,}. Generate fewer."
+            )
+
+
+def _check_holdout(holdout: object) -> None:
+    if holdout is not None and not (isinstance(holdout, int | float) and 0 <= holdout < 1):
+        raise PathsumError(f"holdout is {holdout}, but it must be a share from 0 up to 1.")
+
+
+def _outputs(graph: Graph) -> set[Replaced]:
+    return {Spot(unit.sublayer) for unit in graph.senders}
+
+
+def _same_file(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:
+    return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)

@@ -1,0 +1,103 @@
+"""The mean graph of many prompts. One pass over them chooses the nodes, and another joins them."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Unpack
+
+import torch
+
+from pathsum.asking.rows import Many
+from pathsum.budget import Cost
+from pathsum.dictionaries.fit import check_fit
+from pathsum.linear.cases import Case
+from pathsum.linear.run import LinearRun
+from pathsum.many.batches import Batches, usable_cases
+from pathsum.many.question import (
+    MeanOptions,
+    Question,
+    takes_options,
+)
+from pathsum.model.forward import cost_of_passes
+from pathsum.model.loading import Loaded
+from pathsum.paths.edges import WAYS
+from pathsum.paths.sets import PathSet
+from pathsum.progress import announce
+from pathsum.questions.about import First, no_prompts, prompt_text
+from pathsum.questions.flows import Flows, Sizes, aligned_positions, covectors_of
+from pathsum.questions.given_groups import GroupsLike, check_sizes, groups_of
+from pathsum.questions.graph import MeanGraph, Measured, chosen
+from pathsum.questions.jobs import job_of, read_for, sides_as_read
+from pathsum.text import plural
+
+_TOKENS_AT_ONCE = 512
+# For each token, in forward passes: two runs and a pass back, twice over, and two passes forwards.
+_PASSES = 8
+
+
+@takes_options
+def graph(
+    model: Loaded,
+    prompts: Many,
+    *,
+    top: int = 20,
+    neurons: int = 0,
+    groups: GroupsLike = None,
+    **options: Unpack[MeanOptions],
+) -> MeanGraph:
+    """The mean of many prompts' graphs, with confidence intervals.
+
+    `top`, `neurons` and `groups` are as in `Expansion.graph`, and the other arguments are as in
+    `run`. Positions are matched across prompts by their names, or else counted from the end.
+    """
+    check_sizes(top, neurons)
+    job, read = read_for(model, job_of(model, Question(**options)), prompts)
+    cases = usable_cases(read.questions, partial(job.case, model), read.skipped)
+    if not cases:
+        raise no_prompts(read.skipped)
+    check_fit(model, job.dictionaries, cases[0].unanswered().ids)
+    given = groups_of(groups, model.weights, job.dictionaries, cases[0], aligned_positions)
+    _check_cost(model, cases, 2 * top + neurons)
+    batches = Batches(model, cases, _TOKENS_AT_ONCE, read.skipped)
+
+    def runs(description: str) -> Iterator[LinearRun]:
+        yield from batches.each(description, job.run)
+        if not batches.cases:
+            raise no_prompts(read.skipped)
+
+    sizes = Sizes(aligned_positions)
+    for run in runs("Choosing nodes"):
+        sizes.add(covectors_of(PathSet(run), neurons))
+    flows = Flows(chosen(sizes, top, neurons, given), aligned_positions)
+    lines, found = list[int](), []
+    for run in runs("Summing edges"):
+        paths, target = PathSet(run), run.target
+        flows.add(covectors_of(paths, neurons), run.case.position)
+        if not lines:
+            first, contrast = _as_read(run)
+            read.notes += [note for code in run.codes for note in code.notes]
+        lines += [case.line for case in run.cases]
+        found.append(torch.stack([target.totals, target.constants, paths.errors]))
+    totals, constants, errors = torch.cat(found, 1)
+    case = batches.cases[0]
+    measured = Measured(case, first, contrast, lines, totals, constants, errors, read.skipped)
+    return MeanGraph(model, measured, flows, given, read.notes)
+
+
+def _check_cost(model: Loaded, cases: Sequence[Case], nodes: int) -> None:
+    weights, job = model.weights, f"A graph of {plural(len(cases), 'prompt')}"
+    rows = sum(_PASSES * len(case.ids) + nodes for case in cases)
+    announce(job, cost_of_passes(weights, rows).seconds)
+    # Each prompt's edges are kept in float64, for the intervals of groups, and copied twice.
+    edges = 3 * 8 * len(cases) * nodes**2 * len(WAYS)
+    Cost(0, edges, torch.device("cpu")).check(job, "Use fewer prompts, or a lower `top=`.")
+    longest = max(len(case.ids) for case in cases)
+    Cost(0, 2 * weights.run_bytes(longest), weights.device).check(job, "Shorten the prompts.")
+
+
+def _as_read(run: LinearRun) -> tuple[First, str | None]:
+    """The run's first prompt, and its contrast."""
+    case, (target, versus) = run.case, sides_as_read(run, 0)
+    own = slice(case.has_bos, case.length)
+    prompt = prompt_text(run.model, case.ids[own])
+    first = First(line=case.line, prompt=prompt, target=target, versus=versus)
+    return first, prompt_text(run.model, case.contrast[own]) if case.contrast else None

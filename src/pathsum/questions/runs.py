@@ -1,0 +1,484 @@
+"""The same questions over a file of prompts: in this process or on a cluster, and resumably."""
+
+import hashlib
+import math
+import os
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, Unpack
+
+from pathsum.asking import arguments
+from pathsum.asking.answers import sides_of
+from pathsum.asking.arguments import is_chat
+from pathsum.asking.dictionaries import notes_on, stored_as
+from pathsum.asking.rows import Many
+from pathsum.errors import PathsumError, check_count
+from pathsum.linear.cases import Case
+from pathsum.many import cluster, resuming, workers
+from pathsum.many.batches import Batches, Skipped, usable_cases
+from pathsum.many.prompts import Prompts
+from pathsum.many.question import (
+    MeanOptions,
+    Question,
+    takes_options,
+)
+from pathsum.many.run_format import ARRAYS, SKIPPED, Outcome, RowKey, Setting, not_a_run
+from pathsum.many.run_tables import SUFFIXES, FinishedRun
+from pathsum.many.store import SUFFIX, PartialRun, Store, storing
+from pathsum.many.workers import ModelId
+from pathsum.model import loading
+from pathsum.model.fingerprint import fingerprint
+from pathsum.model.loading import Loaded
+from pathsum.paths.parser import parse
+from pathsum.paths.search import MOST_PATHS
+from pathsum.paths.sets import PathSet
+from pathsum.paths.splits import MEMBER_KEYS, parse_keys
+from pathsum.progress import track
+from pathsum.questions.about import no_prompts, prompt_text
+from pathsum.questions.jobs import Job, job_of, read_for, sides_as_read
+from pathsum.questions.means import Means, means_of
+from pathsum.questions.outcomes import Breakdown, answer_each
+
+# Stored runs depend on this. A stopped one knows its chunks by their numbers.
+_CHUNK = 64
+# A batch has prompts of one length from one chunk. Larger chunks fill batches where lengths vary.
+_UNSTORED_CHUNK = 512
+_TOKENS_AT_ONCE = 1024
+# A GPU spends a small batch waiting for the next operation, so it gets as much as fills this.
+_BYTES_AT_ONCE_ON_A_GPU = 4e9
+_MOST_NEURONS = 100_000
+_STORED_OPTIONS = ("target", "versus", "contrast", "at", "mlp", "raw", "bos", "chat")
+
+
+@takes_options
+def run(
+    model: Loaded,
+    prompts: Many,
+    *,
+    by: str | None = None,
+    sums: Sequence[str] = (),
+    top: int | None = None,
+    matching: str | None = None,
+    query: str | None = None,
+    key: str | None = None,
+    source: int | str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    revisions: Sequence[str] = (),
+    client: Any = None,
+    **options: Unpack[MeanOptions],
+) -> Means:
+    """Expand many prompts, and give means with confidence intervals. The default is by head.
+
+    Arguments that are not listed are as in `expand`, and apply to each row in place of its own.
+
+    Args:
+        prompts: A file's name, a data frame, or a list of texts or of dicts with prompt, target,
+            versus and contrast.
+        by: One or two keys to split by, as in `Expansion.split`.
+        sums: Patterns to sum. They may use named positions, as in "input@target > ...".
+        top: Find this many of each prompt's largest paths, and list those that recur.
+        output: A .parquet or .csv file for every prompt's rows. A stopped run resumes from it.
+        revisions: Run each of these revisions of the model in turn.
+        client: A Dask client, or a scheduler's address.
+        pairs: Expand the difference between each prompt and its own contrast, which is the default
+            if the rows have any. False makes a frozen run of each.
+        contrast: One contrast for all prompts.
+        blank: Or else expand each prompt against itself with this blanked, as in `expand`.
+        matching: Keep the split and the largest paths to this pattern.
+        query: Explain this head's attention instead, by the paths into its query.
+        key: Or by the paths into its keys.
+        source: What that head looks at, such as "@target". The default is each prompt's strongest.
+        columns: What the columns mean, as in {"prompt": "sentence", "target": "good"}.
+        multi_token: Count answers of several tokens as a "whole", or by the "first" token at which
+            the target and the versus part.
+        layer: The logit lens, as in `expand`. The target may also be a neuron or a feature.
+        dictionary: As in `expand`. The paths from each one's error are summed too.
+    """
+    sums, revisions = _each_once(sums), _each_once(revisions)
+    for pattern in sums if matching is None else (*sums, matching):
+        parse(pattern)
+    if top is not None:
+        check_count("top", top, MOST_PATHS)
+    splits = by is not None or not (sums or top)
+    keys = parse_keys([by or "head"]) if splits else ()
+    _check_storable(model, keys)
+    job = _on_attention(model, job_of(model, Question(**options)), query, key, source)
+    job, read = read_for(model, job, prompts)
+    if not read.questions:
+        raise no_prompts(read.skipped)
+    if (client is not None or revisions) and model.origin is None:
+        raise PathsumError("A cluster or revisions need a model that was loaded by name or folder.")
+    if revisions and job.dictionaries:
+        raise PathsumError("A dictionary is for one set of weights. Give it, or several revisions.")
+    file = None if output is None else Path(output)
+    return _means(model, read, job, Breakdown(keys, sums, top, matching), revisions, file, client)
+
+
+def open_run(path: str | os.PathLike[str]) -> Means:
+    """The means of a run that `Model.run` stored, with its `options` and whether it is `finished`.
+
+    Args:
+        path: The .parquet or .csv file. Or the folder OUTPUT.partial of a run that has stopped or is
+            still going, for the prompts that are done so far.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise PathsumError(f"A stored run is opened by its path, not by a {type(path).__name__}.")
+    place = Path(path)
+    if os.path.isdir(place):
+        return _unfinished(PartialRun(place))
+    if not os.path.isfile(place):
+        if os.path.isdir(f"{place}{SUFFIX}"):
+            raise PathsumError(
+                f"The run of {place} has not finished. Its own command resumes it. For the prompts "
+                f"that are done so far, open {place}{SUFFIX}."
+            )
+        raise PathsumError(f"There is no file {place}. Give the output of a run.")
+    if place.suffix.lower() not in SUFFIXES:
+        raise PathsumError(f"{place} is not a stored run, which ends in {' or '.join(SUFFIXES)}.")
+    run = FinishedRun(place)
+    notes = [] if run.numbered else [resuming.unchecked_rows(place, prompts_known=False)]
+    result = means_of(run.setting, run.outcomes(), notes)
+    result.finished, result.options = True, run.setting.options
+    return result
+
+
+def _unfinished(folder: PartialRun) -> Means:
+    setting, chunks = folder.read(), folder.chunks()
+    notes = [] if folder.checked else [resuming.unchecked_rows(folder.path, prompts_known=True)]
+
+    def outcomes() -> Iterator[Outcome]:
+        usable = False
+        for chunk in chunks:
+            for outcome in folder.load(chunk) or ():
+                if outcome.revision not in setting.options["revisions"]:
+                    raise not_a_run(folder.path, f"chunk {chunk} is from another run")
+                usable = usable or outcome.total is not None
+                yield outcome
+        if not usable:
+            raise PathsumError(
+                f"{folder.path} has no prompt's results yet. Let its run go on first."
+            )
+
+    result = means_of(setting, outcomes(), notes)
+    result.finished, result.options = False, setting.options
+    return result
+
+
+def _each_once(texts: str | Sequence[str]) -> tuple[str, ...]:
+    return (texts,) if isinstance(texts, str) else tuple(dict.fromkeys(texts))
+
+
+def _on_attention(
+    model: Loaded, job: Job, query: str | None, key: str | None, source: int | str | None
+) -> Job:
+    """The job with a head's attention as its target, if a head is named."""
+    head = key if query is None else query
+    if (query is not None and key is not None) or (source is not None and head is None):
+        raise PathsumError("Give one of `query=` and `key=`. A source goes with either.")
+    if head is None:
+        return job
+    if job.unit or job.question.layer is not None:
+        raise PathsumError(
+            "A head's attention is the target, so it takes no other, and no `layer=`."
+        )
+    if job.question.measured != "logit":
+        raise PathsumError("A head's attention has no metric. Leave out `metric=`.")
+    head, source = str(arguments.head(model, head)), arguments.plain(source)
+    return (
+        replace(job, query=head, source=source) if query else replace(job, key=head, source=source)
+    )
+
+
+def _check_storable(model: Loaded, keys: tuple[str, ...]) -> None:
+    """A run keeps a row for each neuron of each prompt."""
+    if "neuron" not in keys:
+        return
+    count = sum(model.weights.neuron_counts().values())
+    if len(keys) > 1 or count > _MOST_NEURONS:
+        raise PathsumError(
+            f"A run splits by neuron alone, and for at most {_MOST_NEURONS:,} of them. This model has "
+            f"{count:,}. `neurons` ranks any number over a file of pairs, with their positions."
+        )
+
+
+def _means(
+    model: Loaded,
+    prompts: Prompts,
+    job: Job,
+    breakdown: Breakdown,
+    revisions: Sequence[str],
+    output: Path | None,
+    client: Any,
+) -> Means:
+    in_memory = (model.name, None, "", str(model.weights.dtype))
+    name, own_revision, device, dtype = model.origin or in_memory
+    names = list(revisions) or [own_revision or ""]
+    options = _stored_options(model, job, breakdown)
+    options |= {"prompts": prompts.digest, "revisions": names, "dtype": dtype}
+    options |= _arrays(prompts)
+    options["weights"] = None if revisions else model.fingerprint
+    own = None
+    if not revisions and (output or client is not None):
+        own = fingerprint(model)
+        options["fingerprint"] = own._asdict()
+    if output and job.dictionaries:
+        options["dictionaries"] = list(map(stored_as, job.dictionaries))
+    notes = [*model.notes, *prompts.notes, *_notes_on_dictionaries(model, prompts, job)]
+    labels = {each.layer: each.labels for each in job.dictionaries}
+    with storing(output, model.name, options) if output else nullcontext() as store:
+        models = [ModelId((name, one or None, device, dtype), own) for one in names]
+        if revisions:
+            models = [
+                _pinned(model, one, store, notes) for one in track(models, "Finding revisions")
+            ]
+        chunk = _chunk_size(breakdown, alone=store is None and client is None)
+        outcomes = _Chunks(model, prompts, job, breakdown, models, notes, chunk).outcomes(
+            store, client
+        )
+        with closing(outcomes):
+            return means_of(Setting(model.name, options), outcomes, notes, labels)
+
+
+def _stored_options(model: Loaded, job: Job, breakdown: Breakdown) -> dict[str, Any]:
+    """A stored run is known by these, so each way to ask for the same thing gives the same."""
+    question, vocabulary = job.question, model.vocabulary
+    asked = {key: arguments.plain(getattr(question, key)) for key in _STORED_OPTIONS}
+    if question.target is not None or question.versus is not None:
+        asked |= _in_ids(model, question)
+    if vocabulary.bos is not None and not vocabulary.adds_bos and not is_chat(question.chat):
+        asked["bos"] = False
+    # A run that uses none of these is stored without them, so that those already stored still match.
+    if job.contrasted:
+        asked |= {"pairs": question.pairs, "blank": question.blank}
+    if job.contrasted or question.measured != "logit":
+        asked["metric"] = question.measured
+    more = {
+        "matching": breakdown.matching,
+        "query": job.query,
+        "key": job.key,
+        "source": job.source,
+        "layer": question.layer,
+        "unit": job.unit and str(job.unit),
+    }
+    asked |= {option: value for option, value in more.items() if value is not None}
+    return asked | {"by": breakdown.by, "sums": breakdown.sums, "top": breakdown.top}
+
+
+def _in_ids(model: Loaded, question: Question) -> dict[str, Any]:
+    """An answer of one token is stored as its id, and a longer one as a list of them."""
+    if arguments.is_direction(question.target):
+        return {}
+    sides = sides_of(model, question)
+    target, versus = ([ids if ids[1:] else ids[0] for ids in side] for side in sides[:2])
+    if sides.weights:
+        return {"target": dict(zip(map(str, target), sides.weights, strict=True))}
+    return {"target": target or None, "versus": versus or None}
+
+
+def _chunk_size(breakdown: Breakdown, *, alone: bool) -> int:
+    """A chunk's rows are all held at once, and some splits have thousands for each prompt."""
+    many_rows = any(key in (*MEMBER_KEYS, "path", "token") for key in breakdown.by)
+    return _UNSTORED_CHUNK if alone and not many_rows else _CHUNK
+
+
+def _notes_on_dictionaries(model: Loaded, prompts: Prompts, job: Job) -> list[str]:
+    """From the first row that can be run."""
+    if not job.dictionaries:
+        return []
+    for row in prompts.questions:
+        try:
+            case = job.case(model, row)
+        except PathsumError:
+            continue
+        return notes_on(model, job.dictionaries, case)
+    return []
+
+
+def _arrays(prompts: Prompts) -> dict[str, str]:
+    """The prompts' digest sees an array as it prints, which leaves out the middle of a long one."""
+    texts = (text for row in prompts.questions for text in (row.prompt, row.contrast))
+    digest, arrays = hashlib.sha256(), [text for text in texts if hasattr(text, "tolist")]
+    for array in arrays:
+        digest.update(ascii(array.tolist()).encode())
+    return {ARRAYS: digest.hexdigest()[:16]} if arrays else {}
+
+
+def _pinned(model: Loaded, wanted: ModelId, store: Store | None, notes: list[str]) -> ModelId:
+    """A revision is known by its commit, which takes no weights to find."""
+    if wanted.origin == model.origin:
+        return wanted._replace(commit=model.revision)
+    try:
+        return wanted._replace(commit=loading.load(*wanted.origin, download_weights=False).revision)
+    except PathsumError as error:
+        if not (store and store.finished):
+            raise
+        notes.append(f"Revision {wanted.revision} may have moved since it was stored. {error}")
+        return wanted
+
+
+class _Chunk(NamedTuple):
+    model: ModelId
+    rows: Sequence[Question]
+
+
+class _Chunks:
+    """Each model's prompts, in numbered chunks. The first has the rows that could not be read."""
+
+    def __init__(
+        self,
+        model: Loaded,
+        prompts: Prompts,
+        job: Job,
+        breakdown: Breakdown,
+        models: list[ModelId],
+        notes: list[str],
+        size: int,
+    ) -> None:
+        self.model, self.prompts, self.job, self.notes = model, prompts, job, notes
+        self.fingerprint, self.size = models[0].fingerprint, size
+        self.work = partial(_outcomes_of, job, breakdown)
+        self.commits = {wanted.revision: wanted.commit for wanted in models}
+        starts = range(0, len(prompts.questions), size)
+        self.chunks = [
+            _Chunk(wanted, prompts.questions[start : start + size])
+            for wanted in models
+            for start in starts
+        ]
+        self.unread = dict.fromkeys(range(0, len(self.chunks), len(starts)), prompts.skipped)
+
+    def outcomes(self, store: Store | None, client: Any) -> Generator[Outcome, None, None]:
+        waiting = dict(enumerate(self.chunks))
+        if store is None:
+            yield from self._worked(waiting, None, client)
+        elif store.finished:
+            if not store.finished.numbered:
+                self.notes.append(resuming.unchecked_rows(store.path, prompts_known=True))
+            lines = (line for number in waiting for line in self._lines(number))
+            whole = resuming.of_every_line(store.finished.outcomes(), lines, store.path)
+            yield from self._of_this_model(whole, store)
+            store.tidy()
+        else:
+            usable, saved = False, self._of_this_model(self._saved(waiting, store), store)
+            for outcome in chain(saved, self._worked(waiting, store, client)):
+                usable = usable or outcome.total is not None
+                yield outcome
+            if usable:
+                store.finish(len(self.chunks))
+            else:
+                store.folder.clear()
+
+    def _saved(self, waiting: dict[int, _Chunk], store: Store) -> Iterator[Outcome]:
+        """The chunks that are done, each of which is taken out of `waiting`."""
+        for number in list(waiting):
+            saved = store.load(number) or []
+            if Counter((one.revision, one.line) for one in saved) == Counter(self._lines(number)):
+                del waiting[number]
+                yield from saved
+
+    def _worked(
+        self, waiting: dict[int, _Chunk], store: Store | None, client: Any
+    ) -> Iterator[Outcome]:
+        with cluster.connected(client) as connection:
+            done: Iterator[tuple[int, list[Outcome]]]
+            if connection is None:
+                done = ((number, self._work_here(chunk)) for number, chunk in waiting.items())
+            else:
+                tasks = (
+                    partial(workers.on_model, one.model, self.work, one) for one in waiting.values()
+                )
+                done = cluster.spread(connection, zip(waiting, tasks, strict=True))
+            for number, outcomes in track(done, f"Chunks of {self.size} prompts", len(waiting)):
+                outcomes += [_skipped(outcomes[0], *skip) for skip in self.unread.get(number, ())]
+                outcomes.sort(key=lambda outcome: outcome.line)
+                if store:
+                    store.save(number, outcomes)
+                yield from outcomes
+        if store and self.fingerprint and self.fingerprint != fingerprint(self.model):
+            store.take_back()
+            raise PathsumError(
+                f"The weights of {self.model.name} changed while the run lasted, so what it did is "
+                "not kept. Run it again, and leave them as they are until it ends."
+            )
+
+    def _work_here(self, chunk: _Chunk) -> list[Outcome]:
+        if self.model.origin in (None, chunk.model.origin):
+            return self.work(self.model, chunk)
+        return workers.on_model(chunk.model, self.work, chunk)
+
+    def _of_this_model(self, outcomes: Iterator[Outcome], store: Store) -> Iterator[Outcome]:
+        if not store.setting.sampled:
+            return resuming.of_these_commits(outcomes, self.commits, store.place)
+        # A chat template that writes the date gives other totals on another day.
+        template = self.model.vocabulary.template if is_chat(self.job.question.chat) else None
+        dated = template is not None and "strftime_now" in template.source
+        total_of = None if dated else self._total_of
+        return resuming.spot_checked(outcomes, total_of, store.place, self.notes)
+
+    def _total_of(self, line: int) -> float:
+        rows = [row for row in self.prompts.questions if row.line == line]
+        if not rows:
+            raise PathsumError("It has no prompt.")
+        case = self.job.case(self.model, rows[0])
+        return float(self.job.run(self.model, [case]).target.totals)
+
+    def _lines(self, number: int) -> list[tuple[str, int]]:
+        """The revision and line of each outcome of a chunk."""
+        chunk = self.chunks[number]
+        lines = [row.line for row in chunk.rows] + [line for line, _ in self.unread.get(number, ())]
+        return [(chunk.model.revision, line) for line in lines]
+
+
+def _outcomes_of(job: Job, breakdown: Breakdown, model: Loaded, chunk: _Chunk) -> list[Outcome]:
+    empty = Outcome(chunk.model.revision, model.revision or "", 0, "", "", "", None, None, None, [])
+    prompts = {row.line: row.prompt for row in chunk.rows}
+
+    def answer(model: Loaded, cases: Sequence[Case]) -> list[Outcome]:
+        run = job.run(model, cases)
+        totals, constants = run.target.totals.tolist(), run.target.constants.tolist()
+        _check_finite(model, totals)
+        answers = list(answer_each(PathSet(run), breakdown))
+        _check_finite(model, (value for one in answers for _, value in one.rows))
+        outcomes = []
+        for n, (case, (error, rows)) in enumerate(zip(cases, answers, strict=True)):
+            prompt = prompts[case.line]
+            target, versus = sides_as_read(run, n)
+            if not isinstance(prompt, str):
+                prompt = prompt_text(model, case.ids[: case.length])
+            read = empty._replace(line=case.line, prompt=prompt, target=target, versus=versus)
+            outcomes.append(
+                read._replace(total=totals[n], constant=constants[n], error=error, rows=rows)
+            )
+        return outcomes
+
+    skipped: Skipped = []
+    cases = usable_cases(chunk.rows, partial(job.case, model), skipped)
+    batches = Batches(model, cases, _tokens_at_once(model, job, cases), skipped)
+    outcomes = list(chain.from_iterable(batches.each("Batches", answer)))
+    model.check_files()  # before these are stored
+    return outcomes + [_skipped(empty, *skip) for skip in skipped]
+
+
+def _tokens_at_once(model: Loaded, job: Job, cases: Sequence[Case]) -> int:
+    if job.query or job.key or not cases:
+        return 1  # A head's attention is explained for one prompt at a time.
+    tokens, weights = _TOKENS_AT_ONCE, model.weights
+    if weights.device.type != "cpu":
+        longest = max(len(case.ids) for case in cases)
+        bytes_a_token = max(1, weights.run_bytes(longest) // longest)
+        tokens = max(tokens, int(_BYTES_AT_ONCE_ON_A_GPU // bytes_a_token))
+    return tokens // 2 if job.contrasted else tokens
+
+
+def _check_finite(model: Loaded, numbers: Iterable[float | None]) -> None:
+    """One such number would spoil every mean, and the check on its stored row."""
+    if not math.isfinite(sum(filter(None, numbers))):
+        raise PathsumError(f"{model.name} gives numbers that are not finite. Check its weights.")
+
+
+def _skipped(like: Outcome, line: int, cause: str) -> Outcome:
+    return Outcome(*like[:2], line, "", "", "", None, None, None, [(RowKey(SKIPPED, cause), None)])
