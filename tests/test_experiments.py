@@ -235,7 +235,7 @@ def test_figures_from_plain_hooks_on_gpt2(gpt2):
         ("head ignores @9", {}, "positions 0 to 3"),
         ("R1 -> M1", {}, "cannot start an edge"),
         ("L0H0:A", {"ablation": "mean"}, "A pattern is replaced"),
-        ("L0H0", {"ablation": VECTOR}, "as wide as a head: 6"),
+        ("L0H0", {"ablation": "set", "vector": VECTOR}, "as wide as a head: 6"),
         ("M0", {"ablation": "add"}, "need one"),
         ("M0", {"vector": VECTOR}, "goes with set"),
         ("M0", {"ablation": "add", "vector": torch.ones(2, 12)}, "one axis"),

@@ -84,3 +84,17 @@ def test_a_stored_run_knows_its_dictionary_its_layer_and_its_neuron(tiny_model, 
         model.run(PROMPTS, dictionary=model.dictionary(coder, "M0"), **asked)
     with pytest.raises(PathsumError, match="neuron alone"):
         model.run(PROMPTS, by="neuron,position")
+
+
+@pytest.mark.parametrize("by", ["head", "through", "path", "feature", "feature,position", "source"])
+def test_a_stored_row_is_of_the_same_head_or_feature_as_a_fresh_one(tiny_model, tmp_path, by):
+    model = tiny_model("gpt2")
+    folder = fitted(model, "M0", poorly=True).save(tmp_path / "a", "blocks.0.hook_mlp_out")
+    asked = {"by": by, "sums": ["L0F1 > ..."], "top": 30, "output": tmp_path / "run.csv"}
+    dictionary = model.dictionary(folder, labels=list("abcdefg"))
+    fresh, stored = (model.run(PROMPTS, dictionary=dictionary, **asked) for _ in range(2))
+    assert stored.to_dict() == fresh.to_dict()
+    assert [row._unit for row in stored] == [row._unit for row in fresh]
+    assert fresh["L0F1 > ..."].label == "b"
+    assert any(row.label for row in fresh if row.question == "top")
+    assert any(row._unit for row in fresh) == (by in ("head", "through"))

@@ -15,7 +15,11 @@ import tiny
 PROGRAM = """
 import pathsum
 
-paths = pathsum.load("gpt2").expand("a b")
+model = pathsum.load("gpt2")
+model.patch("a b", "L0H0", bos="no")
+model.circuit("a b", mlp="step")
+reveal_type(model.run("a.csv", at=2).mlp)
+paths = model.expand("a b")
 reveal_type(paths.top().proven)
 reveal_type(paths.explain()[0].parts)
 reveal_type(paths.sum("...")[0].count)
@@ -34,11 +38,13 @@ def test_a_type_checker_knows_each_results_facts(tmp_path):
         command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | source
     )
     said = done.stdout.replace("builtins.", "")
-    for kind in ("bool", "dict[str, float]", "int"):
+    for kind in ("bool", "dict[str, float]", "int", "str"):
         assert f'Revealed type is "{kind}"' in said
     assert '"Tree" has no attribute "proven"' in said
     assert '"PathRow" has no attribute "share"' in said
-    assert "Found 2 errors" in said
+    assert 'Argument "bos" has incompatible type "str"' in said
+    assert 'Unexpected keyword argument "mlp"' in said
+    assert "Found 4 errors" in said
 
 
 def rows_in(value):

@@ -21,6 +21,7 @@ import pathsum
 from pathsum import PathsumError
 from pathsum.linear.cases import VIEWS
 from pathsum.many.means import interval_of
+from pathsum.model.loading import Loaded
 
 import tiny
 from enumeration import assert_same, values_of
@@ -86,6 +87,38 @@ def test_paths_are_aligned_by_name_or_from_the_end(tiny_model):
         ) == pytest.approx((mean, mean))
     assert result["input@x > L1H0@-1"].prompts == 2
     assert result["input@-5 > L1H0@-1"].prompts == 1
+
+
+def refusing(monkeypatch, is_refused):
+    embed = Loaded.embed
+
+    def checked(model, ids):
+        if is_refused(ids):
+            raise PathsumError("It is refused.")
+        return embed(model, ids)
+
+    monkeypatch.setattr(Loaded, "embed", checked)
+
+
+@pytest.mark.parametrize("ask", ["run", "graph", "patch"])
+def test_a_batch_that_is_too_large_is_done_in_parts(tiny_model, monkeypatch, ask):
+    ask, rows = getattr(tiny_model("gpt2"), ask), prompts(9)
+    whole = ask(rows)
+    refusing(monkeypatch, lambda batch: len(batch) > 2)
+    parts = ask(rows)
+    assert_same(values_of(parts), values_of(whole))
+    assert (parts.prompts, parts.skipped) == (9, [])
+
+
+def test_a_row_that_is_refused_alone_is_skipped_or_stops_an_experiment(tiny_model, monkeypatch):
+    model, rows = tiny_model("gpt2"), prompts(9)
+    refusing(monkeypatch, lambda batch: tuple(rows[4]["prompt"]) in batch)
+    for ask in (model.run, model.graph):
+        result = ask(rows)
+        assert_same(values_of(result), values_of(ask(rows[:4] + rows[5:])))
+        assert result.skipped == [{"line": 5, "cause": "It is refused."}]
+    with pytest.raises(PathsumError, match="It is refused"):
+        model.patch(rows)
 
 
 def test_a_bad_row_is_skipped_with_its_line(shell, gpt2, tmp_path):

@@ -308,7 +308,7 @@ def test_an_unfinished_run_opens_only_as_that(shell, tiny_model, tmp_path, monke
     assert shell.text("open", f"{file}.partial").startswith("This run has NOT finished")
     opened = pathsum.open_run(f"{file}.partial")
     assert not opened.finished
-    assert_same(values_of(opened), values_of(model.run(prompts(CHUNK))))
+    assert_same(values_of(opened), values_of(model.run(prompts(CHUNK + 6)[:CHUNK])))
 
 
 def test_what_is_not_a_run_is_refused(shell, released, monkeypatch):
