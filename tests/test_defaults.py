@@ -13,7 +13,6 @@ import torch
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.draw.captions import caption_of
 
 import tiny
 
@@ -232,16 +231,16 @@ def test_copies_do_not_narrow_an_interval(tiny_model, intervals):
 
 def test_a_reversed_figure_names_each_prompt_rightly_and_says_so(tiny_model):
     result = tiny_model("gpt2").patch(tiny.IDS, contrast=tiny.CONTRAST, reverse=True)
-    _, prompt, contrast, reversal, _ = caption_of(result)
+    _, prompt, contrast, reversal, _ = result.figure().get_label().splitlines()[:5]
     assert (prompt, contrast) == ('Prompt: "3 17 5 11"', 'Contrast: "3 9 5 20"')
     assert reversal.startswith("Reversed: the contrast is what is run")
 
 
 def test_a_live_experiment_is_in_the_metric_of_its_page(tiny_model):
-    from pathsum.cli.session import Question, Session
+    from pathsum.cli.server import PageForm, Session
 
     model = tiny_model("gpt2")
-    question = Question("3 17 5", "7", "", "carry", blank="1", metric="prob")
+    question = PageForm("3 17 5", "7", "", "carry", blank="1", metric="prob")
     reply = Session(model, question, 5, {}).answer("ablate", question._asdict() | {"site": "L1H0"})
     chance = math.exp(model.expand("3 17 5", 7, metric="logprob").total)
     assert f"{chance:+.3f} untouched" in reply["html"]
@@ -251,7 +250,7 @@ def test_a_live_experiment_is_in_the_metric_of_its_page(tiny_model):
 def test_paths_that_do_not_add_up_are_refused(folder_of, contrast):
     model = pathsum.load(folder_of("llama"))
     paths = model.expand(tiny.IDS, 7, contrast=contrast)
-    paths._run.trace.attention[1].weights.output.weight.mul_(1.5)
+    paths._run.trace.attention(1).weights.output.weight.mul_(1.5)
     for ask in (lambda: paths.error, lambda: str(paths.split("head")), lambda: paths.top().rest):
         with pytest.raises(PathsumError, match="far beyond rounding"):
             ask()
@@ -263,3 +262,28 @@ def test_a_files_name_is_never_explained_as_text(tiny_model, tmp_path, monkeypat
     assert tiny_model("gpt2").patch("a.csv", "M0").prompts == 2
     with pytest.raises(PathsumError, match="is the name of a file"):
         tiny_model("gpt2").expand("a.csv")
+
+
+def test_a_probability_too_small_for_float32_is_no_fault(gpt2):
+    answer = " are lying under the old wooden table in the kitchen of my grandmother in Ulaanbaatar"
+    paths = gpt2.expand(
+        "The keys to the cabinet", answer + ", who has never once locked it", metric="prob"
+    )
+    assert 0 < paths.total < 1e-38
+    assert abs(paths.error) < 1e-38
+
+
+def test_a_sweep_blocks_each_source_in_turn(tiny_model):
+    model = tiny_model("gpt2")
+    swept = model.patch(tiny.IDS, "L1H1@-1 ignores @*", each=True, target=7)
+    alone = [model.patch(tiny.IDS, f"L1H1@-1 ignores @{j}", target=7)[0] for j in range(4)]
+    assert {row.name: row.value for row in swept} == pytest.approx(
+        {row.name: row.value for row in alone}
+    )
+
+
+def test_a_share_that_is_asked_for_is_held_out_or_refused(tiny_model):
+    rows = [{"prompt": [3, n, 5], "contrast": [3, 9, 5], "target": 7} for n in (1, 2, 4)]
+    assert tiny_model("gpt2").circuit(rows, edges=5, holdout=0.1).held_out["prompts"] == 1
+    with pytest.raises(PathsumError, match="none can be held out"):
+        tiny_model("gpt2").circuit(rows[:1] * 8, edges=5, holdout=0.3)

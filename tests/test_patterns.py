@@ -1,13 +1,11 @@
-import contextlib
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pathsum import PathsumError
-from pathsum.linear.cases import VIEWS
-from pathsum.paths.parser import parse
-from pathsum.paths.patterns import Name, Placed
+from pathsum.grammar.parser import parse
+from pathsum.grammar.patterns import Name, Placed
+from pathsum.model.cases import VIEWS
 
 import tiny
 from enumeration import every_path, merged
@@ -47,7 +45,7 @@ def test_sums_and_counts_equal_those_of_an_independent_matcher(tiny_model, name,
             kept = [path for path in listed if path.nodes in matching]
             value, count = summed(paths, side.text)
             assert value == pytest.approx(sum(path.value for path in kept), abs=1e-9)
-            apart = bool(kept) and len(paths._paths.matching(side.text).automaton.gathered) == 3
+            apart = bool(kept) and len(paths._paths.matching(side.text).automaton.layerless) == 3
             assert count == len(merged(kept, parts=apart))
             total += value
         assert total == pytest.approx(paths.total - paths.constant, abs=1e-9)
@@ -74,7 +72,7 @@ def test_automata_are_minimal(paths):
     states = {"...": 1, "... > ... > ...": 1, "... > L1H1 > ...": 2, "(token|position|bias)": 1}
     for text, expected in states.items():
         automaton = paths._paths.matching(text).automaton
-        assert (automaton.states, len(automaton.gathered)) == (expected, 1)
+        assert (automaton.states, len(automaton.layerless)) == (expected, 1)
 
 
 def test_printed_paths_can_be_pasted_back(paths):
@@ -117,9 +115,13 @@ PIECES = [
 
 @settings(max_examples=1500)
 @given(st.lists(st.sampled_from(PIECES) | st.characters(), max_size=10).map("".join))
-def test_fuzzed_patterns_end_only_in_our_own_error(paths, text):
-    with contextlib.suppress(PathsumError):
-        assert paths.sum(text)[0].count >= 0
+def test_a_fuzzed_pattern_is_refused_or_means_what_it_prints_as(paths, text):
+    try:
+        (row,) = paths.sum(text)
+    except PathsumError:
+        return
+    (again,) = paths.sum(str(parse(text)))
+    assert (again.value, again.count) == (pytest.approx(row.value), row.count)
 
 
 @pytest.mark.parametrize(

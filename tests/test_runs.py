@@ -19,8 +19,8 @@ from test_hub import hub  # noqa: F401
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.linear.cases import VIEWS
 from pathsum.many.means import interval_of
+from pathsum.model.cases import VIEWS
 from pathsum.model.loading import Loaded
 
 import tiny

@@ -7,16 +7,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.api.live import refuse_changes
-from pathsum.api.pages import with_page
 from pathsum.asking import arguments
 from pathsum.asking.dictionaries import named_unit
 from pathsum.asking.spaces import check_spaces
 from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.grammar.parser import parse
 from pathsum.linear.margins import Margin
 from pathsum.many.question import Prompt, Question
 from pathsum.model.forward import HOLDS, held_logits
 from pathsum.paths.anatomy import route
-from pathsum.paths.parser import parse
 from pathsum.paths.search import MOST_PATHS
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, parse_keys
@@ -36,6 +35,7 @@ from pathsum.questions.sums import Sums, Tree
 from pathsum.questions.swap import Swap
 from pathsum.questions.tensors import Tensors
 from pathsum.questions.unit import OneUnit
+from pathsum.questions.view import with_page
 
 
 @refuse_changes

@@ -25,10 +25,8 @@ from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.labels import Labels
 from pathsum.dictionaries.reading import Options, dictionary_of
 from pathsum.errors import PathsumError, check_choice, check_count
-from pathsum.linear.cases import Case
 from pathsum.linear.members import firing_target, with_dictionaries
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import Unit
 from pathsum.many.question import (
     AnswerOptions,
     ExpandOptions,
@@ -39,15 +37,16 @@ from pathsum.many.question import (
     takes_options,
 )
 from pathsum.model import loading, matrices
-from pathsum.model.attention import PORTS
+from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
 from pathsum.model.torch_settings import Arguments, Returned
+from pathsum.model.units import PORTS, Unit
 from pathsum.paths.sets import PathSet
 from pathsum.questions import experiments, mean_graph, runs
 from pathsum.questions.heads import SORTS, Composition, Heads
 from pathsum.questions.info import Info
-from pathsum.questions.tables import Entries, OwnEntries, TableChoice, Trigrams
+from pathsum.questions.tables import OwnEntries, TableChoice, TableEntries, Trigrams
 from pathsum.text import quote
 from pathsum.weights.low_rank import LowRank
 from pathsum.weights.tables import EMBEDDINGS, Tables, default_embedding
@@ -246,7 +245,7 @@ class Model:
         embedding: str | None = None,
         divisors: bool = True,
         distance: int | None = None,
-    ) -> Entries | OwnEntries | Trigrams:
+    ) -> TableEntries | OwnEntries | Trigrams:
         """The largest entries of a `matrix`: in all of it, or in one token's row or column.
 
         The kind "trigram" gives a head's skip-trigrams, of the source `row` or of the strongest
@@ -273,7 +272,7 @@ class Model:
         matrix = matrix_of(kind, *heads, distance=distance)
         if own:
             return OwnEntries(choice, matrix)
-        return Entries(choice, matrix, i, j, top, smallest=smallest)
+        return TableEntries(choice, matrix, i, j, top, smallest=smallest)
 
     def compose(
         self, head: str | None = None, *, kind: str | None = None, top: int | None = None
@@ -348,7 +347,7 @@ class Model:
 
     def _distance(self, head: Unit, distance: int | None) -> int | None:
         weights = self._loaded.weights
-        if weights.blocks[head.layer].attention.rotary:
+        if weights.attention(head.layer).rotary:
             distance = 1 if distance is None else distance
             check_count("distance", distance, weights.context - 1, least=0)
         elif distance is not None:

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from pathsum.errors import PathsumError, check_count, did_you_mean
-from pathsum.linear.cases import Case, Where
-from pathsum.linear.units import Unit
+from pathsum.grammar.parser import parse_heads, parse_where
+from pathsum.grammar.patterns import check_name, name_of
+from pathsum.model.cases import Case, Where
 from pathsum.model.chat import SET_BY_US, Chat, ChatTemplate, Messages
 from pathsum.model.loading import Loaded
-from pathsum.paths.meaning import check_name
-from pathsum.paths.parser import parse_heads, parse_where
-from pathsum.paths.patterns import name_of
+from pathsum.model.units import Unit
 from pathsum.text import quote
 
 # No tokenizer packs more into a token, so a longer text is refused without being tokenized.

@@ -9,11 +9,11 @@ from pathsum.asking import arguments
 from pathsum.asking.answers import both_sides, sides_of, with_answers
 from pathsum.asking.arguments import is_chat, role_positions
 from pathsum.errors import PathsumError, check_count
-from pathsum.linear.cases import METRICS, Answer, Answers, Case, Where
+from pathsum.grammar.parser import parse_where
 from pathsum.linear.run import LinearRun, contrast, freeze
 from pathsum.many.question import Question
+from pathsum.model.cases import METRICS, Answer, Answers, Case, Where
 from pathsum.model.loading import BLANK, Loaded
-from pathsum.paths.parser import parse_where
 from pathsum.text import plural, quote
 
 NO_FUNCTIONS = (

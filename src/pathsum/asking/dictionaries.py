@@ -9,15 +9,14 @@ from pathsum.dictionaries.dictionary import Dictionary, code_of
 from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.reading import Options, dictionary_of
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Case
-from pathsum.linear.units import Unit
+from pathsum.grammar.parser import parse_unit
+from pathsum.grammar.patterns import check_name, name_of, named_dictionaries
 from pathsum.many.question import Question
+from pathsum.model.cases import Case
 from pathsum.model.fingerprint import digest_of
 from pathsum.model.forward import record
 from pathsum.model.loading import Loaded
-from pathsum.paths import meaning
-from pathsum.paths.parser import parse_unit
-from pathsum.paths.patterns import name_of
+from pathsum.model.units import Unit
 
 
 def dictionaries_of(model: Loaded, given: Any) -> tuple[Dictionary, ...]:
@@ -91,7 +90,8 @@ def stored_as(dictionary: Dictionary) -> str:
             f"{dictionary.name} is run by its own methods, so nothing could tell later whether it had "
             "changed. Leave out the output, or give a dictionary that SAELens or sparsify saved."
         )
-    placed = dictionary.layer, dictionary.reads, dictionary.writes, dictionary.centred
+    reads, writes = (((u.kind, u.layer), u.port) for u in (dictionary.reads, dictionary.writes))
+    placed = dictionary.layer, reads, writes, dictionary.centred
     return digest_of((placed, coder), matrices.decoder.dtype)
 
 
@@ -113,7 +113,7 @@ def named_unit(model: Loaded, text: object, dictionaries: Sequence[Dictionary]) 
 
 def _checked(model: Loaded, unit: Unit, dictionaries: Sequence[Dictionary]) -> Unit:
     if unit.kind == "feature":
-        meaning.dictionaries_of(name_of(unit), dictionaries)
+        named_dictionaries(name_of(unit), dictionaries)
     else:
-        meaning.check_name(name_of(unit), model.weights)
+        check_name(name_of(unit), model.weights)
     return unit

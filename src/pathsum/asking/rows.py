@@ -16,12 +16,12 @@ from pathsum.asking.answers import count_alike
 from pathsum.asking.cases import case_of
 from pathsum.asking.spaces import check_spaces, fits, log_probabilities, respell
 from pathsum.errors import PathsumError, check_choice
-from pathsum.linear.cases import Case
 from pathsum.many.columns import parse_columns, whole_number
 from pathsum.many.layouts import number_or_id
 from pathsum.many.prompts import Prompts, ReadingRules, hard_to_see, listed_prompts, read_prompts
 from pathsum.many.question import MULTI_TOKEN, Question
 from pathsum.many.records import SUFFIXES
+from pathsum.model.cases import Case
 from pathsum.model.forward import Hooks, forward
 from pathsum.model.loading import Loaded
 from pathsum.text import plural

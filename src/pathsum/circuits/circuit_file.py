@@ -12,13 +12,13 @@ from typing import Any
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.circuits.graph import Graph
-from pathsum.circuits.sites import site_of
+from pathsum.edits.graph import Graph
+from pathsum.edits.sites import site_of
 from pathsum.errors import PathsumError
 from pathsum.files import protect, replacing
-from pathsum.linear.units import INPUT, LOGITS, Unit
 from pathsum.model.config import read_json
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import INPUT, LOGITS, Unit
 from pathsum.text import plural
 
 FORMAT = 1
@@ -219,7 +219,7 @@ def _connected(edges: list[str]) -> list[str]:
 def _shape(weights: Transformer) -> dict[str, Any]:
     return {
         "n_layers": len(weights.blocks),
-        "n_heads": max((block.attention.heads for block in weights.blocks), default=0),
+        "n_heads": max((block.mixer.heads for block in weights.blocks), default=0),
         "parallel_attn_mlp": any(block.parallel for block in weights.blocks),
         "d_model": weights.width,
     }

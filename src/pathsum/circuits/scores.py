@@ -1,9 +1,10 @@
-"""Exact edge scores: the sum of all of a contrast's paths that take each edge.
+"""Edge scores: exact in a contrast, and otherwise estimated from gradients.
 
-That is the change in what the sender writes, times the covector on the stream as the receiver reads
-it. One pass back from the target gives every receiver's covector. So what enters a head or an MLP
-equals what leaves it, and the edges out of the input add up to the measured difference. With
-experts, an MLP also sends the change in its routing, which no edge brought in.
+An exact score is the sum of all of a contrast's paths that take the edge. That is the change in
+what the sender writes, times the covector on the stream as the receiver reads it. One pass back
+from the target gives every receiver's covector. So what enters a head or an MLP equals what leaves
+it, and the edges out of the input add up to the measured difference. With experts, an MLP also
+sends the change in its routing, which no edge brought in.
 """
 
 from collections.abc import Sequence
@@ -13,20 +14,18 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.circuits.graph import Graph
 from pathsum.circuits.patching import rerun, targets
-from pathsum.circuits.replacements import Replacement, Written
+from pathsum.edits.graph import Graph
+from pathsum.edits.replacements import Replacement, Written
 from pathsum.errors import PathsumError
 from pathsum.linear.branches import Branch
-from pathsum.linear.cases import Case, batches
 from pathsum.linear.contrast import Contrast
 from pathsum.linear.run import LinearRun, freeze
-from pathsum.linear.secants import change
-from pathsum.linear.units import ROUTING
-from pathsum.model.attention import PORTS
-from pathsum.model.forward import EMBEDDING, UNEMBEDDING, Hooks, Sublayer
+from pathsum.model.cases import Case, batches
+from pathsum.model.forward import Hooks
 from pathsum.model.loading import Loaded
 from pathsum.model.torch_settings import recording_gradients
+from pathsum.model.units import INPUT, LOGITS, PORTS, ROUTING, Unit
 
 STEPS = (1 / 6, 1 / 2, 5 / 6)
 _TOKENS_TRIED, _TOKENS_KEPT = 16, 3
@@ -49,7 +48,7 @@ def sum_within(run: LinearRun, graph: Graph, keep: Bool[Tensor, "receiver sender
     covectors, total = _covectors(run, graph, keep), run.zeros(1)
     for stage in run.stages:
         for source in stage.sources:
-            sender = Sublayer("mlp", stage.layer) if source.unit == ROUTING else Sublayer("input")
+            sender = Unit("mlp", stage.layer) if source.unit == ROUTING else INPUT
             (covector,) = _sent(keep[:, graph.groups[sender].senders], covectors)
             total += (covector * source.vectors(run.everywhere)).sum()
     return total[0]
@@ -63,7 +62,7 @@ def _covectors(
     covectors = run.zeros(len(graph.receivers), len(run.cases), run.length, run.width)
     covectors[-1][:, run.target.rows] = run.target.covectors
     for branch in reversed(run.steps):
-        receivers, senders, _ = graph.groups[Sublayer(branch.units.kind, branch.units.layer)]
+        receivers, senders, _ = graph.groups[Unit(branch.units.kind, branch.units.layer)]
         later = slice(receivers.stop, None)
         sent = _sent(keep[later, senders], covectors[later])
         if branch.units.kind == "head":
@@ -83,7 +82,7 @@ def _through_heads(
     run: LinearRun, branch: Branch, sent: Float[Tensor, "head prompt pos d"]
 ) -> Float[Tensor, "unit prompt pos d"]:
     """The transpose of a layer of heads, each of which has streams of its own on both sides."""
-    rules, trace = run.rules, run.trace.attention[branch.units.layer]
+    rules, trace = run.rules, run.trace.attention(branch.units.layer)
     assert isinstance(rules, Contrast)
     weights, by_output = trace.weights, rules.norm(trace.out_norm).transpose(sent)
     inner = torch.einsum("hbpd,hrd->bphr", by_output, weights.output_by_head(sent.dtype))
@@ -98,7 +97,7 @@ def _through_heads(
         else:
             # Unless a norm spans the heads, each one's covector keeps to its own columns.
             own = weights.by_head(wide).diagonal(dim1=0, dim2=-2)
-            matrices = weights.by_head(linear.weight.to(sent.dtype))
+            matrices = weights.by_head(linear.dense(sent.dtype))
             found.append(torch.einsum("bprh,dhr->hbpd", own, matrices))
     return rules.norm(trace.norm).transpose(torch.cat(found))
 
@@ -107,20 +106,12 @@ def _changes(run: LinearRun) -> list[Float[Tensor, "prompt pos unit d"]]:
     """In what each sender writes, in the order that the model runs."""
     rules, trace = run.rules, run.trace
     changes = [rules.explained(trace.start.output).unsqueeze(-2)]
-    for layer, heads in enumerate(trace.attention):
-        mixed = change(heads.mixed[:, :, run.positions.start :])
-        outputs = torch.einsum("bphr,hrd->hbpd", mixed, heads.weights.output_by_head(mixed.dtype))
-        changes.append(rules.norm(heads.out_norm).forward(outputs).movedim(0, -2))
+    for layer, heads in enumerate(trace.mixers):
+        mixed = rules.explained(heads.mixed)
+        changes.append(heads.weights.head_outputs(mixed, rules.norm(heads.out_norm)))
         if layer in trace.mlps:
             changes.append(rules.explained(trace.mlps[layer].output).unsqueeze(-2))
     return changes
-
-
-# What gradients estimate: edge scores where there is no second run, and which tokens matter.
-#
-# An edge's score is what its sender writes, less its replacement, times the target's gradient at its
-# receiver. A softmax that has made up its mind has no slope, so the gradient is averaged over a few
-# inputs between the prompt's and its replacement, as in the integrated gradients of Hanna et al. (2024).
 
 
 class _Differentiable(Hooks):
@@ -128,25 +119,31 @@ class _Differentiable(Hooks):
 
     def __init__(self, graph: Graph, start: Tensor) -> None:
         self.groups, self.start = graph.groups, start
-        self.zeros: dict[Sublayer, Tensor] = {}
+        self.zeros: dict[Unit, Tensor] = {}
 
-    def read(self, sublayer: Sublayer, stream: Tensor) -> Tensor:
+    def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
         receivers = self.groups[sublayer].receivers
         zeros = stream.new_zeros(()).expand(receivers.stop - receivers.start, *stream.shape)
         self.zeros[sublayer] = zeros.requires_grad_()
         return stream + zeros
 
-    def write(self, sublayer: Sublayer, inner: Tensor, part: str = "") -> Tensor:
-        return self.start if sublayer == EMBEDDING else inner
+    def write(self, part: Unit, inner: Tensor) -> Tensor:
+        return self.start if part == INPUT else inner
 
 
 def estimated_scores(
     run: LinearRun, graph: Graph, replacement: Replacement, steps: Sequence[float] = STEPS
 ) -> Float[Tensor, "prompt pos receiver sender"]:
-    """What each edge adds to the target at each position."""
-    clean = {s: Written.at(run.trace, s) for s in graph.groups if s != UNEMBEDDING}
+    """What each edge adds to the target at each position.
+
+    An edge's score is what its sender writes, less its replacement, times the target's gradient at
+    its receiver. A softmax that has made up its mind has no slope, so the gradient is averaged over
+    a few inputs between the prompt's and its replacement, as in the integrated gradients of Hanna
+    et al. (2024).
+    """
+    clean = {s: Written.at(run.trace, s) for s in graph.groups if s != LOGITS}
     other = {sublayer: replacement.written(sublayer, now) for sublayer, now in clean.items()}
-    starts = [torch.lerp(clean[EMBEDDING].inner, other[EMBEDDING].inner, step) for step in steps]
+    starts = [torch.lerp(clean[INPUT].inner, other[INPUT].inner, step) for step in steps]
     gradients = _gradients(run, graph, starts[0])
     for start in starts[1:]:
         for sublayer, more in _gradients(run, graph, start).items():
@@ -185,7 +182,7 @@ def own_contrasts(model: Loaded, graph: Graph, case: Case) -> list[Case]:
     return [replace(case, contrast=tried[index].ids) for index in chosen.tolist()]
 
 
-def _gradients(run: LinearRun, graph: Graph, start: Tensor) -> dict[Sublayer, Tensor]:
+def _gradients(run: LinearRun, graph: Graph, start: Tensor) -> dict[Unit, Tensor]:
     """For each sublayer, the gradient of the targets by the stream that each receiver sees."""
     hooks = _Differentiable(graph, start)
     with recording_gradients():

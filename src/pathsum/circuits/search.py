@@ -17,12 +17,13 @@ from torch import Tensor
 
 from pathsum.circuits import patching
 from pathsum.circuits.experiment import Batch, Experiment, Keeping, KeptTargets
-from pathsum.circuits.graph import grown
-from pathsum.circuits.hooks import Cuts, Patch
 from pathsum.circuits.refining import refine
-from pathsum.linear.members import neurons_spot
+from pathsum.edits.graph import grown
+from pathsum.edits.hooks import Cuts, Patch
+from pathsum.errors import PathsumError
+from pathsum.model.units import neurons_of
 from pathsum.paths.sets import PathSet
-from pathsum.paths.through import by_neuron, through_each_neuron
+from pathsum.paths.through import by_neuron, through_each_unit
 
 FAITHFUL = 0.8
 FEWEST_TO_HOLD_OUT = 24
@@ -168,8 +169,13 @@ def held_out(experiment: Experiment, share: float | None) -> tuple[list[int], li
     random.Random(0).shuffle(groups)
     if share is None:
         count = len(groups) // 3 if len(groups) >= FEWEST_TO_HOLD_OUT else 0
+    elif share and len(groups) == 1:
+        raise PathsumError(
+            "All rows have the same prompt, so none can be held out. Leave out `holdout=`, or give "
+            "more prompts."
+        )
     else:
-        count = min(round(share * len(groups)), len(groups) - 1)
+        count = min(max(1, round(share * len(groups))), len(groups) - 1) if share else 0
     held, others = (list(dict.fromkeys(chain(*some))) for some in (groups[:count], groups[count:]))
     return held, others
 
@@ -210,11 +216,6 @@ def _where(lines: Sequence[int], chosen: Collection[int]) -> list[int]:
     return [index for index, line in enumerate(lines) if line in chosen]
 
 
-# The few neurons that carry a contrast: ranked by their paths, and judged on the real model.
-#
-# A neuron is in or out at all positions. Those that are out take their replacement, and the heads
-# run freely on the stream that results.
-
 # All of a model's neurons, layer after layer.
 NeuronMask = Bool[Tensor, "neuron"]
 
@@ -236,6 +237,11 @@ class NeuronCircuit(NamedTuple):
 
 
 def find_neurons(experiment: Experiment, top: int, holdout: float | None) -> NeuronCircuit:
+    """The few neurons that carry a contrast: ranked by their paths, and judged on the real model.
+
+    A neuron is in or out at all positions. Those that are out take their replacement, and the heads
+    run freely on the stream that results.
+    """
     held, others = held_out(experiment, holdout)
     sizes = [size for size in _round_numbers(top) if size < top] + [top]
     _announce_neurons(experiment, len(others), len(held), len(sizes))
@@ -254,7 +260,7 @@ def find_neurons(experiment: Experiment, top: int, holdout: float | None) -> Neu
 
 def _scores(batch: Batch) -> Float[Tensor, "prompt row neuron"]:
     """The sum of all paths through each neuron."""
-    found = through_each_neuron(by_neuron(PathSet(batch.contrast())))
+    found = through_each_unit(by_neuron(PathSet(batch.contrast())), ["neuron"])
     layers = sorted(found, key=lambda shares: shares.layer)
     return torch.cat([shares.values for shares in layers], -1)
 
@@ -262,7 +268,7 @@ def _scores(batch: Batch) -> Float[Tensor, "prompt row neuron"]:
 def _keeping(batch: Batch, keep: NeuronMask) -> Float[Tensor, "prompt pos d"]:
     counts = batch.model.weights.neuron_counts()
     by_layer = (~keep).to(batch.run.device).split(list(counts.values()))
-    cuts = Cuts(dict(zip(map(neurons_spot, counts), by_layer, strict=True)))
+    cuts = Cuts(dict(zip(map(neurons_of, counts), by_layer, strict=True)))
     return patching.rerun(batch.run, Patch(batch.graph, batch.replacement, cuts))
 
 

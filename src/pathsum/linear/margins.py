@@ -17,13 +17,14 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.linear.branches import Branch, ToHeads
+from pathsum.linear.attention import ToHeads
+from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.secants import change, logsumexp_slopes, mean, secant
 from pathsum.linear.targets import Attending, Target, exact
-from pathsum.linear.units import Unit
 from pathsum.model.attention import find_pattern, raw_scores, softmax_inputs
 from pathsum.model.maps import At, Chain
+from pathsum.model.units import Unit
 
 SIDES = {"Q": "query", "K": "key"}
 
@@ -33,7 +34,7 @@ class Margin:
 
     def __init__(self, run: LinearRun, head: Unit, to: int, source: int) -> None:
         self.run, self.head, self.to, self.source = run, head, to, source
-        self.trace = run.trace.attention[head.layer]
+        self.trace = run.trace.attention(head.layer)
         self.weights, self.prompt = self.trace.weights, _first_prompt(run)
         self.visible = self.trace.order.seen_from(to, self.weights.window)
         if head.number in dict(self.weights.given):
@@ -106,7 +107,7 @@ class Margin:
 
     def _target(self, port: str, other: Tensor, total: float, constant: float) -> Target:
         run, rows = self.run, self._rows(port)
-        shares = self._mixture(port)[run.positions.start :][rows, None] * self.weights.scale
+        shares = self._mixture(port)[run.alignment.index][rows, None] * self.weights.scale
         by_head = run.zeros(len(rows), self.weights.heads, self.weights.head_width)
         by_head[:, self.head.number] = shares * other
         reader = Chain(run.rules.norm(self.trace.norm), run.rules.port(self.trace, port))
@@ -134,7 +135,7 @@ class Margin:
     ) -> Float[Tensor, "*batch r"]:
         """The part of the query, or of the mixture of keys, that comes from these vectors."""
         linear, columns = self.weights.ports[port][0], self._columns(port)
-        projected = written.new_zeros(*written.shape[:-1], linear.weight.shape[1])
+        projected = written.new_zeros(*written.shape[:-1], linear.shape[1])
         reader = Chain(self.trace.norm, linear.columns(columns))
         projected[..., columns] = reader.forward(written, at)
         return self._mixed(port, self.trace.ports[port].held.forward(projected, at), at)
@@ -155,7 +156,7 @@ class Margin:
 
     def _mixed(self, port: str, wide: Float[Tensor, "*batch read _"], at: At) -> Tensor:
         own = wide[..., None, self._columns(port)]
-        turned = ToHeads(self.trace, port, self.run.positions).turned(own, at)
+        turned = ToHeads(self.trace, port, self.run.alignment).turned(own, at)
         return self._mixture(port)[at.positions] @ turned.squeeze(-2)
 
     def _columns(self, port: str) -> slice:
@@ -186,11 +187,7 @@ class Margin:
 class MarginChange(Margin):
     def __init__(self, run: LinearRun, head: Unit, to: int, source: int) -> None:
         super().__init__(run, head, to, source)
-        if to not in run.positions:
-            raise PathsumError(
-                f"Position {to} is before the first changed token, so {head} does the same there in "
-                f"both runs. Pick position {run.positions.start} or later."
-            )
+        run.alignment.row(head, to)  # refuses a position at which both runs are the same
 
     @property
     def capped(self) -> None:
@@ -214,7 +211,7 @@ class MarginChange(Margin):
 
 def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "*runs src"]:
     """A head's weights on the positions up to its own, in the run's first prompt."""
-    trace = run.trace.attention[head.layer]
+    trace = run.trace.attention(head.layer)
     queries, keys = (x[..., _first_prompt(run), :, :, :] for x in (trace.queries, trace.keys))
     pattern = find_pattern(trace.weights, trace.order, queries, keys, slice(to, to + 1))
     return pattern[..., head.number, 0, : to + 1]
@@ -222,8 +219,7 @@ def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "*runs 
 
 def strongest_source(run: LinearRun, head: Unit, to: int) -> int:
     """On the prompt, and other than BOS if there is another."""
-    weights = attention_from(run, head, to)
-    on_prompt = weights[0] if run.contrasted else weights
+    on_prompt = run.by_run(attention_from(run, head, to))[0]
     first = 1 if run.case.has_bos and to > 0 else 0
     return first + int(on_prompt[first:].argmax())
 
@@ -235,6 +231,5 @@ def _first_prompt(run: LinearRun) -> int:
 
 def _outputs(run: LinearRun, branch: Branch, at: At) -> Float[Tensor, "head read d"]:
     """What each head of a layer added to the stream, less the bias."""
-    trace, mixed = run.trace.attention[branch.units.layer], run.measured[branch].mixed(at)
-    by_head = mixed.transpose(0, 1) @ trace.weights.output_by_head(mixed.dtype)
-    return trace.out_norm.forward(by_head, at)
+    trace, mixed = run.trace.mixers[branch.units.layer], run.measured[branch].mixed(at)
+    return trace.weights.head_outputs(mixed, trace.out_norm, at).transpose(0, 1)

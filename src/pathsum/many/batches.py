@@ -6,8 +6,8 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Case, batches
 from pathsum.many.question import Question
+from pathsum.model.cases import Case, batches
 from pathsum.model.loading import Loaded
 from pathsum.progress import track
 

@@ -14,8 +14,8 @@ import numpy as np
 from torch import Tensor
 
 from pathsum.errors import PathsumError, check_choice
-from pathsum.linear.cases import METRICS, VIEWS, Metric
 from pathsum.many.columns import Columns
+from pathsum.model.cases import METRICS, VIEWS, Metric
 from pathsum.model.chat import Chat, Messages
 from pathsum.model.torch_settings import Arguments, Returned
 

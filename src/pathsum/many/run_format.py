@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pathsum.errors import PathsumError
-from pathsum.linear.units import Unit
+from pathsum.model.units import Unit
 
 FORMAT = 2
 # What a row answers, in the order of a prompt's rows.

@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Case
 from pathsum.many import cluster
 from pathsum.many.batches import BatchWork, Done, Spread
 from pathsum.model import loading
+from pathsum.model.cases import Case
 from pathsum.model.fingerprint import Fingerprint, fingerprint
 from pathsum.model.loading import Loaded
 from pathsum.model.torch_settings import shielded

@@ -10,6 +10,7 @@ which every beginning has a random sign. Both keep one C for each state of the a
 """
 
 from abc import abstractmethod
+from dataclasses import replace
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -22,7 +23,6 @@ from pathsum.linear.stages import Source, Walk
 from pathsum.model.maps import At
 from pathsum.paths.automaton import Automaton
 from pathsum.paths.tails import Inputs
-from pathsum.progress import track
 
 PROBES = 3
 WIDENING = 1.5
@@ -39,20 +39,20 @@ class Bounds(Walk[None]):
 
     def __init__(self, run: LinearRun, automaton: Automaton) -> None:
         self.run, self.automaton, self.at = run, automaton, run.at()
-        self.starts = run.index([automaton.starts_of(unit)[0] for unit in automaton.gathered])
-        self.starts = self.starts.view(len(automaton.gathered), run.length)
+        self.starts = run.index([automaton.starts_of(unit)[0] for unit in automaton.layerless])
+        self.starts = self.starts.view(len(automaton.layerless), run.length)
         # The inputs cost a pass, so they are carried only at the rows where a matching path can start.
         self.input_rows = (self.starts < automaton.states).any(0).nonzero()[:, 0]
         some_rows = self.input_rows if len(self.input_rows) < run.length else None
-        self.inputs = Inputs(run, automaton.gathered, some_rows).seen
+        self.inputs = Inputs(run, automaton.layerless, some_rows).seen
         # What each step reads. It is missing where no beginning has arrived yet.
         self.seen: dict[Branch, Tensor] = {}
         self.stream: Tensor | None = None
         if run.steps:
+            # No step reads what the last stage with steps adds.
             last = max(n for n, stage in enumerate(run.stages) if stage.steps)
-            self.walk(track(run.stages[:last], "Bounding paths"))
-            for branch in run.stages[last].steps:
-                self.read(branch)
+            self._last = replace(run.stages[last], wire=None, sources=())
+            self.walk([*run.stages[:last], self._last], "Bounding paths")
         self.stream = None
 
     def inputs_everywhere(self, branch: Branch | None) -> Float[Tensor, "source pos unit r"]:
@@ -71,10 +71,11 @@ class Bounds(Walk[None]):
             self._carry(wire, self.stream)
 
     def write(self, branch: Branch, read: None) -> None:
-        self._step(branch, self.automaton.table(branch.units)[:, 0], self._begun())
+        if branch not in self._last.steps:
+            self._step(branch, self.automaton.table(branch.units)[:, 0], self._begun())
 
     def enter(self, source: Source) -> None:
-        if not source.gathered:
+        if not source.layerless:
             self._enter(source, self.automaton.start(source.unit)[0], self._begun())
 
     @abstractmethod
@@ -126,10 +127,9 @@ class Probes(Bounds):
 
     @staticmethod
     def cost(run: LinearRun, automaton: Automaton) -> Cost:
-        rows = (PROBES * automaton.states + len(automaton.gathered)) * run.length
+        rows = (PROBES * automaton.states + len(automaton.layerless)) * run.length
         read = sum(len(branch.units) * branch.width for branch in run.steps)
-        memory = rows * (read + 16 * run.width) * run.model.weights.dtype.itemsize
-        return Cost(rows * run.row_flops, memory, run.device)
+        return run.cost(rows, rows * (read + 16 * run.width))
 
     def squares(
         self, branch: Branch, g: Float[Tensor, "tail unit r"], wanted: Bool[Tensor, "tail src"]

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from pathsum.linear.branches import Branch, Pulled
 from pathsum.linear.run import LinearRun
-from pathsum.linear.stages import Source, Stage, Walk, with_own_bias
-from pathsum.linear.units import INPUT, Node, Path, Unit
+from pathsum.linear.stages import Source, Stage, Walk, readers_of, with_own_bias
 from pathsum.model.maps import At
+from pathsum.model.units import INPUT, Node, Path, Unit
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -87,19 +87,19 @@ def descend(run: LinearRun, tails: Sequence[Tail]) -> Iterator[Level]:
 
     if None in waiting:
         active, rows, g = join(None)
-    for stage in reversed(run.stages):
+    for stage, readers in reversed(readers_of(run.stages).items()):
         if active:
             at = run.at(rows)
             yield Level(stage, active, at, g)
             if wire := stage.wire:
                 g = g + wire.read_transposed(wire.write_transposed(g, at), at)
-        for branch in stage.steps:
+        for branch in readers:
             if branch in waiting:
                 active, rows, g = join(branch)
 
 
 class Inputs(Walk[None]):
-    """What each step reads, at some rows, of the gathered sources that have taken no step yet.
+    """What each step reads, at some rows, of the sources with no layer that have taken no step yet.
 
     Under None is what the target reads, as one unit that is as wide as the stream.
     """
@@ -131,6 +131,6 @@ class Inputs(Walk[None]):
 
     def enter(self, source: Source) -> None:
         unit = source.unit if source.unit in self.sources else INPUT
-        if source.gathered and unit in self.sources and source.bias_of not in self.with_bias:
+        if source.layerless and unit in self.sources and source.bias_of not in self.with_bias:
             vectors = source.vectors(self.at)
             self.x[self.sources.index(unit)] += 0 if vectors is None else vectors

@@ -18,23 +18,24 @@ from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Stage, Walk, with_own_bias
 from pathsum.linear.targets import exact
-from pathsum.linear.units import INPUT, PARTS, Unit
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
 from pathsum.model.transformer import Transformer
+from pathsum.model.units import INPUT, PARTS, Unit
 from pathsum.paths.automaton import Automaton
-from pathsum.progress import track
 
 
 def whole_stream(run: LinearRun) -> Float[Tensor, "prompt pos d"]:
     total = _Total(run, run.stages, run.everywhere)
-    total.walk(track(run.stages, "Summing paths"))
+    total.walk(run.stages, "Summing paths")
     return total.stream
 
 
 def check_rounding(model: Loaded, errors: Tensor, sizes: Tensor) -> None:
     """Refuse an error that has lost over half the digits of the terms that were added up."""
-    allowed = sizes * torch.finfo(model.weights.dtype).eps ** 0.5
+    precision = torch.finfo(model.weights.dtype)
+    # The probability of a long answer can be so small that its covector underflows.
+    allowed = sizes * precision.eps**0.5 + precision.tiny / precision.eps
     if not (errors.abs() <= allowed).all():
         raise PathsumError(
             f"The paths of {model.name} miss the measured total by {errors.abs().max():.2g}, which is "
@@ -91,8 +92,7 @@ def model_path_count(weights: Transformer, view: str, length: int) -> int:
     """How many paths reach the last of `length` tokens. It needs no run, and no weights."""
     counts = np.ones(length, dtype=object)
     for block in weights.blocks:
-        attention = block.attention
-        written = attention.heads * _within_reach(counts, attention.window or length)
+        written = block.mixer.heads * _within_reach(counts, block.mixer.window or length)
         if block.mlp and view == "step":
             written = written + (counts if block.parallel else counts + written)
         counts = counts + written + (block.mlp is not None and view == "source")
@@ -128,7 +128,7 @@ class _Counter(Walk[Counts]):
 
     def enter(self, source: Source) -> None:
         # All the biases at a position are one source, and so may be the three parts of input.
-        as_input = source.unit in PARTS and INPUT in self.automaton.gathered
+        as_input = source.unit in PARTS and INPUT in self.automaton.layerless
         unit = INPUT if as_input else source.unit
         if unit not in self.entered:
             self.entered.add(unit)

@@ -20,17 +20,15 @@ from pathsum.asking.dictionaries import dictionaries_of, notes_on
 from pathsum.asking.rows import Many, read_many
 from pathsum.circuits.circuit_file import read_circuit, write_circuit, written_circuit
 from pathsum.circuits.experiment import Experiment, check_room, with_means
-from pathsum.circuits.graph import Graph
 from pathsum.circuits.patching import MOST_TOKENS
 from pathsum.circuits.refining import STEPS, check_cost
-from pathsum.circuits.replacements import ABLATIONS, Ablation, Replaced
 from pathsum.circuits.scores import own_contrasts
 from pathsum.circuits.search import Wanted, find_circuit, find_neurons
-from pathsum.circuits.sites import Site, one_by_one, site_of
+from pathsum.edits.graph import Graph
+from pathsum.edits.replacements import ABLATIONS, Ablation
+from pathsum.edits.sites import Place, Site, one_by_one, site_of
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.files import check_output
-from pathsum.linear.cases import Aligned, Case, Where, shared_names
-from pathsum.linear.members import neurons_spot
 from pathsum.linear.run import freeze
 from pathsum.many import workers
 from pathsum.many.batches import Skipped, Spread, usable_cases
@@ -40,8 +38,9 @@ from pathsum.many.question import (
     RowOptions,
     takes_options,
 )
-from pathsum.model.forward import Spot
+from pathsum.model.cases import Aligned, Case, Where, shared_names
 from pathsum.model.loading import Loaded
+from pathsum.model.units import neurons_of
 from pathsum.progress import track
 from pathsum.questions.about import no_prompts
 from pathsum.questions.circuit import FoundCircuit, FoundNeurons
@@ -118,15 +117,15 @@ def patch(
     if keep is not None:
         parsed.append(_kept_site(model, graph, keep, read.notes, chosen.kind))
     check_room(model, graph, cases, edges=any(s.edges or s.keep is not None for s in parsed))
-    spots = {spot for site in parsed for place in site.replaced for spot in place.spots}
+    parts = {part for site in parsed for place in site.replaced for part in place.parts}
     if keep is not None:
-        spots |= _outputs(graph)
-    for spot in spots:
-        check_fits(model, chosen, spot)
+        parts |= _outputs(graph)
+    for part in parts:
+        check_fits(model, chosen, part)
     named = (place.dictionary for site in parsed for place in site.places if place.dictionary)
     read.notes += notes_on(model, list(dict.fromkeys(named)), cases[0])
     with workers.spreading(model, client) as spread:
-        experiment = rows.experiment(cases, chosen, spots, spread)
+        experiment = rows.experiment(cases, chosen, parts, spread)
         experiment.check_time(parsed, generate)
         return Patches(experiment, read, parsed, generate, ranked=each, reverse=reverse)
 
@@ -238,9 +237,9 @@ def neurons(
     rows = _ExperimentRows(model, graph, prompts, Question(**options))
     cases = rows.with_contrasts(rows.cases((), paired=True))
     check_room(model, graph, cases, edges=False)
-    spots: set[Replaced] = set(map(neurons_spot, model.weights.neuron_counts()))
+    parts = {Place(neurons_of(layer)) for layer in model.weights.neuron_counts()}
     with workers.spreading(model, client) as spread:
-        experiment = rows.experiment(cases, Ablation(ablation), spots, spread)
+        experiment = rows.experiment(cases, Ablation(ablation), parts, spread)
         return FoundNeurons(experiment, rows.read, find_neurons(experiment, top, holdout))
 
 
@@ -294,12 +293,12 @@ class _ExperimentRows:
         return [case for case in cases if case.contrast is not None]
 
     def experiment(
-        self, cases: list[Case], ablation: Ablation, spots: set[Replaced], spread: Spread | None
+        self, cases: list[Case], ablation: Ablation, parts: set[Place], spread: Spread | None
     ) -> Experiment:
         if ablation.kind == "contrast":
             cases = self.with_contrasts(cases)
         elif ablation.kind == "mean":
-            ablation = with_means(self.model, self._averaged(cases), spots)
+            ablation = with_means(self.model, self._averaged(cases), parts)
         return Experiment(self.model, self.graph, cases, ablation, spread)
 
     def _averaged(self, cases: Sequence[Case]) -> Iterator[Sequence[int]]:
@@ -400,8 +399,8 @@ def _check_holdout(holdout: object) -> None:
         raise PathsumError(f"holdout is {holdout}, but it must be a share from 0 up to 1.")
 
 
-def _outputs(graph: Graph) -> set[Replaced]:
-    return {Spot(unit.sublayer) for unit in graph.senders}
+def _outputs(graph: Graph) -> set[Place]:
+    return {Place(unit.sublayer) for unit in graph.senders}
 
 
 def _same_file(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:

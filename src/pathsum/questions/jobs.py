@@ -10,14 +10,14 @@ from pathsum.asking.dictionaries import dictionaries_of, target_unit
 from pathsum.asking.rows import Many, read_many
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import Case
 from pathsum.linear.margins import Margin, MarginChange, strongest_source
 from pathsum.linear.members import firing_target, with_dictionaries
 from pathsum.linear.run import LinearRun
-from pathsum.linear.units import Unit
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
+from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
+from pathsum.model.units import Unit
 from pathsum.questions.about import position_of, sides_in_words, target_words
 
 

@@ -9,7 +9,6 @@ import torch
 from pathsum.asking.rows import Many
 from pathsum.budget import Cost
 from pathsum.dictionaries.fit import check_fit
-from pathsum.linear.cases import Case
 from pathsum.linear.run import LinearRun
 from pathsum.many.batches import Batches, usable_cases
 from pathsum.many.question import (
@@ -17,15 +16,16 @@ from pathsum.many.question import (
     Question,
     takes_options,
 )
+from pathsum.model.cases import Case
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
 from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
 from pathsum.progress import announce
 from pathsum.questions.about import First, no_prompts, prompt_text
-from pathsum.questions.flows import Flows, Sizes, aligned_positions, covectors_of
+from pathsum.questions.flows import Flows, NodeSizes, aligned_positions, covectors_of
 from pathsum.questions.given_groups import GroupsLike, check_sizes, groups_of
-from pathsum.questions.graph import MeanGraph, Measured, chosen
+from pathsum.questions.graph import MeanGraph, PromptTotals, chosen
 from pathsum.questions.jobs import job_of, read_for, sides_as_read
 from pathsum.text import plural
 
@@ -64,7 +64,7 @@ def graph(
         if not batches.cases:
             raise no_prompts(read.skipped)
 
-    sizes = Sizes(aligned_positions)
+    sizes = NodeSizes(aligned_positions)
     for run in runs("Choosing nodes"):
         sizes.add(covectors_of(PathSet(run), neurons))
     flows = Flows(chosen(sizes, top, neurons, given), aligned_positions)
@@ -79,7 +79,7 @@ def graph(
         found.append(torch.stack([target.totals, target.constants, paths.errors]))
     totals, constants, errors = torch.cat(found, 1)
     case = batches.cases[0]
-    measured = Measured(case, first, contrast, lines, totals, constants, errors, read.skipped)
+    measured = PromptTotals(case, first, contrast, lines, totals, constants, errors, read.skipped)
     return MeanGraph(model, measured, flows, given, read.notes)
 
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from pathsum.linear.targets import exact
-from pathsum.linear.units import PositionName, Term, Unit
 from pathsum.many.means import Estimate, Mean
 from pathsum.many.run_format import (
     CONTRAST,
@@ -25,13 +24,14 @@ from pathsum.many.run_format import (
     RowKey,
     read_key,
 )
+from pathsum.model.units import PositionName, Term, Unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, split, terms
-from pathsum.paths.through import Members, from_each_source
+from pathsum.paths.through import Members, through_each_unit
 from pathsum.questions.about import prompt_text
 from pathsum.questions.result import Row
 from pathsum.questions.row_patterns import any_source
-from pathsum.questions.splits import Group, through_any
+from pathsum.questions.splits import Bucket, through_any
 from pathsum.questions.sums import rest_of
 
 _RowValues = dict[RowKey, float]
@@ -80,7 +80,7 @@ def answer_each(paths: PathSet, breakdown: Breakdown) -> Iterator[Answered]:
         rests.append(None if by else rest_of(families))
     if top:
         rests.append(all_paths - _largest(matched, top, tables))
-    for shares in from_each_source(paths, ("error",)) if run.codes else ():
+    for shares in through_each_unit(paths, ["error"]) if run.codes else ():
         for rows, value in zip(tables, shares.values.sum((1, 2)).tolist(), strict=True):
             rows[RowKey(SUM, f"{Unit(shares.kind, shares.layer)} > ...")] = value
     errors: list[float | None] = (paths.only(0) if plain else paths).errors.tolist()
@@ -105,9 +105,9 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[_RowValues]) -> Ten
         found = terms(paths)
         vectors = torch.stack(list(found.values())) if found else run.target.covectors[None][:0]
         sums = exact(vectors * run.target.covectors).sum((2, 3)).numpy()
-        groups = {Group(by, (term,), source): each for term, each in zip(found, sums, strict=True)}
+        groups = {Bucket(by, (term,), source): each for term, each in zip(found, sums, strict=True)}
     else:
-        groups = {Group(by, parts, source): values for parts, values in split(paths, by).items()}
+        groups = {Bucket(by, parts, source): values for parts, values in split(paths, by).items()}
     aligners = [case.aligned.__getitem__ if "token" in by else None for case in run.cases]
     for group, values in groups.items():
         key = _key_of(group)
@@ -120,7 +120,7 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[_RowValues]) -> Ten
     return run.target.totals.new_tensor(sum(groups.values()))
 
 
-def _key_of(group: Group) -> RowKey:
+def _key_of(group: Bucket) -> RowKey:
     (first, *others), name = group.parts, str(group)
     return RowKey(SPLIT, name, first[0] if isinstance(first, Term) and not others else group.unit)
 
@@ -129,7 +129,7 @@ def _member_rows(members: Members, *, by_position: bool) -> list[list[tuple[RowK
     """For each prompt, a row for each neuron or feature whose value is not zero."""
     run = members.paths.run
     listed: list[list[tuple[RowKey, float]]] = [[] for _ in run.cases]
-    for kind, layer, numbers, values in members.blocks:
+    for kind, layer, numbers, values, _ in members.blocks:
         units = [Unit(kind, layer, number) for number in numbers.tolist()]
         keys = [RowKey(SPLIT, str(unit), unit) for unit in units]
         values = exact(values if by_position else values.sum(1))
@@ -143,7 +143,7 @@ def _member_rows(members: Members, *, by_position: bool) -> list[list[tuple[RowK
 
 
 def _by_aligned_position(
-    keys: Sequence[RowKey], values: Tensor, aligner: PositionName, positions: range
+    keys: Sequence[RowKey], values: Tensor, aligner: PositionName, positions: Sequence[int]
 ) -> list[tuple[RowKey, float]]:
     sums: _RowValues = defaultdict(float)
     places = values.nonzero().tolist()

@@ -18,7 +18,7 @@ from pathsum.asking.arguments import is_chat
 from pathsum.asking.dictionaries import notes_on, stored_as
 from pathsum.asking.rows import Many
 from pathsum.errors import PathsumError, check_count
-from pathsum.linear.cases import Case
+from pathsum.grammar.parser import parse
 from pathsum.many import cluster, resuming, workers
 from pathsum.many.batches import Batches, Skipped, usable_cases
 from pathsum.many.prompts import Prompts
@@ -32,9 +32,9 @@ from pathsum.many.run_tables import SUFFIXES, FinishedRun
 from pathsum.many.store import SUFFIX, PartialRun, Store, storing
 from pathsum.many.workers import ModelId
 from pathsum.model import loading
+from pathsum.model.cases import Case
 from pathsum.model.fingerprint import fingerprint
 from pathsum.model.loading import Loaded
-from pathsum.paths.parser import parse
 from pathsum.paths.search import MOST_PATHS
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, parse_keys

@@ -1,4 +1,13 @@
-"""The pieces that a site is made of."""
+"""Where to intervene. One site is one experiment, and commas join its pieces.
+
+L9H9@-1                 what a head, an MLP or the input writes
+L9H9:Q@-1               a head's query, key or value, its pattern (A), or its whole output (O)
+M10N2326@-1, L8F12      a neuron's activation, or a dictionary's feature
+R5@7                    the residual stream as it enters layer 5
+L9H*@-1 ignores @2      attention from one position to another, blocked before the softmax
+L8H6 -> L9H9:Q          an edge: what one receiver sees of one sender
+input@2 > L9H9@14       one path, all the way to the logit
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,18 +19,11 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from pathsum.circuits.graph import Graph
-from pathsum.circuits.replacements import Features, Replaced
 from pathsum.dictionaries.dictionary import Dictionary
+from pathsum.edits.graph import Graph
 from pathsum.errors import PathsumError
-from pathsum.linear.cases import EACH, Case, Where
-from pathsum.linear.members import neurons_spot
-from pathsum.linear.units import INPUT, LOGITS, Unit
-from pathsum.model.attention import PORTS
-from pathsum.model.forward import MIDDLE, Spot
-from pathsum.model.transformer import Transformer
-from pathsum.paths import meaning, parser
-from pathsum.paths.patterns import (
+from pathsum.grammar import parser
+from pathsum.grammar.patterns import (
     Arrow,
     Chain,
     Choice,
@@ -29,9 +31,14 @@ from pathsum.paths.patterns import (
     Name,
     Pattern,
     Placed,
+    check_name,
     name_of,
+    named_dictionaries,
     spell_where,
 )
+from pathsum.model.cases import EACH, Case, Where
+from pathsum.model.transformer import Transformer
+from pathsum.model.units import INPUT, LOGITS, MIDDLE, PORTS, Unit, neurons_of
 
 _MOST_SWEPT = 20_000
 
@@ -56,14 +63,18 @@ class Place(NamedTuple):
         return slice(first, first + self.size)
 
     @property
-    def spots(self) -> list[Replaced]:
-        """Where it is replaced."""
+    def numbers(self) -> range:
+        return range(self.units.start, self.units.stop)
+
+    @property
+    def parts(self) -> list["Place"]:
+        """What is replaced for it, at some positions: whole parts of a sublayer, or its features."""
         if self.dictionary:
-            return [Features(self.dictionary, range(self.units.start, self.units.stop))]
+            return [self._replace(where=())]
         if self.unit.kind == "neuron":
-            return [neurons_spot(self.unit.layer)]
-        parts = [] if self.ignores is not None else list(self.ports) or [""]
-        return [Spot(self.unit.sublayer, part) for part in parts]
+            return [Place(neurons_of(self.unit.layer))]
+        ports = [] if self.ignores is not None else list(self.ports) or [""]
+        return [Place(self.unit.sublayer.at(port)) for port in ports]
 
     @property
     def is_member(self) -> bool:
@@ -80,13 +91,13 @@ class Place(NamedTuple):
         """Its layer and its turn there. A feature has those of what its dictionary reconstructs."""
         if self.dictionary is None:
             return self.unit.depth
-        kind, layer = self.dictionary.writes.sublayer
+        kind, layer, *_ = self.dictionary.writes
         return layer, {"stream": -1, "head": 0, MIDDLE: 0, "mlp": 1}[kind]
 
     @property
     def first_layer(self) -> int:
         """The first that must be run again if it is changed."""
-        return self.dictionary.reads.sublayer.layer if self.dictionary else self.unit.layer
+        return self.dictionary.reads.layer if self.dictionary else self.unit.layer
 
     def mask(self, cases: Sequence[Case], device: torch.device) -> Bool[Tensor, "prompt pos"]:
         rows = []
@@ -115,17 +126,6 @@ class Place(NamedTuple):
             own = Name(own.kind, own.layers, (self.units.start, self.units.stop - 1))
         name = str(own) + "".join(map(spell_where, self.where))
         return name if self.ignores is None else f"{name} ignores {spell_where(self.ignores)}"
-
-
-# Where to intervene. One site is one experiment, and commas join its pieces.
-#
-# L9H9@-1                 what a head, an MLP or the input writes
-# L9H9:Q@-1               a head's query, key or value, its pattern (A), or its whole output (O)
-# M10N2326@-1, L8F12      a neuron's activation, or a dictionary's feature
-# R5@7                    the residual stream as it enters layer 5
-# L9H*@-1 ignores @2      attention from one position to another, blocked before the softmax
-# L8H6 -> L9H9:Q          an edge: what one receiver sees of one sender
-# input@2 > L9H9@14       one path, all the way to the logit
 
 
 @dataclass(frozen=True)
@@ -231,14 +231,13 @@ def one_by_one(site: Site, graph: Graph, positions: Sequence[Where]) -> list[Sit
     def singly(place: Place) -> list[Place]:
         if not place.is_member:
             return [place]
-        numbers = range(place.units.start, place.units.stop)
-        return [place._replace(unit=place.unit._replace(number=n), size=1) for n in numbers]
+        return [place._replace(unit=place.unit._replace(number=n), size=1) for n in place.numbers]
 
     def spread(place: Place) -> list[Place]:
-        if EACH not in place.where:
-            return [place]
         others = tuple(where for where in place.where if where != EACH)
-        return [place._replace(where=(*others, where)) for where in positions]
+        wheres = [(*others, where) for where in positions] if EACH in place.where else [others]
+        sources = positions if place.ignores == EACH else [place.ignores]
+        return [place._replace(where=one, ignores=other) for one, other in product(wheres, sources)]
 
     sites = [
         Site(str(one), (one,))
@@ -274,7 +273,7 @@ def _places(pattern: Pattern, known: _Known) -> list[Place]:
             f"{pattern} cannot be patched. A site is some units (L9H9@-1, M3, M3N12, R5, input), an "
             "edge (L8H6 -> L9H9:Q), or one path on its own (input@2 > L9H9@14)."
         )
-    meaning.check_name(pattern, weights)
+    check_name(pattern, weights)
     streams = [Unit("stream", layer) for layer in range(len(weights.blocks) + 1)]
     units = filter(replace(pattern, ports="").covers, [*graph.senders, *streams, LOGITS])
     return [Place(unit, ports=pattern.ports) for unit in units]
@@ -290,9 +289,9 @@ def _members(name: Name, known: _Known) -> list[Place]:
         return Place(Unit(name.kind, layer, first), size=last + 1 - first, dictionary=dictionary)
 
     if name.kind == "feature":
-        named = meaning.dictionaries_of(name, known.dictionaries)
+        named = named_dictionaries(name, known.dictionaries)
         return [place(each.layer, each.size, each) for each in named]
-    meaning.check_name(name, known.weights)
+    check_name(name, known.weights)
     layers = name.in_layers(len(known.weights.blocks))
     return [place(layer, known.weights.neurons(layer).count) for layer in layers]
 
@@ -312,7 +311,7 @@ def _ignoring(piece: Ignoring, known: _Known) -> list[Place]:
     for place in places:
         unit = place.unit
         whole_head = unit.kind == "head" and not place.ports
-        if not whole_head or unit.number in dict(known.weights.blocks[unit.layer].attention.given):
+        if not whole_head or unit.number in dict(known.weights.attention(unit.layer).given):
             raise PathsumError(
                 f"{piece.heads} has no scores to block. Give heads, as in L9H*@-1 ignores @2."
             )
