@@ -99,7 +99,9 @@ def test_a_vector_is_set_added_or_removed(tiny_model, hooked, shell, folder_of, 
         result = model.patch(tiny.IDS, *sites, **AIM, ablation=ablation, vector=VECTOR, scale=3)
         expected = [hooked.run(tiny.IDS, *each)[0] for each in hooks]
         assert_after(result, [*expected, expected[1]])
-    given = model.patch(tiny.IDS, "R1@2..3", **AIM, ablation=3 * VECTOR)[0].after
+    given = model.patch(tiny.IDS, "R1@2..3", **AIM, ablation="set", vector=3 * VECTOR)[0].after
+    with pytest.raises(PathsumError, match='as `vector=`, with `ablation="set"`'):
+        model.patch(tiny.IDS, "R1@2..3", **AIM, ablation=VECTOR)
     np.save(tmp_path / "v.npy", VECTOR.numpy())
     options = [
         "--ids",
@@ -233,7 +235,7 @@ def test_figures_from_plain_hooks_on_gpt2(gpt2):
         ("head ignores @9", {}, "positions 0 to 3"),
         ("R1 -> M1", {}, "cannot start an edge"),
         ("L0H0:A", {"ablation": "mean"}, "A pattern is replaced"),
-        ("L0H0", {"ablation": VECTOR}, "as wide as a head: 6"),
+        ("L0H0", {"ablation": "set", "vector": VECTOR}, "as wide as a head: 6"),
         ("M0", {"ablation": "add"}, "need one"),
         ("M0", {"vector": VECTOR}, "goes with set"),
         ("M0", {"ablation": "add", "vector": torch.ones(2, 12)}, "one axis"),

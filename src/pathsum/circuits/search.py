@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from pathsum.circuits import patching
-from pathsum.circuits.experiment import Batch, Experiment, Keeping, Measured
+from pathsum.circuits.experiment import Batch, Experiment, Keeping, KeptTargets
 from pathsum.circuits.refining import refine
 from pathsum.edits.graph import grown
 from pathsum.edits.hooks import Cuts, Patch
@@ -44,8 +44,8 @@ class Trial:
 
     keep: Bool[Tensor, "*edge_or_neuron"]
     totals: Float[Tensor, "prompt"]
-    empty: Measured
-    kept: Measured
+    empty: KeptTargets
+    kept: KeptTargets
     contents: list[Hashable]  # A prompt that was given several contrasts counts as copies.
 
     @property
