@@ -208,7 +208,8 @@ def test_no_copy_of_a_prompt_that_chose_a_circuit_is_held_out(tiny_model):
     once, copied = (model.circuit(PAIRS * n, keep="L1H0").interval for n in (1, 4))
     assert copied == pytest.approx(once)
     mirror = {"prompt": PAIRS[0]["contrast"], "contrast": PAIRS[0]["prompt"], "target": 7}
-    assert model.circuit([PAIRS[0], mirror], edges=5, holdout=0.5).held_out is None
+    with pytest.raises(PathsumError, match="none can be held out"):
+        model.circuit([PAIRS[0], mirror], edges=5, holdout=0.5)
 
 
 @pytest.mark.parametrize(
@@ -248,9 +249,8 @@ def test_a_live_experiment_is_in_the_metric_of_its_page(tiny_model):
 
 @pytest.mark.parametrize("contrast", [None, tiny.CONTRAST])
 def test_paths_that_do_not_add_up_are_refused(folder_of, contrast):
-    model = pathsum.load(folder_of("llama"))
-    paths = model.expand(tiny.IDS, 7, contrast=contrast)
-    paths._run.trace.attention(1).weights.output.weight.mul_(1.5)
+    paths = pathsum.load(folder_of("llama")).expand(tiny.IDS, 7, contrast=contrast)
+    paths._run.target.covectors.mul_(1.5)
     for ask in (lambda: paths.error, lambda: str(paths.split("head")), lambda: paths.top().rest):
         with pytest.raises(PathsumError, match="far beyond rounding"):
             ask()
@@ -287,3 +287,72 @@ def test_a_share_that_is_asked_for_is_held_out_or_refused(tiny_model):
     assert tiny_model("gpt2").circuit(rows, edges=5, holdout=0.1).held_out["prompts"] == 1
     with pytest.raises(PathsumError, match="none can be held out"):
         tiny_model("gpt2").circuit(rows[:1] * 8, edges=5, holdout=0.3)
+
+
+def test_the_prompts_end_takes_in_what_both_answers_begin_with(gpt2):
+    rows = [{"prompt": "Harlem is located in", "target": " New York", "versus": " New Delhi"}]
+    for counted in ("first", "whole"):
+        at_the_end, everywhere = gpt2.patch(rows, "M11@-1", "M11", multi_token=counted)
+        assert abs(everywhere.value) > 0.1
+        assert at_the_end.value == pytest.approx(everywhere.value, abs=1e-4)
+    assert gpt2.run(rows, sums=["... > L11H*@-1"], multi_token="first").skipped == []
+
+
+@pytest.mark.parametrize("options", [{}, {"at": "@-1"}])
+@pytest.mark.parametrize("answers", [("are", "is"), (" are", " is")])
+def test_a_space_is_never_both_the_prompts_and_the_answers(gpt2, answers, options):
+    row = dict(zip(("prompt", "target", "versus"), ("The dogs ", *answers), strict=True))
+    right = gpt2.expand("The dogs", " are", " is").total
+    assert gpt2.run([row], **options).total == pytest.approx(right, abs=1e-4)
+
+
+def test_indentation_stays_and_a_typed_last_space_is_named(gpt2):
+    code = "def f(x):\n   "
+    right = gpt2.expand(code, " return").total
+    assert gpt2.run([code], target=" return").total == pytest.approx(right, abs=1e-4)
+    with pytest.raises(PathsumError, match="Take the space off the prompt's end"):
+        gpt2.expand("The capital of Peru is ", "Lima")
+
+
+def test_the_last_space_of_an_opening_moves_too(real_model):
+    model, asked = real_model(INSTRUCT), "Name the largest US city."
+    right = model.expand(asked, " New York City", " Los Angeles", chat={"opening": "It is"}).total
+    answers = {"target": "New York City", "versus": "Los Angeles"}
+    messages = [{"role": "user", "content": asked}, {"role": "assistant", "content": "It is "}]
+    for prompt, chat in ((asked, {"opening": "It is "}), (messages, True)):
+        total = model.run([{"prompt": prompt, **answers}], chat=chat).total
+        assert total == pytest.approx(right, abs=1e-3)
+    with pytest.raises(PathsumError, match="Give `chat=True` with it"):
+        model.expand(messages)
+
+
+def test_blocking_attention_costs_no_row_for_its_contrast(tiny_model):
+    rows = [{"prompt": [3, 17, 5], "contrast": other, "target": 7} for other in ([3, 9, 5], [3, 9])]
+    blocked = tiny_model("gpt2").patch(rows, "head@-1 ignores @1")
+    assert (blocked.prompts, blocked.skipped) == (2, [])
+
+
+FLIGHT = {"prompt": "He flew to", "contrast": "She flew to"}
+WHOLE = {"pairs": True, "multi_token": "whole", "metric": "logprob"}
+
+
+@pytest.mark.parametrize(
+    ("targets", "options", "released", "same"),
+    [
+        ([" New York"], WHOLE, "fc4709b1a3590279", True),
+        ([" Rome", [" New York", " Paris"]], WHOLE, "075dd32764f53afe", False),
+        ([" Rome", " New York"], WHOLE | {"at": -2}, "08cdb9b0c2bb795b", False),
+    ],
+)
+def test_a_run_resumes_only_if_its_rows_were_read_the_same_way(
+    gpt2, tmp_path, targets, options, released, same
+):
+    """Version 0.1.0 gave these digests, and skipped the second row of the last two."""
+    gpt2.run([FLIGHT | {"target": each} for each in targets], output=tmp_path / "a.csv", **options)
+    assert (pathsum.open_run(tmp_path / "a.csv").options["prompts"] == released) == same
+
+
+def test_a_target_that_counts_by_its_first_token_is_stored_as_it_was_given(gpt2, tmp_path):
+    gpt2.run(["He flew to"], target=" New York", multi_token="first", output=tmp_path / "a.csv")
+    options = pathsum.open_run(tmp_path / "a.csv").options
+    assert (options["prompts"], options["target"]) == ("9fb471302467daa5", [" New York"])

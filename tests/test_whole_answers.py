@@ -37,18 +37,24 @@ def log_probability(reference, prompt, answer):
 
 
 def values(reference, side="prompt", zeroed=False):
-    """Each row's target less its versus. MLP 0 may be zeroed at the prompt's last position."""
+    """Each row's target less its versus. MLP 0 may be zeroed at the prompt's end.
 
-    def value(prompt, answer):
+    That takes in the token which both answers begin with, in the rows that have one.
+    """
+
+    def value(row, answer):
+        prompt = row[side]
+        end = len(prompt) + (row["target"][0] == row.get("versus", " ")[0] == "4")
+
         def zero(module, x, y):
-            return y.index_fill(1, torch.tensor([len(prompt) - 1]), 0) if zeroed else y
+            return (
+                y.index_fill(1, torch.arange(y.shape[1])[len(prompt) - 1 : end], 0) if zeroed else y
+            )
 
         with reference.transformer.h[0].mlp.register_forward_hook(zero):
             return log_probability(reference, prompt, answer)
 
-    return [
-        value(row[side], row["target"]) - value(row[side], row.get("versus", "")) for row in ROWS
-    ]
+    return [value(row, row["target"]) - value(row, row.get("versus", "")) for row in ROWS]
 
 
 def mean(numbers):

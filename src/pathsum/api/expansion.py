@@ -176,7 +176,7 @@ class Expansion:
         return self._tensors.activation(site, contrast=contrast)
 
     def covector(self, site: str) -> Tensor:
-        """What each entry of an `activation` is worth to the target along all paths, like a gradient.
+        """What each entry of an `activation` adds to the target along all paths, like a gradient.
 
         In a contrast, multiply it by the activation's change between the two prompts.
         """

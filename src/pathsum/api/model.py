@@ -104,7 +104,7 @@ class Model:
             bos: Put BOS before a text, if the model expects one and the text has none.
             chat: Wrap the text, or a list of messages, in the model's chat template. A dict also gives
                 a "system" message, the "opening" of the reply, and options such as "enable_thinking".
-            layer: Read the target from the stream that enters this layer. VersusLike are read through
+            layer: Read the target from the stream that enters this layer. Tokens are read through
                 the final norm, which is the logit lens. A direction is read as it is.
             contrast: A second prompt of as many tokens. The paths then add up to the target on the
                 prompt minus the target on this, and enter heads by their queries and keys too.

@@ -61,7 +61,10 @@ def count_alike(model: Loaded, read: Prompts, question: Question, *, measured: b
             if row.counted == "first":
                 read.read_past_the_prompt |= _starts_idly(model.vocabulary, sides)
             elif len(sides.longest) > 1:
-                read.read_past_the_prompt |= row.counted is None
+                stored_alike = row.counted == "whole" and question.at == -1 and _is_simple(sides)
+                read.read_past_the_prompt |= not stored_alike or _starts_idly(
+                    model.vocabulary, sides
+                )
                 whole = whole or sides.longest
     if whole is None or not measured:
         return
@@ -133,7 +136,7 @@ def _whole(model: Loaded, case: Case, sides: Sides) -> Case:
         )
     if not sides.weights:
         sides = Sides(_exclusive(sides.target), _exclusive(sides.versus), ())
-    case, reads = _continued(model, case, [answer[:-1] for answer in sides.target + sides.versus])
+    case, reads = _continued(model, case, sides, [ids[:-1] for ids in sides.target + sides.versus])
 
     def located(answers: list[Ids]) -> tuple[Answer, ...]:
         return tuple(Answer(ids, tuple(reads[ids[:n]] for n in range(len(ids)))) for ids in answers)
@@ -155,7 +158,7 @@ def _at_the_parting(model: Loaded, case: Case, sides: Sides) -> Case:
             f"One answer is {quote(model.vocabulary.text(shared)[:80])} and the other begins with "
             'that, so they have no token at which they part. Give `multi_token="whole"`.'
         )
-    case = _by_token(_continued(model, case, [shared])[0], sides, len(shared))
+    case = _by_token(_continued(model, case, sides, [shared])[0], sides, len(shared))
     return replace(case, position=len(case.ids) - 1) if shared else case
 
 
@@ -177,6 +180,10 @@ def _starts_idly(vocabulary: Vocabulary, sides: Sides) -> bool:
     return blank or bool(firsts and _shared_start(vocabulary, sides))
 
 
+def _is_simple(sides: Sides) -> bool:
+    return len(sides.target) == 1 and len(sides.versus) <= 1 and not sides.weights
+
+
 def _by_token(case: Case, sides: Sides, number: int) -> Case:
     target, versus = (tuple(ids[number] for ids in side) for side in (sides.target, sides.versus))
     if not sides.weights:
@@ -184,7 +191,9 @@ def _by_token(case: Case, sides: Sides, number: int) -> Case:
     return replace(case, target=target, versus=versus)
 
 
-def _continued(model: Loaded, case: Case, texts: Sequence[Ids]) -> tuple[Case, dict[Ids, int]]:
+def _continued(
+    model: Loaded, case: Case, sides: Sides, texts: Sequence[Ids]
+) -> tuple[Case, dict[Ids, int]]:
     """With these after the position read. Each start of one is numbered as its case's `reads` are."""
     if case.position + max(map(len, texts)) >= model.weights.context:
         raise PathsumError(
@@ -198,11 +207,13 @@ def _continued(model: Loaded, case: Case, texts: Sequence[Ids]) -> tuple[Case, d
     reads = {start: number for number, start in enumerate([(), *starts])}
     positions = [case.position, *range(len(case.ids), len(case.ids) + len(starts))]
     added = tuple(start[-1] for start in starts)
+    shared = _shared_start(model.vocabulary, sides) if case.position == case.length - 1 else ()
     longer = replace(
         case,
         ids=case.ids + added,
         tokens=case.tokens + tuple(map(model.vocabulary.label, added)),
         contrast=case.contrast and case.contrast + added,
         parents=tuple(positions[reads[start[:-1]]] for start in starts),
+        shared=sum(shared[: len(start)] == start for start in starts),
     )
     return longer, reads

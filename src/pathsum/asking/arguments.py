@@ -50,6 +50,8 @@ def prompt_ids(
         ids = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
     elif isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
         ids = list(prompt)
+        if any(isinstance(item, Mapping) and "role" in item for item in ids[:1]):
+            raise PathsumError(f"The {role} is a list of messages. Give `chat=True` with it.")
     else:
         raise PathsumError(f"A {role} is text or a list of token ids, not {type(prompt).__name__}.")
     if not ids:
@@ -161,6 +163,26 @@ def _too_long(size: str, role: str, context: int) -> PathsumError:
 
 def is_chat(chat: Chat) -> bool:
     return isinstance(chat, Mapping) or bool(chat)
+
+
+def last_text(prompt: object, chat: Chat) -> str:
+    """The user's own text that an answer directly follows. In a chat, that is the reply's opening."""
+    if not is_chat(chat):
+        return prompt if isinstance(prompt, str) else ""
+    last = _messages(prompt, chat)[-1]
+    return str(last["content"]) if last["role"] == "assistant" else ""
+
+
+def without_last_space(prompt: Any, chat: Chat) -> tuple[Any, Chat]:
+    """Taken off the `last_text`, wherever that is."""
+    if isinstance(chat, Mapping) and chat.get("opening"):
+        return prompt, {**chat, "opening": chat["opening"].removesuffix(" ")}
+    if prompt is None or not last_text(prompt, chat).endswith(" "):
+        return prompt, chat
+    if isinstance(prompt, str):
+        return prompt[:-1], chat
+    *earlier, last = prompt
+    return [*earlier, {**last, "content": last["content"][:-1]}], chat
 
 
 def _chat_text(model: Loaded, prompt: object, chat: Chat) -> tuple[str, list[str]]:

@@ -16,7 +16,6 @@ import torch
 
 from pathsum.asking import arguments
 from pathsum.asking.answers import Ids
-from pathsum.asking.arguments import is_chat
 from pathsum.asking.cases import prompt_case
 from pathsum.errors import PathsumError
 from pathsum.grammar.parser import parse_unit
@@ -66,8 +65,8 @@ def respell(model: Loaded, read: Prompts, question: Question) -> None:
         new.line for old, new in zip(read.questions, rows, strict=True) if new is not old
     ]:
         read.notes.append(
-            f"In {len(changed):,} of the rows, from line {changed[0]}, an answer was given a space "
-            'before it. To mean a token with none, write its id, like "#46".'
+            f"In {len(changed):,} of the rows, from line {changed[0]}, a space was put before an "
+            'answer, or moved there. To mean a token with none, write its id, like "#46".'
         )
     read.questions = rows
 
@@ -84,10 +83,14 @@ def check_spaces(model: Loaded, question: Question) -> None:
     for (word, *others), gain in zip(bare, gains, strict=True):
         if gain > _FAR_LIKELIER:
             ids = "".join(f"#{token}" for token in model.vocabulary.answer(word))
+            after_a_space = model.vocabulary.label(before[-1]) == " "
+            first = "Take the space off the prompt's end, and give" if after_a_space else "Give"
             raise PathsumError(
                 f"{quote(word[:80])} has no space before it, and here the model finds "
-                f"{quote(' ' + word[:80])} far likelier. Give that, or {quote(ids[:200])} to mean it "
-                "with no space." + f" The same goes for {len(others):,} more." * bool(others)
+                f"{quote(' ' + word[:80])} far likelier. {first} that, or {quote(ids[:200])} to "
+                "mean it with no space."
+                + f" The same goes for {len(others):,} more."
+                * bool(others)
             )
 
 
@@ -230,17 +233,24 @@ def _with_spaces(question: Question, row: Question, words: Sequence[str]) -> Que
 
 def _with_last_space_moved(vocabulary: Vocabulary, question: Question, row: Question) -> Question:
     """A prompt's last space goes to its answers, if that is how the joined text is tokenised."""
-    asked, prompt = question.of(row), row.prompt
-    ends_in_a_space = isinstance(prompt, str) and prompt.endswith(" ")
-    if not ends_in_a_space or asked.at != -1 or is_chat(asked.chat):
-        return row
+    asked = question.of(row)
     with suppress(PathsumError):
+        ending = arguments.last_text(asked.prompt, asked.chat)
+        if not ending.endswith(" ") or asked.at not in (-1, "@-1"):
+            return row
         kinds = _bare_by_kind(vocabulary, asked)
-        targets = [word for target, _ in kinds for word in target]
-        alone = vocabulary.encode(prompt)
-        if targets and vocabulary.encode(prompt + targets[0])[: len(alone)] != alone:
-            contrast = asked.contrast
-            contrast = contrast.removesuffix(" ") if isinstance(contrast, str) else row.contrast
+        if bare := [word for target, _ in kinds for word in target]:
+            alone = vocabulary.encode(ending)
+            moves = vocabulary.encode(ending + bare[0])[: len(alone)] != alone
+        else:
+            # Then the space is there twice. But several in a row are indentation, and are meant.
+            texts = [each for each in _written(asked.target) if isinstance(each, str)]
+            spaced = bool(texts) and all(text[:1] == " " and text.strip() for text in texts)
+            moves = spaced and bool(ending[-2:].strip())
+        if moves:
             row = _with_spaces(question, row, [word for both in kinds for word in chain(*both)])
-            return replace(row, prompt=prompt[:-1], contrast=contrast)
+            prompt, chat = arguments.without_last_space(asked.prompt, asked.chat)
+            contrast, _ = arguments.without_last_space(asked.contrast, asked.chat)
+            own_chat = chat if chat != question.chat else False
+            return replace(row, prompt=prompt, contrast=contrast, chat=own_chat)
     return row

@@ -171,8 +171,8 @@ def held_out(experiment: Experiment, share: float | None) -> tuple[list[int], li
         count = len(groups) // 3 if len(groups) >= FEWEST_TO_HOLD_OUT else 0
     elif share and len(groups) == 1:
         raise PathsumError(
-            "All rows have the same prompt, so none can be held out. Leave out `holdout=`, or give "
-            "more prompts."
+            "All rows are the same prompt or pair, so none can be held out. Leave out `holdout=`, "
+            "or give more prompts."
         )
     else:
         count = min(max(1, round(share * len(groups))), len(groups) - 1) if share else 0

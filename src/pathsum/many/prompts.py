@@ -222,7 +222,8 @@ class Prompts:
         counted = {None: False, "first": True, "whole": "whole"}
         rows = ((*said(row), counted[row.counted]) for row in self.questions)
         read_past = ["read past the prompt"] if self.read_past_the_prompt else []
-        for item in (*rows, *dict(self.skipped), *read_past):
+        openings = [(row.line, row.chat) for row in self.questions if row.chat]
+        for item in (*rows, *dict(self.skipped), *read_past, *openings):
             digest.update(ascii(item).encode())
         return digest.hexdigest()[:16]
 

@@ -88,6 +88,7 @@ class Question:
             target=row.target or self.target,
             versus=row.versus or self.versus,
             contrast=self.contrast if row.contrast is None else row.contrast,
+            chat=row.chat or self.chat,
             line=row.line,
             places=row.places,
             counted=row.counted,

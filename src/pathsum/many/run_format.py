@@ -86,7 +86,8 @@ class Setting(NamedTuple):
         if set(options) - {"weights"}:
             raise PathsumError(
                 f"{place} holds a run with other options ({', '.join(options)}). Give another "
-                "output, or delete it first."
+                "output, or delete it first. If you changed nothing, it is from a release that read "
+                "this question another way."
             )
         if parts or options:
             raise other_model(place, f"other {' and '.join(parts or options)}")

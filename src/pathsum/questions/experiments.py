@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from numbers import Real
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -108,6 +109,8 @@ def patch(
     read = rows.read
     default = "contrast" if read.has_contrasts or question.contrast is not None else "zero"
     chosen = ablation_of(default if ablation is None else ablation, vector, scale, seed)
+    if keep is None and not any(place.parts for site in parsed for place in site.replaced):
+        chosen = Ablation("zero")  # Attention is only blocked, so nothing is taken from a contrast.
     cases = rows.cases(parsed, paired=reverse or chosen.kind == "contrast")
     if reverse:
         cases = [_reversed(model, case) for case in rows.with_contrasts(cases)]
@@ -303,10 +306,10 @@ class _ExperimentRows:
 
     def _averaged(self, cases: Sequence[Case]) -> Iterator[Sequence[int]]:
         """Each row's contrast, of whatever length, or else its prompt."""
-        bos, chat = self.question.bos, self.question.chat
-        contrasts = {row.line: self.question.of(row).contrast for row in self.read.questions}
+        rows = {row.line: self.question.of(row) for row in self.read.questions}
         for case in cases:
-            if case.contrast or (text := contrasts[case.line]) is None:
+            text, bos, chat = attrgetter("contrast", "bos", "chat")(rows[case.line])
+            if case.contrast or text is None:
                 yield (case.contrast or case.ids)[: case.length]
             else:
                 yield arguments.prompt_ids(self.model, text, bos=bos, chat=chat, role="contrast")[0]

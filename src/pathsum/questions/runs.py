@@ -218,7 +218,7 @@ def _means(
     in_memory = (model.name, None, "", str(model.weights.dtype))
     name, own_revision, device, dtype = model.origin or in_memory
     names = list(revisions) or [own_revision or ""]
-    options = _stored_options(model, job, breakdown)
+    options = _stored_options(model, prompts, job, breakdown)
     options |= {"prompts": prompts.digest, "revisions": names, "dtype": dtype}
     options |= _arrays(prompts)
     options["weights"] = None if revisions else model.fingerprint
@@ -244,13 +244,19 @@ def _means(
             return means_of(Setting(model.name, options), outcomes, notes, labels)
 
 
-def _stored_options(model: Loaded, job: Job, breakdown: Breakdown) -> dict[str, Any]:
+def _stored_options(
+    model: Loaded, prompts: Prompts, job: Job, breakdown: Breakdown
+) -> dict[str, Any]:
     """A stored run is known by these, so each way to ask for the same thing gives the same."""
     question, vocabulary = job.question, model.vocabulary
     asked = {key: arguments.plain(getattr(question, key)) for key in _STORED_OPTIONS}
     if question.target is not None or question.versus is not None:
-        asked |= _in_ids(model, question)
-    if vocabulary.bos is not None and not vocabulary.adds_bos and not is_chat(question.chat):
+        asked |= _stored_sides(model, question)
+    texts = (
+        text for row in map(question.of, prompts.questions) for text in (row.prompt, row.contrast)
+    )
+    plain_text = any(isinstance(text, str) for text in texts) and not is_chat(question.chat)
+    if plain_text and vocabulary.bos is not None and not vocabulary.adds_bos:
         asked["bos"] = False
     # A run that uses none of these is stored without them, so that those already stored still match.
     if job.contrasted:
@@ -269,14 +275,19 @@ def _stored_options(model: Loaded, job: Job, breakdown: Breakdown) -> dict[str, 
     return asked | {"by": breakdown.by, "sums": breakdown.sums, "top": breakdown.top}
 
 
-def _in_ids(model: Loaded, question: Question) -> dict[str, Any]:
-    """An answer of one token is stored as its id, and a longer one as a list of them."""
+def _stored_sides(model: Loaded, question: Question) -> dict[str, Any]:
+    """As ids, with a list for an answer of several. With `multi_token`, format 2 has them as given."""
     if arguments.is_direction(question.target):
         return {}
     sides = sides_of(model, question)
     target, versus = ([ids if ids[1:] else ids[0] for ids in side] for side in sides[:2])
     if sides.weights:
         return {"target": dict(zip(map(str, target), sides.weights, strict=True))}
+    if question.multi_token:
+        target, versus = (
+            [] if side is None else arguments.plain(arguments.listed_tokens(side))
+            for side in (question.target, question.versus)
+        )
     return {"target": target or None, "versus": versus or None}
 
 
