@@ -14,13 +14,13 @@ from pathsum.circuits import patching, scores
 from pathsum.circuits.patching import generate
 from pathsum.circuits.scores import estimated_scores
 from pathsum.edits.graph import Graph
-from pathsum.edits.replacements import Ablation, Replacement, Zeros, means_of
+from pathsum.edits.replacements import Ablation, Replacement, means_of
 from pathsum.edits.sites import Place, Site
 from pathsum.linear.run import LinearRun, contrast, freeze
 from pathsum.linear.targets import uncapped_target
 from pathsum.many.batches import Batches, Done, Spread
 from pathsum.model.cases import Case, shared_names
-from pathsum.model.forward import HOLDS, Trace, cost_of_passes, record
+from pathsum.model.forward import Trace, cost_of_passes, record
 from pathsum.model.loading import Loaded
 from pathsum.progress import announce
 from pathsum.text import plural
@@ -216,15 +216,6 @@ class Experiment:
         totals, found = zip(*self.each("Measuring circuits", work), strict=True)
         measured = [KeptTargets(*both) for both in torch.cat(found, -1)]
         return torch.cat(totals), measured
-
-    def frozen_sum(self, keep: Tensor) -> float:
-        """The mean of the constant and the frozen paths whose every edge is kept."""
-
-        def work(batch: Batch) -> float:
-            normed = patching.kept(batch.run, batch.graph, keep, Zeros(batch.run.real), HOLDS)
-            return float(patching.targets(batch.run, normed).sum())
-
-        return sum(self.each("Summing frozen paths", work)) / len(self.lines)
 
     def contrast_share(self, keep: Tensor) -> float:
         """The share of the difference from the contrast that is on paths whose every edge is kept."""

@@ -123,7 +123,7 @@ def _direct(
     cuts, position = Cuts.of(run.real, graph, [site]), run.case.position
     cut = graph.edges.new_zeros(len(run.cases), run.length, len(graph.senders))
     for sublayer, mask in cuts.nodes.items():
-        cut[..., graph.groups[sublayer].senders] = mask[0]
+        cut[..., graph.sublayers[sublayer].senders] = mask[0]
     if cuts.edges is not None:
         cut |= cuts.edges[..., -1, :]
     replaced = graph.senders if site.keep is not None else [place.unit for place in site.replaced]
@@ -131,7 +131,7 @@ def _direct(
         clean = Written.at(run.trace, sublayer)
         change = replacement.written(sublayer, clean).outputs() - clean.outputs()
         effect = (change[:, position] * run.target.covectors).sum(-1)
-        total += (effect * cut[:, position, graph.groups[sublayer].senders]).sum(-1)
+        total += (effect * cut[:, position, graph.sublayers[sublayer].senders]).sum(-1)
     return total
 
 

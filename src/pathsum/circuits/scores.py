@@ -36,7 +36,7 @@ def edge_scores(run: LinearRun, graph: Graph) -> Float[Tensor, "prompt row recei
     covectors = _covectors(run, graph, graph.edges)
     changes = torch.cat(_changes(run), -2)
     scores = run.zeros(len(run.cases), run.length, *graph.edges.shape)
-    for receivers, _, visible in graph.groups.values():
+    for receivers, _, visible in graph.sublayers.values():
         scores[:, :, receivers, :visible] = torch.einsum(
             "rbpd,bpsd->bprs", covectors[receivers], changes[:, :, :visible]
         )
@@ -49,7 +49,7 @@ def sum_within(run: LinearRun, graph: Graph, keep: Bool[Tensor, "receiver sender
     for stage in run.stages:
         for source in stage.sources:
             sender = Unit("mlp", stage.layer) if source.unit == ROUTING else INPUT
-            (covector,) = _sent(keep[:, graph.groups[sender].senders], covectors)
+            (covector,) = _sent(keep[:, graph.sublayers[sender].senders], covectors)
             total += (covector * source.vectors(run.everywhere)).sum()
     return total[0]
 
@@ -62,7 +62,7 @@ def _covectors(
     covectors = run.zeros(len(graph.receivers), len(run.cases), run.length, run.width)
     covectors[-1][:, run.target.rows] = run.target.covectors
     for branch in reversed(run.steps):
-        receivers, senders, _ = graph.groups[Unit(branch.units.kind, branch.units.layer)]
+        receivers, senders, _ = graph.sublayers[Unit(branch.units.kind, branch.units.layer)]
         later = slice(receivers.stop, None)
         sent = _sent(keep[later, senders], covectors[later])
         if branch.units.kind == "head":
@@ -118,11 +118,11 @@ class _Differentiable(Hooks):
     """Starts from another input, and adds to what each receiver sees a zero that takes a gradient."""
 
     def __init__(self, graph: Graph, start: Tensor) -> None:
-        self.groups, self.start = graph.groups, start
+        self.sublayers, self.start = graph.sublayers, start
         self.zeros: dict[Unit, Tensor] = {}
 
     def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
-        receivers = self.groups[sublayer].receivers
+        receivers = self.sublayers[sublayer].receivers
         zeros = stream.new_zeros(()).expand(receivers.stop - receivers.start, *stream.shape)
         self.zeros[sublayer] = zeros.requires_grad_()
         return stream + zeros
@@ -141,7 +141,7 @@ def estimated_scores(
     a few inputs between the prompt's and its replacement, as in the integrated gradients of Hanna
     et al. (2024).
     """
-    clean = {s: Written.at(run.trace, s) for s in graph.groups if s != LOGITS}
+    clean = {s: Written.at(run.trace, s) for s in graph.sublayers if s != LOGITS}
     other = {sublayer: replacement.written(sublayer, now) for sublayer, now in clean.items()}
     starts = [torch.lerp(clean[INPUT].inner, other[INPUT].inner, step) for step in steps]
     gradients = _gradients(run, graph, starts[0])
@@ -151,7 +151,7 @@ def estimated_scores(
     differences = torch.cat([clean[s].outputs() - other[s].outputs() for s in clean], -2)
     scores = differences.new_zeros(len(run.cases), run.length, *graph.edges.shape)
     for sublayer, covectors in gradients.items():
-        receivers, _, visible = graph.groups[sublayer]
+        receivers, _, visible = graph.sublayers[sublayer]
         seen = differences[:, :, :visible]
         scores[:, :, receivers, :visible] = torch.einsum("rbpd,bpsd->bprs", covectors, seen)
     return scores / len(steps)

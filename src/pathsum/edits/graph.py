@@ -18,7 +18,7 @@ from pathsum.model.transformer import Transformer
 from pathsum.model.units import INPUT, LOGITS, Unit
 
 
-class Group(NamedTuple):
+class SublayerNumbers(NamedTuple):
     """A sublayer's receivers and senders, and how many senders its receivers can see."""
 
     receivers: slice
@@ -30,7 +30,7 @@ class Graph:
     def __init__(self, weights: Transformer) -> None:
         self.senders: dict[Unit, int] = {}
         self.receivers: dict[Unit, int] = {}
-        self.groups: dict[Unit, Group] = {}
+        self.sublayers: dict[Unit, SublayerNumbers] = {}
         self._add([], [INPUT], 0)
         for layer, block in enumerate(weights.blocks):
             before = len(self.senders)
@@ -42,8 +42,8 @@ class Graph:
         shape = len(self.receivers), len(self.senders)
         self.edges: Bool[Tensor, "receiver sender"]
         self.edges = torch.zeros(shape, dtype=torch.bool, device=weights.device)
-        for group in self.groups.values():
-            self.edges[group.receivers, : group.visible] = True
+        for own in self.sublayers.values():
+            self.edges[own.receivers, : own.visible] = True
 
     def mask(self, edges: Sequence[tuple[int, int]]) -> Bool[Tensor, "receiver sender"]:
         """Of some edges, each given as its receiver and its sender."""
@@ -57,8 +57,10 @@ class Graph:
             numbers.update((unit, number) for number, unit in enumerate(units, first))
             return slice(first, len(numbers))
 
-        group = Group(numbered(receivers, self.receivers), numbered(senders, self.senders), visible)
-        self.groups[(senders or receivers)[0].sublayer] = group
+        own = SublayerNumbers(
+            numbered(receivers, self.receivers), numbered(senders, self.senders), visible
+        )
+        self.sublayers[(senders or receivers)[0].sublayer] = own
 
 
 def grow(graph: Graph, strengths: Float[Tensor, "receiver sender"]) -> Iterator[tuple[int, int]]:

@@ -13,7 +13,7 @@ from pathsum.dictionaries.dictionary import Code, Dictionary, encode
 from pathsum.edits.graph import Graph
 from pathsum.edits.replacements import Replacement, Written
 from pathsum.edits.sites import Place, Site
-from pathsum.model.forward import Activation, Hooks, SublayerTrace, activation
+from pathsum.model.forward import Hooks, SublayerTrace, UnitValues, activation
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import Chain, matmul
 from pathsum.model.runs import Run
@@ -90,7 +90,7 @@ class Patch(Hooks):
         self, graph: Graph, replacement: Replacement, cuts: Cuts, *, frozen: bool = False
     ) -> None:
         self.frozen = frozen
-        self.groups, self.replacement, self.cuts = graph.groups, replacement, cuts
+        self.sublayers, self.replacement, self.cuts = graph.sublayers, replacement, cuts
         # What each sender's replacement would add. A gradient needs these joined, not written over.
         stream, edges = replacement.run.trace.start.output, cuts.edges
         senders = 0 if edges is None or edges.requires_grad else len(graph.senders)
@@ -111,7 +111,7 @@ class Patch(Hooks):
         return self.neuron_edges.read(sublayer, streams)
 
     def _by_receiver(self, sublayer: Unit, stream: Tensor) -> Tensor:
-        receivers, _, visible = self.groups[sublayer]
+        receivers, _, visible = self.sublayers[sublayer]
         if self.cuts.edges is None or not any(self.cut_into[receivers]):
             return stream[None]
         edges = self.cuts.edges[..., receivers, :visible].to(stream.dtype)
@@ -150,7 +150,7 @@ class Patch(Hooks):
                 change = self._difference(sublayer, trace)[sender.units.start]
                 where = sender.mask(run.cases, run.device)
                 self.neuron_edges.sent[sender] = change * where[..., None]
-        edges, senders = self.cuts.edges, self.groups[sublayer].senders
+        edges, senders = self.cuts.edges, self.sublayers[sublayer].senders
         if edges is None or sublayer == LOGITS:
             return
         if edges.requires_grad:
@@ -254,7 +254,7 @@ def disjoint(ranges: Sequence[range]) -> list[range]:
 
 
 def neuron_change(
-    run: Run, place: Place, replacement: Replacement, now: Activation, *, frozen: bool
+    run: Run, place: Place, replacement: Replacement, now: UnitValues, *, frozen: bool
 ) -> Float[Tensor, "*batch pos d"]:
     """What replacing some neurons adds to the stream."""
     part = neurons_of(place.unit.layer)
@@ -314,7 +314,7 @@ class FeaturePatch:
                 norm = mlp.norm.bare if reads.port == DIVIDED else mlp.norm
                 self._read[dictionary], _ = norm.apply(stream)
 
-    def write(self, part: Unit, inner: Activation) -> Activation:
+    def write(self, part: Unit, inner: UnitValues) -> UnitValues:
         # A stream is reconstructed before it is read, so an earlier layer's dictionary comes first.
         for dictionary in sorted(self.cuts, key=lambda each: each.writes != part):
             if part == dictionary.reads:
@@ -348,17 +348,17 @@ class NeuronEdges:
             return streams
         if any(receiver.is_member for _, receiver in edges):
             return self._for_each_variant(sublayer.layer, edges, streams[0])[None]
-        group = self.graph.groups[sublayer].receivers
+        own = self.graph.sublayers[sublayer].receivers
         senders_of = defaultdict(list)
         for sender, receiver in edges:
             for number in receiver.receivers(self.graph):
-                senders_of[number - group.start].append(sender)
-        streams = streams.expand(group.stop - group.start, *streams.shape[1:]).clone()
+                senders_of[number - own.start].append(sender)
+        streams = streams.expand(own.stop - own.start, *streams.shape[1:]).clone()
         for number, senders in senders_of.items():
             streams[number] += self._added(senders)
         return streams
 
-    def joined(self, neurons: Activation) -> Activation:
+    def joined(self, neurons: UnitValues) -> UnitValues:
         """Each neuron's activation from the stream that it sees."""
         variants, self._variants = self._variants, []
         if not variants:

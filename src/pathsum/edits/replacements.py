@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
 from pathsum.edits.sites import Place
-from pathsum.model.forward import Activation, SublayerTrace, Trace, activation
+from pathsum.model.forward import SublayerTrace, Trace, UnitValues, activation
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.mixer import Mixer, MixerTrace
 from pathsum.model.runs import Run
@@ -29,7 +29,7 @@ class Activations:
         self.trace = trace
         self._codes: dict[Dictionary, Code] = {}
 
-    def __getitem__(self, place: Place) -> Activation:
+    def __getitem__(self, place: Place) -> UnitValues:
         if place.dictionary is None:
             return activation(self.trace, place.unit)
         return self.code(place.dictionary).dense(place.numbers).unsqueeze(-1)
@@ -44,7 +44,7 @@ class Activations:
 class Written:
     """What a sublayer's units wrote, and how that reaches the stream."""
 
-    inner: Activation
+    inner: UnitValues
     mixer: Mixer | None = None
     out_norm: FrozenNorm | None = None
 
@@ -75,7 +75,7 @@ class Replacement(ABC):
         self.untouched = Activations(run.trace)
 
     @abstractmethod
-    def value(self, place: Place, now: Activation) -> Activation: ...
+    def value(self, place: Place, now: UnitValues) -> UnitValues: ...
 
     def written(self, sublayer: Unit, now: Written) -> Written:
         """For an edge, which carries a replacement beside the real output."""
@@ -86,7 +86,7 @@ class Replacement(ABC):
 class Zeros(Replacement):
     """A zeroed head still passes its value bias on, unless it is named whole, as :O."""
 
-    def value(self, place: Place, now: Activation) -> Activation:
+    def value(self, place: Place, now: UnitValues) -> UnitValues:
         if place.unit.kind == "head" and not place.unit.port:
             biases = self.run.model.weights.blocks[place.unit.layer].mixer.head_biases
             if biases is not None:
@@ -100,7 +100,7 @@ class FromContrast(Replacement):
         self.trace = run.on_contrasts().trace
         self._activations = Activations(self.trace)
 
-    def value(self, place: Place, now: Activation) -> Activation:
+    def value(self, place: Place, now: UnitValues) -> UnitValues:
         return self._activations[place]
 
     def written(self, sublayer: Unit, now: Written) -> Written:
@@ -147,7 +147,7 @@ class _Means(Replacement):
         super().__init__(run)
         self.means = ablation.means
 
-    def value(self, place: Place, now: Activation) -> Activation:
+    def value(self, place: Place, now: UnitValues) -> UnitValues:
         first, later = self._mean(place).to(now.device)
         return torch.stack([first, *[later] * (self.run.length - 1)])
 
@@ -171,7 +171,7 @@ class _Changed(Replacement):
         super().__init__(run)
         self.ablation = ablation
 
-    def value(self, place: Place, now: Activation) -> Activation:
+    def value(self, place: Place, now: UnitValues) -> UnitValues:
         kind, vector, scale = self.ablation.kind, self.ablation.vector, self.ablation.scale
         if vector is None:
             return now + scale * self._noise(place, now.shape[-2:]).to(now)

@@ -25,9 +25,9 @@ from pathsum.errors import PathsumError
 from pathsum.grammar import parser
 from pathsum.grammar.patterns import (
     Arrow,
-    Chain,
     Choice,
     Ignoring,
+    InOrder,
     Name,
     Pattern,
     Placed,
@@ -179,7 +179,7 @@ def site_of(
             pairs += _edges(piece, known)
         elif isinstance(piece, Ignoring):
             nodes += _ignoring(piece, known)
-        elif isinstance(piece, Chain) and len(pieces) == 1:
+        elif isinstance(piece, InOrder) and len(pieces) == 1:
             return Site(text, path=_path(piece, known))
         else:
             nodes += _places(piece, known)
@@ -337,7 +337,7 @@ def _edges(arrow: Arrow, known: _Known) -> list[tuple[Place, Place]]:
     return edges
 
 
-def _path(chain: Chain, known: _Known) -> tuple[Place, ...]:
+def _path(chain: InOrder, known: _Known) -> tuple[Place, ...]:
     path: list[Place] = []
     for item in chain.items:
         found = _places(item, known) if path else _senders(item, known)

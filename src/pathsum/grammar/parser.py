@@ -12,9 +12,9 @@ from pathsum.grammar.patterns import (
     EVERYTHING,
     And,
     Arrow,
-    Chain,
     Choice,
     Ignoring,
+    InOrder,
     Name,
     Not,
     Or,
@@ -133,7 +133,7 @@ def parse_heads(text: object) -> list[Unit]:
     except PathsumError:
         pattern = EVERYTHING
     heads = []
-    for name in pattern.items if isinstance(pattern, Chain) else [pattern]:
+    for name in pattern.items if isinstance(pattern, InOrder) else [pattern]:
         if isinstance(name, Name) and name.layers and name.numbers:
             heads.append(Unit("head", name.layers[0], name.numbers[0]))
         if not heads or str(name) != str(heads[-1]):
@@ -230,7 +230,7 @@ class _Builder(Transformer[Token, Any]):
         return Not(inner)
 
     def chain(self, *items: Pattern | Token) -> Pattern:
-        return Chain(_pieces(items))
+        return InOrder(_pieces(items))
 
     def choice(self, *items: Pattern | Token) -> Pattern:
         return Choice(_pieces(items))

@@ -86,11 +86,11 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Chain:
+class InOrder:
     items: tuple["Pattern", ...]
 
     def __str__(self) -> str:
-        return " > ".join(_within(item, Chain) for item in self.items)
+        return " > ".join(_within(item, InOrder) for item in self.items)
 
 
 @dataclass(frozen=True)
@@ -117,10 +117,10 @@ class Or:
         return " or ".join(_within(item, Or) for item in self.items)
 
 
-Pattern = Name | Anything | Placed | Repeat | Choice | Chain | Not | And | Or
+Pattern = Name | Anything | Placed | Repeat | Choice | InOrder | Not | And | Or
 EVERYTHING = Anything()
 
-_TIGHTEST_FIRST: tuple[type, ...] = (Name, Anything, Choice, Placed, Repeat, Chain, Not, And, Or)
+_TIGHTEST_FIRST: tuple[type, ...] = (Name, Anything, Choice, Placed, Repeat, InOrder, Not, And, Or)
 
 
 @dataclass(frozen=True)
@@ -145,7 +145,7 @@ def name_of(unit: Unit) -> Name:
 
 
 def pattern_of(path: Path) -> Pattern:
-    return Chain(tuple(Placed(name_of(unit), (position, position)) for unit, position in path))
+    return InOrder(tuple(Placed(name_of(unit), (position, position)) for unit, position in path))
 
 
 def spell_where(where: Where) -> str:

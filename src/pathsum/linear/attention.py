@@ -20,7 +20,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.linear.branches import Inner, Mixing, Moments, Pulled
+from pathsum.linear.branches import Inner, Mixing, Pulled, SecondMoments
 from pathsum.linear.secants import (
     logarithmic_mean,
     mean,
@@ -46,7 +46,7 @@ class ByPattern(Mixing):
     def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
         return Pulled(self.pattern(at).permute(1, 2, 0), g)
 
-    def moments(self, moments: Moments, prompt: int) -> Moments:
+    def moments(self, moments: SecondMoments, prompt: int) -> SecondMoments:
         return torch.einsum("hij,sjhab->sihab", self.pattern(At(prompt)).square(), moments)
 
 
@@ -76,8 +76,8 @@ class ToHeads(Map):
     def transpose(self, g: Float[Tensor, "*rows wide"], at: At = EVERYWHERE) -> Tensor:
         weights = self.trace.weights
         heads = self.turned(g.unflatten(-1, (weights.heads, -1)), at, back=True)
-        if self.port != "Q" and weights.group > 1:
-            heads = heads.unflatten(-2, (-1, weights.group)).sum(-2)
+        if self.port != "Q" and weights.queries_per_key > 1:
+            heads = heads.unflatten(-2, (-1, weights.queries_per_key)).sum(-2)
         return heads.flatten(-2)
 
     def turned(
@@ -169,7 +169,7 @@ class SecantAttention(Mixing):
         covectors = [on_queries.transpose(0, 1), softmax.queries.transpose(0, 1), v]
         return Pulled(torch.cat(weights, -1), torch.cat(covectors, -2))
 
-    def moments(self, moments: Moments, prompt: int) -> Moments:
+    def moments(self, moments: SecondMoments, prompt: int) -> SecondMoments:
         softmax, (q, k, v) = self._softmax(At(prompt)), moments.chunk(3, -3)
         by_query, by_key = torch.empty_like(q), torch.empty_like(k)
         # One head at a time, as u has a vector for every pair of positions.

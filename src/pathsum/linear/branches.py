@@ -19,7 +19,7 @@ from pathsum.model.maps import At, Chain, Map
 from pathsum.model.units import Units
 
 Inner = Float[Tensor, "*batch pos unit r"]
-Moments = Float[Tensor, "state pos unit r r"]
+SecondMoments = Float[Tensor, "state pos unit r r"]
 
 
 class Pulled(NamedTuple):
@@ -48,7 +48,7 @@ class Mixing(ABC):
         """`transpose` for covectors that each stand at one position of one prompt."""
 
     @abstractmethod
-    def moments(self, moments: Moments, prompt: int) -> Moments:
+    def moments(self, moments: SecondMoments, prompt: int) -> SecondMoments:
         """`forward` for sums of v v', where the vectors of different sources never meet."""
 
 
@@ -73,7 +73,7 @@ class InPlace(Mixing):
         own = (positions[at.positions, None] == positions).to(g.dtype)
         return Pulled(own[..., None].expand(-1, -1, g.shape[1]), g)
 
-    def moments(self, moments: Moments, prompt: int) -> Moments:
+    def moments(self, moments: SecondMoments, prompt: int) -> SecondMoments:
         return moments
 
 

@@ -23,7 +23,7 @@ from pathsum.model.attention import AttentionTrace
 from pathsum.model.forward import MlpTrace
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import At, Beside, Chain, Map, Scale
-from pathsum.model.mlp import ExpertsTrace, Route, Routed, busy_experts
+from pathsum.model.mlp import ExpertRoute, ExpertsTrace, Routed, busy_experts
 from pathsum.model.runs import Pair
 from pathsum.model.units import ROUTING, TOKEN
 
@@ -118,5 +118,5 @@ class Contrast(Rules):
             own = Chain(
                 neurons_secant(neurons, slice(None)), neurons.weights.output, Scale(mean(shares))
             )
-            routes.append(Route.of(own, served))
+            routes.append(ExpertRoute.of(own, served))
         return Routed(experts, routes), routing

@@ -161,7 +161,7 @@ class Margin:
 
     def _columns(self, port: str) -> slice:
         head, width = self.head.number, self.weights.head_width
-        first = (head if port == "Q" else head // self.weights.group) * width
+        first = (head if port == "Q" else head // self.weights.queries_per_key) * width
         return slice(first, first + width)
 
     def _other(self, port: str) -> Float[Tensor, "*runs r"]:

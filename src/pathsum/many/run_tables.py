@@ -36,7 +36,7 @@ _SINCE_FORMAT_2 = ("check", "row", "rows")
 _ROUNDING = 1e-6
 
 
-class Record(NamedTuple):
+class TableRecord(NamedTuple):
     """One row of the table. Format 1 lacks the last three columns."""
 
     format: int
@@ -60,7 +60,8 @@ class Record(NamedTuple):
 
 
 _KINDS: dict[str, type] = {
-    column: kind if kind in (int, str) else float for column, kind in Record.__annotations__.items()
+    column: kind if kind in (int, str) else float
+    for column, kind in TableRecord.__annotations__.items()
 }
 
 
@@ -68,17 +69,17 @@ def is_parquet(path: Path) -> bool:
     return path.suffix.lower() == ".parquet"
 
 
-def write_table(path: Path, records: Iterator[Record]) -> None:
+def write_table(path: Path, records: Iterator[TableRecord]) -> None:
     write = _write_parquet if is_parquet(path) else _write_csv
     write(path, _in_pieces(records))
 
 
-def _in_pieces(records: Iterator[Record]) -> Iterator[list[Record]]:
+def _in_pieces(records: Iterator[TableRecord]) -> Iterator[list[TableRecord]]:
     while piece := list(islice(records, _ROWS_AT_ONCE)):
         yield piece
 
 
-def read_table(path: Path) -> Generator[Record, None, None]:
+def read_table(path: Path) -> Generator[TableRecord, None, None]:
     """The rows in the order of the file. Columns may have been moved, and others added."""
     try:
         yield from _read_parquet(path) if is_parquet(path) else _read_csv(path)
@@ -97,18 +98,18 @@ def as_text(text: str) -> str:
     return f"'{text}" if risky or text.startswith("'") else text
 
 
-def _write_csv(path: Path, pieces: Iterable[list[Record]]) -> None:
+def _write_csv(path: Path, pieces: Iterable[list[TableRecord]]) -> None:
     # The byte-order mark tells a spreadsheet that this is UTF-8. pandas and polars skip it.
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(Record._fields)
+        writer.writerow(TableRecord._fields)
         for records in pieces:
             texts = {cell for record in records for cell in record if isinstance(cell, str)}
             safe: dict[object, str] = {text: as_text(text) for text in texts}
             writer.writerows([safe.get(cell, cell) for cell in record] for record in records)
 
 
-def _read_csv(path: Path) -> Iterator[Record]:
+def _read_csv(path: Path) -> Iterator[TableRecord]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))
     with path.open("rb") as raw, decoding(raw, path) as file:
         header = file.readline(1 << 16)
@@ -125,7 +126,7 @@ def _read_csv(path: Path) -> Iterator[Record]:
             yield _record(path, own, f"line {lines.line_num}")
 
 
-def _write_parquet(path: Path, pieces: Iterable[list[Record]]) -> None:
+def _write_parquet(path: Path, pieces: Iterable[list[TableRecord]]) -> None:
     arrow, parquet = import_module("pyarrow"), import_module("pyarrow.parquet")
     types = {int: arrow.int64(), float: arrow.float64(), str: arrow.string()}
     schema = arrow.schema([(column, types[kind]) for column, kind in _KINDS.items()])
@@ -136,7 +137,7 @@ def _write_parquet(path: Path, pieces: Iterable[list[Record]]) -> None:
             writer.write_table(arrow.table(columns, schema=schema))
 
 
-def _read_parquet(path: Path) -> Iterator[Record]:
+def _read_parquet(path: Path) -> Iterator[TableRecord]:
     need_extra("pyarrow", "parquet", "Reading Parquet")
     with path.open("rb") as raw, import_module("pyarrow.parquet").ParquetFile(raw) as file:
         places = _places(path, file.schema_arrow.names)
@@ -147,13 +148,13 @@ def _read_parquet(path: Path) -> Iterator[Record]:
 
 
 def _places(path: Path, columns: list[str]) -> list[int | None]:
-    for column in Record._fields:
+    for column in TableRecord._fields:
         if column not in columns and column not in _SINCE_FORMAT_2:
             raise not_a_run(path, f"it has no column {column}")
-    return [columns.index(column) if column in columns else None for column in Record._fields]
+    return [columns.index(column) if column in columns else None for column in TableRecord._fields]
 
 
-def _record(path: Path, cells: Sequence[Any], where: str) -> Record:
+def _record(path: Path, cells: Sequence[Any], where: str) -> TableRecord:
     values: list[Any] = []
     for (column, kind), cell in zip(_KINDS.items(), cells, strict=True):
         if kind is str:
@@ -166,7 +167,7 @@ def _record(path: Path, cells: Sequence[Any], where: str) -> Record:
                 values.append(kind(float(number)))
             except (ValueError, TypeError, OverflowError):
                 raise damaged(path, f"{where} has {str(cell)[:40]!r} as its {column}") from None
-    return Record(*values)
+    return TableRecord(*values)
 
 
 # A finished run's file. Its rows may have been sorted since, but none lost, doubled or changed.
@@ -179,7 +180,7 @@ def write_run(path: Path, setting: Setting, chunks: Iterable[list[Outcome]], row
     write_table(path, _as_records(setting, chain.from_iterable(chunks), rows))
 
 
-def _as_records(setting: Setting, outcomes: Iterable[Outcome], rows: int) -> Iterator[Record]:
+def _as_records(setting: Setting, outcomes: Iterable[Outcome], rows: int) -> Iterator[TableRecord]:
     model, options, row = _encodable(setting.model), setting.text, 0
     for outcome in outcomes:
         run = FORMAT, model, outcome.revision, outcome.commit, options
@@ -188,7 +189,7 @@ def _as_records(setting: Setting, outcomes: Iterable[Outcome], rows: int) -> Ite
         for (question, written, _), value in outcome.rows:
             row, name = row + 1, _encodable(written)
             check = round(_check(outcome, row, question, name, value), 8)
-            yield Record._make((*shared, question, name, value, check, row, rows))
+            yield TableRecord._make((*shared, question, name, value, check, row, rows))
 
 
 class FinishedRun:
@@ -213,9 +214,9 @@ class FinishedRun:
                 first, [(self._key(r.question, r.name), r.value) for r in (first, *others)]
             )
 
-    def _in_order(self) -> Iterator[Record]:
+    def _in_order(self) -> Iterator[TableRecord]:
         """Only rows that come before their turn are held, so an unsorted file takes no memory."""
-        early: dict[int, Record] = {}
+        early: dict[int, TableRecord] = {}
         turn, rows = 1, self._first.rows
         for record in self._records():
             if record.check is None or not 1 <= record.row <= rows:
@@ -255,7 +256,7 @@ class FinishedRun:
             )
             yield outcome
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Iterator[TableRecord]:
         first, revisions = self._first, self.setting.options["revisions"]
         run = (first.format, first.model, first.options, first.rows)
         for record in read_table(self.path):
@@ -265,12 +266,12 @@ class FinishedRun:
             yield record
 
 
-def _outcome(record: Record, rows: list[Any]) -> Outcome:
+def _outcome(record: TableRecord, rows: list[Any]) -> Outcome:
     return Outcome._make([*(getattr(record, field) for field in Outcome._fields[:-1]), rows])
 
 
 def _check(
-    prompt: Outcome | Record, row: int, question: str, name: str, value: float | None
+    prompt: Outcome | TableRecord, row: int, question: str, name: str, value: float | None
 ) -> float:
     # A row with no value has free text for its name, which a spreadsheet may read as a date.
     about = f"{row} {prompt.revision} {prompt.line} {question} {'' if value is None else name}"
@@ -280,8 +281,8 @@ def _check(
     return zlib.crc32(about.encode()) / 2**32 + weighted
 
 
-def _sharing_text(record: Record) -> Record:
-    return Record._make(sys.intern(cell) if isinstance(cell, str) else cell for cell in record)
+def _sharing_text(record: TableRecord) -> TableRecord:
+    return TableRecord._make(sys.intern(cell) if isinstance(cell, str) else cell for cell in record)
 
 
 def _encodable(text: str) -> str:

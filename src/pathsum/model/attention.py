@@ -47,8 +47,7 @@ class Attention(Mixer):
     given: tuple[tuple[int, Float[Tensor, "_ _"]], ...] = ()
 
     @property
-    def group(self) -> int:
-        """How many query heads share one key and value head."""
+    def queries_per_key(self) -> int:
         return self.query.shape[1] // self.key.shape[1]
 
     @property
@@ -122,7 +121,7 @@ class Attention(Mixer):
     def by_head(self, x: Float[Tensor, "*batch wide"]) -> Float[Tensor, "*batch head r"]:
         """Queries, keys or values cut into heads, with shared heads repeated."""
         x = x.unflatten(-1, (-1, self.head_width))
-        return x if x.shape[-2] == self.heads else x.repeat_interleave(self.group, -2)
+        return x if x.shape[-2] == self.heads else x.repeat_interleave(self.queries_per_key, -2)
 
     def mix(
         self,

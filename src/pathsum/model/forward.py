@@ -55,7 +55,7 @@ class EndTrace:
 
 
 SublayerTrace = MixerTrace | MlpTrace | EndTrace
-Activation = Float[Tensor, "*batch pos unit n"]
+UnitValues = Float[Tensor, "*batch pos unit n"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +107,7 @@ class Hooks:
         """The stream as the sublayer sees it: one for all, or one for each head of each port."""
         return stream[None]
 
-    def write(self, part: Unit, inner: Activation) -> Tensor:
+    def write(self, part: Unit, inner: UnitValues) -> Tensor:
         """What each unit writes: a vector as wide as the stream, or a part of a head or an MLP."""
         return inner
 
@@ -232,7 +232,7 @@ class _Recorder(Hooks):
     def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
         return self.edits.read(sublayer, stream)
 
-    def write(self, part: Unit, inner: Activation) -> Tensor:
+    def write(self, part: Unit, inner: UnitValues) -> Tensor:
         return self.edits.write(part, inner)
 
     def looks_inside(self, sublayer: Unit) -> bool:
@@ -263,7 +263,7 @@ def record(
     return Trace(weights, order, seen.ends[0], tuple(seen.mixers), seen.mlps, seen.ends[1])
 
 
-def activation(trace: Trace, unit: Unit) -> Activation:
+def activation(trace: Trace, unit: Unit) -> UnitValues:
     """What all units of a sublayer wrote in a run, or have at a port."""
     kind, layer, _, part = unit
     if kind == "input":
@@ -283,7 +283,7 @@ def activation(trace: Trace, unit: Unit) -> Activation:
     return heads.mixed if part in ("", "O") else heads.inner(part)
 
 
-def _in_mlp(trace: MlpTrace, part: str) -> Activation:
+def _in_mlp(trace: MlpTrace, part: str) -> UnitValues:
     if part in (DIVIDED, NORMED):
         norm = trace.weights.norm.bare if part == DIVIDED else trace.weights.norm
         return norm.apply(trace.stream)[0].unsqueeze(-2)

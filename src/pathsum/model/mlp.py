@@ -228,7 +228,7 @@ class Experts:
             written, trace = self.experts[expert].fire(x[served][None])
             share = shares[..., expert, None][served][None]
             output = output.index_put((served,), (written * share)[0], accumulate=True)
-            routes.append(Route.of(Chain(trace.held, Scale(share)), served))
+            routes.append(ExpertRoute.of(Chain(trace.held, Scale(share)), served))
         return output, ExpertsTrace(Routed(self, routes), sent, shares)
 
 
@@ -238,14 +238,14 @@ def busy_experts(sent: Bool[Tensor, "*rows expert"]) -> Iterator[tuple[int, Bool
         yield expert, sent[..., expert]
 
 
-class Route(NamedTuple):
+class ExpertRoute(NamedTuple):
     """An expert's map treats the rows that it served as one prompt. `slots` finds them, or is -1."""
 
     map: Map
     slots: Int[Tensor, "prompt pos"]
 
     @classmethod
-    def of(cls, expert: Map, served: Bool[Tensor, "*batch pos"]) -> "Route":
+    def of(cls, expert: Map, served: Bool[Tensor, "*batch pos"]) -> "ExpertRoute":
         counted = served.flatten().cumsum(0).view(served.shape) - 1
         return cls(expert, counted.where(served, -1))
 
@@ -255,7 +255,7 @@ class Routed(Map):
     """The sum of the maps of the experts that each row was sent to."""
 
     weights: Experts
-    routes: list[Route]
+    routes: list[ExpertRoute]
 
     @property
     def size(self) -> int:

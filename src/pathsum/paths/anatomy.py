@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.errors import PathsumError
-from pathsum.grammar.patterns import Chain, Name, Pattern, Placed
+from pathsum.grammar.patterns import InOrder, Name, Pattern, Placed
 from pathsum.linear.branches import Basis, Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Walk
@@ -31,7 +31,7 @@ class Route:
 
     @property
     def pattern(self) -> Pattern:
-        return Chain(self.items) if len(self.items) > 1 else self.items[0]
+        return InOrder(self.items) if len(self.items) > 1 else self.items[0]
 
     @property
     def source(self) -> Name:
@@ -76,7 +76,7 @@ class Route:
     def vector(self, source: int | None = None) -> Float[Tensor, "d"]:
         """What it adds to the stream where the target is read: in all, or from one position."""
         first = self.items[0] if source is None else Placed(self.items[0], (source, source))
-        stream = PathSet(self.run, Chain((first, *self.items[1:]))).stream()
+        stream = PathSet(self.run, InOrder((first, *self.items[1:]))).stream()
         return stream[0, self.run.target.rows].sum(0)
 
     def _at(self, item: Pattern) -> Collection[int]:
@@ -92,7 +92,7 @@ class Route:
 def route(pattern: Pattern, run: LinearRun) -> Route:
     """The route that a pattern spells. If it names no source, that is `input`, or else `feature`."""
     run = PathSet(run, pattern).run
-    items = pattern.items if isinstance(pattern, Chain) else (pattern,)
+    items = pattern.items if isinstance(pattern, InOrder) else (pattern,)
     if not any(map(_name(items[0]).covers, run.sources)):
         first = Name("feature" if run.stages[0].restarts else INPUT.kind)
         items = (first, *items)

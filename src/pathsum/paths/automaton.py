@@ -137,7 +137,7 @@ class Expressions:
             raise TooLarge
 
 
-Key = TypeVar("Key", bound=Hashable)
+Numbered = TypeVar("Numbered", bound=Hashable)
 
 
 class Alike(NamedTuple):
@@ -287,7 +287,7 @@ class _Compiler:
             return make.complement(items[0])
         if isinstance(pattern, tree.And):
             return make.intersection(items)
-        return make.chain(items) if isinstance(pattern, tree.Chain) else make.union(items)
+        return make.chain(items) if isinstance(pattern, tree.InOrder) else make.union(items)
 
     def test(self, name: tree.Name | None, where: Where | None) -> int:
         """One source or step: a symbol passes if both its unit and its position have the bit."""
@@ -344,5 +344,5 @@ def _minimise(moves: dict[int, list[int]], accepts: Callable[[int], bool]) -> di
         groups = refined
 
 
-def _numbered(items: Iterable[Key]) -> dict[Key, int]:
+def _numbered(items: Iterable[Numbered]) -> dict[Numbered, int]:
     return {item: number for number, item in enumerate(dict.fromkeys(items))}

@@ -10,8 +10,8 @@ from pathsum.grammar.patterns import (
     IN_MLPS,
     And,
     Anything,
-    Chain,
     Choice,
+    InOrder,
     Name,
     Not,
     Or,
@@ -116,7 +116,8 @@ def faults(pattern: Pattern, run: LinearRun) -> Iterator[str]:
 
 def _reasons(pattern: Pattern, run: LinearRun) -> Iterator[str]:
     elements = [
-        _element(item, run) for item in (pattern.items if isinstance(pattern, Chain) else [pattern])
+        _element(item, run)
+        for item in (pattern.items if isinstance(pattern, InOrder) else [pattern])
     ]
     known = [element for element in elements if element]
     if absent := [element.text for element in known if not element.units]:

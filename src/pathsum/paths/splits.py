@@ -114,7 +114,7 @@ def parse_keys(by: Sequence[object]) -> tuple[str, ...]:
     return (*members, *others)
 
 
-def split(paths: PathSet, keys: tuple[str, ...]) -> dict[tuple[Part, ...], Values]:
+def sums_by(paths: PathSet, keys: tuple[str, ...]) -> dict[tuple[Part, ...], Values]:
     """The sum of the paths for each value of the keys."""
     if paths.is_measured and set(keys) in _OF_THE_WRITER:
         shares = _measured_writers(paths.run)
@@ -136,13 +136,13 @@ def port_owner(keys: Sequence[str]) -> str | None:
 
 def last_writers(paths: PathSet) -> dict[Unit, float]:
     """Direct attribution in the first prompt: the split by head."""
-    table = split(paths, ("head",))
+    table = sums_by(paths, ("head",))
     return {unit: float(values[0]) for (unit,), values in table.items() if isinstance(unit, Unit)}
 
 
 def by_source_position(paths: PathSet) -> dict[int, float]:
     """The split by token in the first prompt."""
-    table = split(paths, ("token",))
+    table = sums_by(paths, ("token",))
     return {j: float(values[0]) for (j,), values in table.items() if isinstance(j, int)}
 
 

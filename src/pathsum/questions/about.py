@@ -690,3 +690,26 @@ def no_prompts(skipped: Sequence[tuple[int, str]]) -> PathsumError:
     if len(skipped) == 1:
         return PathsumError(f"The only row cannot be used. {cause}")
     return PathsumError(f"None of the {len(skipped):,} rows can be used. Line {line}: {cause}")
+
+
+def need_frozen(run: LinearRun, job: str, advice: str = "Expand the prompt alone for it.") -> None:
+    if run.contrasted:
+        raise PathsumError(f"{job} is about one frozen run, and this is a contrast. {advice}")
+
+
+def need_no_dictionary(run: LinearRun, job: str, advice: str = "Leave out `dictionary=`.") -> None:
+    if run.codes:
+        raise PathsumError(f"{job} follows paths from the tokens, not from a dictionary. {advice}")
+
+
+def need_no_answer(run: LinearRun, job: str) -> None:
+    if run.case.parents:
+        raise PathsumError(
+            f"{job} is about the prompt, and here the answer's own tokens are run after it. "
+            "Expand the prompt with no target for it."
+        )
+
+
+def need_logits(run: LinearRun, job: str) -> None:
+    if not run.reads_logits:
+        raise PathsumError(f"{job} needs the logits, but the target is {target_words(run)}.")

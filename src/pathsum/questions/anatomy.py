@@ -6,7 +6,8 @@ from typing import TypedDict
 import torch
 
 from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, note
-from pathsum.paths.anatomy import Route
+from pathsum.grammar.parser import parse
+from pathsum.paths.anatomy import Route, route
 from pathsum.paths.sets import PathSet
 from pathsum.questions.about import (
     AboutTarget,
@@ -26,6 +27,11 @@ _OV_SOURCES = 6
 _PUSHES = 8
 _SOURCES_SHOWN = 24
 _LONGEST_PATTERN_SHOWN = 16
+
+
+def path(paths: PathSet, path: str) -> Anatomy:
+    """One route, such as "input > L0H8 > L9H9", with what each token sends along it."""
+    return Anatomy(paths, route(parse(path), paths.run))
 
 
 class SourceRow(Row):

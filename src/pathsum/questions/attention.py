@@ -4,12 +4,60 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import TypedDict
 
+from pathsum.asking import arguments
 from pathsum.draw.blocks import Cell, Line, TextBlock, TextTable, heading, note
-from pathsum.linear.margins import Margin
+from pathsum.errors import PathsumError, check_count
+from pathsum.linear.margins import Margin, MarginChange, strongest_source
+from pathsum.linear.run import LinearRun
 from pathsum.model.units import Unit
+from pathsum.paths.sets import PathSet
 from pathsum.paths.total import check_rounding
-from pathsum.questions.about import AboutPrompt, left_out, token_line, total_lines
+from pathsum.questions.about import (
+    AboutPrompt,
+    left_out,
+    need_frozen,
+    need_no_dictionary,
+    position_of,
+    target_words,
+    token_line,
+    total_lines,
+)
 from pathsum.questions.result import Row, by_size
+
+
+def attention(
+    paths: PathSet,
+    head: str,
+    *,
+    to: int | str | None = None,
+    source: int | str | None = None,
+    top: int = 8,
+) -> AttentionMargin:
+    """Why a head at position `to` looked at position `source`.
+
+    What is explained is the margin: how far that score is above the others in its row. It is
+    divided among what wrote to the query, what wrote to the keys, and pairs of the two.
+
+    Give each position as a number or a token. By default `to` is where the target is read, and
+    `source` is where the head looks most from there, other than BOS.
+    """
+    check_count("top", top, 100_000)
+    need_frozen(
+        paths.run, "`attention`", "`query` and `key` explain the change in a head's attention."
+    )
+    need_no_dictionary(paths.run, "`attention`", "`query` and `key` start at its features.")
+    return AttentionMargin(margin_of(paths.run, head, to, source), top)
+
+
+def margin_of(run: LinearRun, name: str, to: int | str | None, source: int | str | None) -> Margin:
+    unit = arguments.head(run.model, name)
+    if unit.layer > run.target.layer:
+        raise PathsumError(f"{unit} comes after {target_words(run)}. Ask about an earlier head.")
+    to = position_of(run) if to is None else arguments.position(run.case, to)
+    if source is None:
+        source = strongest_source(run, unit, to)
+    kind = MarginChange if run.contrasted else Margin
+    return kind(run, unit, to, arguments.position(run.case, source))
 
 
 class PairRow(Row):

@@ -31,6 +31,7 @@ from pathsum.draw.diagram import (
 )
 from pathsum.draw.figures import Chart, Painting
 from pathsum.draw.graph_layout import graph_layout
+from pathsum.errors import check_count
 from pathsum.files import check_output, replacing
 from pathsum.many.means import dominance, interval_of, intervals_of
 from pathsum.model.cases import ANSWER, Case
@@ -62,11 +63,19 @@ from pathsum.questions.flows import (
     own_positions,
     pooled_edges,
 )
-from pathsum.questions.groups import AUTO, Groups, by_hand, suggested_titles, with_members
+from pathsum.questions.groups import (
+    AUTO,
+    MOST_NODES,
+    Groups,
+    GroupsLike,
+    by_hand,
+    groups_of,
+    suggested_titles,
+    with_members,
+)
 from pathsum.questions.result import INTERVAL, FigureKind, Row, largest_rows, without_folders
 from pathsum.text import plural, quote
 
-MOST_NODES = 200
 TARGET = "target"
 _FORMAT, _VERSION = "pathsum graph", 1
 _EDGES_PER_NODE = 1.4
@@ -74,6 +83,29 @@ _NOTHING = 1e-9
 _EDGES_SHOWN, _SENTENCES = 15, 3
 _PORTS = {"Q": "query", "K": "key", "V": "value"}
 _INSIDE, _OUTSIDE = "paths wholly within these nodes", "paths that leave them on the way"
+
+
+def graph(
+    paths: PathSet, top: int = 20, *, neurons: int = 0, groups: GroupsLike = None
+) -> PathGraph:
+    """The largest heads at their positions, and the exact sum of the paths along each edge.
+
+    Args:
+        top: How many nodes, besides the tokens. MLPs compete with the heads in the views step and
+            source, and so do the features of a dictionary.
+        neurons: Also this many of the largest neurons, in place of whole MLPs.
+        groups: Draw some nodes as one, as in {"name movers": "L9H9, L9H6, L10H0"}. "auto" takes
+            the result's `suggested`: nodes that read and feed alike.
+    """
+    check_sizes(top, neurons)
+    run = paths.run
+    given = groups_of(groups, run.model.weights, run.dictionaries, run.case, own_positions)
+    return PathGraph(paths, flows_of(paths, top, neurons, given), given)
+
+
+def check_sizes(top: object, neurons: object) -> None:
+    check_count("top", top, MOST_NODES)
+    check_count("neurons", neurons, MOST_NODES, least=0)
 
 
 class NodeRow(Row):

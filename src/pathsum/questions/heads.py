@@ -11,9 +11,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pathsum.asking import arguments
 from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, note
 from pathsum.draw.figures import Axis, Chart, GridCell, Panels
-from pathsum.errors import PathsumError
+from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.linear.margins import Margin
 from pathsum.linear.run import LinearRun, freeze
 from pathsum.model.cases import Case
@@ -31,6 +32,36 @@ INDUCTION_HEAD = 0.4
 _SEQUENCES, _LONGEST = 4, 50
 _PLACES = 6
 _SHOWN = 20
+
+
+def compose(
+    model: Loaded, head: str | None = None, *, kind: str | None = None, top: int | None = None
+) -> Composition:
+    """Composition scores, largest first: of all pairs of heads or those with `head` in them.
+
+    `kind` keeps to "Q", "K" or "V". Each row's `adjusted` has the random baseline taken off.
+    """
+    kinds = PORTS if kind is None else (str(kind).upper(),)
+    check_choice("kind of composition", kinds[0], PORTS)
+    arguments.check_top(top)
+    if len(model.weights.blocks) < 2:
+        raise PathsumError("Heads compose across layers, and this model has fewer than two.")
+    unit = None if head is None else arguments.head(model, head)
+    return Composition(model, unit, kinds, top)
+
+
+def heads(
+    model: Loaded, sort: str = "induction", *, top: int | None = None, seed: int = 0
+) -> Heads:
+    """Scores of every head, sorted by one of them.
+
+    "induction", "previous" and "duplicate" are where it looks in repeated random tokens.
+    "copying" and "own_rank" are how far its weights favour the token that it reads.
+    """
+    check_choice("column to sort by", sort, SORTS)
+    check_count("seed", seed, 2**32, least=0)
+    arguments.check_top(top)
+    return Heads(model, sort, top, seed)
 
 
 @dataclass(frozen=True)

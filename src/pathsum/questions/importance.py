@@ -18,10 +18,29 @@ from pathsum.linear.run import LinearRun
 from pathsum.model.units import Unit
 from pathsum.paths.flow import Label, Labelling, Plan, final_streams
 from pathsum.paths.sets import PathSet
-from pathsum.questions.about import ERROR, HELD, AboutPrompt, token_line
+from pathsum.questions.about import (
+    ERROR,
+    HELD,
+    AboutPrompt,
+    need_frozen,
+    need_logits,
+    need_no_answer,
+    token_line,
+)
 from pathsum.questions.result import FigureKind, Row
 
 _POSITIONS_AT_ONCE = 256
+
+
+def importance(paths: PathSet, *patterns: str) -> Importance:
+    """The next-token loss on the prompt when only a pattern's paths are kept.
+
+    With no pattern, it keeps the paths through no head, then those through at most one, and so on.
+    """
+    need_frozen(paths.run, "A loss")
+    need_logits(paths.run, "A loss")
+    need_no_answer(paths.run, "A loss")
+    return Importance(paths, patterns)
 
 
 class _ByOrder(Labelling):

@@ -3,12 +3,21 @@
 from collections.abc import Iterator
 
 from pathsum.draw.blocks import TextBlock, TextTable, heading, note
+from pathsum.errors import check_count
 from pathsum.model.cases import VIEWS
 from pathsum.model.loading import Loaded
 from pathsum.paths.total import model_path_count
 from pathsum.questions.about import AboutModel
 from pathsum.questions.result import Row
 from pathsum.text import big_number, byte_size, plural, quote
+
+
+def info(model: Loaded, length: int | None = None) -> Info:
+    """The model's sizes, and how many paths and how much memory `length` tokens would take."""
+    context = model.weights.context
+    length = min(15, context) if length is None else length
+    check_count("length", length, context)
+    return Info(model, length)
 
 
 class CountRow(Row):
@@ -31,7 +40,9 @@ class Info(AboutModel[CountRow]):
         self.layers = len(attention)
         self.width = weights.width
         self.heads = max((layer.heads for layer in attention), default=0)
-        self.kv_heads = max((layer.heads // layer.group for layer in attention), default=0)
+        self.kv_heads = max(
+            (layer.heads // layer.queries_per_key for layer in attention), default=0
+        )
         self.head_width = max((layer.head_width for layer in attention), default=0)
         self.mlps = sorted({block.mlp.neurons.description for block in weights.blocks if block.mlp})
         self.parallel = any(block.parallel for block in weights.blocks)

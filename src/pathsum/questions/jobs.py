@@ -10,7 +10,6 @@ from pathsum.asking.dictionaries import dictionaries_of, target_unit
 from pathsum.asking.rows import Many, read_many
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.linear.margins import Margin, MarginChange, strongest_source
 from pathsum.linear.members import firing_target, with_dictionaries
 from pathsum.linear.run import LinearRun
 from pathsum.many.prompts import Prompts
@@ -18,7 +17,8 @@ from pathsum.many.question import Question
 from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.model.units import Unit
-from pathsum.questions.about import position_of, sides_in_words, target_words
+from pathsum.questions.about import sides_in_words, target_words
+from pathsum.questions.attention import margin_of
 
 
 @dataclass(frozen=True)
@@ -113,14 +113,3 @@ def sides_as_read(run: LinearRun, prompt: int) -> tuple[str, str]:
     if run.readout.lens and target:
         target += f" at layer {case.layer}"
     return target, versus
-
-
-def margin_of(run: LinearRun, name: str, to: int | str | None, source: int | str | None) -> Margin:
-    unit = arguments.head(run.model, name)
-    if unit.layer > run.target.layer:
-        raise PathsumError(f"{unit} comes after {target_words(run)}. Ask about an earlier head.")
-    to = position_of(run) if to is None else arguments.position(run.case, to)
-    if source is None:
-        source = strongest_source(run, unit, to)
-    kind = MarginChange if run.contrasted else Margin
-    return kind(run, unit, to, arguments.position(run.case, source))

@@ -12,9 +12,10 @@ from pathsum.draw.diagram import TokenLine
 from pathsum.draw.figures import Chart, Painting
 from pathsum.draw.marks import Picture
 from pathsum.draw.ribbons import Ribbon, RibbonDiagram, Stop, ribbon_layout
+from pathsum.errors import check_count
 from pathsum.linear.run import LinearRun
 from pathsum.model.units import Node, Path
-from pathsum.paths.search import Found
+from pathsum.paths.search import MOST_PATHS, Found
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_step
 from pathsum.questions.about import AboutPrompt, AboutTarget, labelled, run_of, token_line
@@ -33,6 +34,29 @@ _DIFFERENCES = {
     "V": "its values: what the head brings to {}",
     None: "what the MLP reads at {}",
 }
+
+
+def explain(
+    paths: PathSet, top: int = 10, *, prove: bool | None = None, matching: str | None = None
+) -> Explanation:
+    """The prediction, what each token of the prompt adds, and the `top` largest paths.
+
+    `prove` is as in `top`. `matching` keeps to the paths of a pattern, such as "... > L9H9".
+    """
+    check_count("top", top, MOST_PATHS)
+    return Explanation(paths.matching(matching), top, prove)
+
+
+def top(
+    paths: PathSet, k: int = 20, *, prove: bool | None = None, matching: str | None = None
+) -> Top:
+    """The k paths of largest absolute value, each with its token, position and bias parts.
+
+    The values are exact. `prove` also proves that none larger was missed; by default that is
+    done where it is cheap, and the result's `proven` says whether it was.
+    """
+    check_count("k", k, MOST_PATHS)
+    return Top(paths.matching(matching), k, prove)
 
 
 class NodeFacts(TypedDict):

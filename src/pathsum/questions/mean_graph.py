@@ -24,8 +24,8 @@ from pathsum.paths.sets import PathSet
 from pathsum.progress import announce
 from pathsum.questions.about import First, no_prompts, prompt_text
 from pathsum.questions.flows import Flows, NodeSizes, aligned_positions, covectors_of
-from pathsum.questions.given_groups import GroupsLike, check_sizes, groups_of
-from pathsum.questions.graph import MeanGraph, PromptTotals, chosen
+from pathsum.questions.graph import MeanGraph, PromptTotals, check_sizes, chosen
+from pathsum.questions.groups import GroupsLike, groups_of
 from pathsum.questions.jobs import job_of, read_for, sides_as_read
 from pathsum.text import plural
 

@@ -26,7 +26,7 @@ from pathsum.many.run_format import (
 )
 from pathsum.model.units import PositionName, Term, Unit
 from pathsum.paths.sets import PathSet
-from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, split, terms
+from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, sums_by, terms
 from pathsum.paths.through import Members, through_each_unit
 from pathsum.questions.about import prompt_text
 from pathsum.questions.result import Row
@@ -105,24 +105,28 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[_RowValues]) -> Ten
         found = terms(paths)
         vectors = torch.stack(list(found.values())) if found else run.target.covectors[None][:0]
         sums = exact(vectors * run.target.covectors).sum((2, 3)).numpy()
-        groups = {Bucket(by, (term,), source): each for term, each in zip(found, sums, strict=True)}
+        buckets = {
+            Bucket(by, (term,), source): each for term, each in zip(found, sums, strict=True)
+        }
     else:
-        groups = {Bucket(by, parts, source): values for parts, values in split(paths, by).items()}
+        buckets = {
+            Bucket(by, parts, source): values for parts, values in sums_by(paths, by).items()
+        }
     aligners = [case.aligned.__getitem__ if "token" in by else None for case in run.cases]
-    for group, values in groups.items():
-        key = _key_of(group)
+    for bucket, values in buckets.items():
+        key = _key_of(bucket)
         for rows, aligner, value in zip(tables, aligners, values.tolist(), strict=True):
             # A position may be changed in one prompt of the batch and not in another.
             if value or not (aligner and run.contrasted):
-                rows[RowKey(SPLIT, group.spelt(aligner)) if aligner else key] += value
+                rows[RowKey(SPLIT, bucket.spelt(aligner)) if aligner else key] += value
     if "through" in by:
         return through_any(paths, None)
-    return run.target.totals.new_tensor(sum(groups.values()))
+    return run.target.totals.new_tensor(sum(buckets.values()))
 
 
-def _key_of(group: Bucket) -> RowKey:
-    (first, *others), name = group.parts, str(group)
-    return RowKey(SPLIT, name, first[0] if isinstance(first, Term) and not others else group.unit)
+def _key_of(bucket: Bucket) -> RowKey:
+    (first, *others), name = bucket.parts, str(bucket)
+    return RowKey(SPLIT, name, first[0] if isinstance(first, Term) and not others else bucket.unit)
 
 
 def _member_rows(members: Members, *, by_position: bool) -> list[list[tuple[RowKey, float]]]:

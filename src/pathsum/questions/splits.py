@@ -8,8 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pathsum.asking import arguments
 from pathsum.draw.blocks import Cell, TextBlock, TextTable, heading, note
-from pathsum.grammar.patterns import EVERYTHING, And, Chain, Choice, name_of
+from pathsum.grammar.patterns import EVERYTHING, And, Choice, InOrder, name_of
 from pathsum.linear.run import LinearRun
 from pathsum.model.units import (
     BIAS,
@@ -24,7 +25,7 @@ from pathsum.model.units import (
     Unit,
 )
 from pathsum.paths.sets import PathSet
-from pathsum.paths.splits import Part, port_owner, split, terms
+from pathsum.paths.splits import MEMBER_KEYS, Part, parse_keys, port_owner, sums_by, terms
 from pathsum.paths.total import stepless_sums
 from pathsum.questions.about import (
     AboutTarget,
@@ -34,6 +35,7 @@ from pathsum.questions.about import (
     tokens_of,
     with_patterns,
 )
+from pathsum.questions.members import MemberSplit
 from pathsum.questions.result import Row, largest_rows
 from pathsum.questions.row_patterns import RowPatterns, any_source, step_names
 
@@ -55,6 +57,28 @@ _TITLES = {
 }
 # A split by any other key is the same whether or not MLPs are steps.
 _BY_STEPS = {"order", "through", "path", "port"}
+
+
+def split(
+    paths: PathSet, *by: str, matching: str | None = None, top: int | None = None
+) -> Split | Terms | MemberSplit:
+    """The paths added up in rows, by one or two of these keys.
+
+    head, layer       the last one on the path, which writes straight to the target
+    token, source     the position and the kind of input where the path starts
+    through           each head anywhere on the path, so the rows overlap
+    port              whether a head is entered by its query, a key or a value
+    order, path       the number of heads on the path, or the heads themselves
+    neuron, feature   each one on the path. Either goes alone, or with the key position.
+
+    `matching` keeps to the paths of a pattern, and `top` to that many of the largest rows.
+    """
+    keys = parse_keys(by or ["head"])
+    arguments.check_top(top)
+    paths = paths.matching(matching)
+    if keys[0] in MEMBER_KEYS:
+        return MemberSplit(paths, keys, top)
+    return Terms(paths, top) if keys == ("path",) else Split(paths, keys, top)
 
 
 class Bucket(NamedTuple):
@@ -166,7 +190,7 @@ class Split(AboutTarget[SplitRow]):
 
 def split_rows(paths: PathSet, keys: tuple[str, ...]) -> list[SplitRow]:
     run, patterns = paths.run, RowPatterns(paths)
-    table = {parts: float(values[0]) for parts, values in split(paths, keys).items()}
+    table = {parts: float(values[0]) for parts, values in sums_by(paths, keys).items()}
     if set(keys) <= _IN_OWN_ORDER:
         ordered = sorted(table, key=lambda parts: tuple(map(_rank, parts)))
     else:
@@ -190,7 +214,7 @@ def through_any(paths: PathSet, buckets: Iterable[Bucket] | None) -> Float[Tenso
     else:
         steps = dict.fromkeys(bucket.parts[bucket.keys.index("through")] for bucket in buckets)
         names = [name_of(step) for step in steps if isinstance(step, Unit)]
-    through = Chain((EVERYTHING, Choice(tuple(names)), EVERYTHING))
+    through = InOrder((EVERYTHING, Choice(tuple(names)), EVERYTHING))
     return paths.subset(And((through, paths.pattern))).sums
 
 

@@ -7,17 +7,30 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, note
-from pathsum.errors import PathsumError
+from pathsum.errors import PathsumError, check_count
 from pathsum.grammar.parser import parse_unit
 from pathsum.grammar.patterns import Name, Or, walk
 from pathsum.linear.run import LinearRun
 from pathsum.model.cases import Case
 from pathsum.model.units import BIAS, INPUT
 from pathsum.paths.sets import PathSet
-from pathsum.paths.tree import Family, grow
+from pathsum.paths.tree import MOST_FAMILIES, Family, grow
 from pathsum.questions.about import AboutTarget, labelled
 from pathsum.questions.result import Row
 from pathsum.text import big_number, quote
+
+
+def sum_(paths: PathSet, *patterns: str) -> Sums:
+    """For each pattern: the exact sum of its paths, its share of all paths, and their number."""
+    if not patterns:
+        raise PathsumError('There is no pattern to sum. Give one, such as "... > L9H9".')
+    return Sums(paths, patterns)
+
+
+def tree(paths: PathSet, top: int = 20) -> Tree:
+    """All paths in at most `top` sets that do not overlap, as a tree from the target back."""
+    check_count("top", top, MOST_FAMILIES)
+    return Tree(paths, top)
 
 
 class SumRow(Row):

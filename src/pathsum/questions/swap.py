@@ -11,17 +11,30 @@ from typing import TypedDict
 
 import torch
 
+from pathsum.asking import arguments
+from pathsum.asking.spaces import check_spaces
 from pathsum.circuits.patching import targets
 from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, note
+from pathsum.errors import PathsumError, check_count
 from pathsum.grammar.patterns import pattern_of
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun, freeze
 from pathsum.linear.targets import secant_target, uncapped_logits
+from pathsum.many.question import Question
 from pathsum.model.forward import HOLDS, Hooks, forward
 from pathsum.model.units import Unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
-from pathsum.questions.about import HELD, AboutTarget, TokenRow, logits_of, predictions
+from pathsum.questions.about import (
+    HELD,
+    AboutTarget,
+    TokenRow,
+    logits_of,
+    need_frozen,
+    need_logits,
+    need_no_dictionary,
+    predictions,
+)
 from pathsum.questions.result import Row
 from pathsum.text import quote
 
@@ -34,6 +47,28 @@ _GAPS = {
     "gates": "MLP gates",
     "mlp_outputs": "MLP outputs, which are held as they start paths",
 }
+
+
+def swap(paths: PathSet, old: int | str, new: int | str, *, top: int = 5) -> Swap:
+    """Put the token `new` in place of `old`, which is a position or a token.
+
+    The result has the effect with attention held as it was, beside that on the real model.
+    """
+    need_frozen(paths.run, "A swap")
+    need_logits(paths.run, "A swap")
+    need_no_dictionary(paths.run, "A swap")
+    check_count("top", top, 100)
+    case = paths.run.case
+    position = arguments.position(case, old)
+    token = paths.run.model.vocabulary.token(new, "a replacement")
+    if token == case.ids[position] or position > case.position:
+        raise PathsumError(
+            f"That swap changes nothing at position {case.position}. Give a different token, "
+            "at that position or before it."
+        )
+    if position and case.tokens[position].startswith(" "):
+        check_spaces(paths.run.model, Question(list(case.ids[:position]), new))
+    return Swap(paths, position, token, top)
 
 
 class SwapRow(Row):

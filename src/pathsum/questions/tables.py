@@ -1,11 +1,16 @@
 """Entries of a weights-only table, and the skip-trigrams of two."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
+from pathsum.asking import arguments
 from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, note
+from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary
 from pathsum.model.units import Unit
@@ -14,6 +19,7 @@ from pathsum.questions.result import AnyRow, Row
 from pathsum.text import quote
 from pathsum.weights.low_rank import LowRank, row_blocks
 from pathsum.weights.scores import own_ranks
+from pathsum.weights.tables import EMBEDDINGS, Tables, default_embedding
 
 _ALTERNATIVES = 4
 _NEAR = 10
@@ -23,6 +29,110 @@ _EMBEDDINGS = {
     "effective": "A token is what layer 0 makes of it when it attends only to itself: its "
     "effective embedding",
 }
+
+_TABLES = ("bigram", "ov", "qk", "trigram")
+# Every token's embedding is costly, and serves each table of a model for as long as that lives.
+_KEPT: WeakKeyDictionary[Loaded, Tables] = WeakKeyDictionary()
+
+
+def matrix(
+    model: Loaded,
+    kind: str,
+    *heads: str,
+    embedding: str | None = None,
+    divisors: bool = True,
+    distance: int | None = None,
+) -> LowRank:
+    """A table from tokens to tokens, as two factors.
+
+    Args:
+        kind: "bigram" (current token to next), "ov" (source to output) or "qk" (query to key).
+        heads: Earliest first. Several make a virtual head's OV table, or the last head's QK
+            table with keys that arrive by way of the others.
+        embedding: "plain", or "effective" (after layer 0). By default it is effective if the
+            model has MLPs and the token is read after layer 0.
+        divisors: Divide each token as the first norm to read it would divide it alone.
+        distance: Under rotary, how far the key is before the query. The default is 1.
+    """
+    check_choice("table", kind, _TABLES[:3])
+    units = _heads(model, kind, heads, embedding)
+    if kind == "qk":
+        turn = _distance(model, units[-1], distance) or 0
+        return _tables_of(model).qk(units, embedding, divisors=divisors, distance=turn)
+    if distance is not None:
+        raise PathsumError("Only a QK table depends on distance. Leave it out.")
+    if kind == "ov":
+        return _tables_of(model).ov(units, embedding, divisors=divisors)
+    return _tables_of(model).bigram(embedding, divisors=divisors)
+
+
+def table(
+    model: Loaded,
+    kind: str,
+    *heads: str,
+    row: str | int | None = None,
+    column: str | int | None = None,
+    top: int = 20,
+    smallest: bool = False,
+    own: bool = False,
+    embedding: str | None = None,
+    divisors: bool = True,
+    distance: int | None = None,
+) -> TableEntries | OwnEntries | Trigrams:
+    """The largest entries of a `matrix`: in all of it, or in one token's row or column.
+
+    The kind "trigram" gives a head's skip-trigrams, of the source `row` or of the strongest
+    sources. `own` says instead where each token's own entry ranks in its row.
+    """
+    check_choice("table", kind, _TABLES)
+    check_count("top", top, 100_000)
+    units = _heads(model, kind, heads, embedding)
+    (i, notes), (j, more) = (arguments.one_token(model, token) for token in (row, column))
+    not_for_trigrams = own or smallest or column is not None
+    if (own and (row, column) != (None, None)) or (kind == "trigram" and not_for_trigrams):
+        raise PathsumError("`own` takes no row or column, and a trigram table takes only a row.")
+    layer = units[0].layer if units else len(model.weights.blocks)
+    embedding = embedding or default_embedding(model.weights, layer)
+    turned = _distance(model, units[-1], distance) if kind in ("qk", "trigram") else None
+    choice = TableChoice(model, kind, units, embedding, divisors, turned, notes + more)
+    matrix_of = partial(matrix, model, embedding=embedding, divisors=divisors)
+    if kind == "trigram":
+        qk, ov = matrix_of("qk", *heads, distance=distance), matrix_of("ov", *heads)
+        return Trigrams(choice, qk, ov, i, min(top, 1000))
+    whole = matrix_of(kind, *heads, distance=distance)
+    if own:
+        return OwnEntries(choice, whole)
+    return TableEntries(choice, whole, i, j, top, smallest=smallest)
+
+
+def _heads(model: Loaded, kind: str, heads: tuple[str, ...], embedding: str | None) -> list[Unit]:
+    if embedding is not None:
+        check_choice("embedding", embedding, EMBEDDINGS)
+    units = [unit for text in heads for unit in arguments.heads(model, text)]
+    least, most = {"bigram": (0, 0), "trigram": (1, 1)}.get(kind, (1, len(units)))
+    if not least <= len(units) <= most:
+        wanted = {"bigram": "no head", "trigram": "one head"}.get(kind, "one head or more")
+        raise PathsumError(f"The {kind} table takes {wanted}, but {len(units)} were given.")
+    for earlier, later in pairwise(units):
+        if earlier.layer >= later.layer:
+            raise PathsumError(f"{later} cannot read {earlier}. Give heads from earlier to later.")
+    return units
+
+
+def _distance(model: Loaded, head: Unit, distance: int | None) -> int | None:
+    weights = model.weights
+    if weights.attention(head.layer).rotary:
+        distance = 1 if distance is None else distance
+        check_count("distance", distance, weights.context - 1, least=0)
+    elif distance is not None:
+        raise PathsumError(f"{head} has no rotary positions, so its QK table takes no distance.")
+    return distance
+
+
+def _tables_of(model: Loaded) -> Tables:
+    if model not in _KEPT:
+        _KEPT[model] = Tables(model.weights, model.vocabulary.size)
+    return _KEPT[model]
 
 
 class TableChoice(NamedTuple):

@@ -6,8 +6,10 @@ from typing import TypedDict
 from jaxtyping import Float
 from torch import Tensor
 
+from pathsum.asking import arguments
+from pathsum.asking.dictionaries import named_unit
 from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, TextTable, heading
-from pathsum.errors import PathsumError
+from pathsum.errors import PathsumError, check_count
 from pathsum.grammar.patterns import name_of
 from pathsum.linear.members import firing_target, in_detail
 from pathsum.linear.run import LinearRun
@@ -24,6 +26,18 @@ from pathsum.questions.tensors import Tensors
 
 _PUSHES, _POSITIONS_SHOWN = 8, 16
 TARGET = "the target"
+
+
+def unit(paths: PathSet, unit: str, *, top: int = 8) -> OneUnit:
+    """One neuron or feature: its activations, what feeds it, what it feeds, and the tokens it moves.
+
+    Name it like "M10N2326@14". With no position, it is taken where it matters most to the target.
+    """
+    check_count("top", top, 100_000)
+    name, at, where = str(unit).partition("@")
+    found = named_unit(paths.run.model, name.strip(), paths.run.dictionaries)
+    position = arguments.position(paths.run.case, at + where) if at else None
+    return OneUnit(paths, found, position, top)
 
 
 class PositionRow(Row):

@@ -77,15 +77,16 @@ class PagedExplanation(Explanation):
         )
 
 
-def with_page(paths: PathSet, top: int) -> Explanation:
+def view(paths: PathSet, top: int = 30) -> Explanation:
+    """`explain` with the interactive page, which a notebook shows and `save` writes as .html."""
     check_count("top", top, MOST_RIBBONS)
     if paths.run.codes:
         raise PathsumError(
             "The page follows paths from the tokens, not from a dictionary. Leave out `dictionary=`."
         )
-    view = View(paths, top)
-    view.explained._page = page(view.data(live=False))
-    return view.explained
+    shown = View(paths, top)
+    shown.explained._page = page(shown.data(live=False))
+    return shown.explained
 
 
 def table_html(result: Result, *, live: bool) -> str:

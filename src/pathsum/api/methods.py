@@ -1,4 +1,4 @@
-"""Questions about weights that can change: a model in memory, or one that is mapped from its files.
+"""How a question becomes a public method, which is safe from weights that change.
 
 A `Model` reads a model in memory again when it has changed. An `Expansion` cannot: it holds one
 run's activations and shares the weights, so once those are overwritten, its numbers would be those
@@ -19,6 +19,21 @@ PublicClass = TypeVar("PublicClass", bound=type)
 
 # What an expansion keeps from its forward pass, and so can always give.
 _MEASURED = ("tokens", "contrast", "total", "ends", "constant")
+
+
+def method_of(question: Callable[..., Any], subject: str) -> Callable[..., Any]:
+    """Its first argument comes from the attribute `subject`, so its options are written only once."""
+
+    @wraps(question)
+    def method(self: object, /, *given: Any, **options: Any) -> Any:
+        return question(getattr(self, subject), *given, **options)
+
+    signature = inspect.signature(question)
+    first, *others = signature.parameters.values()
+    first = first.replace(name="self", annotation=first.empty)
+    vars(method)["__signature__"] = signature.replace(parameters=[first, *others])
+    method.__name__ = question.__name__.rstrip("_")
+    return method
 
 
 def follow_changes(model: PublicClass) -> PublicClass:
