@@ -29,7 +29,7 @@ _SOURCES_SHOWN = 24
 _LONGEST_PATTERN_SHOWN = 16
 
 
-def path(paths: PathSet, path: str) -> Anatomy:
+def path(paths: PathSet, path: str) -> "Anatomy":
     """One route, such as "input > L0H8 > L9H9", with what each token sends along it."""
     return Anatomy(paths, route(parse(path), paths.run))
 

@@ -32,7 +32,7 @@ def attention(
     to: int | str | None = None,
     source: int | str | None = None,
     top: int = 8,
-) -> AttentionMargin:
+) -> "AttentionMargin":
     """Why a head at position `to` looked at position `source`.
 
     What is explained is the margin: how far that score is above the others in its row. It is

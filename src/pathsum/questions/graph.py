@@ -87,7 +87,7 @@ _INSIDE, _OUTSIDE = "paths wholly within these nodes", "paths that leave them on
 
 def graph(
     paths: PathSet, top: int = 20, *, neurons: int = 0, groups: GroupsLike = None
-) -> PathGraph:
+) -> "PathGraph":
     """The largest heads at their positions, and the exact sum of the paths along each edge.
 
     Args:

@@ -36,7 +36,7 @@ _SHOWN = 20
 
 def compose(
     model: Loaded, head: str | None = None, *, kind: str | None = None, top: int | None = None
-) -> Composition:
+) -> "Composition":
     """Composition scores, largest first: of all pairs of heads or those with `head` in them.
 
     `kind` keeps to "Q", "K" or "V". Each row's `adjusted` has the random baseline taken off.
@@ -52,7 +52,7 @@ def compose(
 
 def heads(
     model: Loaded, sort: str = "induction", *, top: int | None = None, seed: int = 0
-) -> Heads:
+) -> "Heads":
     """Scores of every head, sorted by one of them.
 
     "induction", "previous" and "duplicate" are where it looks in repeated random tokens.

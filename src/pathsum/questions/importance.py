@@ -32,7 +32,7 @@ from pathsum.questions.result import FigureKind, Row
 _POSITIONS_AT_ONCE = 256
 
 
-def importance(paths: PathSet, *patterns: str) -> Importance:
+def importance(paths: PathSet, *patterns: str) -> "Importance":
     """The next-token loss on the prompt when only a pattern's paths are kept.
 
     With no pattern, it keeps the paths through no head, then those through at most one, and so on.

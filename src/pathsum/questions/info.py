@@ -12,7 +12,7 @@ from pathsum.questions.result import Row
 from pathsum.text import big_number, byte_size, plural, quote
 
 
-def info(model: Loaded, length: int | None = None) -> Info:
+def info(model: Loaded, length: int | None = None) -> "Info":
     """The model's sizes, and how many paths and how much memory `length` tokens would take."""
     context = model.weights.context
     length = min(15, context) if length is None else length

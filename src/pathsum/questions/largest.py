@@ -38,7 +38,7 @@ _DIFFERENCES = {
 
 def explain(
     paths: PathSet, top: int = 10, *, prove: bool | None = None, matching: str | None = None
-) -> Explanation:
+) -> "Explanation":
     """The prediction, what each token of the prompt adds, and the `top` largest paths.
 
     `prove` is as in `top`. `matching` keeps to the paths of a pattern, such as "... > L9H9".
@@ -49,7 +49,7 @@ def explain(
 
 def top(
     paths: PathSet, k: int = 20, *, prove: bool | None = None, matching: str | None = None
-) -> Top:
+) -> "Top":
     """The k paths of largest absolute value, each with its token, position and bias parts.
 
     The values are exact. `prove` also proves that none larger was missed; by default that is

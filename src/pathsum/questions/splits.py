@@ -61,7 +61,7 @@ _BY_STEPS = {"order", "through", "path", "port"}
 
 def split(
     paths: PathSet, *by: str, matching: str | None = None, top: int | None = None
-) -> Split | Terms | MemberSplit:
+) -> "Split | Terms | MemberSplit":
     """The paths added up in rows, by one or two of these keys.
 
     head, layer       the last one on the path, which writes straight to the target

@@ -20,14 +20,14 @@ from pathsum.questions.result import Row
 from pathsum.text import big_number, quote
 
 
-def sum_(paths: PathSet, *patterns: str) -> Sums:
+def sum_(paths: PathSet, *patterns: str) -> "Sums":
     """For each pattern: the exact sum of its paths, its share of all paths, and their number."""
     if not patterns:
         raise PathsumError('There is no pattern to sum. Give one, such as "... > L9H9".')
     return Sums(paths, patterns)
 
 
-def tree(paths: PathSet, top: int = 20) -> Tree:
+def tree(paths: PathSet, top: int = 20) -> "Tree":
     """All paths in at most `top` sets that do not overlap, as a tree from the target back."""
     check_count("top", top, MOST_FAMILIES)
     return Tree(paths, top)

@@ -49,7 +49,7 @@ _GAPS = {
 }
 
 
-def swap(paths: PathSet, old: int | str, new: int | str, *, top: int = 5) -> Swap:
+def swap(paths: PathSet, old: int | str, new: int | str, *, top: int = 5) -> "Swap":
     """Put the token `new` in place of `old`, which is a position or a token.
 
     The result has the effect with attention held as it was, beside that on the real model.

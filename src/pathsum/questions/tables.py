@@ -78,7 +78,7 @@ def table(
     embedding: str | None = None,
     divisors: bool = True,
     distance: int | None = None,
-) -> TableEntries | OwnEntries | Trigrams:
+) -> "TableEntries | OwnEntries | Trigrams":
     """The largest entries of a `matrix`: in all of it, or in one token's row or column.
 
     The kind "trigram" gives a head's skip-trigrams, of the source `row` or of the strongest

@@ -28,7 +28,7 @@ _PUSHES, _POSITIONS_SHOWN = 8, 16
 TARGET = "the target"
 
 
-def unit(paths: PathSet, unit: str, *, top: int = 8) -> OneUnit:
+def unit(paths: PathSet, unit: str, *, top: int = 8) -> "OneUnit":
     """One neuron or feature: its activations, what feeds it, what it feeds, and the tokens it moves.
 
     Name it like "M10N2326@14". With no position, it is taken where it matters most to the target.
