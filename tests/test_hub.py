@@ -370,7 +370,7 @@ def test_files_are_asked_for_by_name_if_only_the_listing_fails(hub, chatty, stat
     hub.requests.clear()
     assert_whole(pathsum.load("me/tiny"))
     assert hub.requests == []
-    assert pathsum.load("me/toy").expand("#").tokens == ["#"]
+    assert pathsum.load("me/toy").expand("#").tokens == ["$", "#"]
 
 
 @pytest.mark.parametrize("status", [429, 500, 503])

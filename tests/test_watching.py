@@ -29,7 +29,7 @@ def train(model, **options):
 
 
 def first_matrix(model):
-    return model.gpt_neox.layers[0].mixer.query_key_value.weight
+    return model.gpt_neox.layers[0].attention.query_key_value.weight
 
 
 def replace_module(model):
