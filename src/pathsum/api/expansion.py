@@ -27,15 +27,15 @@ from pathsum.questions import (
     unit,
     view,
 )
-from pathsum.questions.about import (
+from pathsum.questions.attention import margin_of
+from pathsum.questions.tensors import Tensors
+from pathsum.questions.words import (
     contrast_tokens,
     need_frozen,
     need_no_answer,
     position_of,
     target_words,
 )
-from pathsum.questions.attention import margin_of
-from pathsum.questions.tensors import Tensors
 
 
 def _method(

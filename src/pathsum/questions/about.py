@@ -15,19 +15,28 @@ from torch import Tensor
 from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, TextTable, note
 from pathsum.draw.diagram import TokenLine
 from pathsum.errors import PathsumError
-from pathsum.linear.margins import SIDES
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact, metric_values
-from pathsum.model.cases import Answer, Case, Metric
-from pathsum.model.loading import BLANK, Loaded
+from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_unit
 from pathsum.questions.result import AnyRow, Result, Row
+from pathsum.questions.words import (
+    _LISTED,
+    _LONGEST_PROMPT,
+    answer_sides,
+    answers_sentence,
+    between_tokens,
+    contrast_tokens,
+    metric_name,
+    position_of,
+    positions_read,
+    target_words,
+)
 from pathsum.text import plural, quote, some_of
 
 VECTORS_AT_ONCE = 256  # Each makes a row as long as the vocabulary.
-_NOUNS = {"logit": "logit", "logprob": "log-probability", "prob": "probability"}
 _VIEWS = {
     "carry": "Paths list only heads, but each value includes what the MLPs do on the way. "
     '`mlp="step"` lists them too.',
@@ -43,7 +52,6 @@ HELD = "attention patterns, norm divisors and MLP gates (how far each neuron is 
 CONSTANT, ERROR = "constant: biases on no path", "error in adding up"
 _CONTEXT, _LABEL = 30, 60
 _SKIPS_SHOWN = 10
-_LONGEST_PROMPT, _LISTED = 240, 4
 
 
 class First(TypedDict):
@@ -454,100 +462,6 @@ def experts_notes(model: Loaded) -> list[str]:
     return ["Layers with experts are left whole, as pathsum does not tell their neurons apart."]
 
 
-def between_tokens(model: Loaded) -> str:
-    """What joins tokens into a prompt. With no tokenizer they are numbers, which need a space."""
-    return "" if model.vocabulary.reads_text else " "
-
-
-def position_of(run: LinearRun) -> int:
-    if run.target.firing:
-        return run.target.firing.position
-    return run.target.attending.to if run.target.attending else run.case.position
-
-
-def positions_read(run: LinearRun) -> list[int]:
-    """An answer of several tokens is read after the prompt, and after each but its last."""
-    return [position_of(run)] if run.target.firing or run.target.attending else run.case.reads
-
-
-def contrast_tokens(run: LinearRun) -> list[str] | None:
-    if not run.contrasted or run.case.contrast is None:
-        return None
-    return _labels(run.model, run.case.contrast)
-
-
-def target_words(run: LinearRun) -> str:
-    case, words = run.case, run.case.words
-    if run.target.attending:
-        head, to, source, *_ = run.target.attending
-        return (
-            f"how far {head.whole} at {to}:{words[to]} prefers {source}:{words[source]} to the other "
-            f"tokens (its margin), on the {SIDES[head.port]} side"
-        )
-    if run.target.firing:
-        unit, position = run.target.firing
-        what = "activation" if unit.kind == "neuron" else "preactivation"
-        label = f" ({quote(label)})" if (label := run.label(unit)) else ""
-        return f"the {what} of {unit}{label} at {position}:{words[position]}"
-    if case.direction is not None:
-        where = "after the final norm" if case.layer is None else f"as it enters layer {case.layer}"
-        return f"a direction in the stream {where}"
-    if run.readout.lens:
-        return (
-            f"{_logits_words(run)}, by the logit lens on the stream that enters layer {case.layer}"
-        )
-    return _logits_words(run)
-
-
-def _logits_words(run: LinearRun) -> str:
-    case = run.case
-    if case.metric == "kl":
-        return "the KL divergence of the contrast's prediction from the prompt's"
-    metric = metric_name(case.metric)
-    if case.weights:
-        centred = ", each less the mean logit" if metric == "logit" and not case.raw else ""
-        tokens = weighted_words(run.model, case)
-        return f"a weighted sum of each token's {_NOUNS[metric]}{centred}: {tokens}"
-    targets, rivals = case.sides(run.readout.tokens[0])
-    target = _side_words(run.model, targets, metric)
-    if rivals:
-        return f"{target} minus {_side_words(run.model, rivals, metric)}"
-    return f"{target} minus the mean logit" if metric == "logit" and not case.raw else target
-
-
-def metric_name(metric: Metric) -> str:
-    return "function" if callable(metric) else metric
-
-
-def weighted_words(model: Loaded, case: Case) -> str:
-    pairs = zip(case.sides(case.target).target, case.weights, strict=True)
-    return some_of([f"{weight:+g} x {answer_words(model, [one])}" for one, weight in pairs], 5, " ")
-
-
-def answer_words(
-    model: Loaded, answers: Sequence[Answer], most: int = 5, between: str = " "
-) -> str:
-    vocabulary = model.vocabulary
-    texts = [
-        vocabulary.text(ids) if ids[1:] else vocabulary.label(ids[0]) for ids, _ in answers[:most]
-    ]
-    more = f" and {len(answers) - most:,} more" if len(answers) > most else ""
-    return between.join(map(quote, texts)) + more
-
-
-def prompt_text(model: Loaded, ids: Sequence[int]) -> str:
-    return between_tokens(model).join(_labels(model, ids))
-
-
-def _labels(model: Loaded, ids: Sequence[int]) -> list[str]:
-    return ["<blank>" if token == BLANK else model.vocabulary.label(token) for token in ids]
-
-
-def _side_words(model: Loaded, answers: Sequence[Answer], metric: str) -> str:
-    noun = "mean logit" if metric == "logit" and len(answers) > 1 else _NOUNS[metric]
-    return f"the {noun} of {answer_words(model, answers, 8, ', ')}"
-
-
 def capped_target(run: LinearRun) -> float | None:
     """The target after a softcap. In a frozen run, the paths add up to its value before."""
     case = run.case
@@ -571,22 +485,6 @@ def answers_line(length: int, with_answers: int) -> Iterator[TextBlock]:
             f"The prompt ends at {length - 1}. The rest is the answers without their last tokens, and "
             "no answer sees another."
         )
-
-
-def answer_sides(case: Case) -> dict[int, str]:
-    """Whose each token after the prompt is. Answers that begin alike share theirs."""
-    sides, reads = dict[int, str](), case.reads
-    for name, answers in zip(("the target", "the versus"), case.answers or ((), ()), strict=True):
-        for position in {reads[number] for answer in answers for number in answer.reads[1:]}:
-            sides[position] = "of both" if position in sides else f"of {name}"
-    return dict(sorted(sides.items()))
-
-
-def answers_sentence(words: Sequence[str], sides: Mapping[int, str]) -> str:
-    tokens = some_of([f"{j}:{words[j]} {side}" for j, side in sides.items()], _LISTED)
-    return (
-        f"After the prompt stand the answers, less their last tokens: {tokens}. None sees another."
-    )
 
 
 def picture_rows(
@@ -667,18 +565,6 @@ def interval_text(interval: Sequence[float] | None) -> str:
     return "" if interval is None else "{:+.3f} to {:+.3f}".format(*interval)
 
 
-def sides_in_words(model: Loaded, case: Case, target: Sequence[int]) -> tuple[str, str]:
-    """The target and the versus, as they were read. Some metrics have neither."""
-    if case.direction is not None:
-        return "a direction", ""
-    if callable(case.metric) or case.metric == "kl":
-        return "", ""
-    if case.weights:
-        return weighted_words(model, case), ""
-    targets, rivals = case.sides(target)
-    return answer_words(model, targets), answer_words(model, rivals)
-
-
 def skips_of(skipped: Sequence[tuple[int, str]]) -> list[Skip]:
     return [Skip(line=line, cause=cause) for line, cause in sorted(skipped)]
 
@@ -690,26 +576,3 @@ def no_prompts(skipped: Sequence[tuple[int, str]]) -> PathsumError:
     if len(skipped) == 1:
         return PathsumError(f"The only row cannot be used. {cause}")
     return PathsumError(f"None of the {len(skipped):,} rows can be used. Line {line}: {cause}")
-
-
-def need_frozen(run: LinearRun, job: str, advice: str = "Expand the prompt alone for it.") -> None:
-    if run.contrasted:
-        raise PathsumError(f"{job} is about one frozen run, and this is a contrast. {advice}")
-
-
-def need_no_dictionary(run: LinearRun, job: str, advice: str = "Leave out `dictionary=`.") -> None:
-    if run.codes:
-        raise PathsumError(f"{job} follows paths from the tokens, not from a dictionary. {advice}")
-
-
-def need_no_answer(run: LinearRun, job: str) -> None:
-    if run.case.parents:
-        raise PathsumError(
-            f"{job} is about the prompt, and here the answer's own tokens are run after it. "
-            "Expand the prompt with no target for it."
-        )
-
-
-def need_logits(run: LinearRun, job: str) -> None:
-    if not run.reads_logits:
-        raise PathsumError(f"{job} needs the logits, but the target is {target_words(run)}.")

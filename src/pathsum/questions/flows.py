@@ -20,8 +20,8 @@ from pathsum.model.units import PORTS, Node, Unit
 from pathsum.paths.edges import among, node_shares
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import Covectors, by_neuron
-from pathsum.questions.about import positions_read
 from pathsum.questions.story import Weights, largest_shifts
+from pathsum.questions.words import positions_read
 from pathsum.text import quote
 
 GraphPlace = int | str

@@ -47,8 +47,6 @@ from pathsum.questions.about import (
     interval_text,
     labelled,
     left_out,
-    metric_name,
-    position_of,
     skips_of,
 )
 from pathsum.questions.flows import (
@@ -74,6 +72,7 @@ from pathsum.questions.groups import (
     with_members,
 )
 from pathsum.questions.result import INTERVAL, FigureKind, Row, largest_rows, without_folders
+from pathsum.questions.words import metric_name, position_of
 from pathsum.text import plural, quote
 
 TARGET = "target"

@@ -18,16 +18,9 @@ from pathsum.linear.run import LinearRun
 from pathsum.model.units import Unit
 from pathsum.paths.flow import Label, Labelling, Plan, final_streams
 from pathsum.paths.sets import PathSet
-from pathsum.questions.about import (
-    ERROR,
-    HELD,
-    AboutPrompt,
-    need_frozen,
-    need_logits,
-    need_no_answer,
-    token_line,
-)
+from pathsum.questions.about import ERROR, HELD, AboutPrompt, token_line
 from pathsum.questions.result import FigureKind, Row
+from pathsum.questions.words import need_frozen, need_logits, need_no_answer
 
 _POSITIONS_AT_ONCE = 256
 

@@ -17,8 +17,8 @@ from pathsum.many.question import Question
 from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.model.units import Unit
-from pathsum.questions.about import sides_in_words, target_words
 from pathsum.questions.attention import margin_of
+from pathsum.questions.words import sides_in_words, target_words
 
 
 @dataclass(frozen=True)

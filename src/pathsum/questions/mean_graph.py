@@ -22,11 +22,12 @@ from pathsum.model.loading import Loaded
 from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
 from pathsum.progress import announce
-from pathsum.questions.about import First, no_prompts, prompt_text
+from pathsum.questions.about import First, no_prompts
 from pathsum.questions.flows import Flows, NodeSizes, aligned_positions, covectors_of
 from pathsum.questions.graph import MeanGraph, PromptTotals, check_sizes, chosen
 from pathsum.questions.groups import GroupsLike, groups_of
 from pathsum.questions.jobs import job_of, read_for, sides_as_read
+from pathsum.questions.words import prompt_text
 from pathsum.text import plural
 
 _TOKENS_AT_ONCE = 512

@@ -28,11 +28,11 @@ from pathsum.model.units import PositionName, Term, Unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, sums_by, terms
 from pathsum.paths.through import Members, through_each_unit
-from pathsum.questions.about import prompt_text
 from pathsum.questions.result import Row
 from pathsum.questions.row_patterns import any_source
 from pathsum.questions.splits import Bucket, through_any
 from pathsum.questions.sums import rest_of
+from pathsum.questions.words import prompt_text
 
 _RowValues = dict[RowKey, float]
 # The user's words for features, by layer and number.

@@ -20,18 +20,20 @@ from pathsum.questions.about import (
     AboutPrompts,
     First,
     Total,
-    answer_sides,
     answers_line,
-    answers_sentence,
     interval_text,
     labelled,
-    metric_name,
-    prompt_text,
-    sides_in_words,
     skips_of,
     token_line,
 )
 from pathsum.questions.result import INTERVAL, AnyRow, FigureKind, Row, largest_rows
+from pathsum.questions.words import (
+    answer_sides,
+    answers_sentence,
+    metric_name,
+    prompt_text,
+    sides_in_words,
+)
 from pathsum.text import quote
 
 _ROWS_CHECKED = 5

@@ -39,10 +39,11 @@ from pathsum.paths.search import MOST_PATHS
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, parse_keys
 from pathsum.progress import track
-from pathsum.questions.about import no_prompts, prompt_text
+from pathsum.questions.about import no_prompts
 from pathsum.questions.jobs import Job, job_of, read_for, sides_as_read
 from pathsum.questions.means import Means, means_of
 from pathsum.questions.outcomes import Breakdown, answer_each
+from pathsum.questions.words import prompt_text
 
 # Stored runs depend on this. A stopped one knows its chunks by their numbers.
 _CHUNK = 64

@@ -11,7 +11,7 @@ from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun
 from pathsum.model.cases import Case
 from pathsum.model.units import INPUT, TOKEN, Node, Path, Unit
-from pathsum.questions.about import contrast_tokens
+from pathsum.questions.words import contrast_tokens
 from pathsum.text import quote
 
 _LEAST_SHIFT = 0.01
