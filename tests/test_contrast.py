@@ -227,7 +227,6 @@ def test_neurons_that_are_equal_in_both_runs_give_finite_paths(tmp_path, name):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"contrast": tiny.CONTRAST[:3]}, "blank"),
         ({"contrast": tiny.IDS}, "same|identical"),
         ({"contrast": [3, 17, 5, 20], "at": 2}, "after"),
         ({"blank": 3, "at": 2}, "after"),

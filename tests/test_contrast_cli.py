@@ -101,7 +101,7 @@ def test_a_file_of_pairs_is_contrasted_by_its_rows_or_by_a_blank(
 @pytest.mark.parametrize(
     ("verb", "flags", "named"),
     [
-        ("explain", ["--contrast", "3 9 9 5 11"], ["they part here", "--blank 1,"]),
+        ("explain", ["--contrast", "3 11", "--at", "1"], ["only one of the prompts", "--at"]),
         ("explain", ["--contrast", CONTRAST, "--blank", "1"], ["--contrast or --blank"]),
         ("explain", ["--metric", "kl"], ["two predictions", "--contrast or --blank"]),
         ("explain", ["--blank", "1", "--metric", "prob", "--raw"], ["--raw"]),

@@ -2,8 +2,6 @@
 
 import pytest
 
-from pathsum import PathsumError
-
 from enumeration import values_of
 
 MARY = "When Mary and John went to the store, John gave a drink to"
@@ -73,12 +71,6 @@ def test_a_blank_is_placed_by_its_text_and_spares_bos(gpt2, where, positions):
     assert paths.contrast == [
         "<blank>" if j in positions else t for j, t in enumerate(paths.tokens)
     ]
-
-
-def test_texts_of_unequal_length_are_refused_with_their_tokens(gpt2):
-    with pytest.raises(PathsumError, match="blank") as refusal:
-        gpt2.expand("I met Mary", " at", contrast="I met the king")
-    assert all(token in str(refusal.value) for token in ('" Mary"', '" the"', '" king"'))
 
 
 def test_induction_is_a_previous_token_head_into_a_key(gpt2):

@@ -109,7 +109,7 @@ def test_paths_are_aligned_on_the_changed_token(tiny_model):
 def test_a_row_that_is_not_a_pair_is_skipped_with_its_line(tiny_model):
     model, (first, last, *_) = tiny_model("gpt2"), pairs()
     lone = {"prompt": [1, 2, 3], "target": 7}
-    rows = [first, lone, lone | {"contrast": [1, 4]}, lone | {"contrast": [1, 2, 3]}, last]
+    rows = [first, lone, lone | {"contrast": [1, 400]}, lone | {"contrast": [1, 2, 3]}, last]
     result = model.run(rows, pairs=True, by="port")
     assert [skip["line"] for skip in result.skipped] == [2, 3, 4]
     assert len({skip["cause"] for skip in result.skipped}) == 3

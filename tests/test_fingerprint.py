@@ -16,6 +16,7 @@ import pathsum
 from pathsum.model import checkpoint, mlp, watching
 from pathsum.model import fingerprint as hashing
 from pathsum.model.chat import ChatTemplate
+from pathsum.model.linear import Blend
 from pathsum.model.transformer import Transformer
 
 import tiny
@@ -124,7 +125,8 @@ def fields_read_by_the_schema(kind):
 
 
 def test_the_schema_has_every_field_of_the_normal_form():
-    kinds = {*classes_within(Transformer), ChatTemplate}
+    # A blend is made only from two models, which are hashed before it is.
+    kinds = {*classes_within(Transformer), ChatTemplate} - {Blend}
     assert {mlp.CappedSwish, mlp.Neurons} < kinds
     for kind in kinds:
         names = {field.name for field in fields(kind) if not field.name.startswith("_")}

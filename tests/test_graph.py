@@ -126,9 +126,9 @@ def test_a_unit_that_a_group_names_joins_where_it_is_largest(tiny_model):
 def test_a_nodes_pattern_sums_to_its_value(tiny_model, contrast):
     paths = tiny_model("gpt2").expand(IDS, 7, contrast=contrast, mlp="source")
     *nodes, _ = paths.graph(5, neurons=2)
-    assert [row.value for row in paths.sum(*map(node_pattern, nodes))] == pytest.approx(
-        [row.value for row in nodes]
-    )
+    assert [
+        row.value for row in paths.sum(*(node_pattern(graph, row) for row in nodes))
+    ] == pytest.approx([row.value for row in nodes])
 
 
 ROWS = [

@@ -327,7 +327,7 @@ def test_rows_are_made_as_they_are_read_and_behave_as_any_others(tiny_model):
         ("gpt2", lambda m: m.expand(IDS).split("feature"), "needs a dictionary"),
         ("gpt2", lambda m: m.expand(IDS).unit("M0N*"), "not one neuron or feature"),
         ("gpt2", lambda m: m.expand(IDS, "M0N1").unit("M1N1"), "after the target"),
-        ("gpt2", lambda m: m.expand(IDS, contrast=CONTRAST).unit("M0N1@0"), "first changed"),
+        ("gpt2", lambda m: m.expand(IDS, contrast=CONTRAST).unit("M0N1@0"), "first change"),
         ("gpt2", lambda m: m.patch(IDS, "M0", target="M1N1"), "that of an experiment"),
         ("gpt2", lambda m: m.expand(IDS, ["M0N1", "M0N2"]), "not one of a set"),
         ("gpt2", lambda m: m.expand(IDS, "M0N1", 3), "takes no versus"),

@@ -154,8 +154,8 @@ def test_a_write_during_loading_is_an_error(tmp_path, monkeypatch):
     file, other = save(tmp_path / "a", "shards"), save(tmp_path / "b", "shards", seed=1)
     read = loading.read_tensors
 
-    def overtaken(files, mapped):
-        tensors = read(files, mapped=mapped)
+    def overtaken(files, **options):
+        tensors = read(files, **options)
         other.replace(file)
         return tensors
 

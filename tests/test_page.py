@@ -517,8 +517,8 @@ def test_the_tree_opens_after_other_questions_and_keeps_what_was_open(live, addr
 
 def test_live_mode_takes_a_contrast_or_a_click_that_blanks(live, model):
     prompt, contrast, details = "3 17 5 11", "3 9 5 11", live.locator("#details")
-    enter(live, target="7", prompt=prompt, contrast="3 9")
-    expect(live.locator("#status")).to_contain_text('Or give Blank "2..4"')
+    enter(live, target="7", prompt=prompt, contrast=prompt)
+    expect(live.locator("#status")).to_contain_text("the same tokens")
     enter(live, contrast=contrast)
     expect_answer(live, model.expand(prompt, 7, contrast=contrast))
     live.get_by_label("Metric").select_option("logprob")

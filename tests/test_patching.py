@@ -247,7 +247,6 @@ def test_the_published_indirect_object_circuit_is_found(gpt2):
         ("L1H0 > L0H0", {}, "comes after"),
         ("...", {}, "cannot be patched"),
         ("L0H0@9", {}, "positions 0 to 3"),
-        ("L0H0", {"contrast": [1, 2]}, "must line up"),
         ("L0H0", {"ablation": "contrast"}, "no contrast"),
         ("L0H0 > M1", {"each": True}, "cannot be swept"),
     ],

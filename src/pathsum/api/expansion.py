@@ -54,7 +54,7 @@ class Expansion:
 
     @property
     def tokens(self) -> list[str]:
-        return list(self._run.case.tokens)
+        return list(self._run.case.tokens[: self._run.case.shown])
 
     @property
     def total(self) -> float:
@@ -63,7 +63,7 @@ class Expansion:
 
     @property
     def ends(self) -> list[float] | None:
-        """The target as measured on the prompt and on the contrast, if there is one."""
+        """The target as measured in each of two runs: first the prompt, the edited run or this model."""
         ends = self._run.target.ends
         return None if ends is None else ends[:, 0].tolist()
 
@@ -96,7 +96,7 @@ class Expansion:
     importance = _method(importance.importance)
 
     def activation(self, site: str, *, contrast: bool = False) -> Tensor:
-        """A tensor of the forward pass, on the prompt or on the `contrast`. It is a copy.
+        """A tensor of the forward pass, or with `contrast` of the second run. It is a copy.
 
         input, R8, M8, L9H9   [pos, d]      the first stream, a later one, what an MLP or head adds
         L9H9:Q, :K, :V, :O    [pos, r]      a head's queries, keys, values and mixed values
@@ -105,14 +105,15 @@ class Expansion:
         logits                [pos, vocab]
 
         A range or * adds an axis: layers first, and units after pos, but heads before a pattern's dst.
-        Positions after @ pick from pos or dst, and a single number drops that axis.
+        Positions after @ pick from pos or dst, and a single number drops that axis. Prompts of unequal
+        length each give their own tokens, and with @* both give every position, as they are lined up.
         """
         return self._tensors.activation(site, contrast=contrast)
 
     def covector(self, site: str) -> Tensor:
         """What each entry of an `activation` adds to the target along all paths, like a gradient.
 
-        In a contrast, multiply it by the activation's change between the two prompts.
+        In a contrast, multiply it by the activation's change between the two runs.
         """
         return self._tensors.covector(site)
 
@@ -162,4 +163,4 @@ class Expansion:
         need_no_answer(self._run, "A head's attention")
         if self._run.case.metric != "logit":
             raise PathsumError("A head's attention has no metric. Leave out `metric=`.")
-        return Expansion(self._paths.on(self._run.aimed_at(margin.target(port))))
+        return Expansion(self._paths.on(margin.aimed(port)))

@@ -68,12 +68,13 @@ def _checking(method: Callable[..., Any], check: Callable[[Any], Loaded]) -> Cal
     def call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
         model = check(self)
         answer = method(self, *arguments, **keywords)
-        if model.watch and isinstance(answer, Result):
+        watches = [each.watch for each in model.both if each.watch]
+        if watches and isinstance(answer, Result):
             for fact in answer._keys():  # The costly ones are otherwise worked out when read.
                 getattr(answer, fact)
         # Another thread or process may have written meanwhile, or a metric function.
         model.check_files()
-        if model.watch and model.watch.counted_a_write():
+        if any(watch.counted_a_write() for watch in watches):
             raise PathsumError(
                 f"The weights of {model.name} changed while this question was being answered. Ask "
                 "it again, and leave them as they are until it returns."
@@ -86,9 +87,11 @@ def _checking(method: Callable[..., Any], check: Callable[[Any], Loaded]) -> Cal
 def _intact(expansion: Any) -> Loaded:
     model: Loaded = expansion._run.model
     model.check_files()
-    if model.watch and model.watch.overwritten():
-        raise PathsumError(
-            f"The weights of {model.name} have changed since this expansion was made. Expand the "
-            "prompt again. To keep expansions from before a change, load a copy.deepcopy of the model."
-        )
+    for each in model.both:
+        if each.watch and each.watch.overwritten():
+            raise PathsumError(
+                f"The weights of {each.name} have changed since this expansion was made. Expand the "
+                "prompt again. To keep expansions from before a change, load a copy.deepcopy of the "
+                "model."
+            )
     return model

@@ -12,8 +12,8 @@ from torch import Tensor
 from pathsum.api.expansion import Expansion
 from pathsum.api.methods import follow_changes, method_of
 from pathsum.asking import arguments
-from pathsum.asking.cases import case_of, check_contrast, linear_run
-from pathsum.asking.dictionaries import dictionaries_of, target_unit
+from pathsum.asking.ablations import notes_on_patching
+from pathsum.asking.cases import case_of, check_contrast, check_edit_acts
 from pathsum.asking.rows import names_a_file
 from pathsum.asking.spaces import check_spaces
 from pathsum.budget import Cost
@@ -22,7 +22,6 @@ from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.labels import Labels
 from pathsum.dictionaries.reading import Options, dictionary_of
 from pathsum.errors import PathsumError
-from pathsum.linear.members import firing_target, with_dictionaries
 from pathsum.linear.run import LinearRun
 from pathsum.many.question import (
     AnswerOptions,
@@ -40,6 +39,7 @@ from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
 from pathsum.model.torch_settings import Arguments, Returned
 from pathsum.paths.sets import PathSet
 from pathsum.questions import experiments, heads, info, mean_graph, runs, tables
+from pathsum.questions.jobs import Job, job_of
 from pathsum.text import quote
 
 
@@ -67,8 +67,9 @@ class Model:
         """Write one number of the model's prediction, the target, as a sum of paths.
 
         On one prompt, the attention patterns, the norms' divisors and the MLPs' gates are held at
-        their values for it. That is a frozen run. With a `contrast`, the paths add up to the target's
-        difference between the two prompts, including what comes from changes in attention.
+        their values for it. That is a frozen run. With a `contrast`, a `blank`, an `edit` or a
+        `contrast_model`, the paths add up to the target's difference between two runs, including what
+        comes from changes in attention.
 
         Args:
             prompt: Text, or token ids that are used as given.
@@ -85,23 +86,27 @@ class Model:
                 a "system" message, the "opening" of the reply, and options such as "enable_thinking".
             layer: Read the target from the stream that enters this layer. Tokens are read through
                 the final norm, which is the logit lens. A direction is read as it is.
-            contrast: A second prompt of as many tokens. The paths then add up to the target on the
+            contrast: A second prompt, of any length. The paths then add up to the target on the
                 prompt minus the target on this, and enter heads by their queries and keys too.
             blank: Make a contrast from the prompt, by putting the mean token embedding here: at a
                 position, a range such as "2..5", some of its text, a list of those, or "all".
+            edit: A site of `patch`, such as "L9H9, L9H6". The paths then add up to the target in
+                the edited run minus that in the plain one. `ablation`, `vector`, `scale` and `seed`
+                are as in `patch`, and any contrast is where the replacement comes from.
+            contrast_model: Other weights of the same shapes: a `Model`, a module, a name or a folder,
+                "NAME@REVISION", or "base" for an adapter's own. The paths then add up to the target
+                in this model minus the target in that one.
             metric: The target's "logit", "logprob" or "prob", or with a contrast "kl". The default is
                 the logit, or the whole log-probability if an answer has several tokens.
             dictionary: One from `Model.dictionary`, or a list with one for each of some layers. Paths
                 then start at its features. A folder or a hub id may be given as it is.
         """
         question = Question(prompt, target, versus, **options)
-        dictionaries = dictionaries_of(self._loaded, question.dictionary)
-        unit = target_unit(self._loaded, question, dictionaries)
-        case = self._case(replace(question, target=None) if unit else question)
-        run = self._run(case, dictionaries)
-        return Expansion(
-            PathSet(run.aimed_at(firing_target(run, unit, case.position)) if unit else run)
-        )
+        model, job = job_of(self._loaded, question)
+        case = _case(model, job, job.question)
+        run = _run(model, job, case)
+        check_edit_acts(run, case.reads)
+        return Expansion(PathSet(run))
 
     @takes_options
     def expand_answer(
@@ -115,11 +120,11 @@ class Model:
         By default each is of a log-probability, so that they add up to the whole answer's. The other
         arguments are as in `expand`. Give a contrast without the answer, which is added to both prompts.
         """
-        model = self._loaded
         if not options.get("metric"):
             options["metric"] = "logit" if options.get("raw") else "logprob"
-        question = Question(prompt, **options)
-        case = self._case(question)
+        model, job = job_of(self._loaded, Question(prompt, **options))
+        question = job.question
+        case = _case(model, job, question)
         pieces = model.vocabulary.pieces(answer) if isinstance(answer, str) else list(answer)
         if not pieces:
             raise PathsumError("The answer is empty. Give at least one token.")
@@ -129,14 +134,18 @@ class Model:
                 model, replace(question, target=answer[: MOST_IN_AN_ANSWER // 2], metric=None)
             )
         ids = tuple(arguments.prompt_ids(model, [*case.ids, *pieces], bos=False)[0])
-        whole = replace(case, ids=ids, tokens=tuple(map(model.vocabulary.label, ids)))
-        if case.contrast is not None:
-            whole = replace(whole, contrast=case.contrast + ids[len(case.ids) :])
+        added = ids[case.length :]
+        if case.slots:
+            arguments.prompt_ids(model, [*case.contrast_ids, *added], bos=False, role="contrast")
+        whole = case.followed_by(added, list(map(model.vocabulary.label, added)))
+        if job.site:  # Its positions are those of the prompt.
+            whole = replace(whole, original=case)
         each = [
             replace(whole, position=at, target=(ids[at + 1],))
             for at in range(case.position, len(ids) - 1)
         ]
-        paths = PathSet(self._run(each[0], dictionaries_of(model, question.dictionary)))
+        paths = PathSet(_run(model, job, each[0]))
+        check_edit_acts(paths.run, [one.position for one in each])
         return [Expansion(paths.on(paths.run.asking(one))) for one in each]
 
     run = _method(runs.run)
@@ -184,30 +193,34 @@ class Model:
         self._loaded = self._loaded.current()
         return self._loaded
 
-    def _case(self, question: Question) -> Case:
-        for role, text in (("prompt", question.prompt), ("contrast", question.contrast)):
-            if names_a_file(text):
-                raise PathsumError(
-                    f"The {role} {quote(text)} is the name of a file, but this takes the text itself. "
-                    "`run`, `graph`, `patch`, `circuit` and `neurons` read a file of prompts."
-                )
-        case = case_of(self._loaded, question)
-        check_contrast(case)
-        check_spaces(self._loaded, question)
-        return case
-
-    def _run(self, case: Case, dictionaries: Sequence[Dictionary]) -> LinearRun:
-        weights, length = self._loaded.weights, len(case.ids)
-        runs = 1 if case.contrast is None else 2
-        cost = Cost(0, runs * weights.run_bytes(length), weights.device)
-        cost.check(f"A run of {length:,} tokens", "Shorten the prompt.")
-        run = linear_run(self._loaded, [case])
-        check_fit(self._loaded, dictionaries, case.ids[: case.length])
-        return with_dictionaries(run, dictionaries)
-
     def __repr__(self) -> str:
         name, weights = self._loaded.name, self._loaded.weights
         return f"<pathsum.Model {name!r} on {weights.device}>"
+
+
+def _case(model: Loaded, job: Job, question: Question) -> Case:
+    for role, text in (("prompt", question.prompt), ("contrast", question.contrast)):
+        if names_a_file(text):
+            raise PathsumError(
+                f"The {role} {quote(text)} is the name of a file, but this takes the text itself. "
+                "`run`, `graph`, `patch`, `circuit` and `neurons` read a file of prompts."
+            )
+    case = case_of(model, question)
+    check_contrast(case, by_tokens=job.site is None and model.other is None)
+    check_spaces(model, question)
+    return case
+
+
+def _run(model: Loaded, job: Job, case: Case) -> LinearRun:
+    job = job.with_edit(model, lambda: [case], has_contrast=False)
+    cost = Cost(
+        0, job.runs_held(model, case) * model.weights.run_bytes(case.size), model.weights.device
+    )
+    cost.check(f"A run of {case.size:,} tokens", "Shorten the prompt.")
+    check_fit(model, job.dictionaries, case.ids[: case.length])
+    if job.edit and job.edit.ablation.kind == "contrast":
+        case = replace(case, notes=(*case.notes, *notes_on_patching([case])))
+    return job.run(model, [case])
 
 
 def load(

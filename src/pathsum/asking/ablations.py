@@ -1,22 +1,127 @@
-"""The options that say what takes a site's place."""
+"""The options that say what the other run is: an edit, what takes a site's place, another model."""
 
 import math
+import os
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pathsum.circuits.experiment import means_over
+from pathsum.dictionaries.dictionary import Dictionary
+from pathsum.edits.graph import Graph
 from pathsum.edits.replacements import ABLATIONS, NOISE, WITH_A_VECTOR, Ablation
-from pathsum.edits.sites import Place
+from pathsum.edits.sites import Place, Site, site_of
 from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.many.question import Question
+from pathsum.model.cases import GHOST, Case
+from pathsum.model.comparing import against
 from pathsum.model.loading import Loaded
 from pathsum.model.units import NEURONS
 
+NO_CONTRAST = (
+    "There is no contrast to patch from. Give `contrast=`, `blank=`, or a column of contrasts."
+)
+OF_AN_EDIT = ("ablation", "vector", "scale", "seed")
 _WIDEST = 1 << 20
 
 
-def ablation_of(kind: Any, vector: Any, scale: float | None, seed: int | None) -> Ablation:
+def with_contrast_model(model: Loaded, question: Question) -> Loaded:
+    given = question.contrast_model
+    if given is None:
+        return model
+    if question.has_contrast or question.blank is not None or question.pairs:
+        raise PathsumError(
+            "Both models run on the same tokens, so `contrast_model=` takes no `contrast=`, `blank=` "
+            "or `pairs=True`. Ask about one difference at a time."
+        )
+    if hasattr(given, "_refresh"):  # a Model, which this layer does not know
+        given = given._refresh()
+    elif isinstance(given, os.PathLike):
+        given = os.path.abspath(given)
+    if not isinstance(given, Loaded | str | torch.nn.Module):
+        raise PathsumError(
+            f"A contrast model is a name, a folder or a loaded model, not {type(given).__name__}."
+        )
+    return against(model, given)
+
+
+def site_to_edit(
+    model: Loaded, question: Question, dictionaries: Sequence[Dictionary]
+) -> tuple[Site | None, tuple[Dictionary, ...]]:
+    """The site of any edit, and the dictionaries that start paths: those whose features it leaves be."""
+    given, site = question.edit, None
+    if given is not None:
+        text = ", ".join(map(str, given)) if isinstance(given, list | tuple) else given
+        site = site_of(text, Graph(model.weights), model.weights, dictionaries)
+        if not site.places:
+            raise PathsumError("This model has no heads to edit.")
+    elif stray := [name for name in OF_AN_EDIT if getattr(question, name) is not None]:
+        raise PathsumError(
+            f"`{stray[0]}=` says what an edit does, and there is none. Give `edit=` a site such as L9H9."
+        )
+    named = {place.dictionary for place in site.places} if site else set()
+    others = tuple(one for one in dictionaries if one not in named)
+    edited = {place.unit.sublayer for place in site.places} if site else set()
+    for one in others:
+        if not one.writes.is_stream and (one.writes.sublayer in edited or model.other):
+            raise PathsumError(
+                f"{one.name} stands in for part of a sublayer that differs between the runs. Give a "
+                "dictionary of the stream, or none."
+            )
+    return site, others
+
+
+def ablation_for(
+    model: Loaded, sites: Sequence[Site], question: Question, *, has_contrast: bool
+) -> Ablation:
+    """For an edit or a patch. Its means are still to be taken."""
+    has_contrast |= question.has_contrast or question.blank is not None or model.other is not None
+    kind = (
+        ("contrast" if has_contrast else "zero") if question.ablation is None else question.ablation
+    )
+    ablation = _ablation_of(kind, question.vector, question.scale, question.seed)
+    if model.other and kind != "contrast":
+        raise PathsumError(
+            f"The ablation {kind} takes nothing from another model. Leave out `ablation=` or "
+            "`contrast_model=`."
+        )
+    for part in replaced_parts(sites):
+        check_fits(model, ablation, part)
+    if sites and not replaced_parts(sites):
+        return Ablation("zero")  # Attention is only blocked, so nothing is taken from a contrast.
+    if kind == "contrast" and not has_contrast:
+        raise PathsumError(NO_CONTRAST)
+    return ablation
+
+
+def notes_on_patching(cases: Sequence[Case]) -> list[str]:
+    """For replacements that come from a contrast."""
+    if not any(GHOST in case.filled for case in cases):
+        return []
+    return [
+        "A token that only the contrast has is not put into the run. It acts only through what is "
+        "replaced at later positions."
+    ]
+
+
+def replaced_parts(sites: Sequence[Site]) -> set[Place]:
+    return {part for site in sites for place in site.replaced for part in place.parts}
+
+
+def with_means(
+    model: Loaded, ablation: Ablation, cases: Iterable[Case], parts: Iterable[Place]
+) -> Ablation:
+    """Over each case's contrast, or else its prompt. Any other ablation is left as it is."""
+    if ablation.kind != "mean":
+        return ablation
+    texts = (case.contrast_ids or case.ids[: case.length] for case in cases)
+    return Ablation("mean", means=means_over(model, texts, parts))
+
+
+def _ablation_of(kind: Any, vector: Any, scale: float | None, seed: int | None) -> Ablation:
     if isinstance(kind, Tensor | np.ndarray):
         raise PathsumError(
             "The ablation is an array, but it must be a word. Give the array as `vector=`, with "

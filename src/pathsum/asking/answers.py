@@ -195,10 +195,10 @@ def _continued(
     model: Loaded, case: Case, sides: Sides, texts: Sequence[Ids]
 ) -> tuple[Case, dict[Ids, int]]:
     """With these after the position read. Each start of one is numbered as its case's `reads` are."""
-    if case.position + max(map(len, texts)) >= model.weights.context:
+    in_contrast = case.lineup[case.slots[case.position]][1] if case.slots else None
+    if max(case.position, in_contrast or 0) + max(map(len, texts)) >= model.context:
         raise PathsumError(
-            f"With its answer the prompt is past this model's {model.weights.context:,} tokens. "
-            "Shorten it."
+            f"With its answer the prompt is past this model's {model.context:,} tokens. Shorten it."
         )
     starts = list(dict.fromkeys(ids[: n + 1] for ids in texts for n in range(len(ids))))
     came = {start: number for number, start in enumerate(starts)}
@@ -209,10 +209,7 @@ def _continued(
     added = tuple(start[-1] for start in starts)
     shared = _shared_start(model.vocabulary, sides) if case.position == case.length - 1 else ()
     longer = replace(
-        case,
-        ids=case.ids + added,
-        tokens=case.tokens + tuple(map(model.vocabulary.label, added)),
-        contrast=case.contrast and case.contrast + added,
+        case.followed_by(added, list(map(model.vocabulary.label, added))),
         parents=tuple(positions[reads[start[:-1]]] for start in starts),
         shared=sum(shared[: len(start)] == start for start in starts),
     )

@@ -19,13 +19,14 @@ from pathsum.text import quote
 
 # No tokenizer packs more into a token, so a longer text is refused without being tokenized.
 _MOST_CHARACTERS_A_TOKEN = 256
+_MESSAGES = ("system", "contrast_system", "opening")
 
 
 def prompt_ids(
     model: Loaded, prompt: object, *, bos: bool, chat: Chat = False, role: str = "prompt"
 ) -> tuple[list[int], list[str]]:
     """The token ids, and any notes. Text gets one BOS if the model expects it. Ids are as given."""
-    vocabulary, context = model.vocabulary, model.weights.context
+    vocabulary, context = model.vocabulary, model.context
     notes: list[str] = []
     if is_chat(chat):
         # A template writes the BOS that the model was tuned with, or none.
@@ -165,6 +166,13 @@ def is_chat(chat: Chat) -> bool:
     return isinstance(chat, Mapping) or bool(chat)
 
 
+def contrast_chat(chat: Chat) -> Chat:
+    """A contrast may have a system message of its own, or with "" none."""
+    if not isinstance(chat, Mapping) or chat.get("contrast_system") is None:
+        return chat
+    return {**chat, "system": chat["contrast_system"] or None}
+
+
 def last_text(prompt: object, chat: Chat) -> str:
     """The user's own text that an answer directly follows. In a chat, that is the reply's opening."""
     if not is_chat(chat):
@@ -229,7 +237,7 @@ def _options(chat: Chat) -> dict[str, Any]:
                 f"{str(name)[:80]} cannot be a template option. Give one such as enable_thinking. "
                 "To begin the assistant's reply, give an opening."
             )
-    return {name: value for name, value in options.items() if name not in ("system", "opening")}
+    return {name: value for name, value in options.items() if name not in _MESSAGES}
 
 
 def _messages(prompt: object, chat: Chat) -> Messages:

@@ -1,27 +1,44 @@
 """From a question to its case in token ids, with any contrast: one that is given, or a blank."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import zip_longest
+
+import torch
 
 from pathsum.asking import arguments
 from pathsum.asking.answers import both_sides, sides_of, with_answers
 from pathsum.asking.arguments import is_chat, role_positions
+from pathsum.edits.edited import Edit
 from pathsum.errors import PathsumError, check_count
 from pathsum.grammar.parser import parse_where
-from pathsum.linear.run import LinearRun, contrast, freeze
+from pathsum.linear.run import LinearRun, contrast, edited, freeze
 from pathsum.many.question import Question
-from pathsum.model.cases import METRICS, Answer, Answers, Case, Where
-from pathsum.model.loading import BLANK, Loaded
-from pathsum.text import plural, quote
+from pathsum.model.cases import (
+    BLANK,
+    IN_CONTRAST,
+    METRICS,
+    Answer,
+    Answers,
+    Case,
+    Where,
+    is_position,
+)
+from pathsum.model.lineup import Spans, line_up
+from pathsum.model.loading import Loaded
+from pathsum.text import plural
 
 NO_FUNCTIONS = (
     "A function of the logits is no sum of paths. `patch` and `circuit` take one. Here, choose from "
     f"{', '.join(METRICS)}."
 )
-KL_NEEDS_TWO = "The metric kl compares two predictions. Give `contrast=` or `blank=`."
-_TOKENS_BEFORE, _TOKENS_SHOWN = 2, 12
+KL_NEEDS_TWO = (
+    "The metric kl compares two predictions. Give `contrast=` or `blank=`, or else `edit=` or "
+    "`contrast_model=`."
+)
+_FEWEST_TO_JUDGE, _LEAST_ALIKE = 4, 1 / 3
+_ROUNDINGS = 64
 
 
 def case_of(model: Loaded, question: Question) -> Case:
@@ -73,8 +90,13 @@ def prompt_case(model: Loaded, question: Question) -> Case:
     return replace(case, position=arguments.position(case, question.at), answers=None)
 
 
-def linear_run(model: Loaded, cases: Sequence[Case]) -> LinearRun:
-    run = freeze(model, cases) if cases[0].contrast is None else contrast(model, cases)
+def linear_run(model: Loaded, cases: Sequence[Case], edit: Edit | None = None) -> LinearRun:
+    if edit:
+        run = edited(model, cases, edit)
+    elif model.other or cases[0].contrast is not None:
+        run = contrast(model, cases)
+    else:
+        run = freeze(model, cases)
     # A target that was left to the model's prediction is known only now.
     for case, target in zip(cases, run.readout.tokens, strict=True):
         if case.versus and not case.target and set(target) == set(case.versus):
@@ -84,28 +106,35 @@ def linear_run(model: Loaded, cases: Sequence[Case]) -> LinearRun:
 
 def _with_contrast(model: Loaded, question: Question, case: Case) -> Case:
     if question.blank is not None:
-        if question.contrast is not None:
+        if question.has_contrast:
             raise PathsumError("Give `contrast=` or `blank=`, not both: a blank is a contrast.")
         blanked = _blanked(case, arguments.plain(question.blank))
         if not blanked:
             raise PathsumError('`blank=` names no position. Give one such as 2, "2..5" or "all".')
         ids = [BLANK if position in blanked else token for position, token in enumerate(case.ids)]
-    elif question.contrast is not None:
-        ids, notes = arguments.prompt_ids(
-            model, question.contrast, bos=question.bos, chat=question.chat, role="contrast"
-        )
-        case = replace(case, notes=tuple(dict.fromkeys((*case.notes, *notes))))
-    else:
+        return replace(case, contrast=tuple(ids))
+    if not question.has_contrast:
         return case
-    if len(ids) != len(case.ids):
-        raise _unequal(case, list(map(model.vocabulary.label, ids)))
-    return replace(case, contrast=tuple(ids))
+    text = question.prompt if question.contrast is None else question.contrast
+    question = replace(question, contrast=text, chat=arguments.contrast_chat(question.chat))
+    ids, notes = arguments.prompt_ids(
+        model, question.contrast, bos=question.bos, chat=question.chat, role="contrast"
+    )
+    if len(ids) == len(case.ids):
+        case = replace(case, contrast=tuple(ids))
+    else:
+        case = _lined_up(model, question, case, ids)
+    return replace(
+        case, notes=tuple(dict.fromkeys((*case.notes, *notes, *_notes_on_likeness(case))))
+    )
 
 
-def check_contrast(case: Case) -> None:
+def check_contrast(case: Case, *, by_tokens: bool) -> None:
     """Refuse a question that has no difference to explain, or that needs one."""
     if callable(case.metric):
         raise PathsumError(NO_FUNCTIONS)
+    if not by_tokens:
+        return
     if case.contrast is None:
         if case.metric == "kl":
             raise PathsumError(KL_NEEDS_TWO)
@@ -114,10 +143,25 @@ def check_contrast(case: Case) -> None:
             "The prompt and the contrast are the same tokens, so there is no difference to explain. "
             "Change a word in the contrast."
         )
-    elif case.changed[0] > case.position:
+    elif case.before_the_end(case.changed[0]) > case.before_the_end(case.position):
         raise PathsumError(
             f"The first change is at position {case.changed[0]}, after position {case.position} where "
             "the target is read, so it makes no difference there. Change an earlier token."
+        )
+
+
+def check_edit_acts(run: LinearRun, positions: Sequence[int]) -> None:
+    """Of one prompt. Among many, an edit that does nothing to some of them counts as zero there."""
+    if run.edit is None:
+        return
+    both = run.trace.stream(run.target.layer)[:, 0, list(positions)]
+    rounding = _ROUNDINGS * torch.finfo(both.dtype).eps * both.abs().amax((0, -1))
+    within_layer = run.target.firing is not None and run.edit.site.first_layer <= run.target.layer
+    if not within_layer and ((both[0] - both[1]).abs().amax(-1) <= rounding).all():
+        raise PathsumError(
+            f"The edit {run.edit.site.name[:80]} changes nothing where the target is read, so there "
+            "is no difference to explain. Its site may hold the replacement already, or come too late "
+            "to reach that position. Give another site or ablation."
         )
 
 
@@ -136,25 +180,54 @@ def _blanked(case: Case, blank: object) -> frozenset[int]:
     return case.positions(where)
 
 
-def _unequal(case: Case, other: list[str]) -> PathsumError:
-    pairs = list(zip_longest(case.tokens, other))
-    parting = next(position for position, (a, b) in enumerate(pairs) if a != b)
-    first = max(0, parting - _TOKENS_BEFORE)
-    rows = [("", "prompt", "contrast")]
-    for position, pair in list(enumerate(pairs))[first : first + _TOKENS_SHOWN]:
-        a, b = ("" if token is None else quote(token[:30]) for token in pair)
-        rows.append((str(position), a, f"{b}  <- they part here" if position == parting else b))
-    width = max(len(a) for _, a, _ in rows)
-    table = "\n".join(f"{position:>5}  {a:<{width}}  {b}".rstrip() for position, a, b in rows)
-    # The prompt's own words run from where the two part to where they meet again.
-    last, other_last = len(case.tokens) - 1, len(other) - 1
-    while last > parting and other_last >= parting and case.tokens[last] == other[other_last]:
-        last, other_last = last - 1, other_last - 1
-    span = str(parting) if last == parting else f"{parting}..{last}"
-    blank = f'`blank="{span}"`' if parting < len(case.tokens) else "`blank=`"
-    return PathsumError(
-        f"The contrast has {plural(len(other), 'token')} and the prompt has {len(case.tokens)}, but "
-        f"they must line up: they part at position {parting}.\n{table}\n"
-        "Change words for others of as many tokens.\n"
-        f"Or give {blank}, which expands the prompt against itself with those words blanked."
+def _lined_up(model: Loaded, question: Question, case: Case, ids: list[int]) -> Case:
+    """The positions that are read meet, and so do the spans that are named in both prompts."""
+    labels = tuple(map(model.vocabulary.label, ids))
+    other = replace(case, ids=tuple(ids), tokens=labels, places={})
+    if is_chat(question.chat):
+        other = replace(other, roles=role_positions(model, question.contrast, question.chat))
+    spans = [_read_in_both(question.at, case, other), *_named_in_both(case, other)]
+    lined = case.against(ids, labels, line_up(case.ids, ids, spans))
+    position = arguments.position(lined, question.at)
+    if position >= lined.length or lined.lineup[lined.slots[position]][1] is None:
+        raise PathsumError(
+            f"The target is read at position {position}, where only one of the prompts has a token. "
+            "Give `at=` a position that both have, or count from their ends, as -2 does."
+        )
+    return lined
+
+
+def _read_in_both(at: int | str, case: Case, other: Case) -> Spans:
+    """A number from the start is the prompt's own, and is read wherever it meets the contrast."""
+    ends = [case.length - 1, other.length - 1]
+    if not re.fullmatch("@?[0-9]+", str(at)) or (isinstance(at, str) and at[0] != "@"):
+        with suppress(PathsumError):
+            ends = [arguments.position(each, at) for each in (case, other)]
+    return range(ends[0], ends[0] + 1), range(ends[1], ends[1] + 1)
+
+
+def _named_in_both(case: Case, other: Case) -> Iterator[Spans]:
+    for name, text in case.places.items():
+        if (in_contrast := case.places.get(name + IN_CONTRAST)) is not None:
+            yield case.place(text), other.place(in_contrast)
+        elif not name.endswith(IN_CONTRAST) and not is_position(text):
+            with suppress(PathsumError):
+                yield case.place(text), other.place(text)
+    for role in sorted(case.roles.keys() & other.roles.keys(), reverse=True):
+        own, theirs = (_last_stretch(each.roles[role]) for each in (case, other))
+        yield own, theirs
+
+
+def _last_stretch(positions: frozenset[int]) -> range:
+    return range(max(j for j in positions if j - 1 not in positions), max(positions) + 1)
+
+
+def _notes_on_likeness(case: Case) -> tuple[str, ...]:
+    shorter = min(case.length, len(case.contrast_ids)) - case.has_bos
+    same = case.size - len(case.changed) - case.has_bos
+    if shorter < _FEWEST_TO_JUDGE or same >= _LEAST_ALIKE * shorter:
+        return ()
+    return (
+        f"Little of the two prompts lines up: they have {plural(max(same, 0), 'token')} in the same "
+        "place. The total is still exact, but how it divides among tokens says little.",
     )

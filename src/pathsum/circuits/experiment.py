@@ -46,7 +46,7 @@ class KeptTargets(NamedTuple):
 
 def check_room(model: Loaded, graph: Graph, cases: Sequence[Case], *, edges: bool) -> None:
     """Batches shrink to fit, down to one prompt."""
-    weights, longest = model.weights, max(len(case.ids) for case in cases)
+    weights, longest = model.weights, max(case.size for case in cases)
     memory = 3 * weights.run_bytes(longest)
     if edges:
         memory += longest * edge_bytes(model, graph)
@@ -87,11 +87,10 @@ class Batch:
         return patching.kept(self.run, self.graph, keep, self.replacement)
 
     def pooled(
-        self, values: Float[Tensor, "prompt row *unit"], numbers: Mapping[int | str, int] | None
+        self, values: Float[Tensor, "prompt pos *unit"], numbers: Mapping[int | str, int] | None
     ) -> Float[Tensor, "place *unit"]:
-        """The last rows of each prompt, added up by the `numbers` of their names or as they stand."""
-        length = len(self.cases[0].ids)
-        rows = range(length - values.shape[1], length)
+        """Added up by the `numbers` of their positions' names, or as they stand."""
+        length, rows = self.cases[0].size, range(values.shape[1])
         places = [numbers[case.aligned[n]] if numbers else n for case in self.cases for n in rows]
         sums = values.new_zeros(len(numbers) if numbers else length, *values.shape[2:])
         return sums.index_add_(0, torch.tensor(places, device=sums.device), values.flatten(0, 1))
@@ -195,7 +194,7 @@ class Experiment:
     def mean_by_position(
         self, job: str, values_of: Callable[[Batch], Tensor]
     ) -> Float[Tensor, "place *unit"]:
-        """At each of its `names`. `values_of` gives each prompt's last so many positions."""
+        """At each of its `names`."""
         numbers = self._names and {name: number for number, name in enumerate(self._names)}
         each = self.each(job, lambda batch: batch.pooled(values_of(batch), numbers or None))
         return reduce(torch.Tensor.add_, each).to(self.model.weights.device) / len(self.lines)
@@ -230,7 +229,7 @@ class Experiment:
 
     def check_time(self, sites: Sequence[Site], generated: int) -> None:
         """A file may take long, but no one prompt of it."""
-        weights, longest = self.model.weights, max(len(case.ids) for case in self.cases)
+        weights, longest = self.model.weights, max(case.size for case in self.cases)
         layers = max(len(weights.blocks), 1)
         # Each site runs its later layers twice. Each token that it generates takes three runs.
         passes = sum(2 * (1 - max(site.first_layer, 0) / layers) + 3 * generated for site in sites)
@@ -256,9 +255,11 @@ class Experiment:
         return self._batches.each(job, on_cases)
 
 
-def with_means(model: Loaded, texts: Iterable[Sequence[int]], parts: Iterable[Place]) -> Ablation:
+def means_over(
+    model: Loaded, texts: Iterable[Sequence[int]], parts: Iterable[Place]
+) -> dict[Place, Tensor]:
     def trace_of(model: Loaded, cases: Sequence[Case]) -> Trace:
         return record(model.weights, model.embed([case.ids for case in cases]))
 
     batches = Batches(model, [Case(tuple(ids), (), 0) for ids in texts], _ROWS)
-    return Ablation("mean", means=means_of(batches.each("Taking means", trace_of), parts))
+    return means_of(batches.each("Taking means", trace_of), parts)

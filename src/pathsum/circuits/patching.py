@@ -1,7 +1,6 @@
 """Interventions on the real model, each beside the same intervention on the frozen one."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -151,12 +150,9 @@ def generate(
         if site:
             hooks = hooks_for(run, graph, [site], ablation.on(run.real))
             normed = rerun(run, hooks, first_layer=site.first_layer)
-        logits = model.weights.logits(normed[..., -1, :]).reshape(len(run.cases), -1)
+        logits = model.weights.logits(normed[..., run.case.length - 1, :]).reshape(
+            len(run.cases), -1
+        )
         tokens = logits[:, : model.vocabulary.size].argmax(-1).tolist()
-        cases = list(map(_continued, run.cases, tokens))
-    return [case.ids[length:] for case in cases]
-
-
-def _continued(case: Case, token: int) -> Case:
-    contrast = None if case.contrast is None else (*case.contrast, token)
-    return replace(case, ids=(*case.ids, token), contrast=contrast)
+        cases = [case.followed_by((n,), [""]) for case, n in zip(cases, tokens, strict=True)]
+    return [case.ids[length : length + count] for case in cases]

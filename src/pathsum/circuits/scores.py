@@ -3,8 +3,8 @@
 An exact score is the sum of all of a contrast's paths that take the edge. That is the change in
 what the sender writes, times the covector on the stream as the receiver reads it. One pass back
 from the target gives every receiver's covector. So what enters a head or an MLP equals what leaves
-it, and the edges out of the input add up to the measured difference. With experts, an MLP also
-sends the change in its routing, which no edge brought in.
+it, and the edges out of the input add up to the measured difference. But an MLP with experts also
+sends the change in its routing, and a head its part of `length`, which no edge brought in.
 """
 
 from collections.abc import Sequence
@@ -20,24 +20,25 @@ from pathsum.edits.replacements import Replacement, Written
 from pathsum.errors import PathsumError
 from pathsum.linear.branches import Branch
 from pathsum.linear.contrast import Contrast
+from pathsum.linear.lengths import Lengths
 from pathsum.linear.run import LinearRun, freeze
 from pathsum.model.cases import Case, batches
 from pathsum.model.forward import Hooks
 from pathsum.model.loading import Loaded
 from pathsum.model.torch_settings import recording_gradients
-from pathsum.model.units import INPUT, LOGITS, PORTS, ROUTING, Unit
+from pathsum.model.units import INPUT, LOGITS, PORTS, Unit
 
 STEPS = (1 / 6, 1 / 2, 5 / 6)
 _TOKENS_TRIED, _TOKENS_KEPT = 16, 3
 
 
-def edge_scores(run: LinearRun, graph: Graph) -> Float[Tensor, "prompt row receiver sender"]:
+def edge_scores(run: LinearRun, graph: Graph) -> Float[Tensor, "prompt pos receiver sender"]:
     """For a contrast in view step. The position is the one that is read."""
     covectors = _covectors(run, graph, graph.edges)
     changes = torch.cat(_changes(run), -2)
-    scores = run.zeros(len(run.cases), run.length, *graph.edges.shape)
+    scores = run.zeros(len(run.cases), run.case.size, *graph.edges.shape)
     for receivers, _, visible in graph.sublayers.values():
-        scores[:, :, receivers, :visible] = torch.einsum(
+        scores[:, run.alignment.index, receivers, :visible] = torch.einsum(
             "rbpd,bpsd->bprs", covectors[receivers], changes[:, :, :visible]
         )
     return scores
@@ -48,9 +49,14 @@ def sum_within(run: LinearRun, graph: Graph, keep: Bool[Tensor, "receiver sender
     covectors, total = _covectors(run, graph, keep), run.zeros(1)
     for stage in run.stages:
         for source in stage.sources:
-            sender = Unit("mlp", stage.layer) if source.unit == ROUTING else INPUT
-            (covector,) = _sent(keep[:, graph.sublayers[sender].senders], covectors)
-            total += (covector * source.vectors(run.everywhere)).sum()
+            sender = Unit(source.beside, stage.layer) if source.beside else INPUT
+            sent = _sent(keep[:, graph.sublayers[sender].senders], covectors)
+            if isinstance(run.rules, Lengths) and sender.kind == "head":
+                heads, left = run.trace.mixers[stage.layer], run.rules.by_head(stage.layer)
+                written = heads.weights.head_outputs(left, run.rules.norm(heads.out_norm))
+                total += (sent.movedim(0, -2) * written).sum()
+            elif (vectors := source.vectors(run.everywhere)) is not None:
+                total += (sent * vectors).sum()
     return total[0]
 
 
@@ -82,7 +88,7 @@ def _through_heads(
     run: LinearRun, branch: Branch, sent: Float[Tensor, "head prompt pos d"]
 ) -> Float[Tensor, "unit prompt pos d"]:
     """The transpose of a layer of heads, each of which has streams of its own on both sides."""
-    rules, trace = run.rules, run.trace.attention(branch.units.layer)
+    rules, trace = run.rules, run.rules.attention(branch.units.layer)
     assert isinstance(rules, Contrast)
     weights, by_output = trace.weights, rules.norm(trace.out_norm).transpose(sent)
     inner = torch.einsum("hbpd,hrd->bphr", by_output, weights.output_by_head(sent.dtype))

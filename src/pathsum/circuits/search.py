@@ -157,7 +157,7 @@ def held_out(experiment: Experiment, share: float | None) -> tuple[list[int], li
     Rows with the same prompt stay together. So do a pair and the same pair the other way round.
     """
     asked = [case.original or case for case in experiment.cases]
-    pairs = {(case.ids[: case.length], (case.contrast or ())[: case.length]) for case in asked}
+    pairs = {(case.ids[: case.length], case.contrast_ids) for case in asked}
     mirrors = {
         prompt: min(prompt, other) for prompt, other in sorted(pairs) if (other, prompt) in pairs
     }
@@ -189,8 +189,8 @@ def weighed(scores: Tensor, difference: Float[Tensor, ""]) -> list[Tensor]:
 def ladder(experiment: Experiment, scores: Tensor, wanted: Wanted) -> tuple[list[Trial], Tensor]:
     """The best circuit of each size tried, and the strengths that gave the last."""
     graph, curve = experiment.graph, list[Trial]()
-    # The edges out of the input add up to the difference, so their sum says which sign helps.
-    options = weighed(scores, scores[:, 0].sum())
+    # The edges into the logits add up to the difference, so their sum says which sign helps.
+    options = weighed(scores, scores[-1].sum())
     for size in _sizes(int(graph.edges.sum()), wanted):
         circuits = [grown(graph, each, size) for each in options]
         tried = trials(experiment, circuits, curve[-1] if curve else None)
@@ -258,11 +258,12 @@ def find_neurons(experiment: Experiment, top: int, holdout: float | None) -> Neu
     return NeuronCircuit(ranked, scores, list(map(Size, kept, removed)), judges)
 
 
-def _scores(batch: Batch) -> Float[Tensor, "prompt row neuron"]:
+def _scores(batch: Batch) -> Float[Tensor, "prompt pos neuron"]:
     """The sum of all paths through each neuron."""
-    found = through_each_unit(by_neuron(PathSet(batch.contrast())), ["neuron"])
+    run = batch.contrast()
+    found = through_each_unit(by_neuron(PathSet(run)), ["neuron"])
     layers = sorted(found, key=lambda shares: shares.layer)
-    return torch.cat([shares.values for shares in layers], -1)
+    return run.alignment.by_position(torch.cat([shares.values for shares in layers], -1), 1)
 
 
 def _keeping(batch: Batch, keep: NeuronMask) -> Float[Tensor, "prompt pos d"]:

@@ -25,8 +25,9 @@ Give one prompt to see which tokens were moved into a prediction, and by which h
 patterns, norm divisors and MLP gates (how far each neuron is on) are then held as they were: a
 frozen run. It cannot show what works by changing those.
 
-Add --contrast, the same prompt with a word changed, to see why the prediction depends on that word.
+Add --contrast, the prompt with some words changed, to see why the prediction depends on those words.
 Nothing is held, so paths also show what steers attention. What the two prompts share is on no path.
+In the same way, --edit explains what an ablation changes, and --contrast-model what a fine-tune does.
 
 A path's value is an exact share of what was measured. To see what the model would do without it,
 use patch. The error under a table shows that the paths add up to the total. It does not show how
@@ -40,7 +41,7 @@ app = App(
     default_parameter=Parameter(negative=()),
     result_action="return_value",
 )
-_CONTRAST_FLAGS = ("--contrast", "--blank", "--metric")
+_CONTRAST_FLAGS = ("--contrast", "--blank", "--metric", "--edit", "--contrast-model")
 _COMMANDS: tuple[Callable[..., None], ...] = (
     *paths.COMMANDS,
     *pages.COMMANDS,
@@ -90,8 +91,10 @@ def _usage_message(error: CycloptsError) -> str:
     command = "".join(error.command_chain or ())
     if isinstance(error, UnknownOptionError):
         flag = (error.token.keyword or error.token.value).partition("=")[0]
-        if flag == "--blank" and command in ("patch", "circuit", "neurons"):
-            return f"{command} takes no --blank. Give --contrast a prompt with a word changed."
+        if flag == "--edit" and command == "patch":
+            return (
+                "patch takes its sites with no flag. To explain one, give it to explain as --edit."
+            )
         if flag in _CONTRAST_FLAGS:
             return (
                 f"{command} takes no {flag}. The commands that explain a contrast are explain, graph, "

@@ -16,8 +16,8 @@ from pathsum.many.records import SUFFIXES
 
 _MOST_INPUT_BYTES = 1 << 24
 _OPTIONS = (
-    "ablation|any_model|at|blank|chat|columns|contrast|dictionary|each|edges|faithfulness|groups|"
-    "holdout|key|neurons|"
+    "ablation|any_model|at|blank|chat|columns|contrast|contrast_model|dictionary|each|edges|edit|"
+    "faithfulness|groups|holdout|key|neurons|reverse|"
     "layer|matching|metric|mlp|multi_token|pairs|prove|query|raw|refine|scale|seed|site|steps|top|vector"
 )
 _OTHERS = {"`bos=False`": "--no-bos", "`pairs=False`": "--no-pairs"}
@@ -57,13 +57,6 @@ PromptOrFile = Annotated[
     str,
     Parameter(
         help="One prompt, or a file of them (.csv, .tsv, .json, .jsonl, .txt).",
-        allow_leading_hyphen=True,
-    ),
-]
-ContrastText = Annotated[
-    str | None,
-    Parameter(
-        help="The same prompt with a word changed, in as many tokens. Replacements come from it.",
         allow_leading_hyphen=True,
     ),
 ]

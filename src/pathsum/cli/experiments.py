@@ -1,11 +1,8 @@
 """The commands that experiment on the real model: circuits of edges or neurons, and patches."""
 
-from pathlib import Path
-from tokenize import TokenError
-from typing import Any, Literal
+from typing import Literal
 
 from pathsum.cli.arguments import (
-    ContrastText,
     Flag,
     Integer,
     MetricName,
@@ -18,17 +15,15 @@ from pathsum.cli.arguments import (
 from pathsum.cli.common import COMMON, Common
 from pathsum.cli.options import (
     DICTIONARY_FLAGS,
-    FROZEN_FLAGS,
+    PAIR_FLAGS,
+    PATCH_FLAGS,
     ROW_FLAGS,
-    TARGET_FLAGS,
     DictionaryFlags,
-    FrozenFlags,
+    PairFlags,
+    PatchFlags,
     RowFlags,
-    TargetFlags,
-    experiment_options,
     prompts_of,
 )
-from pathsum.errors import PathsumError
 
 
 def circuit(
@@ -36,7 +31,6 @@ def circuit(
     prompt: PromptOrFile,
     /,
     *,
-    contrast: ContrastText = None,
     ablation: Literal["zero", "mean", "contrast"] | None = None,
     edges: Integer | None = None,
     faithfulness: float | None = None,
@@ -47,7 +41,7 @@ def circuit(
     holdout: float | None = None,
     scheduler: Scheduler = None,
     metric: MetricName = None,
-    flags: TargetFlags = TARGET_FLAGS,
+    flags: PairFlags = PAIR_FLAGS,
     rows: RowFlags = ROW_FLAGS,
     common: Common = COMMON,
 ) -> None:
@@ -79,7 +73,7 @@ def circuit(
         The share of the prompts that is kept for testing. With 24 or more, the default is a third.
     """
     check_not_read(output, prompt, keep)
-    prompts, options = prompts_of(prompt, flags), experiment_options(flags, rows, contrast)
+    prompts, options = prompts_of(prompt, flags), flags.options | rows.options
     result = common.load(model).circuit(
         prompts,
         ablation=ablation,
@@ -102,13 +96,12 @@ def neurons(
     prompt: PromptOrFile,
     /,
     *,
-    contrast: ContrastText = None,
     top: Integer | None = None,
     ablation: Literal["zero", "mean", "contrast"] = "contrast",
     holdout: float | None = None,
     scheduler: Scheduler = None,
     metric: MetricName = None,
-    flags: TargetFlags = TARGET_FLAGS,
+    flags: PairFlags = PAIR_FLAGS,
     rows: RowFlags = ROW_FLAGS,
     common: Common = COMMON,
 ) -> None:
@@ -123,7 +116,7 @@ def neurons(
     holdout
         The share of the prompts that is kept for testing. With 24 or more, the default is a third.
     """
-    prompts, options = prompts_of(prompt, flags), experiment_options(flags, rows, contrast)
+    prompts, options = prompts_of(prompt, flags), flags.options | rows.options
     options |= {"metric": metric, "holdout": holdout, "client": scheduler}
     common.show(common.load(model).neurons(prompts, top=top, ablation=ablation, **options))
 
@@ -133,18 +126,13 @@ def patch(
     prompt: PromptOrFile,
     /,
     *sites: str,
-    contrast: ContrastText = None,
-    ablation: Literal["zero", "mean", "contrast", "noise", "set", "add", "remove"] | None = None,
-    vector: Path | None = None,
-    scale: float | None = None,
-    seed: Integer | None = None,
     reverse: Flag = False,
     each: Flag = False,
     keep: str | None = None,
     generate: Integer = 0,
     scheduler: Scheduler = None,
     metric: MetricName = None,
-    flags: FrozenFlags = FROZEN_FLAGS,
+    flags: PatchFlags = PATCH_FLAGS,
     rows: RowFlags = ROW_FLAGS,
     dictionaries: DictionaryFlags = DICTIONARY_FLAGS,
     common: Common = COMMON,
@@ -160,16 +148,6 @@ def patch(
         entering a layer (R5@7), a neuron (M10N2326), a feature (L8F12), attention to a token
         ("head@-1 ignores @2"), an edge ("L8H6 -> L9H9:Q") or a path ("input@2 > L9H9@14"). Here input
         is the embeddings, without the biases that it has in sum. With no site, every head is tried.
-    ablation
-        What takes the place of each site. The default is contrast if there is one, and otherwise zero.
-        With set, add or remove, give --vector.
-    vector
-        A .npy file with one vector, as wide as the residual stream or as a head.
-    scale
-        Multiplies the vector or the share removed. For noise, its standard deviation. For a neuron or
-        a feature, the number to set or add.
-    seed
-        The seed of the noise.
     reverse
         Run the contrast instead, and take the replacements from the prompt.
     each
@@ -179,16 +157,11 @@ def patch(
     keep
         A circuit, as a file or written out: replace every edge outside it.
     """
-    prompts, options = prompts_of(prompt, flags), experiment_options(flags, rows, contrast)
-    given_vector = None if vector is None else _vector(vector)
+    prompts, options = prompts_of(prompt, flags), flags.options | rows.options
     loaded = common.load(model)
     result = loaded.patch(
         prompts,
         *sites,
-        ablation=ablation,
-        vector=given_vector,
-        scale=scale,
-        seed=seed,
         reverse=reverse,
         each=each,
         keep=keep,
@@ -199,18 +172,6 @@ def patch(
         **options,
     )
     common.show(result)
-
-
-def _vector(file: Path) -> Any:
-    import numpy as np
-
-    try:
-        # Mapped, so that a wrong and huge file is refused by its shape without being read.
-        return np.lib.format.open_memmap(file, "r")
-    except (ValueError, SyntaxError, TokenError):  # The last two are for a damaged header.
-        raise PathsumError(
-            f"{file} is not an array of numbers. Write one with numpy.save."
-        ) from None
 
 
 COMMANDS = (circuit, neurons, patch)

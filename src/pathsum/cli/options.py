@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
+from tokenize import TokenError
 from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
@@ -176,32 +177,104 @@ class FrozenFlags(TargetFlags, ViewFlags):
 
 @Parameter(name="*", group=_EXPLAINED)
 @dataclass(frozen=True, kw_only=True)
-class ContrastFlags(FrozenFlags):
+class PairFlags(TargetFlags):
     """
     Parameters
     ----------
     contrast
-        The same prompt with a word changed, in as many tokens. The paths then explain the difference in
-        the target, and can show what steers attention. Use it to ask why; leave it out to see what was
-        moved where.
+        The prompt with some words changed, added or left out. Paths then explain the difference in the
+        target, and can show what steers attention. An experiment takes its replacements from it.
+    contrast_system
+        The contrast's own system message, in a chat. Give "" for none. With no --contrast, the rest is
+        the same as the prompt.
     blank
         Make the contrast by putting the mean embedding in place of these tokens: 10, 2..5,
         " Eiffel Tower" or all. Repeat for more.
+    """
+
+    contrast: Text = None
+    contrast_system: Text = None
+    blank: Words = ()
+
+    @property
+    def options(self) -> dict[str, Any]:
+        contrast = None if self.contrast is None else self.prompt(self.contrast)
+        options = super().options | {"contrast": contrast, "blank": list(self.blank) or None}
+        if self.contrast_system is not None:
+            chat = options["chat"] if isinstance(options["chat"], dict) else {}
+            options["chat"] = chat | {"contrast_system": self.contrast_system}
+        return options
+
+
+@Parameter(name="*", group=Group("An edit, or other weights", sort_key=1.5))
+@dataclass(frozen=True, kw_only=True)
+class ReplacementFlags:
+    """
+    Parameters
+    ----------
+    contrast_model
+        Other weights of the same shapes, to compare with on the same tokens: a name, a folder,
+        NAME@REVISION, or base for an adapter's own. An experiment takes its replacements from their run.
+    ablation
+        What takes the place of each site. The default is contrast if there is one, and otherwise zero.
+        With set, add or remove, give --vector.
+    vector
+        A .npy file with one vector, as wide as the residual stream or as a head.
+    scale
+        Multiplies the vector or the share removed. For noise, its standard deviation. For a neuron or
+        a feature, the number to set or add.
+    seed
+        The seed of the noise.
+    """
+
+    contrast_model: str | None = None
+    ablation: Literal["zero", "mean", "contrast", "noise", "set", "add", "remove"] | None = None
+    vector: Path | None = None
+    scale: float | None = None
+    seed: Integer | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return vars(self) | {"vector": None if self.vector is None else _vector(self.vector)}
+
+
+REPLACEMENT_FLAGS = ReplacementFlags()
+
+
+@Parameter(name="*", group=_EXPLAINED)
+@dataclass(frozen=True, kw_only=True)
+class PatchFlags(PairFlags, ViewFlags):
+    replacement: ReplacementFlags = REPLACEMENT_FLAGS
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return super().options | self.replacement.options
+
+
+@Parameter(name="*", group=_EXPLAINED)
+@dataclass(frozen=True, kw_only=True)
+class ContrastFlags(PatchFlags):
+    """
+    Parameters
+    ----------
+    edit
+        Sites as in patch, such as "L9H9, L9H6". Paths then explain the difference between the run with
+        them replaced and the plain one, and show which heads respond.
     metric
         The target's logit, log-probability or probability, or with a contrast the KL divergence between
         the two predictions. The default is the logit, or the log-probability if an answer has several
         tokens.
     """
 
-    contrast: Text = None
-    blank: Words = ()
+    edit: Repeated = ()
     metric: Literal["logit", "logprob", "prob", "kl"] | None = None
 
     @property
     def options(self) -> dict[str, Any]:
-        contrast = None if self.contrast is None else self.prompt(self.contrast)
-        chosen = {"contrast": contrast, "blank": list(self.blank) or None, "metric": self.metric}
-        return super().options | chosen
+        return super().options | {
+            "edit": ", ".join(self.edit) if self.edit else None,
+            "metric": self.metric,
+        }
 
 
 @Parameter(name="*", group=_EXPLAINED)
@@ -306,7 +379,8 @@ class RowFlags:
         return {"columns": ",".join(self.columns) or None, "multi_token": self.multi_token}
 
 
-TARGET_FLAGS = TargetFlags()
+PAIR_FLAGS = PairFlags()
+PATCH_FLAGS = PatchFlags()
 VIEW_FLAGS = ViewFlags()
 FROZEN_FLAGS = FrozenFlags()
 CONTRAST_FLAGS = ContrastFlags()
@@ -340,6 +414,13 @@ def prompts_of(prompt: str, flags: TargetFlags) -> Any:
     return file_of(prompt, flags) if is_file(prompt) else flags.prompt(prompt)
 
 
-def experiment_options(flags: TargetFlags, rows: RowFlags, contrast: str | None) -> dict[str, Any]:
-    other = None if contrast is None else flags.prompt(contrast)
-    return flags.options | rows.options | {"contrast": other}
+def _vector(file: Path) -> Any:
+    import numpy as np
+
+    try:
+        # Mapped, so that a wrong and huge file is refused by its shape without being read.
+        return np.lib.format.open_memmap(file, "r")
+    except (ValueError, SyntaxError, TokenError):  # The last two are for a damaged header.
+        raise PathsumError(
+            f"{file} is not an array of numbers. Write one with numpy.save."
+        ) from None

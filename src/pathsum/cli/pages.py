@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from pathsum.cli.arguments import Flag, Integer, ModelName, Output, PromptText
@@ -64,10 +65,11 @@ def view(
     text = str(flags.prompt(prompt)) or default
     target, versus = "".join(flags.target), "".join(flags.versus)
     options = flags.options
-    first = server.PageForm(
-        text, target, versus, flags.mlp, options["contrast"] or "", blank, flags.metric or ""
-    )
+    others = options["contrast"], blank, flags.metric, options["edit"]
+    first = server.PageForm(text, target, versus, flags.mlp, *(each or "" for each in others))
     fixed = {key: value for key, value in options.items() if key not in server.PageForm._fields}
+    if os.path.isdir(name := fixed["contrast_model"] or ""):  # It would be read for each question.
+        fixed["contrast_model"] = replace(common, revision=()).load(name)
     server.serve(lambda: server.Session(loaded, first, top, fixed), port)
 
 

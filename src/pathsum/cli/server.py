@@ -26,6 +26,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from pathsum.api import Expansion, Model
+from pathsum.asking.ablations import OF_AN_EDIT
 from pathsum.draw.page import for_page, page
 from pathsum.errors import PathsumError, check_count
 from pathsum.progress import until
@@ -69,6 +70,7 @@ class PageForm(NamedTuple):
     contrast: str = ""
     blank: str = ""
     metric: str = ""
+    edit: str = ""
 
     @property
     def sides(self) -> dict[str, Any]:
@@ -130,19 +132,29 @@ class Session:
 
     def _expanded(self, question: PageForm) -> tuple[Expansion, View]:
         options = question.sides | question.other_run | self.options
+        if question.edit.strip():
+            options["edit"] = question.edit
+        else:
+            options = {key: value for key, value in options.items() if key not in OF_AN_EDIT}
         paths = self.model.expand(question.prompt, mlp=question.mlp, **options)
         return paths, View(paths._paths, self.ribbons)
 
     def _explained(self, question: PageForm) -> dict[str, Any]:
         _, view = self._expand(question)
-        return view.data(live=True) | {"live": question._asdict()}
+        return view.data(live=True) | {"live": question._asdict(), "test": self._test(question)}
+
+    def _test(self, question: PageForm) -> str:
+        """What the button that patches a site says."""
+        ablation = self.options.get("ablation")
+        if self.options.get("contrast_model"):
+            return "Take {} from the contrast model"
+        if ablation in (None, "contrast") and (question.contrast or question.blank):
+            return "Take {} from the contrast"
+        return "Zero {}" if ablation in (None, "zero") else "Patch {}"
 
     def _ablation(self, question: PageForm, site: str) -> Result:
-        """The site is taken from the contrast, or else zeroed. A blank is no prompt to take it from."""
-        options = question.sides | self.options
-        return self.model.patch(
-            question.prompt, site, contrast=question.contrast or None, **options
-        )
+        options = question.sides | question.other_run | self.options
+        return self.model.patch(question.prompt, site, mlp=question.mlp, **options)
 
 
 def application(

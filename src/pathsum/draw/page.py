@@ -23,6 +23,7 @@ _FIELDS = {
     "versus": "Versus",
     "contrast": "Contrast",
     "blank": "Blank",
+    "edit": "Edit",
     "metric": "Metric",
     "mlp": "MLPs",
     "matching": "Pattern",

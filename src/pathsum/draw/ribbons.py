@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from pathsum.draw.diagram import Depth, TokenLine
 from pathsum.draw.marks import (
@@ -112,7 +112,8 @@ class _Weaver:
         self.tops: dict[Stop, float] = {}
         self.bands: list[_Band] = []
         y: float = _TOP
-        for position, token in enumerate(self.diagram.tokens):
+        for token in self.diagram.tokens:
+            position = cast(int, token.position)
             if not at[position] and not every_token:
                 if not self.bands or self.bands[-1].token:
                     self.bands.append(_Band(None, y, _LINE - 4))
@@ -227,7 +228,7 @@ class _Weaver:
             if token.remark:
                 remark = fitted(token.remark, _SMALL, _WORD_ROOM)
                 labels.append(label(_LEFT - 8, y + 14, remark, _SMALL, "end", "quiet"))
-            stop = Stop(int(token.position))
+            stop = Stop(cast(int, token.position))
             posts = [self._post(stop)] if stop in self.loads else []
             yield {"name": stop.name, "position": stop.position, **marks([], posts, labels)}
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import torch
@@ -17,7 +17,7 @@ from pathsum.model.forward import Hooks, SublayerTrace, UnitValues, activation
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import Chain, matmul
 from pathsum.model.runs import Run
-from pathsum.model.units import DIVIDED, LOGITS, NEURONS, NORMED, Unit, neurons_of
+from pathsum.model.units import DIVIDED, LOGITS, NEURONS, NORMED, UNNORMED, Unit, neurons_of
 
 # Some features, and the experiments and positions in which they are replaced.
 FeatureCut = tuple[range, Bool[Tensor, "*experiment prompt pos"]]
@@ -30,8 +30,8 @@ class Cuts:
     An edge may also be replaced by a share between 0 and 1, which can take a gradient.
     """
 
-    nodes: dict[Unit, Bool[Tensor, "experiment prompt pos unit"]] = field(default_factory=dict)
-    blocked: dict[Unit, Bool[Tensor, "experiment prompt dst head src"]] = field(
+    nodes: dict[Unit, Bool[Tensor, "*experiment prompt pos unit"]] = field(default_factory=dict)
+    blocked: dict[Unit, Bool[Tensor, "*experiment prompt dst head src"]] = field(
         default_factory=dict
     )
     edges: Shaped[Tensor, "*batch receiver sender"] | None = None
@@ -63,6 +63,18 @@ class Cuts:
                         cuts.nodes[part] = where.new_zeros(*shape, units)
                     cuts.nodes[part][number, :, :, place.units] |= where[..., None]
         return cuts
+
+    def alone(self) -> "Cuts":
+        """Those of one site, with no axis of experiments."""
+        return replace(
+            self,
+            nodes={part: mask[0] for part, mask in self.nodes.items()},
+            blocked={part: mask[0] for part, mask in self.blocked.items()},
+            features={
+                dictionary: [(numbers, mask[0]) for numbers, mask in cuts]
+                for dictionary, cuts in self.features.items()
+            },
+        )
 
 
 def _count_beside(run: Run, place: Place) -> int:
@@ -128,6 +140,8 @@ class Patch(Hooks):
             return torch.where(self.cuts.blocked[part.whole], -torch.inf, inner)
         if part.port == NEURONS:
             inner = self.neuron_edges.joined(inner)
+        if (part.kind, part.port) == ("head", UNNORMED) and part.whole in self.cuts.nodes:
+            return inner + self.replacement.beyond_mixed(part.layer, self.cuts.nodes[part.whole])
         if part in self.cuts.nodes:
             replaced = self.replacement.value(Place(part), inner)
             inner = torch.where(self.cuts.nodes[part][..., None], replaced, inner)

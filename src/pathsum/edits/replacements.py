@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
 from pathsum.edits.sites import Place
+from pathsum.model.comparing import difference
 from pathsum.model.forward import SublayerTrace, Trace, UnitValues, activation
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.mixer import Mixer, MixerTrace
@@ -77,6 +78,17 @@ class Replacement(ABC):
     @abstractmethod
     def value(self, place: Place, now: UnitValues) -> UnitValues: ...
 
+    def lost(self, change: UnitValues) -> UnitValues:
+        """The part of a change in what is there `now` that the replacement does not pass on.
+
+        This is not asked of one that only adds.
+        """
+        return change
+
+    def beyond_mixed(self, layer: int, heads: Bool[Tensor, "*batch pos head"]) -> Tensor | int:
+        """What some heads write differently, other than through their mixed values."""
+        return 0
+
     def written(self, sublayer: Unit, now: Written) -> Written:
         """For an edge, which carries a replacement beside the real output."""
         clean = Written.at(self.run.trace, sublayer)
@@ -95,16 +107,44 @@ class Zeros(Replacement):
 
 
 class FromContrast(Replacement):
+    """From the other tokens, at the slot that each position meets, or from the other weights."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.trace = run.on_contrasts().trace
+        self.trace, self._own = run.on_contrasts().trace, slice(run.length)
         self._activations = Activations(self.trace)
 
     def value(self, place: Place, now: UnitValues) -> UnitValues:
-        return self._activations[place]
+        kind, layer, _, port = place.unit
+        if not self.run.cases[0].slots:
+            return self._activations[place]
+        if kind == "head" and port in ("Q", "K"):
+            # A query or a key is turned by its position, which must be the one that it has here.
+            moved = self.trace.attention(layer).in_order(self.run.filled().order)
+            return moved.inner(port)[:, self._own]
+        found = self._activations[place][:, self._own]
+        return self._over_own_tokens(found) if port == "A" else found
 
     def written(self, sublayer: Unit, now: Written) -> Written:
-        return Written.at(self.trace, sublayer)
+        written = Written.at(self.trace, sublayer)
+        out_norm = written.out_norm
+        if out_norm and out_norm.divisor is not None:
+            out_norm = FrozenNorm(out_norm.norm, out_norm.divisor[:, self._own])
+        return Written(written.inner[:, self._own], written.mixer, out_norm)
+
+    def beyond_mixed(self, layer: int, heads: Bool[Tensor, "*batch pos head"]) -> Tensor | int:
+        own, other = self.run.trace.mixers[layer], self.trace.mixers[layer]
+        if other.weights.output is own.weights.output:
+            return 0
+        mixed = (other.mixed * heads[..., None]).flatten(-2)
+        return -difference(own.weights.output, other.weights.output).forward(mixed).unsqueeze(-2)
+
+    def _over_own_tokens(self, pattern: Float[Tensor, "prompt dst head src"]) -> Tensor:
+        """What went to tokens that this run lacks is shared among the others."""
+        seen = self.run.order.distances(slice(None), pattern.device) >= 0
+        own = pattern[..., self._own] * seen[:, None]
+        total = own.sum(-1, keepdim=True).clamp(min=torch.finfo(own.dtype).tiny)
+        return own / total * pattern.sum(-1, keepdim=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +156,10 @@ class Ablation:
     scale: float = 1.0
     seed: int = 0
     means: dict[Place, Float[Tensor, "2 unit n"]] = field(default_factory=dict)
+
+    @property
+    def only_adds(self) -> bool:
+        return self.kind in ("add", NOISE)
 
     def on(self, run: Run) -> Replacement:
         if self.kind == "zero":
@@ -179,6 +223,11 @@ class _Changed(Replacement):
         if kind == "remove":
             return now - scale * (now @ vector)[..., None] * vector / (vector @ vector)
         return scale * vector if kind == "set" else now + scale * vector
+
+    def lost(self, change: UnitValues) -> UnitValues:
+        return (
+            change - self.value(Place(INPUT), change) if self.ablation.kind == "remove" else change
+        )
 
     def written(self, sublayer: Unit, now: Written) -> Written:
         return replace(now, inner=self.value(Place(sublayer), now.inner).expand_as(now.inner))

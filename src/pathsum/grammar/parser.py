@@ -23,7 +23,7 @@ from pathsum.grammar.patterns import (
     Repeat,
 )
 from pathsum.model.cases import Named, Span, Where
-from pathsum.model.units import DICTIONARY_KINDS, INPUT, LOGITS, PARTS, PORTS, ROUTING, Unit
+from pathsum.model.units import DICTIONARY_KINDS, INPUT, LOGITS, PARTS, PORTS, REMAINDERS, Unit
 from pathsum.text import visible
 
 MOST_CHARACTERS = 20_000
@@ -62,7 +62,7 @@ _GRAMMAR = r"""
     WHERE: /@(-?[0-9]{1,9}(\.\.-?[0-9]{1,9})?|[A-Za-z_]\w*|\*|"(\\.|[^"\\])*"|'(\\.|[^'\\])*')/
     %ignore /\s+/
 """
-_KINDS = [unit.kind for unit in (INPUT, *PARTS, ROUTING)] + ["head", "mlp", "stream", "neuron"]
+_KINDS = [unit.kind for unit in (INPUT, *PARTS, *REMAINDERS)] + ["head", "mlp", "stream", "neuron"]
 _KINDS += DICTIONARY_KINDS
 # After the ports come two parts that only a site has: the pattern, and the whole output.
 _PARTS = (*PORTS, "A", "O")

@@ -7,7 +7,7 @@ from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
 from pathsum.model.cases import Aligned, Named, Span, Where
 from pathsum.model.transformer import Transformer
-from pathsum.model.units import INPUT, PARTS, Path, Unit, spell
+from pathsum.model.units import INPUT, PARTS, WEIGHTS, Path, Unit, spell
 from pathsum.text import quote
 
 IN_MLPS = ("mlp", "neuron")
@@ -25,6 +25,8 @@ class Name:
     def covers(self, unit: Unit) -> bool:
         if self.kind == INPUT.kind:
             return unit == INPUT or unit in PARTS
+        if unit.owner:
+            return self == Name(WEIGHTS.kind)
         # A head that has no port is a frozen one, which a path enters by its value.
         if self.ports and (unit.kind != "head" or (unit.port or "V") not in self.ports):
             return False

@@ -86,8 +86,8 @@ class ToHeads(Map):
         rotary, order = self.trace.weights.rotary, self.trace.order
         if self.port == "V" or rotary is None:
             return x
-        rows = order.positions_on(x.device)[self.alignment.index][at.positions]
-        turned = rotary.turn(x.transpose(-3, -2), order.longest, rows, back=back)
+        tokens = torch.arange(order.length, device=x.device)[self.alignment.index][at.positions]
+        turned = rotary.turn(x.transpose(-3, -2), order, tokens, back=back)
         return turned.transpose(-3, -2)
 
 

@@ -132,38 +132,56 @@ class Basis:
 
     An MLP's neurons are such a basis, and so are a dictionary's features. Members are handled as
     columns of a matrix, and only those that are active somewhere in the run have one.
+
+    A head is a member that has `width` columns. Each may also write the same `shared` vector.
     """
 
     numbers: Int[Tensor, "member"]  # in rising order
-    amounts: Float[Tensor, "prompt pos member"]
-    directions: Linear  # a row for each member
+    amounts: Float[Tensor, "prompt pos column"]
+    directions: Linear  # a row for each column
     writer: Map
     stop: int  # one past the last number that a member could have
+    width: int = 1
+    shared: Float[Tensor, "prompt pos d"] | None = None
 
-    def vectors(self, at: At, signs: Tensor | int = 1) -> Float[Tensor, "*rows d"]:
-        """What all members write together."""
-        return self.writer.forward(self.directions.forward(self.amounts[at] * signs), at)
+    def vectors(self, at: At, signs: Tensor | None = None) -> Float[Tensor, "*rows d"]:
+        """What all members write together, each times any sign of its own."""
+        amounts = self.amounts[at]
+        if signs is not None:
+            amounts = (amounts.unflatten(-1, (-1, self.width)) * signs[..., None]).flatten(-2)
+        vectors = self.writer.forward(self.directions.forward(amounts), at)
+        if self.shared is None:
+            return vectors
+        count = len(self.numbers) if signs is None else signs.sum(-1, keepdim=True)
+        return vectors + count * self.shared[at]
 
     def apart(self, at: At) -> Float[Tensor, "active d"]:
         """What each active member writes, at a single row."""
         amounts = self.amounts[at].flatten()
-        active = amounts != 0
-        directions = self.directions.rows(active).dense(amounts.dtype)
-        return self.writer.forward(amounts[active, None] * directions, at)
+        active = amounts != 0 if self.width == 1 and self.shared is None else slice(None)
+        each = amounts[active, None] * self.directions.rows(active).dense(amounts.dtype)
+        vectors = self.writer.forward(each.view(-1, self.width, each.shape[1]).sum(1), at)
+        return vectors if self.shared is None else vectors + self.shared[at]
 
     def shares(self, covectors: Float[Tensor, "*rows d"], at: At) -> Float[Tensor, "*rows member"]:
         """Each member's vector, times these covectors."""
-        return self.directions.transpose(self.writer.transpose(covectors, at)) * self.amounts[at]
+        shares = self.directions.transpose(self.writer.transpose(covectors, at)) * self.amounts[at]
+        if self.width > 1:
+            shares = shares.unflatten(-1, (-1, self.width)).sum(-1)
+        if self.shared is not None:
+            shares += (covectors * self.shared[at]).sum(-1, keepdim=True)
+        return shares
 
     def within(self, first: int, stop: int) -> "Basis":
         """The members whose numbers are in a range."""
         start, end = torch.searchsorted(
             self.numbers, self.numbers.new_tensor([first, stop])
         ).tolist()
+        columns = slice(start * self.width, end * self.width)
         return replace(
             self,
             stop=stop,
             numbers=self.numbers[start:end],
-            amounts=self.amounts[..., start:end],
-            directions=self.directions.rows(slice(start, end)),
+            amounts=self.amounts[..., columns],
+            directions=self.directions.rows(columns),
         )

@@ -5,6 +5,8 @@ with nothing held fixed. Biases and positions cancel. So do all rows before the 
 and the stream starts there.
 """
 
+from collections.abc import Collection
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -20,15 +22,21 @@ from pathsum.linear.secants import (
 )
 from pathsum.linear.stages import Linearised, Measured, Rules, Source
 from pathsum.model.attention import AttentionTrace
+from pathsum.model.cases import Case
 from pathsum.model.forward import MlpTrace
 from pathsum.model.linear import FrozenNorm
-from pathsum.model.maps import At, Beside, Chain, Map, Scale
+from pathsum.model.maps import EVERYWHERE, At, Beside, Chain, Map, Scale
 from pathsum.model.mlp import ExpertRoute, ExpertsTrace, Routed, busy_experts
 from pathsum.model.runs import Pair
-from pathsum.model.units import ROUTING, TOKEN
+from pathsum.model.units import INPUT, ROUTING, TOKEN, Unit
 
 
 class Contrast(Rules):
+    """As it stands it is for two prompts of one length. `remainder` is the source of all else."""
+
+    remainder: Unit | None = None
+    runs: Pair
+
     def __init__(self, runs: Pair) -> None:
         super().__init__(runs)
         self._rows = runs.alignment.index
@@ -62,11 +70,14 @@ class Contrast(Rules):
     def biases(self, writer: Map) -> tuple[Source, ...]:
         return ()
 
+    def starts(self, source: Unit, case: Case) -> Collection[int]:
+        return case.changed if source in (INPUT, TOKEN) else self.positions
+
     def inputs(self) -> tuple[Source, ...]:
         return (Source.of(TOKEN, self.explained(self.trace.start.output)),)
 
     def heads(self, layer: int) -> Linearised:
-        trace = self.trace.attention(layer)
+        trace = self.attention(layer)
         weights, mixing = trace.weights, SecantAttention(trace, self._rows)
         reader = Chain(
             self.norm(trace.norm), Beside([self.port(trace, port) for port in weights.ports])
@@ -101,6 +112,19 @@ class Contrast(Rules):
         whole = Chain(self.norm(trace.norm), neurons, out_norm)
         branch = mlp_branch(layer, whole, len(self.positions), self.trace.weights.width)
         return Linearised(branch, sources, Measured(written, written))
+
+    def neurons_by_maps(self, layer: int) -> Float[Tensor, "prompt pos neuron"]:
+        """What paths bring to an MLP that differs between the runs."""
+        trace = self.trace.mlps[layer]
+        reader = Chain(self.norm(trace.norm), self.activations(layer))
+        return reader.forward(self.explained(trace.stream))
+
+    def less_remainder(self, layer: int) -> tuple[Source, ...]:
+        """Such an MLP as a source, and beside it the source that is its remainder."""
+        *_, remainder = self.mlp(layer).sources
+        output = self.explained(self.trace.mlps[layer].output)
+        left = remainder.vectors(EVERYWHERE)
+        return Source.of(Unit("mlp", layer), output if left is None else output - left), remainder
 
     def _experts(
         self, trace: MlpTrace, routed: ExpertsTrace

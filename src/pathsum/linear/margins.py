@@ -22,7 +22,7 @@ from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.secants import change, logsumexp_slopes, mean, secant
 from pathsum.linear.targets import Attending, Target, exact
-from pathsum.model.attention import find_pattern, raw_scores, softmax_inputs
+from pathsum.model.attention import raw_scores, softmax_inputs
 from pathsum.model.maps import At, Chain
 from pathsum.model.units import Unit
 
@@ -34,7 +34,7 @@ class Margin:
 
     def __init__(self, run: LinearRun, head: Unit, to: int, source: int) -> None:
         self.run, self.head, self.to, self.source = run, head, to, source
-        self.trace = run.trace.attention(head.layer)
+        self.trace = run.rules.attention(head.layer)
         self.weights, self.prompt = self.trace.weights, _first_prompt(run)
         self.visible = self.trace.order.seen_from(to, self.weights.window)
         if head.number in dict(self.weights.given):
@@ -58,7 +58,7 @@ class Margin:
     @property
     def attention(self) -> list[float]:
         """The weight that the head gives the source, in each run."""
-        return self.inputs.softmax(-1)[..., self.source].flatten().tolist()
+        return attention_from(self.run, self.head, self.to)[:, self.source].tolist()
 
     @property
     def total(self) -> float:
@@ -89,6 +89,9 @@ class Margin:
         if self.weights.sinks is not None:
             terms[Unit("sink")] = float(self.inputs[-1] * self.coefficients[-1])
         return terms
+
+    def aimed(self, port: str) -> LinearRun:
+        return self.run.aimed_within(self.target(port))
 
     def target(self, port: str) -> Target:
         """The margin as a linear function of the stream that the query or the keys read."""
@@ -209,17 +212,15 @@ class MarginChange(Margin):
         return replace(self._target(port, other, float(change(ends)), 0.0), ends=ends[:, None])
 
 
-def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "*runs src"]:
-    """A head's weights on the positions up to its own, in the run's first prompt."""
-    trace = run.trace.attention(head.layer)
-    queries, keys = (x[..., _first_prompt(run), :, :, :] for x in (trace.queries, trace.keys))
-    pattern = find_pattern(trace.weights, trace.order, queries, keys, slice(to, to + 1))
-    return pattern[..., head.number, 0, : to + 1]
+def attention_from(run: LinearRun, head: Unit, to: int) -> Float[Tensor, "run src"]:
+    """A head's measured weights on every position, in the run's first prompt."""
+    at = run.at(slice(to, to + 1))
+    return run.by_run(lambda trace: trace.attention(head.layer).pattern_rows(at))[:, head.number, 0]
 
 
 def strongest_source(run: LinearRun, head: Unit, to: int) -> int:
     """On the prompt, and other than BOS if there is another."""
-    on_prompt = run.by_run(attention_from(run, head, to))[0]
+    on_prompt = attention_from(run, head, to)[0, : to + 1]
     first = 1 if run.case.has_bos and to > 0 else 0
     return first + int(on_prompt[first:].argmax())
 

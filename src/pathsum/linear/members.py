@@ -20,7 +20,7 @@ from pathsum.linear.secants import change
 from pathsum.linear.stages import Measured, Moment, Phase, Rules, Source, Stage
 from pathsum.linear.targets import Target, exact
 from pathsum.model.forward import activation
-from pathsum.model.linear import FrozenNorm, Linear
+from pathsum.model.linear import Linear
 from pathsum.model.maps import At, Chain, Map
 from pathsum.model.transformer import Transformer
 from pathsum.model.units import (
@@ -30,7 +30,6 @@ from pathsum.model.units import (
     NEURONS,
     NORMED,
     UNNORMED,
-    Node,
     Unit,
     Units,
     neurons_of,
@@ -46,12 +45,6 @@ def moment_of(part: Unit, weights: Transformer) -> Moment:
         return Moment(layer, Phase.MIDDLE)
     beside_heads = kind == "head" or weights.blocks[layer].parallel
     return Moment(layer, Phase.HEADS if beside_heads else Phase.MLP)
-
-
-def writer(rules: Rules, part: Unit) -> Chain:
-    """From a part, with its units side by side, to the stream."""
-    maps = rules.trace.writer(part)
-    return Chain(*(rules.norm(each) if isinstance(each, FrozenNorm) else each for each in maps))
 
 
 def mlp_reader(rules: Rules, part: Unit) -> Map:
@@ -76,19 +69,19 @@ def neuron_branch(rules: Rules, layer: int) -> tuple[Branch, Measured]:
     reader = mlp_reader(rules, part)
 
     def brought(at: At) -> Tensor:
-        hidden = rules.explained(activation(rules.trace, part).squeeze(-1))[at]
+        hidden = rules.neurons(layer)[at]
         bias = rules.offset(reader, at)
         return (hidden if bias is None else hidden - bias).unsqueeze(-1)
 
     units = Units("neuron", layer, rules.trace.weights.neurons(layer).count)
-    branch = Branch(units, 1, reader, InPlace(len(rules.positions)), writer(rules, part))
+    branch = Branch(units, 1, reader, InPlace(len(rules.positions)), rules.writer(part))
     return branch, Measured(brought, brought)
 
 
 class Detail(NamedTuple):
     """The layers whose MLPs leave the wire to be steps, and those that are taken neuron by neuron.
 
-    `cuts` has, for neurons and for features, the numbers before which a basis is to be parted.
+    `cuts` has, for neurons, features and heads, the numbers before which a basis is to be parted.
     """
 
     steps: Collection[int] = ()
@@ -112,7 +105,7 @@ def in_detail(run: LinearRun, detail: Detail) -> LinearRun:
 
     def open_stage(stage: Stage) -> Stage:
         steps, wire = tuple(map(finer, stage.steps)), stage.wire and finer(stage.wire)
-        if wire and stage.layer in detail.steps:
+        if wire and wire.units.kind != "stream" and stage.layer in detail.steps:
             steps, wire = (*steps, wire), None
         sources = tuple(
             piece
@@ -136,25 +129,24 @@ def _by_neuron(run: LinearRun, source: Source, stage: Stage, detail: Detail) -> 
     if unit.kind != "mlp" or unit.layer not in detail.neurons or done:
         yield source
         return
-    part, output = neurons_of(unit.layer), run.model.weights.neurons(unit.layer).output
-    amounts = rules.explained(activation(run.trace, part).squeeze(-1))
+    part, output = neurons_of(unit.layer), run.trace.weights.neurons(unit.layer).output
+    amounts = rules.neurons(unit.layer)
     numbers = torch.arange(amounts.shape[-1], device=run.device)
-    out_norm = rules.norm(run.trace.mlps[unit.layer].out_norm)
-    basis = Basis(numbers, amounts, output, out_norm, len(numbers))
+    basis = Basis(numbers, amounts, output, rules.writer(part.at(UNNORMED)), len(numbers))
     yield Source.of_basis(Unit("neuron", unit.layer, 0), basis)
-    yield from (replace(bias, unit=unit) for bias in rules.biases(writer(rules, part)))
+    yield from (replace(bias, unit=unit) for bias in rules.biases(rules.writer(part)))
 
 
 def _parted(source: Source, detail: Detail) -> Iterator[Source]:
     """Each range of a basis is a source, known by its first number."""
     unit, basis = source.unit, source.basis
-    cuts = detail.cuts.get((unit.kind, unit.layer), ())
+    cuts = detail.cuts.get(((unit.owner or unit).kind, unit.layer), ())
     inside = [cut for cut in cuts if basis and unit.number < cut < basis.stop]
     if basis is None or not inside:
         yield source
         return
     for first, stop in pairwise(sorted({unit.number, *inside, basis.stop})):
-        yield Source.of_basis(Unit(unit.kind, unit.layer, first), basis.within(first, stop))
+        yield Source.of_basis(unit._replace(number=first), basis.within(first, stop))
 
 
 def with_dictionaries(run: LinearRun, dictionaries: Sequence[Dictionary]) -> LinearRun:
@@ -176,7 +168,7 @@ def with_dictionaries(run: LinearRun, dictionaries: Sequence[Dictionary]) -> Lin
 
 
 def _sources(rules: Rules, code: Code) -> tuple[Source, ...]:
-    layer, onward = code.dictionary.layer, writer(rules, code.dictionary.writes)
+    layer, onward = code.dictionary.layer, rules.writer(code.dictionary.writes)
     amounts = rules.explained(code.activations * code.scales)
     basis = Basis(code.numbers, amounts, Linear(code.directions), onward, code.dictionary.size)
     return (
@@ -195,7 +187,7 @@ def _standing_in(stage: Stage, kind: str, sources: tuple[Source, ...]) -> Stage:
     return replace(stage, steps=steps, wire=wire, sources=kept + sources)
 
 
-def firing_target(run: LinearRun, unit: Unit, position: int) -> Target:
+def aimed_at_firing(run: LinearRun, unit: Unit, position: int) -> LinearRun:
     """A neuron or a feature as the target: what makes it fire.
 
     For a neuron that is its activation. For a feature it is its preactivation, which the activation
@@ -204,7 +196,7 @@ def firing_target(run: LinearRun, unit: Unit, position: int) -> Target:
     row = run.alignment.row(unit, position)
     dictionary = run.code(unit.layer).dictionary if unit.kind == "feature" else None
     part = dictionary.reads if dictionary else neurons_of(unit.layer)
-    x = run.by_run(activation(run.trace, part).flatten(-2)[..., position, :])
+    x = run.by_run(lambda trace: activation(trace, part).flatten(-2)[..., position, :])
     if dictionary:
         values, on_part = dictionary.coder.preactivation(unit.number, dictionary.as_read(x))
         on_part = dictionary.as_read(on_part)
@@ -223,9 +215,9 @@ def firing_target(run: LinearRun, unit: Unit, position: int) -> Target:
         # What no path brings: the biases on the way to the part, and the encoder's own.
         encoder_bias = values[0] - (exact(on_part) * exact(x[0])).sum(-1)
         totals, constants, ends = values[0], encoder_bias + exact(offsets), None
-    return Target(
-        layer, rows, covectors, totals, constants, ends, None, Node(unit, position), phase
-    )
+    firing = run.node(unit, row)
+    target = Target(layer, rows, covectors, totals, constants, ends, None, firing, phase)
+    return run.aimed_within(target)
 
 
 def _on_stream(
@@ -244,15 +236,16 @@ def _on_stream(
         )
     else:
         branch, sources, measured = rules.heads(layer)
-        on_mixed = writer(rules, part.at("O")).transpose(g, at) if part.port == ADDED else g
+        on_mixed = rules.writer(part.at("O")).transpose(g, at) if part.port == ADDED else g
         inner = run.zeros(len(g), run.length, len(branch.units), branch.width)
         inner[:, [row]] = on_mixed.unflatten(-1, (-1, branch.width)).tile(
             len(branch.units.ports), 1
         )
         read = branch.read_transposed(branch.mixing.transpose(inner, slice(None)), At())
-        rows, covectors, offset = run.index(range(row + 1)), read[:, : row + 1], None
-        if sources and part.port == ADDED:
+        rows = (run.distances(slice(row, row + 1))[0] >= 0).nonzero()[:, 0]
+        covectors, offset = read[:, rows], None
+        if not run.contrasted and part.port == ADDED:
             offset = sources[0].vectors(at)
-        elif sources:
+        elif not run.contrasted:
             offset = (activation(run.trace, part)[at] - measured.mixed(at)).flatten(-2)
     return rows, covectors, run.zeros(len(g)) if offset is None else (g * offset).sum((1, 2))

@@ -1,6 +1,6 @@
 """The one linear run, which every exact number comes from: a batch of prompts, as linear stages."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,11 +10,22 @@ from torch import Tensor
 
 from pathsum.budget import Cost
 from pathsum.dictionaries.dictionary import Code, Dictionary
+from pathsum.edits.edited import Edit, EditedRun
 from pathsum.linear.branches import Branch
 from pathsum.linear.contrast import Contrast
+from pathsum.linear.edits import Edited
 from pathsum.linear.frozen import Frozen
-from pathsum.linear.stages import Measured, Rules, Source, Stage, build_stages
-from pathsum.linear.targets import Readout, Target, contrast_target, frozen_target, readout_of
+from pathsum.linear.lengths import Lengths
+from pathsum.linear.stages import Measured, Phase, Rules, Source, Stage, build_stages
+from pathsum.linear.targets import (
+    Readout,
+    Target,
+    contrast_target,
+    frozen_target,
+    readout_of,
+    weights_target,
+)
+from pathsum.linear.weights import Weights
 from pathsum.model.cases import Case
 from pathsum.model.forward import Trace
 from pathsum.model.loading import Loaded
@@ -45,7 +56,16 @@ class LinearRun:
         """Those that a path to the target can cross."""
         before = [stage for stage in self.every_stage if stage.moment < self.target.moment]
         first = max((n for n, stage in enumerate(before) if stage.restarts), default=0)
-        return tuple(before[first:])
+        stages, own = tuple(before[first:]), self.target.own_weights
+        return (*stages, Stage(self.target.layer, sources=(own,))) if own else stages
+
+    @cached_property
+    def live_stages(self) -> tuple[Stage, ...]:
+        """From the first that starts a path. Before an edit or a changed weight, there is none."""
+        for number, stage in enumerate(self.stages):
+            if any(self.starts(s.unit, case) for s in stage.sources for case in self.cases):
+                return self.stages[number:]
+        return self.stages[-1:]
 
     @property
     def case(self) -> Case:
@@ -58,9 +78,9 @@ class LinearRun:
 
     @property
     def real(self) -> Run:
-        """The run of the whole batch of prompts, for experiments on it."""
-        runs = self.rules.runs
-        return runs.first if isinstance(runs, Pair) else runs
+        """The run of the whole batch of prompts, for experiments on a frozen one."""
+        assert isinstance(self.rules.runs, Run)
+        return self.rules.runs
 
     @property
     def alignment(self) -> Alignment:
@@ -95,13 +115,23 @@ class LinearRun:
     def contrasted(self) -> bool:
         return isinstance(self.rules, Contrast)
 
-    def by_run(self, x: Float[Tensor, "*shape"]) -> Float[Tensor, "run ..."]:
-        """Anything from the trace, with an axis of runs even if there is only one."""
-        return x if self.contrasted else x[None]
+    @property
+    def remainder(self) -> Unit | None:
+        """`length`, `edit` or `weights`, if two runs differ by more than one token for another."""
+        return self.rules.remainder if isinstance(self.rules, Contrast) else None
+
+    @property
+    def edit(self) -> Edit | None:
+        return self.rules.edited.edit if isinstance(self.rules, Edited) else None
+
+    def by_run(self, read: Callable[[Trace], Tensor]) -> Float[Tensor, "run ..."]:
+        """Anything that is measured, with an axis of runs even if there is only one."""
+        found = self.rules.runs.measure(read)
+        return found if self.contrasted else found[None]
 
     def starts(self, source: Unit, case: Case) -> Collection[int]:
         """The positions at which paths may start from a source."""
-        return case.changed if self.contrasted and source in (INPUT, TOKEN) else self.positions
+        return self.rules.starts(source, case)
 
     @property
     def reads_logits(self) -> bool:
@@ -178,10 +208,28 @@ class LinearRun:
     def aimed_at(self, target: Target) -> "LinearRun":
         return replace(self, target=target)
 
+    def aimed_within(self, target: Target) -> "LinearRun":
+        """At something inside a sublayer. What differs in that sublayer itself is on no path."""
+        if self.remainder:
+            target = replace(target, constants=target.unexplained(self.rules))
+        return self.aimed_at(target)
+
+    @cached_property
+    def direct(self) -> dict[Stage, Float[Tensor, "prompt read d"]]:
+        """The target's covectors on what each stage writes straight to it. An edit may intervene."""
+        g, found = self.target.covectors, {}
+        for stage in reversed(self.stages):
+            found[stage] = g
+            if stage.wire and stage.phase == Phase.EDITED:
+                g = g + stage.wire.reader.transpose(g, self.read)
+        return found
+
     def asking(self, case: Case) -> "LinearRun":
         """The same run of one prompt, with another position and target token."""
         readout, target = _aim(self.model, [case], self.rules)
-        return replace(self, cases=[case], readout=readout, target=target)
+        return replace(
+            self, cases=[case.alone() if self.edit else case], readout=readout, target=target
+        )
 
     def viewed(self, view: str) -> "LinearRun":
         """With no dictionaries."""
@@ -203,18 +251,31 @@ def freeze(model: Loaded, cases: Sequence[Case]) -> LinearRun:
 
 
 def contrast(model: Loaded, cases: Sequence[Case]) -> LinearRun:
-    """Run such a batch beside its contrasts, and take the secants between them."""
+    """Run such a batch beside its contrasts, or in another model, and take the secants between them."""
     run = Run(model, cases)
-    return _linear_run(model, cases, Contrast(Pair(run, run.on_contrasts())))
+    if model.mean:
+        pair = Pair.of_traces(model.mean, run.trace, run.on_contrasts().trace)
+        return _linear_run(model, cases, Weights(pair))
+    return _linear_run(model, cases, (Lengths if cases[0].slots else Contrast)(Pair.of_tokens(run)))
+
+
+def edited(model: Loaded, cases: Sequence[Case], edit: Edit) -> LinearRun:
+    """Run such a batch with an edit and without. Any contrast only gives the replacement."""
+    rules = Edited(EditedRun(Run(model, cases), edit))
+    return _linear_run(model, [case.alone() for case in cases], rules)
 
 
 def _aim(model: Loaded, cases: Sequence[Case], rules: Rules) -> tuple[Readout, Target]:
     normed = rules.trace.end.output
-    if isinstance(rules, Contrast):
-        readout = readout_of(model, cases, normed[0])
+    if not isinstance(rules, Contrast):
+        readout = readout_of(model, cases, normed)
+        return readout, frozen_target(rules, cases, readout)
+    # As in `patch`, the target that an edit is judged by is the plain run's prediction.
+    readout = readout_of(model, cases, normed[int(isinstance(rules, Edited))])
+    if not (model.other and isinstance(rules, Weights)):
         return readout, contrast_target(rules, cases, readout)
-    readout = readout_of(model, cases, normed)
-    return readout, frozen_target(rules, cases, readout)
+    aimed = [replace(case, target=own) for case, own in zip(cases, readout.tokens, strict=True)]
+    return readout, weights_target(rules, cases, readout, readout_of(model.other, aimed, normed[1]))
 
 
 def _linear_run(model: Loaded, cases: Sequence[Case], rules: Rules) -> LinearRun:

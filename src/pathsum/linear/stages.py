@@ -3,14 +3,16 @@
     x + wire(x) + sum of step(x) + sum of sources
 
 so a target is a sum over paths: start at a source, and at each stage take a step or none. The wire
-is an MLP that is no step: a path's value includes every way through it or past it. A stage's steps
-may read x as it entered an earlier stage, as heads do that share an earlier layer's keys and values.
+is an MLP that is no step: a path's value includes every way through it or past it. It may also be what
+an edit takes out of the stream. A stage's steps may read x as it entered an earlier stage, as heads do
+that share an earlier layer's keys and values.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
 from jaxtyping import Float, Int
@@ -18,8 +20,9 @@ from torch import Tensor
 
 from pathsum.linear.branches import Basis, Branch
 from pathsum.model.attention import AttentionTrace
+from pathsum.model.cases import Case
 from pathsum.model.linear import FrozenNorm
-from pathsum.model.maps import At, Map
+from pathsum.model.maps import EVERYWHERE, At, Chain, Map
 from pathsum.model.runs import Pair, Run
 from pathsum.model.units import Unit
 from pathsum.progress import track
@@ -30,6 +33,7 @@ Read = TypeVar("Read")
 class Phase(IntEnum):
     """Within a layer. Only a dictionary of the stream makes a stage at ENTERING or MIDDLE."""
 
+    EDITED = -1  # by an edit of the stream itself
     ENTERING = 0
     HEADS = 1  # and the MLP too, in a parallel block
     MIDDLE = 2
@@ -45,7 +49,7 @@ class Moment(NamedTuple):
 class Source:
     """Vectors that enter the stream from outside. None stands for zeros.
 
-    A source with a basis is a range of neurons or features, and its unit is the first of them.
+    A source with a basis is a range of neurons, features or heads, and its unit is the first of them.
     """
 
     unit: Unit
@@ -59,6 +63,12 @@ class Source:
         return cls(unit, lambda at: None if vectors is None else vectors[at])
 
     @classmethod
+    def deferred(cls, unit: Unit, find: Callable[[], Float[Tensor, "prompt pos d"]]) -> "Source":
+        """For vectors that are costly, and that many questions never read."""
+        found = cache(find)
+        return cls(unit, lambda at: found()[at])
+
+    @classmethod
     def of_basis(cls, first: Unit, basis: Basis) -> "Source":
         return cls(first, basis.vectors, basis)
 
@@ -66,8 +76,8 @@ class Source:
         """The units in some columns of its basis. With no basis, its own unit is in column 0."""
         if self.basis is None:
             return [self.unit] * len(columns)
-        kind, layer = self.unit.kind, self.unit.layer
-        return [Unit(kind, layer, number) for number in self.basis.numbers[columns].tolist()]
+        kind, layer, _, port = self.unit
+        return [Unit(kind, layer, number, port) for number in self.basis.numbers[columns].tolist()]
 
     @property
     def layerless(self) -> bool:
@@ -96,6 +106,11 @@ class Stage:
     @property
     def branches(self) -> tuple[Branch, ...]:
         return (*self.steps, self.wire) if self.wire else self.steps
+
+    def is_stepped(self, source: Source) -> bool:
+        """Whether a source is a change in the weights of one of its steps, and so takes that step."""
+        owner = source.unit.owner
+        return owner is not None and any(b.units[0].sublayer == owner.sublayer for b in self.steps)
 
     def read_by(self, branch: Branch) -> Moment:
         """The stage whose stream one of its branches reads."""
@@ -129,6 +144,13 @@ class Measured(NamedTuple):
 
     read: Callable[[At], Tensor]
     mixed: Callable[[At], Tensor]
+
+    @classmethod
+    def by_maps(cls, branch: Branch, stream: Callable[[], Tensor]) -> "Measured":
+        """For a sublayer in which the runs differ by more than paths bring. It costs that sublayer."""
+        read = cache(lambda: branch.read(stream(), EVERYWHERE))
+        mixed = cache(lambda: branch.mixing.forward(read(), slice(None)))
+        return cls(lambda at: read()[at], lambda at: mixed()[at])
 
 
 class Linearised(NamedTuple):
@@ -178,25 +200,49 @@ class Rules(ABC):
     @abstractmethod
     def mlp(self, layer: int) -> Linearised: ...
 
+    def starts(self, source: Unit, case: Case) -> Collection[int]:
+        """The positions at which paths may start from a source."""
+        return self.positions
+
+    def attention(self, layer: int) -> AttentionTrace:
+        """What a layer's heads are made linear from."""
+        return self.trace.attention(layer)
+
+    def writer(self, part: Unit) -> Map:
+        """From a part of a sublayer, with its units side by side, to the stream."""
+        maps = self.trace.writer(part)
+        return Chain(*(self.norm(each) if isinstance(each, FrozenNorm) else each for each in maps))
+
+    def neurons(self, layer: int) -> Float[Tensor, "prompt pos neuron"]:
+        """What is explained of an MLP's activations."""
+        return self.explained(self.trace.neurons(layer).activations())
+
+    def mlp_as_source(self, layer: int) -> tuple[Source, ...]:
+        return (Source.of(Unit("mlp", layer), self.explained(self.trace.mlps[layer].output)),)
+
+    def entering(self, layer: int) -> tuple[Stage, ...]:
+        """Any change to the stream itself, as it enters a layer or the final norm."""
+        return ()
+
 
 def build_stages(rules: Rules, view: str) -> tuple[tuple[Stage, ...], dict[Branch, Measured]]:
     """The first stage holds only the inputs."""
     measured: dict[Branch, Measured] = {}
 
     def stages_of(layer: int) -> Iterator[Stage]:
+        yield from rules.entering(layer)
         heads, sources, found = rules.heads(layer)
         measured[heads], sources = found, _beside("head", sources)
         block, attention = rules.trace.weights.blocks[layer], Stage(layer, (heads,), None, sources)
         if block.mlp is None:
             yield attention
         elif view == "source":
-            output = rules.explained(rules.trace.mlps[layer].output)
-            (source,) = _beside("mlp", [Source.of(Unit("mlp", layer), output)])
+            more = _beside("mlp", rules.mlp_as_source(layer))
             if block.parallel:
-                yield Stage(layer, (heads,), None, (*sources, source))
+                yield Stage(layer, (heads,), None, sources + more)
             else:
                 yield attention
-                yield Stage(layer, (), None, (source,), Phase.MLP)
+                yield Stage(layer, (), None, more, Phase.MLP)
         else:
             mlp, more, found = rules.mlp(layer)
             measured[mlp], more = found, _beside("mlp", more)
@@ -207,8 +253,9 @@ def build_stages(rules: Rules, view: str) -> tuple[tuple[Stage, ...], dict[Branc
                 yield attention
                 yield Stage(layer, steps, wire, more, Phase.MLP)
 
-    layers = [stage for layer in range(len(rules.trace.mixers)) for stage in stages_of(layer)]
-    return (Stage(-1, sources=rules.inputs()), *layers), measured
+    depth = len(rules.trace.mixers)
+    layers = [stage for layer in range(depth) for stage in stages_of(layer)]
+    return (Stage(-1, sources=rules.inputs()), *layers, *rules.entering(depth)), measured
 
 
 def _beside(kind: str, sources: Iterable[Source]) -> tuple[Source, ...]:

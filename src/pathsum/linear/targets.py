@@ -15,13 +15,14 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError
 from pathsum.linear.secants import change, logarithmic_mean, logsumexp_slopes, secant
-from pathsum.linear.stages import Moment, Phase, Rules
+from pathsum.linear.stages import Moment, Phase, Rules, Source
+from pathsum.linear.weights import Weights
 from pathsum.model.cases import Answer, Case
 from pathsum.model.forward import EndTrace, Trace
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
 from pathsum.model.transformer import Transformer
-from pathsum.model.units import Node, Unit
+from pathsum.model.units import WEIGHTS, Node, Unit
 
 OF_PROBABILITIES = ("logprob", "prob")
 
@@ -52,6 +53,7 @@ class Target:
     attending: Attending | None = None
     firing: Node | None = None  # a neuron or a feature, if that is what is explained
     phase: Phase = Phase.HEADS  # the first that the target does not see, within its layer
+    own_weights: Source | None = None  # a change in the weights that read the stream for it
 
     @property
     def moment(self) -> Moment:
@@ -60,6 +62,12 @@ class Target:
     def of_stream(self, stream: Float[Tensor, "prompt pos d"]) -> Float[Tensor, "prompt"]:
         """What a stream adds to the target."""
         return exact(stream[:, self.rows] * self.covectors).sum((1, 2))
+
+    def unexplained(self, rules: Rules) -> Float[Tensor, "prompt"]:
+        """What the change in the stream leaves of the total."""
+        in_mlp = self.phase > Phase.MIDDLE
+        stream = rules.trace.mlps[self.layer].stream if in_mlp else rules.trace.stream(self.layer)
+        return self.totals - self.of_stream(rules.explained(stream))
 
     def of(self, prompts: slice) -> "Target":
         ends = None if self.ends is None else self.ends[:, prompts]
@@ -206,10 +214,36 @@ def frozen_target(rules: Rules, cases: Sequence[Case], readout: Readout) -> Targ
 
 
 def contrast_target(rules: Rules, cases: Sequence[Case], readout: Readout) -> Target:
-    weights, case = rules.trace.weights, cases[0]
-    if case.direction is not None or (case.metric == "logit" and not weights.softcap):
+    if _is_linear(rules, cases[0]):
         return uncapped_target(rules, readout)
-    return secant_target(rules, cases, readout, uncapped_logits(rules, case, readout))
+    return secant_target(rules, cases, readout, uncapped_logits(rules, cases[0], readout))
+
+
+def weights_target(rules: Weights, cases: Sequence[Case], own: Readout, other: Readout) -> Target:
+    """Between two models, each of which has its own final norm and unembedding."""
+    if _is_linear(rules, cases[0]):
+        sides = zip((own, other), rules.runs.sides, strict=True)
+        ends = torch.stack([readout.measure(readout.stream(side)) for readout, side in sides])
+        directions = (own.directions + other.directions)[:, None] / 2
+        covectors = own.covectors(rules, [own.position], directions)
+        target = Target(*covectors, change(ends), torch.zeros_like(ends[0]), ends)
+    else:
+        target = contrast_target(rules, cases, own)
+    if not rules.ends_differ or own.end(rules.trace) is None:
+        return target
+    # Their change is no vector in the stream. It stands there as the shortest that is worth as much.
+    g = exact(target.covectors)
+    size = g.square().sum((1, 2)).clamp(min=torch.finfo(g.dtype).tiny)
+    vectors = target.covectors.new_zeros(len(cases), len(rules.positions), g.shape[-1])
+    vectors[:, target.rows] = (g * (target.unexplained(rules) / size)[:, None, None]).to(vectors)
+    return replace(target, own_weights=Source.of(WEIGHTS, vectors))
+
+
+def _is_linear(rules: Rules, case: Case) -> bool:
+    """Whether the target is a direction in the normed stream."""
+    return case.direction is not None or (
+        case.metric == "logit" and not rules.trace.weights.softcap
+    )
 
 
 def uncapped_target(rules: Rules, readout: Readout) -> Target:
@@ -235,7 +269,9 @@ def secant_target(
 def uncapped_logits(
     rules: Rules, case: Case, readout: Readout
 ) -> Float[Tensor, "*runs prompt read vocab"]:
-    return rules.trace.weights.unembed.affine(readout.stream(rules.trace)[..., case.reads, :])
+    return rules.runs.measure(
+        lambda trace: trace.weights.unembed.affine(readout.stream(trace)[..., case.reads, :])
+    )
 
 
 def from_zero(logits: Float[Tensor, "*shape"]) -> Float[Tensor, "2 *shape"]:

@@ -208,6 +208,7 @@ class Prompts:
     id_columns: str = ""
     # Stored runs may have skipped rows that are now read on into their answers, and must not resume.
     read_past_the_prompt: bool = False
+    unequal_pairs: bool = False  # They may have skipped these too.
 
     @property
     def has_contrasts(self) -> bool:
@@ -222,8 +223,9 @@ class Prompts:
         counted = {None: False, "first": True, "whole": "whole"}
         rows = ((*said(row), counted[row.counted]) for row in self.questions)
         read_past = ["read past the prompt"] if self.read_past_the_prompt else []
+        unequal = ["unequal pairs"] if self.unequal_pairs else []
         openings = [(row.line, row.chat) for row in self.questions if row.chat]
-        for item in (*rows, *dict(self.skipped), *read_past, *openings):
+        for item in (*rows, *dict(self.skipped), *read_past, *unequal, *openings):
             digest.update(ascii(item).encode())
         return digest.hexdigest()[:16]
 

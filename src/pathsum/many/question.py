@@ -46,6 +46,12 @@ class Question:
     blank: Any = None
     metric: Metric | None = None
     dictionary: Any = None
+    edit: Any = None
+    ablation: Any = None
+    vector: Any = None
+    scale: float | None = None
+    seed: int | None = None
+    contrast_model: Any = None
     pairs: bool | None = None
     columns: Columns | None = None
     multi_token: str | None = None
@@ -69,6 +75,12 @@ class Question:
             raise PathsumError(
                 f"{name} reads the whole prediction, so it takes no target or versus."
             )
+
+    @property
+    def has_contrast(self) -> bool:
+        """For all rows. One with a system message of its own is otherwise the prompt."""
+        own_system = isinstance(self.chat, Mapping) and self.chat.get("contrast_system") is not None
+        return self.contrast is not None or own_system
 
     @property
     def reads_target(self) -> bool:
@@ -97,6 +109,7 @@ class Question:
 
 class _PromptOptions(TypedDict, total=False):
     contrast: Prompt | None
+    blank: Blank | None
     metric: Metric | None
     raw: bool
     bos: bool
@@ -112,8 +125,16 @@ class _PathOptions(TypedDict, total=False):
     dictionary: Any
 
 
-class AnswerOptions(_PromptOptions, _PathOptions, total=False):
-    blank: Blank | None
+class _OtherRunOptions(TypedDict, total=False):
+    contrast_model: Any
+    ablation: str | None
+    vector: Tensor | np.ndarray | None
+    scale: float | None
+    seed: int | None
+
+
+class AnswerOptions(_PromptOptions, _PathOptions, _OtherRunOptions, total=False):
+    edit: str | Sequence[str] | None
     layer: int | None
 
 
@@ -128,7 +149,7 @@ class RowOptions(_PositionOptions, _PromptOptions, total=False):
     multi_token: str | None
 
 
-class PatchOptions(RowOptions, _PathOptions):
+class PatchOptions(RowOptions, _PathOptions, _OtherRunOptions):
     pass
 
 

@@ -15,7 +15,7 @@ from pathsum.model.units import Unit
 FORMAT = 2
 # What a row answers, in the order of a prompt's rows.
 SPLIT, SUM, TOP, REST, SKIPPED = "split", "sum", "top", "rest", "skipped"
-END, CONTRAST = "end", "contrast"
+END, CONTRAST = "end", "contrast"  # A pair of unequal length has its `length` beside its two ends.
 # An option that format 1 lacks: a hash of the prompts that were given as arrays of ids.
 ARRAYS = "prompt_ids"
 # A split was added up in float32 before its rest was taken.

@@ -15,6 +15,7 @@ from pathsum.many import cluster
 from pathsum.many.batches import BatchWork, Done, Spread
 from pathsum.model import loading
 from pathsum.model.cases import Case
+from pathsum.model.comparing import against
 from pathsum.model.fingerprint import Fingerprint, fingerprint
 from pathsum.model.loading import Loaded
 from pathsum.model.torch_settings import shielded
@@ -28,6 +29,14 @@ class ModelId(NamedTuple):
     origin: Origin
     fingerprint: Fingerprint | None = None
     commit: str | None = None
+    other: "ModelId | None" = None  # the contrast model
+
+    @classmethod
+    def of_other(cls, model: Loaded) -> "ModelId | None":
+        if model.other is None:
+            return None
+        in_memory = model.other.name, None, "", ""
+        return cls(model.other.origin or in_memory, fingerprint(model.other))
 
     @property
     def revision(self) -> str:
@@ -47,7 +56,11 @@ def loaded(wanted: ModelId) -> Loaded:
             _held.clear()  # Loading it again shows whether the files hold the wanted model now.
         if wanted not in _held:
             _held.clear()
-            _held[wanted] = _checked(loading.load(*wanted.origin), wanted)
+            model = _checked(loading.load(*wanted.origin), wanted)
+            if other := wanted.other:
+                model = against(model, "@".join(filter(None, other.origin[:2])))
+                _checked(model.both[1], other)
+            _held[wanted] = model
         return _held[wanted]
 
 
@@ -77,10 +90,11 @@ def spreading(model: Loaded, client: Any) -> Iterator[Spread | None]:
     if client is None:
         yield None
         return
-    if model.origin is None:
+    if model.origin is None or model.both[-1].origin is None:
         raise PathsumError("A cluster needs a model that was loaded by name or folder.")
+    wanted = ModelId(model.origin, fingerprint(model), other=ModelId.of_other(model))
     with cluster.connected(client) as connection:
-        yield partial(_in_order, connection, ModelId(model.origin, fingerprint(model)))
+        yield partial(_in_order, connection, wanted)
 
 
 def _in_order(

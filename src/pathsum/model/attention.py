@@ -1,7 +1,7 @@
 """One layer of softmax attention: its weights, and what a run leaves behind."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float
@@ -13,7 +13,7 @@ from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, Product, cla
 from pathsum.model.maps import At, Chain, Map, Scale
 from pathsum.model.mixer import Held, Mixer, MixerTrace, Rewrite
 from pathsum.model.positions import Order, QueryGrowth, Rotary
-from pathsum.model.units import PORTS
+from pathsum.model.units import PORTS, UNNORMED
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,10 +88,15 @@ class Attention(Mixer):
         bias[:, self.rotary.width if self.rotary else 0 :] = 0
         return self.key.with_bias(bias.flatten())
 
-    def whole_keys(self, keys: Float[Tensor, "*batch head r"]) -> Float[Tensor, "*batch head r"]:
-        """With all of their bias again, as an experiment that sets a key must see them."""
+    def whole_keys(
+        self, keys: Float[Tensor, "*batch head r"], sign: int = 1
+    ) -> Float[Tensor, "*batch head r"]:
+        """With all of their bias again, as an experiment that sets a key must see them.
+
+        A negative `sign` takes it off again.
+        """
         whole, kept = self.key.bias, self.ports["K"][0].bias
-        return keys if whole is None or kept is None else keys + self.by_head(whole - kept)
+        return keys if whole is None or kept is None else keys + sign * self.by_head(whole - kept)
 
     @cached_property
     def value_bias(self) -> Float[Tensor, "wide"] | None:
@@ -149,24 +154,32 @@ class Attention(Mixer):
                 heads[port] = _project_apart(self, order, port, by_port[port], *kept)
             else:
                 heads[port], ports[port] = _project(self, order, port, read, *kept, product)
-        values = rewrite(heads["V"], "V")
+        values, kept_pattern = rewrite(heads.pop("V"), "V"), {}
         if patterns:
             queries, keys = patterns.queries, patterns.keys
             mixed = (patterns.pattern @ values.transpose(-3, -2)).transpose(-3, -2)
         else:
-            if inside:
-                heads["K"] = self.whole_keys(heads["K"])
-            turned = (rewrite(_turned(self, order, heads[port]), port) for port in ("Q", "K"))
+            queries, keys = (order.each(partial(_turned, self), heads[port]) for port in "QK")
+            queries = rewrite(queries, "Q")
+            keys = rewrite(self.whole_keys(keys) if inside else keys, "K")
             queries, keys, by_head = torch.broadcast_tensors(
-                *(x.transpose(-3, -2) for x in (*turned, values))
+                *(x.transpose(-3, -2) for x in (queries, keys, values))
             )
-            mixed = _mix(self, order, queries, keys, by_head, rewrite if inside else None)
+            if inside:
+                pattern = kept_pattern["pattern"] = _rewritten(self, order, queries, keys, rewrite)
+                mixed = (pattern @ by_head).transpose(-3, -2)
+                keys = self.whole_keys(keys.transpose(-3, -2), -1).transpose(-3, -2)
+            else:
+                mixed = order.each(partial(_mix, self), queries, keys, by_head)
         mixed = rewrite(rewrite(mixed, ""), "O")
         output = product(self.output, mixed.flatten(-2))
+        output = rewrite(output.unsqueeze(-2), UNNORMED).squeeze(-2)
         output, out_norm = self.out_norm.apply(output, divisors.out_norm if divisors else None)
+        unturned = heads if order.slots else {}
         trace = AttentionTrace(
-            self, order, streams[0], norm, ports, queries, keys, values, mixed, out_norm
+            self, order, streams[0], norm, ports, queries, keys, values, mixed, out_norm, unturned
         )
+        trace._kept.update(kept_pattern)
         return output, trace
 
 
@@ -197,6 +210,7 @@ class AttentionTrace(MixerTrace):
     values: Float[Tensor, "*#batch pos head r"]
     mixed: Float[Tensor, "*#batch pos head r"]
     out_norm: FrozenNorm
+    unturned: dict[str, Float[Tensor, "*#batch pos head r"]]  # only of a run that is on slots
     _kept: dict[str, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -204,16 +218,42 @@ class AttentionTrace(MixerTrace):
         """Worked out when it is read, as many questions need only a row of it."""
         pattern = self._kept.get("pattern")
         if pattern is None:
-            pattern = find_pattern(self.weights, self.order, self.queries, self.keys)
+            pattern = self.order.each(partial(find_pattern, self.weights), self.queries, self.keys)
             if room_to_keep(pattern.nbytes, pattern.device):
                 self._kept["pattern"] = pattern
         return pattern
 
     def pattern_rows(self, at: At) -> Float[Tensor, "*prompt head dst src"]:
         if at.every_position or "pattern" in self._kept:
-            return self.pattern[at.prompts][..., at.positions, :]
-        queries, keys = self.queries[at.prompts], self.keys[at.prompts]
-        return find_pattern(self.weights, self.order, queries, keys, at.positions)
+            return self.pattern[..., at.prompts, :, :, :][..., at.positions, :]
+        queries, keys = (x[..., at.prompts, :, :, :] for x in (self.queries, self.keys))
+        return self.order.each(
+            partial(find_pattern, self.weights, rows=at.positions), queries, keys
+        )
+
+    def in_order(self, order: Order) -> "AttentionTrace":
+        """With the queries and keys that the same stream would give at other positions."""
+        weights, ports, heads = self.weights, dict(self.ports), dict(self.unturned)
+        if weights.positions is not None or weights.query_growth:
+            read = self.norm.affine(self.stream)
+            for port in heads:
+                heads[port], ports[port] = _project(weights, order, port, read, None, None)
+        queries, keys = (_turned(weights, order, heads[port]).transpose(-3, -2) for port in "QK")
+        return replace(self, order=order, ports=ports, queries=queries, keys=keys)
+
+    def from_stream(self, stream: Float[Tensor, "prompt pos d"]) -> "AttentionTrace":
+        """With the stream itself and its norms, where an edit gave each head another to read."""
+        read, norm = self.weights.norm.apply(stream)
+        ports = {p: _project(self.weights, self.order, p, read, None, None)[1] for p in PORTS}
+        trace = replace(self, stream=stream, norm=norm, ports=ports)
+        trace._kept.update(self._kept)
+        return trace
+
+    def mixed_again(self) -> Float[Tensor, "*batch pos head r"]:
+        """From its queries, keys and values alone."""
+        return _mix(
+            self.weights, self.order, self.queries, self.keys, self.values.transpose(-3, -2)
+        )
 
     def inner(self, part: str) -> Float[Tensor, "*batch pos head n"]:
         if part == "V":
@@ -253,7 +293,7 @@ def _project(
     product: Product = Linear.affine,
 ) -> tuple[Float[Tensor, "*batch pos head r"], PortTrace]:
     if port != "V" and weights.positions is not None:
-        read = read + weights.positions[order.index]
+        read = read + order.rows_of(weights.positions)
     norm = norm or _growth(weights, order, port, read)
     wide, trace = finish_port(weights, port, product(weights.ports[port][0], read), norm, clamp)
     return weights.by_head(wide), trace
@@ -261,10 +301,10 @@ def _project(
 
 def _growth(weights: Attention, order: Order, port: str, read: Tensor) -> FrozenNorm | None:
     """Queries that grow with their position, as a norm whose divisors depend on nothing else."""
-    growth, length = weights.query_growth, order.longest
-    if port != "Q" or growth is None or length <= growth.period:
+    growth = weights.query_growth
+    if port != "Q" or growth is None or order.reach <= growth.period:
         return None
-    divisors = 1 / growth.factors(length)[order.index].to(read.dtype).to(read.device)
+    divisors = 1 / order.rows_of(growth.factors(order.reach)).to(read.dtype).to(read.device)
     return FrozenNorm(NO_NORM, divisors.expand(*read.shape[:-1], 1))
 
 
@@ -292,7 +332,21 @@ def _turned(
 ) -> Float[Tensor, "*batch pos head r"]:
     if weights.rotary is None:
         return x
-    return weights.rotary.turn(x.transpose(-3, -2), order.longest, order.index).transpose(-3, -2)
+    return weights.rotary.turn(x.transpose(-3, -2), order).transpose(-3, -2)
+
+
+def _rewritten(
+    weights: Attention,
+    order: Order,
+    queries: Float[Tensor, "*batch head pos r"],
+    keys: Float[Tensor, "*batch head pos r"],
+    rewrite: Rewrite,
+) -> Float[Tensor, "*rows head pos pos"]:
+    """The pattern, when a hook may change it or its scores."""
+    scores = raw_scores(weights, queries, keys, slice(None))
+    pattern = _softmax(weights, order, scores, slice(None), rewrite).transpose(-3, -2)
+    # A row with every source blocked reads nothing.
+    return rewrite(pattern.nan_to_num(0), "A").transpose(-3, -2)
 
 
 def _mix(
@@ -301,22 +355,18 @@ def _mix(
     queries: Float[Tensor, "*batch head pos r"],
     keys: Float[Tensor, "*batch head pos r"],
     by_head: Float[Tensor, "*batch head pos r"],
-    rewrite: Rewrite | None,
 ) -> Float[Tensor, "*rows pos head r"]:
     """The values, weighted by attention. A plain softmax needs no pattern to be built."""
-    if rewrite:
-        scores = raw_scores(weights, queries, keys, slice(None))
-        pattern = _softmax(weights, order, scores, slice(None), rewrite).transpose(-3, -2)
-        # A row with every source blocked reads nothing.
-        pattern = rewrite(pattern.nan_to_num(0), "A").transpose(-3, -2)
-        return (pattern @ by_head).transpose(-3, -2)
     windowed = weights.window is not None and weights.window < queries.shape[-2]
     other_scores = weights.softcap or weights.slopes or weights.given or weights.sinks is not None
-    if windowed or order.forks or other_scores:
+    if windowed or other_scores:
         return (find_pattern(weights, order, queries, keys) @ by_head).transpose(-3, -2)
     # The fused kernel takes exactly four axes.
     q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (queries, keys, by_head))
-    mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=weights.scale)
+    seen = order.distances(slice(None), q.device) >= 0 if order.forks else None
+    mixed = functional.scaled_dot_product_attention(
+        q, k, v, seen, is_causal=seen is None, scale=weights.scale
+    )
     return mixed.view(by_head.shape).transpose(-3, -2)
 
 

@@ -8,15 +8,19 @@ from functools import cached_property
 from itertools import accumulate
 from numbers import Integral
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from pathsum.errors import PathsumError
+from pathsum.model.lineup import ContrastOnly, Slot
+from pathsum.model.positions import Order
 from pathsum.text import quote
 
 VIEWS = ("carry", "source", "step")
 METRICS = ("logit", "logprob", "prob", "kl")
+# Both stand in place of a token's id, for the mean of all tokens. Only other ghosts see a ghost.
+BLANK, GHOST = -1, -2
 
 
 class Named(NamedTuple):
@@ -33,8 +37,11 @@ class Aligned:
 
 
 EACH = Named("*")  # every position, and in a sweep each in turn
+CHANGED = "changed"  # the name of the positions at which a contrast differs
+IN_CONTRAST = "_contrast"  # ends the name of a file's span, as it stands in the contrast
 ANSWER = Named("answer")  # the tokens of a whole answer, as they follow the prompt
 
+Item = TypeVar("Item")
 Metric = str | Callable[[Tensor], object]  # A function takes the logits at the position read.
 Span = tuple[int, int]  # both ends included
 Where = Span | Named | Aligned | str  # Text is one token, or several in a row.
@@ -58,6 +65,10 @@ class Case:
 
     If `answers` count whole, `target` and `versus` are their first tokens. All but their last ones
     stand after the prompt, in `ids` and in any contrast, where each follows one of `parents`.
+
+    A `contrast` has the token that meets each position, or else a ghost. If the lengths differ,
+    `slots` has each position's place in the line that both prompts make together. The `extra` tokens
+    that only the contrast has come last, in it and in `tokens`.
     """
 
     ids: tuple[int, ...]
@@ -70,6 +81,8 @@ class Case:
     layer: int | None = None  # where the direction is read, if not after the final norm
     view: str = "carry"
     contrast: tuple[int, ...] | None = None
+    slots: tuple[int, ...] = ()
+    extra: int = 0
     metric: Metric = "logit"
     weights: tuple[float, ...] = ()  # one for each token or answer of the target, if it is weighted
     answers: Answers | None = None
@@ -87,12 +100,104 @@ class Case:
     @property
     def length(self) -> int:
         """The prompt's own."""
-        return len(self.ids) - len(self.parents)
+        return self.shown - len(self.parents)
+
+    @property
+    def shown(self) -> int:
+        """How many positions the prompt and its answers have."""
+        return self.size - self.extra
+
+    @property
+    def size(self) -> int:
+        """How many positions there are in all."""
+        return len(self.slots or self.ids)
+
+    @property
+    def filled(self) -> tuple[int, ...]:
+        """The ids, with a ghost for each token that only the contrast has."""
+        return self.ids + (GHOST,) * (self.size - len(self.ids))
+
+    def order(self, context: int) -> Order:
+        """Of its `ids`. A prompt that is run alone needs no slots."""
+        if len(self.ids) < self.size or not self.slots:
+            return Order(len(self.ids), self.parents)
+        ghosts = frozenset(j for j, token in enumerate(self.ids) if token == GHOST)
+        return Order(self.size, self.parents, self.slots, ghosts, context)
+
+    @cached_property
+    def in_line(self) -> list[int]:
+        """Every position, as the tokens are read. Those that only the contrast has know their names."""
+        if not self.slots:
+            return list(range(self.size))
+        # An experiment may have exchanged the two prompts, and positions keep their names.
+        exchanged = self.filled[-1] != GHOST
+        contrast = self.ids if exchanged else self.contrast or ()
+        positions, own = [], 0
+        for j in sorted(range(self.size), key=self.slots.__getitem__):
+            positions.append(j if j < self.shown else ContrastOnly(j, own))
+            own += contrast[j] != GHOST
+        return positions
+
+    @cached_property
+    def every_position(self) -> Sequence[int]:
+        return sorted(self.in_line) if self.extra else range(self.size)
+
+    @cached_property
+    def contrast_positions(self) -> list[int]:
+        """Where each of the contrast's own tokens stands."""
+        return [j for j in self.in_line if self.contrast and self.contrast[j] != GHOST]
+
+    @property
+    def contrast_ids(self) -> tuple[int, ...]:
+        """The contrast as it was given, with no answers."""
+        contrast = self.contrast or ()
+        return tuple(contrast[j] for j in self.contrast_positions)[: -len(self.parents) or None]
+
+    @property
+    def lineup(self) -> list[Slot]:
+        """The prompt's position and the contrast's, in each slot."""
+        own = {j: n for n, j in enumerate(self.contrast_positions)}
+        line = self.in_line[: self.size - len(self.parents)]
+        return [(j if j < self.length else None, own.get(j)) for j in line]
+
+    def against(
+        self, contrast: Sequence[int], labels: Sequence[str], line: Sequence[Slot]
+    ) -> "Case":
+        """A prompt, with a contrast of another length."""
+        slots = sorted(range(len(line)), key=lambda slot: line[slot][0] is None)
+        met = [line[slot][1] for slot in slots]
+        extra = [k for k in met[self.length :] if k is not None]
+        return replace(
+            self,
+            tokens=(*self.tokens, *(labels[k] for k in extra)),
+            contrast=tuple(GHOST if k is None else contrast[k] for k in met),
+            slots=tuple(slots),
+            extra=len(extra),
+        )
+
+    def followed_by(self, ids: tuple[int, ...], labels: Sequence[str]) -> "Case":
+        """With the same tokens after the prompt and after any contrast."""
+
+        def longer(items: tuple[Item, ...], more: Sequence[Item]) -> tuple[Item, ...]:
+            return (*items[: self.shown], *more, *items[self.shown :])
+
+        return replace(
+            self,
+            ids=longer(self.ids, ids),
+            tokens=longer(self.tokens, labels),
+            contrast=self.contrast and longer(self.contrast, ids),
+            slots=self.slots and longer(self.slots, range(self.size, self.size + len(ids))),
+        )
+
+    def alone(self) -> "Case":
+        """Without its contrast, which still names positions."""
+        tokens, original = self.tokens[: self.shown], self.original or self
+        return replace(self, tokens=tokens, contrast=None, slots=(), extra=0, original=original)
 
     @property
     def reads(self) -> list[int]:
         """The positions whose predictions count."""
-        return [self.position, *(range(self.length, len(self.ids)) if self.answers else ())]
+        return [self.position, *(range(self.length, self.shown) if self.answers else ())]
 
     @property
     def content(self) -> Hashable:
@@ -102,11 +207,16 @@ class Case:
 
     def unanswered(self) -> "Case":
         """The prompt alone, for a job that does not measure the target. That still names positions."""
+
+        def shorter(items: tuple[Item, ...]) -> tuple[Item, ...]:
+            return items[: self.length] + items[self.shown :]
+
         alone = replace(
             self,
-            ids=self.ids[: self.length],
-            tokens=self.tokens[: self.length],
-            contrast=self.contrast and self.contrast[: self.length],
+            ids=shorter(self.ids),
+            tokens=shorter(self.tokens),
+            contrast=self.contrast and shorter(self.contrast),
+            slots=shorter(self.slots),
             position=self.parents[0] if self.parents else self.position,
             parents=(),
             shared=0,
@@ -121,23 +231,29 @@ class Case:
 
     @cached_property
     def changed(self) -> list[int]:
-        """The positions at which the contrast has another token."""
-        pairs = zip(self.ids, self.contrast or self.ids, strict=True)
-        return [position for position, (own, other) in enumerate(pairs) if own != other]
+        """The positions at which the contrast has another token, or none, as they are read."""
+        own, other = self.filled, self.contrast or self.ids
+        return [j for j in self.in_line if own[j] != other[j]]
+
+    @property
+    def first_change(self) -> int:
+        """Every position before it is the same in both runs, and all of them are if it is `size`."""
+        return self.in_line.index(self.changed[0]) if self.changed else self.size
 
     @cached_property
     def named(self) -> dict[str, frozenset[int]]:
         """The file's own named positions, then the changed tokens, the target and the versus."""
         if self.original:
             return self.original.named
-        named = {name: self._place(text) for name, text in self.places.items()}
+        own = (name for name in self.places if not name.endswith(IN_CONTRAST))
+        named = {name: frozenset(self.place(self.places[name])) for name in own}
         if self.changed:
-            named.setdefault("changed", frozenset(self.changed))
+            named.setdefault(CHANGED, frozenset(self.changed))
         for name, answers in zip(Answers._fields, self.sides(self.target), strict=True):
             for count, span in enumerate(self._copies_of(answers), 1):
                 named.setdefault(name if count == 1 else f"{name}{count}", frozenset(span))
         if self.answers or self.parents:
-            named.setdefault(ANSWER.name, frozenset(range(self.length, len(self.ids))))
+            named.setdefault(ANSWER.name, frozenset(range(self.length, self.shown)))
         return named
 
     @cached_property
@@ -146,11 +262,15 @@ class Case:
 
         That is its first name, or else it is counted from the prompt's end. Position 0 stays itself.
         """
-        names: dict[int, int | str] = {0: 0}
+        names: dict[int, int | str] = {0: 0} | dict.fromkeys(range(self.shown, self.size), CHANGED)
         for name, positions in reversed(self.named.items()):
             names |= dict.fromkeys(positions, name)
         length = (self.original or self).length
-        return [names.get(position, position - length) for position in range(len(self.ids))]
+        return [names.get(position, position - length) for position in range(self.size)]
+
+    def before_the_end(self, position: int) -> int:
+        """How far a position is from the end of the line, as a negative number. It orders them."""
+        return (self.slots[position] if self.slots else position) - self.length - self.extra
 
     def sides(self, target: Sequence[int]) -> Answers:
         """The target and the versus as answers. `target` has the prediction, if none was given."""
@@ -160,13 +280,21 @@ class Case:
     def positions(self, where: Where) -> frozenset[int]:
         """The positions that follow an @."""
         if self.original:
-            return self.original.positions(where)
+            found, shown = self.original.positions(where), self.original.shown
+            extra = zip(
+                range(shown, self.original.size), range(self.shown, self.size), strict=False
+            )
+            return frozenset(
+                [*(j for j in found if j < shown), *(k for j, k in extra if j in found)]
+            )
         if where == EACH:
-            return frozenset(range(len(self.ids)))
+            return frozenset(self.in_line)
         if isinstance(where, Aligned):
             return frozenset(n for n, name in enumerate(self.aligned) if name == where.name)
         if isinstance(where, Named):
             named = {**self.roles, **self.named}
+            if where.name not in named and re.fullmatch("c[0-9]{1,9}", where.name):
+                return frozenset([self._in_contrast(int(where.name[1:]))])
             if where.name not in named:
                 raise PathsumError(
                     f"The prompt has no position named {where.name}. {_advice(where.name)}"
@@ -180,7 +308,9 @@ class Case:
                 f"Positions {where[0]}..{where[1]} run backwards. Put the first first."
             )
         # Answers that begin alike are told apart only after that, so the prompt's end is there too.
-        return frozenset(range(first, last + 1 + (self.shared if where[1] == -1 else 0)))
+        own = range(first, last + 1 + (self.shared if where[1] == -1 else 0))
+        line = self.in_line[self.slots[first] : self.slots[last] + 1] if self.slots else ()
+        return frozenset([*line, *own])
 
     def index(self, position: object) -> int:
         """A position counted from 0. Negative ones count from the end of the prompt."""
@@ -188,13 +318,27 @@ class Case:
             raise PathsumError(
                 f"A position is a whole number or some text, not {str(position)[:80]}."
             )
+        if isinstance(position, ContrastOnly):
+            return position
         number = int(position)
-        if not -self.length <= number < len(self.ids):
+        if not -self.length <= number < self.shown:
             raise PathsumError(
                 f"Position {str(position)[:80]} does not exist: the prompt has positions 0 to "
                 f"{self.length - 1}, and -1 is the last."
             )
         return number + self.length if number < 0 else number
+
+    def _in_contrast(self, number: int) -> int:
+        if self.contrast is None:
+            raise PathsumError(
+                f"c{number} is a position of the contrast, and there is no contrast."
+            )
+        if number >= len(self.contrast_ids):
+            raise PathsumError(
+                f"Position c{number} does not exist: the contrast has positions c0 to "
+                f"c{len(self.contrast_ids) - 1}."
+            )
+        return self.contrast_positions[number]
 
     def _copies_of(self, answers: Sequence[Answer]) -> list[range]:
         """Where the prompt holds an answer, if there is just one."""
@@ -204,17 +348,19 @@ class Case:
         starts = range(self.length + 1 - size)
         return [range(n, n + size) for n in starts if self.ids[n : n + size] == tokens]
 
-    def _place(self, text: str) -> frozenset[int]:
+    def place(self, text: str) -> range:
         """A file names a position by its number, or by the text that first stands there."""
-        if re.fullmatch(r"\s*-?[0-9]{1,9}\s*", text):
-            return frozenset([self.index(int(text))])
+        if is_position(text):
+            return range(self.index(int(text)), self.index(int(text)) + 1)
         # A spreadsheet may have stripped its space.
         spans = self._occurrences(text) or self._spans(" " + text.strip())
-        return frozenset(spans[0])
+        return spans[0]
 
     def _spans(self, text: str) -> list[range]:
         if spans := self._occurrences(text):
             return spans
+        if extra := [j for j in self.every_position[self.shown :] if self.tokens[j] == text]:
+            raise PathsumError(f"Only the contrast has {quote(text[:80])}. It is at @{extra[0]}.")
         near = [token for token in self.tokens if token.strip().lower() == text.strip().lower()]
         near += [" " + text] if self._occurrences(" " + text) else []
         advice = f"Did you mean {quote(near[0])}?" if near else "Give a position instead."
@@ -236,8 +382,12 @@ class Case:
         ]
 
 
+def is_position(text: str) -> bool:
+    return re.fullmatch(r"\s*-?[0-9]{1,9}\s*", text) is not None
+
+
 def _advice(name: str) -> str:
-    if name == "changed":
+    if name == CHANGED:
         return "That names the tokens that a contrast changes, and there is no contrast."
     if name == ANSWER.name:
         return "That names the tokens of an answer that has several."
@@ -258,7 +408,7 @@ def shared_names(cases: Sequence[Case]) -> list[int | str] | None:
     distances = defaultdict(list)
     for case in cases:
         for position, name in enumerate(case.aligned):
-            distances[name].append(position - case.length)
+            distances[name].append(case.before_the_end(position))
     return sorted(distances, key=lambda name: (name != 0, fmean(distances[name])))
 
 
@@ -269,7 +419,8 @@ def batches(cases: Sequence[Case], rows: int) -> Iterator[Sequence[Case]]:
     """
     groups = defaultdict(list)
     for case in cases:
-        groups[len(case.ids), case.parents, tuple(case.reads)].append(case)
+        ghosts = tuple(token == GHOST for token in case.ids + (case.contrast or ()) if case.slots)
+        groups[case.size, case.parents, tuple(case.reads), case.slots, ghosts].append(case)
     for (length, *_), alike in groups.items():
         size = max(1, rows // length)
         for start in range(0, len(alike), size):

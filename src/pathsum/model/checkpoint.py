@@ -3,33 +3,36 @@
 import pickle
 import warnings
 import zipfile
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 from jaxtyping import Float
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pathsum.budget import free_memory
 from pathsum.errors import PathsumError, check_choice
 
+_SAMPLED = 16
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-def read_tensors(files: Iterable[Path], *, mapped: bool) -> dict[str, Tensor]:
+def read_tensors(
+    files: Iterable[Path], *, mapped: bool, sharing: Sequence[Tensor] = ()
+) -> dict[str, Tensor]:
     """Every tensor in the files. Those that are `mapped` change when their files do.
 
-    The others can be let go of one by one.
+    The others can be let go of one by one. A matrix that equals one of `sharing` gives way to it.
     """
-    load_safe = partial(load_file, backend="mmap" if mapped else "pread")
+    known = {_sample(matrix): matrix for matrix in sharing if matrix.dim() > 1}
     tensors: dict[str, Tensor] = {}
     for file in files:
         try:
-            is_safe = file.suffix == ".safetensors"
-            tensors |= load_safe(file) if is_safe else _unpickle(file, mapped=mapped)
+            for name, tensor in _named_tensors(file, mapped=mapped):
+                twin = known.get(_sample(tensor)) if known and tensor.dim() > 1 else None
+                same = twin is not None and torch.equal(twin, tensor.to(twin.device))
+                tensors[name] = twin if same and twin is not None else tensor
         except (SafetensorError, OSError, RuntimeError, EOFError, ValueError) as error:
             cause = str(error).partition("\n")[0][:120] or "it ends too soon"
             raise PathsumError(
@@ -37,6 +40,19 @@ def read_tensors(files: Iterable[Path], *, mapped: bool) -> dict[str, Tensor]:
                 "Delete it, then download or save it again."
             ) from None
     return tensors
+
+
+def _named_tensors(file: Path, *, mapped: bool) -> Iterator[tuple[str, Tensor]]:
+    if file.suffix != ".safetensors":
+        yield from _unpickle(file, mapped=mapped).items()
+        return
+    with safe_open(file, "pt", backend="mmap" if mapped else "pread") as opened:
+        for name in opened.offset_keys():
+            yield name, opened.get_tensor(name)
+
+
+def _sample(matrix: Tensor) -> tuple[object, ...]:
+    return *matrix.shape, *matrix[-1:].flatten()[:_SAMPLED].tolist()
 
 
 def _unpickle(file: Path, *, mapped: bool) -> dict[str, Tensor]:

@@ -38,6 +38,8 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(model: Loaded) -> Fingerprint:
     """It is never kept, as weights can change in place: in a live model, or in a mapped file."""
+    if model.hashes:
+        return Fingerprint(*model.hashes)
     weights, config, tokenizer = hashlib.sha256(), hashlib.sha256(), hashlib.sha256()
     for place, leaf in _leaves(model.weights, "", _schema):
         if isinstance(leaf, Tensor):
@@ -48,6 +50,10 @@ def fingerprint(model: Loaded) -> Fingerprint:
     for place, leaf in _leaves(_how_text_is_read(model.vocabulary), "", _schema):
         tokenizer.update(f"{place} {leaf}\n".encode(errors="backslashreplace"))
     return Fingerprint(*(digest.hexdigest()[:16] for digest in (weights, config, tokenizer)))
+
+
+def tensors_of(weights: Transformer) -> list[Tensor]:
+    return [leaf for _, leaf in _leaves(weights, "", _schema) if isinstance(leaf, Tensor)]
 
 
 def digest_of(value: object, dtype: torch.dtype) -> str:

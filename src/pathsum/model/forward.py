@@ -4,7 +4,7 @@ Axes: any leading ones number the experiments or the runs, and then come prompt,
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -68,6 +68,8 @@ class Trace:
     mixers: tuple[MixerTrace, ...]
     mlps: dict[int, MlpTrace]
     end: EndTrace
+    # What an edit has made of parts that would otherwise be worked out again.
+    rewritten: dict[Unit, Tensor] = field(default_factory=dict)
 
     def stream(self, layer: int) -> Float[Tensor, "*batch pos d"]:
         """The stream that enters a layer. Before layer 0 come the token embeddings."""
@@ -254,17 +256,28 @@ class _Recorder(Hooks):
 def record(
     weights: Transformer,
     embeddings: Float[Tensor, "*batch pos d"],
-    parents: tuple[int, ...] = (),
+    order: Order | None = None,
     edits: Hooks | None = None,
 ) -> Trace:
-    """Run the model, and keep everything. The last tokens may follow `parents`."""
-    seen, order = _Recorder(edits or Hooks()), Order(embeddings.shape[-2], parents)
+    """Run the model, and keep everything."""
+    seen, order = _Recorder(edits or Hooks()), order or Order(embeddings.shape[-2])
     forward(weights, embeddings, seen, order=order)
     return Trace(weights, order, seen.ends[0], tuple(seen.mixers), seen.mlps, seen.ends[1])
 
 
+def record_from(plain: Trace, first_layer: int, edits: Hooks) -> Trace:
+    """The same run under edits that begin at a layer. It shares all that comes before."""
+    seen = _Recorder(edits)
+    forward(plain.weights, plain.stream(first_layer), seen, plain, (), first_layer)
+    mixers = (*plain.mixers[: max(first_layer, 0)], *seen.mixers)
+    *_, start, end = plain.start, *seen.ends
+    return Trace(plain.weights, plain.order, start, mixers, plain.mlps | seen.mlps, end)
+
+
 def activation(trace: Trace, unit: Unit) -> UnitValues:
     """What all units of a sublayer wrote in a run, or have at a port."""
+    if unit in trace.rewritten:
+        return trace.rewritten[unit]
     kind, layer, _, part = unit
     if kind == "input":
         return trace.start.output.unsqueeze(-2)

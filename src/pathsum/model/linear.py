@@ -1,7 +1,8 @@
 """The two maps that everything else is built from: a matrix and a norm."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import torch
 from jaxtyping import Float
@@ -70,7 +71,40 @@ class Linear(Map):
         return Linear(self.weight[:, which], None if self.bias is None else self.bias[which])
 
     def with_bias(self, bias: Float[Tensor, "n"]) -> "Linear":
-        return Linear(self.weight, bias)
+        return replace(self, bias=bias, _last_vector={})
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Blend(Linear):
+    """own * weight + share * the product of the factors. It is never multiplied out to be kept."""
+
+    own: float
+    share: float
+    factors: tuple[Float[Tensor, "_ _"], ...]
+
+    def forward(self, x: Float[Tensor, "*rows m"], at: At = EVERYWHERE) -> Float[Tensor, "*rows n"]:
+        return self._added(x, self.weight, self.factors)
+
+    def transpose(
+        self, g: Float[Tensor, "*rows n"], at: At = EVERYWHERE
+    ) -> Float[Tensor, "*rows m"]:
+        return self._added(g, self.weight.T, [factor.T for factor in reversed(self.factors)])
+
+    def dense(self, dtype: torch.dtype) -> Float[Tensor, "m n"]:
+        product = reduce(torch.matmul, (factor.to(dtype) for factor in self.factors))
+        return self.own * self.weight.to(dtype) + self.share * product
+
+    def rows(self, which: slice | Tensor) -> "Linear":
+        factors = self.factors[0][which], *self.factors[1:]
+        return Blend(self.weight[which], own=self.own, share=self.share, factors=factors)
+
+    def columns(self, which: slice | list[int]) -> "Linear":
+        plain, factors = super().columns(which), (*self.factors[:-1], self.factors[-1][:, which])
+        return Blend(plain.weight, plain.bias, own=self.own, share=self.share, factors=factors)
+
+    def _added(self, x: Tensor, weight: Tensor, factors: Sequence[Tensor]) -> Tensor:
+        y = reduce(matmul, factors, x) * self.share
+        return y.add_(matmul(x, weight), alpha=self.own) if self.own else y
 
 
 # Applies a matrix and its bias to every row of a pass. It may know of rows that are the same.

@@ -35,9 +35,6 @@ from pathsum.model.tokens import Vocabulary
 from pathsum.model.transformer import Transformer
 from pathsum.model.watching import FileWatch, Watch, memory_of, within
 
-# In a contrast, this stands in place of a token's id for the mean of all tokens.
-BLANK = -1
-
 
 @dataclass(frozen=True, eq=False)
 class Loaded:
@@ -59,10 +56,24 @@ class Loaded:
     watch: Watch | None = None
     tokenizer: object = None
     mapped_files: FileWatch | None = None  # if some weights are read from their files on each use
+    adapter_rank: int = 0  # the most by which an adapter has changed the rank of any matrix
+    # The model that this one is contrasted with, if there is one, and the mean of their weights.
+    other: "Loaded | None" = None
+    mean: Transformer | None = None
+    hashes: tuple[str, str, str] | None = None  # if its weights are no longer kept as they came
+
+    @property
+    def both(self) -> list["Loaded"]:
+        return [self, self.other] if self.other else [self]
+
+    @property
+    def context(self) -> int:
+        return min(model.weights.context for model in self.both)
 
     def check_files(self) -> None:
-        if self.mapped_files:
-            self.mapped_files.check()
+        for model in self.both:
+            if model.mapped_files:
+                model.mapped_files.check()
 
     def current(self) -> "Loaded":
         """This, or else the model in memory as it is now, if it has changed."""
@@ -77,10 +88,10 @@ class Loaded:
         return replace(now, notes=(note, *now.notes))
 
     def embed(self, ids: Sequence[Sequence[int]]) -> Float[Tensor, "prompt pos d"]:
-        """Token embeddings, with the mean one wherever an id is BLANK."""
+        """Token embeddings, with the mean one for a blank or a ghost."""
         embeddings = self.weights.embed_tokens(ids)
-        if any(BLANK in prompt for prompt in ids):
-            embeddings[torch.tensor(ids, device=embeddings.device) == BLANK] = self._mean_embedding
+        if any(min(prompt) < 0 for prompt in ids):
+            embeddings[torch.tensor(ids, device=embeddings.device) < 0] = self._mean_embedding
         return embeddings
 
     @cached_property
@@ -106,12 +117,17 @@ def load(
     *,
     tokenizer: object = None,
     download_weights: bool = True,
+    sharing: Sequence[Tensor] = (),
+    with_adapter: bool = True,
 ) -> Loaded:
+    """A matrix that equals one of those that it is `sharing` takes no memory of its own."""
     place = device_of(device)
     precision = dtype_of(dtype, place)
     source = _locate(os.fspath(name), revision)
     saved = SavedAdapter(source) if source.has(SETTINGS, optional=True) else None
     base = _base_of(saved) if saved else source
+    if not with_adapter:
+        source, saved = base, None
     values = read_json(config_file(base))
     adapter = saved.read() if saved and (download_weights or saved.is_at_hand) else None
     if adapter:
@@ -132,8 +148,9 @@ def load(
     mapped_files = None
     if download_weights or (adapter_is_read and weights_at_hand(base)):
         files = weights_files(base)
-        watch, tensors = FileWatch(files), read_tensors(files, mapped=not widened)
-        mapping = set() if widened else memory_of(tensors.values())
+        maps = not (widened or sharing)
+        watch, tensors = FileWatch(files), read_tensors(files, mapped=maps, sharing=sharing)
+        mapping = memory_of(tensors.values()) if maps else set()
         if adapter:
             # A merged matrix is in the precision of the computation, whatever it was stored in.
             stored = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
@@ -163,6 +180,7 @@ def load(
         unused_keys=tuple(config.unused_keys),
         origin=None if tokenizer else (place_name, revision, str(device), str(precision)),
         mapped_files=mapped_files,
+        adapter_rank=adapter.rank if adapter else 0,
     )
 
 
@@ -203,6 +221,7 @@ def _adopt(
         unused_keys=tuple(config.unused_keys),
         watch=Watch(model, checkpoint.taken),
         tokenizer=tokenizer,
+        adapter_rank=state.adapter.rank,
     )
 
 

@@ -53,6 +53,12 @@ class Adapter:
     base: dict[str, Tensor] = field(default_factory=dict)
     copies: dict[str, Tensor] = field(default_factory=dict)
 
+    @property
+    def rank(self) -> int:
+        return max(
+            (sum(len(one.down) for one in some) for some in self.updates.values()), default=0
+        )
+
 
 def check_settings(settings: Mapping[str, Any], where: str) -> None:
     """Refuse, by name, an adapter that is anything more than a fixed change to some matrices."""

@@ -174,7 +174,9 @@ class Gates(Map):
         return hidden + slopes[2] if len(slopes) == 3 else hidden
 
     def matrix(self, at: At, identity: Float[Tensor, "d d"]) -> Float[Tensor, "d neuron"]:
-        return self._sloped([linear.weight for linear in self.weights.inputs], self.slopes[at])
+        return self._sloped(
+            [each.dense(identity.dtype) for each in self.weights.inputs], self.slopes[at]
+        )
 
     def _sloped(self, inputs: list[Tensor], slopes: tuple[Tensor, ...]) -> Tensor:
         hidden = inputs[0] * slopes[0]

@@ -97,6 +97,14 @@ class Vocabulary:
         """Whether the word would be a single, different token with a space before it."""
         return False
 
+    def first_unlike(self, other: "Vocabulary") -> int | None:
+        """An id that both have for different tokens. A fine-tune may rename the special ones."""
+        own, theirs = self._ordinary_tokens(), other._ordinary_tokens()
+        return min((n for n in own.keys() & theirs.keys() if own[n] != theirs[n]), default=None)
+
+    def _ordinary_tokens(self) -> dict[int, str]:
+        return dict(enumerate(self._names))
+
     def checked_id(self, token: Any) -> int:
         try:
             index = -1 if isinstance(token, bool) else operator.index(token)
@@ -166,6 +174,11 @@ class Subwords(Vocabulary):
             return False
         pieces = self.pieces(" " + word)
         return len(pieces) == 1 and pieces != self.pieces(word)
+
+    def _ordinary_tokens(self) -> dict[int, str]:
+        added = self._tokenizer.get_added_tokens_decoder()
+        spellings = self._tokenizer.get_vocab(with_added_tokens=False)
+        return {token: text for text, token in spellings.items() if token not in added}
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)

@@ -130,8 +130,13 @@ class Transformer:
     ) -> Float[Tensor, "*batch pos d"]:
         return self.embed[torch.tensor(ids, device=self.device)].to(self.dtype) * self.embed_scale
 
-    def embed_positions(self, order: Order) -> Float[Tensor, "pos d"] | None:
-        return None if self.positions is None else self.positions[order.index].to(self.dtype)
+    def embed_positions(self, order: Order) -> Float[Tensor, "*runs pos d"] | None:
+        return None if self.positions is None else order.rows_of(self.positions).to(self.dtype)
+
+    def begins_alike(self, length: int, other: int) -> bool:
+        """Whether the tokens that prompts of these lengths begin with have the same run in both."""
+        rotaries = (self.attention(layer).rotary for layer in range(len(self.blocks)))
+        return all(rotary.turns_alike(length, other) for rotary in rotaries if rotary)
 
     def logits(self, normed: Float[Tensor, "*rows d"]) -> Float[Tensor, "*rows vocab"]:
         return self.capped(self.unembed.affine(normed))

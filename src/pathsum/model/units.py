@@ -11,13 +11,17 @@ MIDDLE = "middle"  # a kind of unit: the stream between a layer's heads and its 
 # Parts of a sublayer that a hook can write, besides those inside the heads.
 ADDED = "added"  # what a layer's heads add to the stream together
 NEURONS = "N"  # an MLP's activations
-UNNORMED = "unnormed"  # an MLP's output, before any norm on it
+UNNORMED = "unnormed"  # a sublayer's output, before any norm on it
 # An MLP's input after its norm's divisor, and after the gain and bias too. These are only read.
 DIVIDED, NORMED = "divided", "normed"
 
 # What a dictionary makes of a vector: its features, its decoder's offset, and what it misses.
 DICTIONARY_KINDS = ("feature", "offset", "error")
+# A change in a head's or an MLP's own weights is a source. Its paths take that unit first.
+OWN_WEIGHTS = {"head weights": "head", "mlp weights": "mlp"}
 _SPELLINGS = {
+    "head weights": "weights > L{layer}H{number}",
+    "mlp weights": "weights > M{layer}",
     "head": "L{layer}H{number}",
     "mlp": "M{layer}",
     "neuron": "M{layer}N{number}",
@@ -25,6 +29,8 @@ _SPELLINGS = {
     "offset": "L{layer}offset",
     "error": "L{layer}error",
 }
+
+_WHOLE = ("mlp", "stream", MIDDLE)  # These have no units within them.
 
 # Spells a position. Over many prompts, one is known by a name or by its distance from the end.
 PositionName = Callable[[int], object]
@@ -58,6 +64,11 @@ class Unit(NamedTuple):
         return Unit(self.merged.kind, self.layer)
 
     @property
+    def owner(self) -> "Unit | None":
+        """The head or the MLP, if this is the change in its weights."""
+        return self._replace(kind=OWN_WEIGHTS[self.kind]) if self.kind in OWN_WEIGHTS else None
+
+    @property
     def is_stream(self) -> bool:
         return self.kind in ("stream", MIDDLE)
 
@@ -69,7 +80,7 @@ class Unit(NamedTuple):
         """Sorts units in the order that the model runs them, with a dictionary first in its layer."""
         if self.kind in DICTIONARY_KINDS:
             return self.layer, -1
-        return self.layer, int(self.kind in ("mlp", "neuron"))
+        return self.layer, int(self.kind in ("mlp", "neuron", "mlp weights"))
 
     def __str__(self) -> str:
         if self.layer < 0:
@@ -101,7 +112,11 @@ def spell(kind: str, layer: str, number: str) -> str:
 
 
 INPUT, LOGITS = Unit("input"), Unit("logits")
-ROUTING = Unit("routing")  # in a contrast: the change in which experts are used
+# What the secants between two runs leave unexplained starts paths of its own. That is a change in which
+# experts are used, in the number of tokens, in the run by an edit, or in the weights.
+ROUTING, LENGTH, EDIT, WEIGHTS = REMAINDERS = tuple(
+    map(Unit, ("routing", "length", "edit", "weights"))
+)
 TOKEN, POSITION, BIAS = PARTS = (Unit("token"), Unit("position"), Unit("bias"))
 
 
@@ -119,7 +134,7 @@ class Units:
 
     def __getitem__(self, number: int) -> Unit:
         port, index = divmod(number, self.count)
-        return Unit(self.kind, self.layer, -1 if self.kind == "mlp" else index, self.ports[port])
+        return Unit(self.kind, self.layer, -1 if self.kind in _WHOLE else index, self.ports[port])
 
     def __iter__(self) -> Iterator[Unit]:
         return map(self.__getitem__, range(len(self)))

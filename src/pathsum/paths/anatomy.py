@@ -16,7 +16,7 @@ from pathsum.grammar.patterns import InOrder, Name, Pattern, Placed
 from pathsum.linear.branches import Basis, Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Walk
-from pathsum.model.units import INPUT, PARTS, Node, Path, Unit
+from pathsum.model.units import EDIT, INPUT, PARTS, REMAINDERS, Node, Path, Unit
 from pathsum.paths import meaning
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import by_source_position
@@ -93,8 +93,8 @@ def route(pattern: Pattern, run: LinearRun) -> Route:
     """The route that a pattern spells. If it names no source, that is `input`, or else `feature`."""
     run = PathSet(run, pattern).run
     items = pattern.items if isinstance(pattern, InOrder) else (pattern,)
-    if not any(map(_name(items[0]).covers, run.sources)):
-        first = Name("feature" if run.stages[0].restarts else INPUT.kind)
+    if not any(map(_name(items[0]).covers, [*run.sources, *REMAINDERS])):
+        first = Name("feature" if run.stages[0].restarts else (EDIT if run.edit else INPUT).kind)
         items = (first, *items)
     found = Route(run, items)
     for fault in meaning.faults(found.pattern, run):
@@ -183,7 +183,7 @@ class PathVectors(Walk[Tensor]):
 
     def _enter_members(self, source: Source, basis: Basis) -> None:
         for n, ((unit, _), *_) in enumerate(self.paths):
-            alike = (unit.kind, unit.layer) == (source.unit.kind, source.unit.layer)
+            alike = unit._replace(number=source.unit.number) == source.unit
             if alike and source.unit.number <= unit.number < basis.stop:
                 member = basis.within(unit.number, unit.number + 1)
                 self.vectors[n] += member.vectors(self.run.at(self._rows[n : n + 1]))[0]

@@ -14,7 +14,7 @@ that it passes.
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple, TypeVar
 
 from jaxtyping import Int
@@ -24,7 +24,7 @@ from pathsum.errors import PathsumError
 from pathsum.grammar import patterns as tree
 from pathsum.linear.run import LinearRun
 from pathsum.model.cases import Where
-from pathsum.model.units import INPUT, PARTS, TOKEN, Unit, Units
+from pathsum.model.units import INPUT, PARTS, TOKEN, WEIGHTS, Unit, Units
 
 NOTHING, EMPTY, ALL = 0, 1, 2  # no word; the empty word; every word
 MOST_STATES = 500
@@ -227,9 +227,11 @@ class _Compiler:
         rows = self.position_tests()
         places = set[int]().union(*rows)
         alike = {branch.units: self.alike(branch.units) for branch in run.steps}
-        sources = {unit: self.unit_tests(unit) for unit in run.sources}
+        sources = {unit: self.first_tests(unit) for unit in run.sources}
         starts = {
-            t & here: derivative(whole, t & here) for t in sources.values() for here in places
+            (first, here): reduce(derivative, (tests & here for tests in first), whole)
+            for first in sources.values()
+            for here in places
         }
         steps = {each.tests for ranges in alike.values() for each in ranges}
         symbols = sorted({tests & here for tests in steps for here in places})
@@ -250,7 +252,7 @@ class _Compiler:
             prompts = []
             for case, tests in zip(run.cases, rows, strict=True):
                 present = run.starts(unit, case)
-                states = [merged[starts[sources[unit] & here]] for here in tests]
+                states = [merged[starts[sources[unit], here]] for here in tests]
                 pairs = zip(run.positions, states, strict=True)
                 prompts.append([state if j in present else dead for j, state in pairs])
             return prompts
@@ -275,9 +277,12 @@ class _Compiler:
         if isinstance(pattern, tree.Anything):
             return ALL
         if isinstance(pattern, tree.Name):
-            return self.then_mlps(self.test(pattern, None))
+            return self.named(pattern, None)
         if isinstance(pattern, tree.Placed) and isinstance(pattern.inner, tree.Name):
-            return self.then_mlps(self.test(pattern.inner, pattern.where))
+            return self.named(pattern.inner, pattern.where)
+        if isinstance(pattern, tree.Placed) and isinstance(pattern.inner, tree.Choice):
+            each = (tree.Placed(item, pattern.where) for item in pattern.inner.items)
+            return make.union(map(self.translate, each))
         items = [self.translate(child) for child in tree.children(pattern)]
         if isinstance(pattern, tree.Placed):
             return make.intersection([*items, make.chain([ALL, self.test(None, pattern.where)])])
@@ -293,13 +298,14 @@ class _Compiler:
         """One source or step: a symbol passes if both its unit and its position have the bit."""
         return self.expressions.test(self.bits.setdefault((name, where), len(self.bits)))
 
-    def then_mlps(self, expression: int) -> int:
-        """In view carry, any MLPs may follow a source or a step.
+    def named(self, name: tree.Name, where: Where | None) -> int:
+        """In view carry, any MLPs may follow a source or a step. After weights comes their owner.
 
         That is so of those on the wire, and must stay so of one that is a step because the pattern
         names it. Or else naming it in one place would change the meaning of every other.
         """
-        if self.run.case.view != "carry" or not self.run.has_mlp_steps:
+        expression = self.test(name, where)
+        if self.run.case.view != "carry" or not self.run.has_mlp_steps or name.kind == WEIGHTS.kind:
             return expression
         any_mlps = self.expressions.repeat(self.test(tree.Name("mlp"), None), 0, None)
         return self.expressions.chain([expression, any_mlps])
@@ -307,6 +313,13 @@ class _Compiler:
     def unit_tests(self, unit: Unit) -> int:
         passed = (bit for (name, _), bit in self.bits.items() if name is None or name.covers(unit))
         return sum(1 << bit for bit in passed)
+
+    def first_tests(self, source: Unit) -> tuple[int, ...]:
+        """A change in weights is two symbols, with its owner. `...@5` never ends between them."""
+        if source.owner is None:
+            return (self.unit_tests(source),)
+        named = sum(1 << bit for (name, _), bit in self.bits.items() if name)
+        return self.unit_tests(WEIGHTS) & named, self.unit_tests(source.owner)
 
     def alike(self, units: Units) -> list[Alike]:
         names = [name for name, _ in self.bits if name and name.kind == units.kind]
@@ -324,7 +337,7 @@ class _Compiler:
         anywhere = sum(1 << bit for (_, where), bit in self.bits.items() if where is None)
         prompts = []
         for case in self.run.cases:
-            tests = [anywhere] * len(case.ids)
+            tests = [anywhere] * case.size
             for (_, where), bit in self.bits.items():
                 for position in () if where is None else case.positions(where):
                     tests[position] |= 1 << bit

@@ -48,11 +48,12 @@ class Bounds(Walk[None]):
         # What each step reads. It is missing where no beginning has arrived yet.
         self.seen: dict[Branch, Tensor] = {}
         self.stream: Tensor | None = None
-        if run.steps:
+        stages = run.live_stages
+        if any(stage.steps for stage in stages):
             # No step reads what the last stage with steps adds.
-            last = max(n for n, stage in enumerate(run.stages) if stage.steps)
-            self._last = replace(run.stages[last], wire=None, sources=())
-            self.walk([*run.stages[:last], self._last], "Bounding paths")
+            last = max(n for n, stage in enumerate(stages) if stage.steps)
+            self._last = replace(stages[last], wire=None, sources=())
+            self.walk([*stages[:last], self._last], "Bounding paths")
         self.stream = None
 
     def inputs_everywhere(self, branch: Branch | None) -> Float[Tensor, "source pos unit r"]:

@@ -52,8 +52,8 @@ class Labelling:
     # labels know them by their MLP.
     by_unit = False
 
-    def begin(self, source: Unit) -> Label:
-        return Label()
+    def begin(self, source: Unit) -> Iterable[Label]:
+        return (Label(),)
 
     def step(self, label: Label, unit: Unit) -> Iterable[Label]:
         return (label,)
@@ -146,8 +146,8 @@ class Plan:
             if self.backward:
                 entries += [(source, n) for n, key in enumerate(before) if key.state in starts]
             else:
-                label = self.labelling.begin(source.unit.merged)
-                keys = [Key(state, label) for state in sorted(starts & allowed)]
+                labels = self.labelling.begin(source.unit.merged)
+                keys = [Key(state, label) for label in labels for state in sorted(starts & allowed)]
                 entries += [(source, after.setdefault(key, len(after))) for key in keys]
         return StagePlan(stage, branches, before, list(after), moves, entries)
 

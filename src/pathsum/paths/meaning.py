@@ -24,7 +24,26 @@ from pathsum.grammar.patterns import (
 )
 from pathsum.linear.members import Detail
 from pathsum.linear.run import LinearRun
-from pathsum.model.units import BIAS, DICTIONARY_KINDS, PORTS, POSITION, ROUTING, TOKEN, Unit
+from pathsum.model.units import (
+    BIAS,
+    DICTIONARY_KINDS,
+    EDIT,
+    INPUT,
+    LENGTH,
+    PARTS,
+    PORTS,
+    POSITION,
+    ROUTING,
+    TOKEN,
+    WEIGHTS,
+    Unit,
+)
+
+_OPTIONS = {
+    LENGTH: "`contrast=` and no other difference",
+    EDIT: "`edit=`",
+    WEIGHTS: "`contrast_model=` and no edit",
+}
 
 
 def detail_of(pattern: Pattern, run: LinearRun) -> Detail:
@@ -37,13 +56,13 @@ def detail_of(pattern: Pattern, run: LinearRun) -> Detail:
             steps.update(layers)
         if name.kind == "neuron":
             neurons.update(layers)
-        for layer in layers if name.kind in ("neuron", "feature") else ():
+        for layer in layers if name.kind in ("neuron", "feature", "head") else ():
             cuts[name.kind, layer] += name.cuts
     return Detail(steps, neurons, cuts)
 
 
 def covered_steps(name: Name, run: LinearRun) -> list[Unit]:
-    """Of a range of neurons, only the first and the last."""
+    """Of a range of neurons, only the first and the last. What owns a change in weights is a step."""
     found = []
     for units in (branch.units for branch in run.steps):
         if units.kind == "neuron":
@@ -51,7 +70,11 @@ def covered_steps(name: Name, run: LinearRun) -> list[Unit]:
             found += [units[number] for number in {first, last} if number < units.count]
         else:
             found += units
-    return list(filter(name.covers, found))
+    for source in (source for stage in run.stages for source in stage.sources):
+        if owner := source.unit.owner:
+            numbers = source.basis.numbers.tolist() if source.basis else [owner.number]
+            found += (owner._replace(number=number) for number in numbers)
+    return list(filter(name.covers, dict.fromkeys(found)))
 
 
 def check(pattern: Pattern, run: LinearRun) -> None:
@@ -67,7 +90,8 @@ def check(pattern: Pattern, run: LinearRun) -> None:
                 "dictionary stands in for is on none of them, and nor is anything after the target. "
                 "To see what feeds a feature, make it the target."
             )
-        if name.kind == "stream" or not set(name.ports) <= set(PORTS):
+        ports = (*PORTS, "O") if run.remainder == WEIGHTS else PORTS
+        if name.kind == "stream" or not set(name.ports) <= set(ports):
             raise PathsumError(f"{name} is a site for `patch`, and no step of a path.")
         if name.ports and name.kind != "head":
             raise PathsumError(f"{name} does not exist: only a head has ports.")
@@ -76,16 +100,30 @@ def check(pattern: Pattern, run: LinearRun) -> None:
                 f"{name} can match nothing in a frozen run, where attention is held and a path "
                 "enters a head only by its value. Give `contrast=` to follow queries and keys too."
             )
+        if run.edit and (name.kind == INPUT.kind or Unit(name.kind) in PARTS):
+            raise PathsumError(
+                f"{name} can match nothing here, as both runs have the same tokens. Paths start at "
+                "the edit, even if that is of the input: write edit."
+            )
         if name.kind in (POSITION.kind, BIAS.kind) and run.contrasted:
             raise PathsumError(
-                f"{name} can match nothing in a contrast, as it is the same in both runs. Paths start "
-                "at the tokens that differ: write input."
+                f"{name} is no source in a contrast. Paths start at the tokens that differ, which "
+                f"are input{f', and at {run.remainder}' if run.remainder else ''}."
+            )
+        if Unit(name.kind) in _OPTIONS and Unit(name.kind) != _remainder(run):
+            raise PathsumError(
+                f"{name} can match nothing here. It is a source only with {_OPTIONS[Unit(name.kind)]}."
             )
         if name.kind == ROUTING.kind and ROUTING not in run.sources:
             raise PathsumError(
                 f"{name} can match nothing here. It is a source only in a contrast, after an MLP with "
                 "experts, in the views carry and step."
             )
+
+
+def _remainder(run: LinearRun) -> Unit | None:
+    """Prompts of one length have `length` too, which is zero."""
+    return run.remainder or (LENGTH if run.contrasted else None)
 
 
 def _is_reached(name: Name, run: LinearRun) -> bool:
@@ -123,23 +161,26 @@ def _reasons(pattern: Pattern, run: LinearRun) -> Iterator[str]:
     if absent := [element.text for element in known if not element.units]:
         yield f"{absent[0]} comes after the target is read, in layer {run.target.layer}"
         return
+    sources, place = {*run.sources, *_OPTIONS}, run.case.before_the_end
     for earlier, later in pairwise(known):
-        if later.units <= set(run.sources):
+        if later.units <= sources and WEIGHTS not in earlier.units:
             yield f"{later.text} is a source, and a source only comes first"
         elif min(u.depth for u in earlier.units) >= max(u.depth for u in later.units):
             yield f"a path only moves to later layers, and {later.text} is not after {earlier.text}"
-        elif min(earlier.positions) > max(later.positions):
+        elif min(map(place, earlier.positions)) > max(map(place, later.positions)):
             yield f"{later.text} cannot read {earlier.text}, which is at a later position"
     first, last = elements[0], elements[-1]
-    if first and first.units.isdisjoint(run.sources):
-        yield 'a path starts at a source, so put "input >" or "... >" first'
+    if first and first.units.isdisjoint(sources):
+        yield f'a path starts at a source, so put "{EDIT if run.edit else INPUT} >" or "... >" first'
     read = [run.positions[row] for row in run.target.rows.tolist()]
     if last and last.positions.isdisjoint(read):
         yield f'a path ends at position {read[-1]}, where the target is read, so add "> ..."'
 
 
 def _element(pattern: Pattern, run: LinearRun) -> _Element | None:
-    anywhere = frozenset(range(len(run.case.ids)))
+    anywhere = frozenset(range(run.case.size))
+    if isinstance(pattern, Name) and Unit(pattern.kind) in _OPTIONS:
+        return _Element(str(pattern), frozenset([Unit(pattern.kind)]), anywhere)
     if isinstance(pattern, Name):
         units = [*filter(pattern.covers, run.sources), *covered_steps(pattern, run)]
         return _Element(str(pattern), frozenset(units), anywhere)

@@ -78,7 +78,7 @@ class PathSet:
             note = f"{self.pattern} matches no path here: no path meets all of its conditions."
             if self.run.contrasted:
                 note += (
-                    " Only a changed token starts a path, and a query reads only its own position."
+                    " Paths start where the runs differ, and a query reads only its own position."
                 )
             if self.run.codes:
                 note += " A feature starts a path only where it is active."

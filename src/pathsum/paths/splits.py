@@ -6,6 +6,7 @@ its position. Every other key is a label on the streams.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -16,13 +17,15 @@ from torch import Tensor
 from pathsum.errors import PathsumError, check_choice
 from pathsum.grammar.parser import parse
 from pathsum.linear.branches import Branch
+from pathsum.linear.members import Detail, in_detail
 from pathsum.linear.run import LinearRun
+from pathsum.linear.stages import Phase, Stage
 from pathsum.linear.targets import exact
-from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, ROUTING, Term, Unit, Units
+from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, REMAINDERS, WEIGHTS, Term, Unit, Units
 from pathsum.paths.automaton import compile_pattern
 from pathsum.paths.flow import MOST_STREAMS, Label, Labelling, Plan, entering, final_streams, flow
 from pathsum.paths.sets import PathSet
-from pathsum.paths.through import through_each_step
+from pathsum.paths.through import through_with_weights
 
 KEYS = ("head", "token", "source", "order", "layer", "through", "path", "port")
 # A split by one of these has thousands of rows, and may also be by their own position.
@@ -39,8 +42,8 @@ class _ByTerm(Labelling):
     def __init__(self, any_step: Unit) -> None:
         self.any_step = any_step
 
-    def begin(self, source: Unit) -> Label:
-        return Label(source, steps=(ANY_STEPS,) if source == BIAS else ())
+    def begin(self, source: Unit) -> Iterable[Label]:
+        return (Label(source, steps=(ANY_STEPS,) if source == BIAS else ()),)
 
     def step(self, label: Label, unit: Unit) -> Iterable[Label]:
         if label.source == BIAS:
@@ -55,6 +58,7 @@ def terms(paths: PathSet) -> dict[Term, Float[Tensor, "prompt read d"]]:
     A term is a path with its positions summed out. It starts at the tokens (or, in view source, at
     an MLP). The paper has no positions or biases, so what they add makes three more terms.
     """
+    paths = _head_by_head(paths)
     plan = Plan(paths.run, paths.automaton, _ByTerm(Unit(_any_step(paths))))
     check_terms(paths, plan)
     found: dict[Term, Tensor] = {}
@@ -79,6 +83,17 @@ def check_terms(paths: PathSet, plan: Plan) -> None:
     if not plan.complete:
         raise PathsumError(f"There are over {MOST_STREAMS:,} terms, too many to list. {advice}")
     plan.cost.check("Listing every term", advice)
+
+
+def _head_by_head(paths: PathSet) -> PathSet:
+    """With a source for each head's own weights, so that a label can name it."""
+    run = paths.run
+    if run.remainder != WEIGHTS:
+        return paths
+    cuts = {
+        ("head", b.units.layer): range(b.units.count) for b in run.steps if b.units.kind == "head"
+    }
+    return PathSet(in_detail(run, Detail(cuts=cuts)), paths.pattern)
 
 
 def _any_step(paths: PathSet) -> str:
@@ -117,11 +132,12 @@ def parse_keys(by: Sequence[object]) -> tuple[str, ...]:
 def sums_by(paths: PathSet, keys: tuple[str, ...]) -> dict[tuple[Part, ...], Values]:
     """The sum of the paths for each value of the keys."""
     if paths.is_measured and set(keys) in _OF_THE_WRITER:
-        shares = _measured_writers(paths.run)
+        shares = _measured_writers(_head_by_head(paths).run)
     elif set(keys) in ({"through"}, {"through", "port"}):
         shares = _through(paths)
     else:
-        shares = _labelled(paths, keys)
+        by_head = not {"head", "through", "path"}.isdisjoint(keys)
+        shares = _labelled(_head_by_head(paths) if by_head else paths, keys)
     table: dict[tuple[Part, ...], Values] = defaultdict(lambda: np.zeros(len(paths.run.cases)))
     for label, values in shares:
         if label.through or "through" not in keys:
@@ -154,11 +170,11 @@ def _part(run: LinearRun, key: str, keys: tuple[str, ...], label: Label) -> Part
             return _with_port_if_split_by_port(label.writer or whole, keys, "head")
         case "layer":
             writer = label.writer or whole
-            return writer if writer == ROUTING else writer.layer
+            return writer if writer in REMAINDERS else writer.layer
         case "token":
-            return label.position or 0
+            return 0 if label.position is None else label.position
         case "source":
-            return source
+            return WEIGHTS if source.owner else source
         case "order":
             return label.order
         case "through":
@@ -178,15 +194,26 @@ def _with_port_if_split_by_port(unit: Unit, keys: tuple[str, ...], key: str) -> 
 
 
 class _ByKeys(Labelling):
-    def __init__(self, keys: tuple[str, ...], *, backward: bool) -> None:
+    def __init__(self, run: LinearRun, keys: tuple[str, ...], *, backward: bool) -> None:
         self.keys, self.backward = keys, backward
+        self.steps = {branch.units[0].sublayer for branch in run.steps}
         self.by_unit = "path" in keys or "through" in keys or (backward and "head" in keys)
 
-    def begin(self, source: Unit) -> Label:
-        return Label(source if "path" in self.keys and source not in PARTS else None)
+    def begin(self, source: Unit) -> Iterable[Label]:
+        return self.owned(
+            Label(source if "path" in self.keys and source not in PARTS else None), source
+        )
+
+    def owned(self, label: Label, source: Unit) -> Iterable[Label]:
+        """A change in weights passes through its owner, which the source's own name lists."""
+        if (owner := source.owner) is None:
+            return (label,)
+        if owner.sublayer not in self.steps:
+            return (self.carry(label, owner),)
+        return [each._replace(steps=label.steps) for each in self.step(label, owner)]
 
     def carry(self, label: Label, unit: Unit) -> Label:
-        if self.backward and label.writer is None:
+        if self.backward and label.writer is None and not unit.is_stream:
             if "head" in self.keys:
                 return label._replace(writer=_with_port_if_split_by_port(unit, self.keys, "head"))
             if "layer" in self.keys:
@@ -212,14 +239,15 @@ class _ByKeys(Labelling):
 
 def _labelled(paths: PathSet, keys: tuple[str, ...]) -> Labelled:
     backward = "token" in keys or "source" in keys
-    plan = Plan(paths.run, paths.automaton, _ByKeys(keys, backward=backward), backward=backward)
+    labelling = _ByKeys(paths.run, keys, backward=backward)
+    plan = Plan(paths.run, paths.automaton, labelling, backward=backward)
     if "path" in keys:
         check_terms(paths, plan)
     plan.cost.check(f"A split by {','.join(keys)}", "Use one key at a time, or a shorter prompt.")
-    return _sources(plan, by_position="token" in keys) if backward else _writers(plan)
+    return _sources(plan, labelling) if backward else _writers(plan)
 
 
-def _sources(plan: Plan, *, by_position: bool) -> Labelled:
+def _sources(plan: Plan, labelling: _ByKeys) -> Labelled:
     """Backwards: each source, times the covectors of the streams that reach it."""
     run = plan.run
     sums: dict[Label, Tensor] = defaultdict(lambda: run.zeros(len(run.cases), run.length))
@@ -228,16 +256,18 @@ def _sources(plan: Plan, *, by_position: bool) -> Labelled:
             state, label = crossing.planned.before[stream]
             vectors = entering(plan, source, state, run.everywhere)
             values = 0 if vectors is None else (crossing.before[stream] * vectors).sum(-1)
-            sums[label._replace(source=source.unit.merged)] += values
+            for owned in labelling.owned(label, source.unit):
+                sums[owned._replace(source=source.unit.merged)] += values
     if not sums:
         return
-    visible = run.positions[: int(run.target.rows.max()) + 1]
+    place = run.case.before_the_end
+    last = max(place(run.positions[row]) for row in run.target.rows.tolist())
     on_host = _values(torch.stack(list(sums.values())))
     for label, by_row in zip(sums, on_host, strict=True):
-        if by_position:
+        if "token" in labelling.keys:
             starts = {j for case in run.cases for j in run.starts(label.source or INPUT, case)}
-            for position, shares in zip(visible, by_row.T, strict=False):
-                if position in starts:
+            for position, shares in zip(run.positions, by_row.T, strict=True):
+                if position in starts and place(position) <= last:
                     yield label._replace(position=position), shares
         else:
             yield label, by_row.sum(1)
@@ -249,7 +279,9 @@ def _writers(plan: Plan) -> Labelled:
     for crossing in flow(plan):
         planned = crossing.planned
         for branch, (streams, mixed) in crossing.handed.items():
-            direct = _direct(run, branch, mixed[:, :, run.target.rows])
+            if branch.units.kind == "stream":
+                continue
+            direct = _direct(run, planned.stage, branch, mixed[:, :, run.target.rows])
             values = dict(zip(streams, direct, strict=True))
             for numbers, pairs in planned.moves[branch].items():
                 for stream in dict.fromkeys(taker for _, taker in pairs):
@@ -261,24 +293,36 @@ def _writers(plan: Plan) -> Labelled:
             state, label = planned.after[stream]
             if accepts[state]:
                 vectors = entering(plan, source, state, run.read)
-                yield label._replace(source=source.unit.merged), _read(run, vectors)
+                yield _from(label, source.unit), _read(run, planned.stage, vectors)
 
 
 def _measured_writers(run: LinearRun) -> Labelled:
     for stage in run.stages:
-        for branch in stage.branches:
-            direct = _direct(run, branch, run.measured[branch].mixed(run.read))
+        for branch in stage.branches if stage.phase != Phase.EDITED else ():
+            direct = _direct(run, stage, branch, run.measured[branch].mixed(run.read))
             for unit, values in _merged(branch.units, range(len(direct)), direct):
                 yield Label(writer=unit), values
         for source in stage.sources:
-            yield Label(source=source.unit.merged), _read(run, source.vectors(run.read))
+            yield _from(Label(), source.unit), _read(run, stage, source.vectors(run.read))
+
+
+def _from(label: Label, source: Unit) -> Label:
+    """Of a path that goes from a source straight to the target."""
+    return label._replace(source=source.merged, writer=source.owner)
 
 
 def _through(paths: PathSet) -> Labelled:
-    for branch, by_row in through_each_step(paths):
-        each = _values(by_row.sum(1).T)
-        for unit, values in _merged(branch.units, range(len(each)), each):
-            yield Label(through=unit), values
+    found = list(through_with_weights(paths))
+    if not found:
+        return
+    # Neurons are added up, as their MLP. It all leaves the device at once.
+    sums = [each.values.sum(1) for each in found]
+    sums = [x.sum(1, True) if s.kind == "neuron" else x for s, x in zip(found, sums, strict=True)]
+    units = chain.from_iterable(
+        [Unit("mlp", each.layer)] if each.kind == "neuron" else each.units for each in found
+    )
+    for unit, values in zip(units, _values(torch.cat(sums, 1).T), strict=True):
+        yield Label(through=unit), values
 
 
 def _merged(units: Units, numbers: range, values: Values) -> Iterator[tuple[Unit, Values]]:
@@ -290,17 +334,17 @@ def _merged(units: Units, numbers: range, values: Values) -> Iterator[tuple[Unit
 
 
 def _direct(
-    run: LinearRun, branch: Branch, mixed: Float[Tensor, "*batch prompt read unit r"]
+    run: LinearRun, stage: Stage, branch: Branch, mixed: Float[Tensor, "*batch prompt read unit r"]
 ) -> Values:
     """What each unit adds straight to the target, as [..., unit, prompt]."""
-    covectors = branch.write_transposed(run.target.covectors, run.read)
+    covectors = branch.write_transposed(run.direct[stage], run.read)
     return _values(torch.einsum("...piur,piur->...up", mixed, covectors))
 
 
-def _read(run: LinearRun, vectors: Float[Tensor, "prompt read d"] | None) -> Values:
+def _read(run: LinearRun, stage: Stage, vectors: Float[Tensor, "prompt read d"] | None) -> Values:
     if vectors is None:
         return np.zeros(len(run.cases))
-    return _values((vectors * run.target.covectors).sum((1, 2)))
+    return _values((vectors * run.direct[stage]).sum((1, 2)))
 
 
 def _values(tensor: Tensor) -> Values:

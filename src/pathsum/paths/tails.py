@@ -87,7 +87,7 @@ def descend(run: LinearRun, tails: Sequence[Tail]) -> Iterator[Level]:
 
     if None in waiting:
         active, rows, g = join(None)
-    for stage, readers in reversed(readers_of(run.stages).items()):
+    for stage, readers in reversed(readers_of(run.live_stages).items()):
         if active:
             at = run.at(rows)
             yield Level(stage, active, at, g)
@@ -114,7 +114,7 @@ class Inputs(Walk[None]):
         self.with_bias = (
             with_own_bias(run.stages) - set(run.steps) if sources == (INPUT,) else set()
         )
-        self.walk(run.stages)
+        self.walk(run.live_stages)
         self.seen[None] = self.x.unsqueeze(-2)
 
     def read(self, branch: Branch) -> None:

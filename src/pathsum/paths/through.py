@@ -14,11 +14,11 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError
 from pathsum.linear.branches import Branch
-from pathsum.linear.members import Detail, in_detail, moment_of, writer
+from pathsum.linear.members import Detail, in_detail, moment_of
 from pathsum.linear.stages import Source, Stage
 from pathsum.linear.targets import exact
 from pathsum.model.maps import Chain, Scale
-from pathsum.model.units import ADDED, DICTIONARY_KINDS, NEURONS, UNNORMED, Unit
+from pathsum.model.units import ADDED, DICTIONARY_KINDS, NEURONS, OWN_WEIGHTS, UNNORMED, Unit
 from pathsum.paths.flow import Crossing, Plan, flow
 from pathsum.paths.sets import PathSet
 
@@ -34,10 +34,24 @@ class UnitShares(NamedTuple):
     values: ByUnit
     port: str = ""
 
+    @property
+    def units(self) -> list[Unit]:
+        return [Unit(self.kind, self.layer, number, self.port) for number in self.numbers.tolist()]
+
 
 def through_each_step(paths: PathSet) -> Iterator[tuple[Branch, ByUnit]]:
     for _, found in _through_branches(paths, paths.run.steps, flow(backward_plan(paths))):
         yield from found.items()
+
+
+def through_with_weights(paths: PathSet) -> Iterator[UnitShares]:
+    """Through each step, with the paths that start at its own weights. A unit may come twice."""
+    for crossing, found in _through_branches(paths, paths.run.steps, flow(backward_plan(paths))):
+        yield from _by_port(paths, found)
+        stage = crossing.planned.stage
+        own = {source.unit.kind for source in stage.sources if stage.is_stepped(source)}
+        for shares in _from_sources(paths, crossing, own):
+            yield shares._replace(kind=OWN_WEIGHTS[shares.kind])
 
 
 def through_each_unit(
@@ -57,12 +71,16 @@ def through_each_unit(
     ]
     back = flow(backward_plan(paths)) if crossings is None else crossings
     for crossing, found in _through_branches(paths, branches, back):
-        for branch, through in found.items():
-            units = branch.units
-            numbers = run.index([-1] if units.kind == "mlp" else range(units.count))
-            for port, values in zip(units.ports, through.chunk(len(units.ports), -1), strict=True):
-                yield UnitShares(units.kind, units.layer, numbers, values, port)
+        yield from _by_port(paths, found)
         yield from _from_sources(paths, crossing, kinds)
+
+
+def _by_port(paths: PathSet, found: dict[Branch, ByUnit]) -> Iterator[UnitShares]:
+    for branch, through in found.items():
+        units = branch.units
+        numbers = paths.run.index([-1] if units.kind == "mlp" else range(units.count))
+        for port, values in zip(units.ports, through.chunk(len(units.ports), -1), strict=True):
+            yield UnitShares(units.kind, units.layer, numbers, values, port)
 
 
 def by_neuron(paths: PathSet) -> PathSet:
@@ -164,11 +182,9 @@ def _from_sources(
             here = paths.automaton.start(source.unit) == planned.before[stream].state
             covectors[source] = covectors.get(source, 0) + crossing.before[stream] * here[..., None]
     for source, g in covectors.items():
-        kind, layer = source.unit.kind, source.unit.layer
-        if source.basis:
-            yield UnitShares(
-                kind, layer, source.basis.numbers, source.basis.shares(g, run.everywhere)
-            )
+        kind, layer, _, port = source.unit
+        if basis := source.basis:
+            yield UnitShares(kind, layer, basis.numbers, basis.shares(g, run.everywhere), port)
         elif (vectors := source.vectors(run.everywhere)) is not None:
             yield UnitShares(kind, layer, run.index([-1]), (g * vectors).sum(-1, keepdim=True))
 
@@ -193,7 +209,7 @@ class Covectors:
         earlier = [stage for stage in run.stages if stage.moment <= moment]
         in_time = moment < run.target.moment or (part.is_stream and moment == run.target.moment)
         if earlier and in_time and not self.is_replaced(part):
-            return writer(run.rules, part).transpose(self.after[earlier[-1]])
+            return run.rules.writer(part).transpose(self.after[earlier[-1]])
         return run.zeros(len(run.cases), run.length, run.model.weights.width_of(part))
 
     def is_replaced(self, part: Unit) -> bool:

@@ -26,8 +26,8 @@ from pathsum.paths.automaton import Automaton
 
 
 def whole_stream(run: LinearRun) -> Float[Tensor, "prompt pos d"]:
-    total = _Total(run, run.stages, run.everywhere)
-    total.walk(run.stages, "Summing paths")
+    total = _Total(run, run.live_stages, run.everywhere)
+    total.walk(run.live_stages, "Summing paths")
     return total.stream
 
 
@@ -46,7 +46,10 @@ def check_rounding(model: Loaded, errors: Tensor, sizes: Tensor) -> None:
 
 def stepless_sums(run: LinearRun) -> Float[Tensor, "prompt"]:
     """The sum of the paths that take no step. They never leave the rows that the target reads."""
-    stages = [replace(stage, steps=()) for stage in run.stages]
+    stages = []
+    for stage in run.stages:
+        sources = tuple(source for source in stage.sources if not stage.is_stepped(source))
+        stages.append(replace(stage, steps=(), sources=sources))
     total = _Total(run, stages, run.read)
     total.walk(stages)
     return exact(total.stream * run.target.covectors).sum((1, 2))
@@ -104,7 +107,9 @@ class _Counter(Walk[Counts]):
         self.automaton, self.rows = automaton, np.arange(run.length)
         self.counts: Counts = np.zeros((automaton.states + 1, run.length), dtype=object)
         # The prompt's own rows see every row before them, and an answer's may not.
-        self.answers = slice(run.length - len(run.case.parents), None)
+        case, first = run.case, run.alignment.first
+        self.line = [position - first for position in case.in_line[first:]]
+        self.answers = slice(case.length - first, case.shown - first)
         self.back = run.distances(self.answers).cpu().numpy()
         self.entered: set[Unit] = set()
 
@@ -122,7 +127,8 @@ class _Counter(Walk[Counts]):
             np.add.at(self.counts, (table[..., numbers.start], self.rows), arriving)
 
     def _reached(self, counts: Counts, reach: int) -> Counts:
-        reached = _within_reach(counts, reach)
+        reached = counts.copy()
+        reached[:, self.line] = _within_reach(counts[:, self.line], reach)
         reached[:, self.answers] = counts @ ((self.back >= 0) & (self.back < reach)).T
         return reached
 
@@ -138,7 +144,7 @@ class _Counter(Walk[Counts]):
         """Every neuron counts, as it does as a step. A feature counts where it is active."""
         if source.basis is None:
             return 1
-        if source.unit.kind == "neuron":
+        if source.unit.kind != "feature":
             return len(source.basis.numbers)
         active = source.basis.amounts[self.automaton.run.at()].count_nonzero(-1)
         return np.array(active.tolist(), dtype=object)

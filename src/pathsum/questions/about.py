@@ -5,7 +5,6 @@ Each class holds those facts, and the lines of a table and of a caption that tel
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
 from typing import TypedDict
 
 import torch
@@ -15,13 +14,16 @@ from torch import Tensor
 from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, TextTable, note
 from pathsum.draw.diagram import TokenLine
 from pathsum.errors import PathsumError
+from pathsum.grammar.patterns import EVERYTHING, InOrder, Name
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact, metric_values
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary
+from pathsum.model.units import LENGTH
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_unit
 from pathsum.questions.result import AnyRow, Result, Row
+from pathsum.questions.two_runs import Difference, TokenChanges, length_sentence
 from pathsum.questions.words import (
     _LISTED,
     _LONGEST_PROMPT,
@@ -50,7 +52,8 @@ _BRIEF_VIEWS = {
 }
 HELD = "attention patterns, norm divisors and MLP gates (how far each neuron is on)"
 CONSTANT, ERROR = "constant: biases on no path", "error in adding up"
-_CONTEXT, _LABEL = 30, 60
+DIFFERENCE = "total: the difference (measured)"
+_LABEL, _LEAST_SHOWN = 60, 5e-4
 _SKIPS_SHOWN = 10
 
 
@@ -89,7 +92,8 @@ def top_tokens(
 
 
 def logits_of(run: LinearRun, position: int) -> Float[Tensor, "*runs vocab"]:
-    return run.trace.logits(run.at(slice(position, position + 1)))[..., 0, :]
+    at = run.at(slice(position, position + 1))
+    return run.rules.runs.measure(lambda trace: trace.logits(at))[..., 0, :]
 
 
 def predictions(run: LinearRun, logits: Float[Tensor, "vocab"], most: int) -> list[TokenRow]:
@@ -100,7 +104,7 @@ def predictions(run: LinearRun, logits: Float[Tensor, "vocab"], most: int) -> li
 def centred_logits(run: LinearRun, vectors: Float[Tensor, "term d"]) -> Float[Tensor, "term vocab"]:
     """What each vector in the final stream adds to every logit, less the mean."""
     normed = run.rules.norm(run.trace.end.norm).forward(vectors, run.at(run.target.rows))
-    logits = run.model.weights.unembed.forward(normed)
+    logits = run.trace.weights.unembed.forward(normed)
     return logits - logits.mean(-1, keepdim=True)
 
 
@@ -124,6 +128,7 @@ def pushes(run: LinearRun, vectors: Float[Tensor, "term d"], most: int) -> list[
 
 class AboutModel(Result[AnyRow]):
     _matching: str | None = None  # a pattern that all of its paths match
+    _contrasted, _difference = False, Difference()
 
     def __init__(self, model: Loaded, rows: Iterable[AnyRow], notes: Sequence[str] = ()) -> None:
         super().__init__(rows)
@@ -132,10 +137,11 @@ class AboutModel(Result[AnyRow]):
         self.notes = [*model.notes, *notes]
 
     def _file_names(self) -> list[str]:
-        return [self.model]
+        return [self.model, *filter(None, [self._difference.contrast_model])]
 
     def _caption(self) -> Iterator[str]:
         yield ", ".join([self._model_words(), *self._method()])
+        yield from self._difference.sentences
         yield from self._subject()
         if self._matching:
             yield f"Only the paths that match: {self._matching}"
@@ -160,40 +166,44 @@ class AboutPrompt(AboutModel[AnyRow]):
     def __init__(self, run: LinearRun, rows: Iterable[AnyRow], notes: Sequence[str] = ()) -> None:
         on_dictionaries = [note for code in run.codes for note in code.notes]
         super().__init__(run.model, rows, [*run.case.notes, *on_dictionaries, *notes])
-        self.tokens = list(run.case.tokens)
-        self.mlp = run.case.view
-        self._words, self._length = run.case.words, run.case.length
-        self._sides, self._changed = answer_sides(run.case), run.case.changed
+        case = run.case
+        self.tokens = list(case.tokens[: case.shown])
+        self.mlp = case.view
+        self._words, self._length, self._sides = case.words, case.length, answer_sides(case)
+        self._positions, self._line = case.every_position, case.in_line
+        self._contrasted, self._difference = run.contrasted, Difference.of(run)
         self._contrast_tokens = contrast_tokens(run)
+        self._changes = TokenChanges(run.model, case) if self._contrast_tokens else None
         self._between = between_tokens(run.model)
         self._has_mlps = run.model.weights.has_mlps
 
     def _at(self, position: int) -> str:
-        return f"{position}:{self._words[position]}"
+        return f"{self._positions[position]}:{self._words[position]}"
 
     def _token_lines(self) -> list[TokenLine]:
-        contrast = self._contrast_tokens
-        changes = {j: contrast[j] for j in self._changed} if contrast else {}
-        return picture_rows(self._words, self._sides, changes)
+        remarks = self._changes.remarks() if self._changes else {}
+        return picture_rows(self._line, self._words, self._sides, remarks)
 
     def _method(self) -> list[str]:
-        kind = "a contrast" if self._contrast_tokens else "a frozen run"
+        kind = "a contrast" if self._contrasted else "a frozen run"
         return [kind, _BRIEF_VIEWS[self.mlp]] if self._has_mlps else [kind]
 
     def _subject(self) -> Iterator[str]:
         yield f"Prompt: {self._prompt_words(self.tokens)}"
-        if contrast := self._contrast_tokens:
+        if (contrast := self._contrast_tokens) and self._changes:
             yield f"Contrast: {self._prompt_words(contrast)}"
             if len(self._between.join(contrast)) > _LONGEST_PROMPT:  # The cut may have hidden them.
-                changes = [f"{j}:{quote(contrast[j])}" for j in self._changed]
+                changes = [f"{self._at(j)} {text}" for j, text in self._changes.remarks().items()]
                 more = " …" if len(changes) > _LISTED else ""
-                yield f"It differs at {' '.join(changes[:_LISTED])}{more}"
+                yield f"It differs at {', '.join(changes[:_LISTED])}{more}"
         if self._sides:
             yield answers_sentence(self._words, self._sides)
 
     def _prompt_words(self, tokens: Sequence[str]) -> str:
         bos = self._words[0] == "BOS"
-        own = _clipped(self._between.join(tokens[bos : self._length]))
+        own = _clipped(
+            self._between.join(tokens[bos : len(tokens) - len(self.tokens) + self._length])
+        )
         return f"BOS + {own}" if bos else own
 
 
@@ -228,6 +238,13 @@ class AboutTarget(AboutPrompt[AnyRow]):
         self.metric = metric_name(run.case.metric)
         self.ends: list[float] | None = None
         self.contrast = self._contrast_tokens
+        self.alignment = self._changes and self._changes.lineup
+        self.edit, self.contrast_model = self._difference
+        asked = run.case.original
+        takes_contrast = (
+            self.edit and self.edit["ablation"] == "contrast" and asked and asked.contrast
+        )
+        self._replacing = TokenChanges(run.model, asked) if takes_contrast and asked else None
         if run.target.ends is not None:
             self.ends = run.target.ends[:, 0].tolist()
         self._attending, self._reads = run.target.attending, positions_read(run)
@@ -239,7 +256,7 @@ class AboutTarget(AboutPrompt[AnyRow]):
 
     @cached_property
     def contrast_prediction(self) -> TokenRow | None:
-        return self._predictions[1] if self.contrast else None
+        return self._predictions[1] if self._contrasted else None
 
     @cached_property
     def _predictions(self) -> list[TokenRow]:
@@ -254,6 +271,12 @@ class AboutTarget(AboutPrompt[AnyRow]):
     @cached_property
     def error(self) -> float:
         return float(self._paths.all.errors)
+
+    @cached_property
+    def length(self) -> float | None:
+        if self.contrast is None:
+            return None
+        return float(length_of(self._paths.all.run))
 
     @cached_property
     def dictionaries(self) -> list[DictionaryFacts]:
@@ -282,52 +305,41 @@ class AboutTarget(AboutPrompt[AnyRow]):
         yield from answers_line(self._length, len(self.tokens))
         after = f"After {self._words[self.position]} at {self.position}, {self.model} predicts"
         first, second = self.prediction, self.contrast_prediction
-        if not (self.contrast and self.ends and second):
+        if not (self.ends and second):
             yield Line(
                 f"{after} {quote(first.name)} with probability {first.value:.3f} (measured)."
             )
             yield Line(f"Target: {self.target}.")
             return
-        yield Line(f"Prompt:   {self._marked(self.tokens)}")
-        yield Line(f"Contrast: {self._marked(self.contrast)}")
+        if changes := self._changes or self._replacing:
+            yield from changes.blocks()
+        yield from map(Line, self._difference.sentences)
+        own, other = self._difference.names
         yield Line(
-            f"{after} {quote(first.name)} with probability {first.value:.3f} on the prompt, and "
-            f"{quote(second.name)} with {second.value:.3f} on the contrast (measured)."
+            f"{after} {quote(first.name)} with probability {first.value:.3f} {own}, and "
+            f"{quote(second.name)} with {second.value:.3f} {other} (measured)."
         )
         if self.metric == "kl":
             yield Line(f"Target: {self.target}. It is {self.total:.3f} nats.")
         elif self._attending:
             on_prompt, on_contrast = self._attending.weights
             yield Line(
-                f"Target: {self.target}. That attention is {on_prompt:.3f} on the prompt and "
-                f"{on_contrast:.3f} on the contrast. Part of the change in its log-odds comes "
+                f"Target: {self.target}. That attention is {on_prompt:.3f} {own} and "
+                f"{on_contrast:.3f} {other}. Part of the change in its log-odds comes "
                 f"through the query and the rest through the keys. This part is {self.total:+.3f}."
             )
         else:
             yield Line(
-                f"Target: {self.target}. It is {self.ends[0]:+.3f} on the prompt and "
-                f"{self.ends[1]:+.3f} on the contrast, and the paths explain the difference of "
+                f"Target: {self.target}. It is {self.ends[0]:+.3f} {own} and "
+                f"{self.ends[1]:+.3f} {other}, and the paths explain the difference of "
                 f"{self.total:+.3f}."
             )
-
-    def _marked(self, tokens: Sequence[str]) -> str:
-        """A prompt's text, with the changed tokens in brackets and long stretches cut."""
-        pieces = []
-        for changed, positions in groupby(range(self._length), self._changed.__contains__):
-            text = self._between.join(
-                tokens[j] for j in positions if self._words[j] != "BOS" or changed
-            )
-            if len(text) > 3 * _CONTEXT:
-                text = f"{text[:_CONTEXT]} … {text[-_CONTEXT:]}"
-            if changed:
-                pieces.append(f"[{text}]")
-            elif text:
-                pieces.append(text)
-        return self._between.join(pieces)
+        if self.alignment and self.length is not None:
+            yield Line(length_sentence(self.length))
 
     def _closing(self, *, explain_view: bool = True, claim: str = "") -> Iterator[TextBlock]:
         """`explain_view` is false where the table reads the same whether or not MLPs are steps."""
-        if self.contrast:
+        if self._contrasted:
             method = (
                 "Values are exact shares of the difference, not what patching each path would give."
             )
@@ -343,12 +355,12 @@ class AboutTarget(AboutPrompt[AnyRow]):
     def _totals(self, rest: str | None = None) -> list[list[Cell]]:
         """The last lines of a table whose first column is the value. `rest` says what is not listed."""
         lines = total_lines(self.total, self.constant, self.error, self._capped)
-        if self.contrast:
-            lines = [[self.total, "total: the difference (measured)"], lines[2]]
+        if self._contrasted:
+            lines = [*own_change(self.constant), [self.total, DIFFERENCE], lines[2]]
         return lines if rest is None else [[self.rest, f"rest: {rest}"], *lines]
 
     def _file_names(self) -> list[str]:
-        return [self.model, *(each["name"] for each in self.dictionaries)]
+        return [*super()._file_names(), *(each["name"] for each in self.dictionaries)]
 
     def _caption(self) -> Iterator[str]:
         yield from super()._caption()
@@ -363,7 +375,21 @@ class AboutTarget(AboutPrompt[AnyRow]):
         yield f"Target: {self.target}, read at position{'s' * (len(self._reads) > 1)} {read}: {value}"
 
     def _measure(self) -> str:
-        return f"part of the {'difference' if self.contrast else 'target'}"
+        return f"part of the {'difference' if self._contrasted else 'target'}"
+
+
+def length_of(run: LinearRun) -> Float[Tensor, "prompt"]:
+    """All paths from `length`. An MLP or a dictionary that starts paths would hide some of them."""
+    if run.remainder != LENGTH:
+        return torch.zeros_like(run.target.totals)
+    whole = run.viewed("carry") if run.codes or run.case.view == "source" else run
+    return PathSet(whole, InOrder((Name(LENGTH.kind), EVERYTHING))).sums
+
+
+def own_change(constant: float) -> list[list[Cell]]:
+    """In a contrast, only a target inside a sublayer that differs between the runs has a constant."""
+    shows = abs(constant) >= _LEAST_SHOWN
+    return [[constant, "constant: from a change in the target's own sublayer"]] if shows else []
 
 
 def run_of(result: AboutTarget) -> LinearRun:
@@ -423,6 +449,7 @@ class AboutMeanPaths(AboutPrompts[AnyRow]):
 
     mlp: str
     contrast: str | None
+    length: float | None
     total: float
     interval: list[float] | None
     constant: float
@@ -431,27 +458,33 @@ class AboutMeanPaths(AboutPrompts[AnyRow]):
     def _preamble(self) -> Iterator[TextBlock]:
         yield from super()._preamble()
         if self.contrast is not None:
-            yield Line(f"against the contrast {quote(self.contrast[:300])}")
+            way = "with" if self._difference.edit else "against"
+            yield Line(f"{way} the contrast {quote(self.contrast[:300])}")
+        yield from map(Line, self._difference.sentences)
+
+    def _length_line(self) -> Iterator[TextBlock]:
+        if self.length:
+            yield Line(f"Some pairs differ in length. {length_sentence(self.length, mean=True)}")
 
     def _totals(self, checked: str) -> list[list[Cell]]:
         """The last lines of a table of means. `checked` says which prompts the error is of."""
         interval = interval_text(self.interval)
         error: list[Cell] = [Formatted(self.error, ".0e"), f"{ERROR}: the largest among {checked}"]
-        if self.contrast is not None:
-            return [[self.total, "total: the difference (measured)", interval], error]
+        if self._contrasted:
+            return [*own_change(self.constant), [self.total, DIFFERENCE, interval], error]
         return [[self.constant, CONSTANT], [self.total, "total (measured)", interval], error]
 
     def _exactness(self) -> str:
-        how = " shares of its difference from its contrast"
-        if self.contrast is None:
+        how = " shares of the difference between its two runs"
+        if not self._contrasted:
             how = f", with its {HELD} held"
         return f"Each prompt's values are exact{how}. The intervals are estimates."
 
     def _method(self) -> list[str]:
-        return ["a contrast" if self.contrast else "a frozen run", _BRIEF_VIEWS[self.mlp]]
+        return ["a contrast" if self._contrasted else "a frozen run", _BRIEF_VIEWS[self.mlp]]
 
     def _measure(self) -> str:
-        return self._averaged(f"part of the {'difference' if self.contrast else 'target'}")
+        return self._averaged(f"part of the {'difference' if self._contrasted else 'target'}")
 
 
 def experts_notes(model: Loaded) -> list[str]:
@@ -488,13 +521,10 @@ def answers_line(length: int, with_answers: int) -> Iterator[TextBlock]:
 
 
 def picture_rows(
-    words: Sequence[str], sides: Mapping[int, str], changes: Mapping[int, str]
+    line: Iterable[int], words: Sequence[str], sides: Mapping[int, str], remarks: Mapping[int, str]
 ) -> list[TokenLine]:
-    """The rows of a picture. `changes` has the contrast's tokens, where they differ."""
-    return [
-        TokenLine(j, word, f"vs {quote(changes[j])}" if j in changes else sides.get(j), j in sides)
-        for j, word in enumerate(words)
-    ]
+    """The rows of a picture. Where a contrast differs, there are `remarks`."""
+    return [TokenLine(j, words[j], remarks.get(j) or sides.get(j), j in sides) for j in line]
 
 
 def _clipped(text: str) -> str:

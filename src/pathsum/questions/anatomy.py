@@ -87,14 +87,14 @@ class Anatomy(AboutTarget[SourceRow]):
         title = f"{self.path} adds {self.value:+.3f}. By the token that it starts at"
         headers = ["value", "source"]
         lines: list[list[Cell]] = [[row.value, self._at(row.position)] for row in shown]
-        if not self.contrast:
+        if not self._contrasted:
             headers += ["weight", "OV"]
             for line, row in zip(lines, shown, strict=True):
                 line += [Formatted(row.weight, ".3f"), row.ov]
         lines += left_out(self.rows, shown, "smaller sources")
         yield heading(title)
         yield TextTable(headers, lines, self._totals("all other paths"))
-        if not self.contrast and self._heads:
+        if not self._contrasted and self._heads:
             yield note(
                 "Weight is the attention that the path pays to a token, and OV is what the token would "
                 "add at a weight of 1. The value is their product."
@@ -102,7 +102,7 @@ class Anatomy(AboutTarget[SourceRow]):
         if self.up:
             yield from pushed(self.up, self.down)
         if self._story:
-            yield from story_blocks(self._story, "The path")
+            yield from story_blocks(self._story, "The path", self._difference)
         if self.pattern and self._heads > 1 and len(self) > 1:
             yield from self._pattern_blocks(self.pattern)
         if self.ov["rows"]:

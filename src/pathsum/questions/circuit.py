@@ -237,7 +237,7 @@ class FoundCircuit(AboutExperiment[SenderRow]):
 
     def _token_lines(self, used: set[int | str]) -> list[TokenLine]:
         """Positions are aligned if there are many prompts, whose tokens then differ."""
-        lines = picture_rows(self._words, self._sides, {})
+        lines = picture_rows(self._line, self._words, self._sides, {})
         if self.prompts > 1:
             names = dropwhile(lambda name: name not in used, dict.fromkeys(self._names))
             lines = [TokenLine(name, None) for name in names]
@@ -248,7 +248,8 @@ def located(experiment: Experiment, place: int) -> dict[str, Any]:
     """The details of a LocatedRow, from its number among the experiment's `names`."""
     if experiment.prompts > 1:
         return {"position": experiment.names[place], "token": None}
-    return {"position": place, "token": experiment.cases[0].tokens[place]}
+    case = experiment.cases[0]
+    return {"position": case.every_position[place], "token": case.tokens[place]}
 
 
 def _size_tried(trial: Trial) -> SizeTried:

@@ -4,23 +4,27 @@
 """
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from numbers import Real
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-from torch import Tensor
-
 from pathsum.asking import arguments
-from pathsum.asking.ablations import ablation_of, check_fits
+from pathsum.asking.ablations import (
+    NO_CONTRAST,
+    ablation_for,
+    check_fits,
+    notes_on_patching,
+    replaced_parts,
+    with_contrast_model,
+    with_means,
+)
 from pathsum.asking.cases import NO_FUNCTIONS, case_of
 from pathsum.asking.dictionaries import dictionaries_of, notes_on
 from pathsum.asking.rows import Many, read_many
 from pathsum.circuits.circuit_file import read_circuit, write_circuit, written_circuit
-from pathsum.circuits.experiment import Experiment, check_room, with_means
+from pathsum.circuits.experiment import Experiment, check_room
 from pathsum.circuits.patching import MOST_TOKENS
 from pathsum.circuits.refining import STEPS, check_cost
 from pathsum.circuits.scores import own_contrasts
@@ -46,6 +50,7 @@ from pathsum.progress import track
 from pathsum.questions.about import no_prompts
 from pathsum.questions.circuit import FoundCircuit, FoundNeurons
 from pathsum.questions.patch import Patches
+from pathsum.questions.words import token_labels
 
 _NEURONS = 100
 
@@ -57,10 +62,6 @@ def patch(
     model: Loaded,
     prompts: Many,
     *sites: str,
-    ablation: str | None = None,
-    vector: Tensor | np.ndarray | None = None,
-    scale: float | None = None,
-    seed: int | None = None,
     reverse: bool = False,
     each: bool = False,
     keep: Keep | None = None,
@@ -80,7 +81,10 @@ def patch(
         sites: One experiment each: units ("L9H9@-1", "L9H9:Q", "R5@7", "M10N2326"), blocked
             attention ("head@-1 ignores @2"), edges ("L8H6 -> L9H9:Q") or a path
             ("input@2 > L9H9@14"). With none, and no `keep`, every head is tried in turn.
-        contrast: A prompt of the same length to take replacements from.
+        contrast: A prompt to take replacements from. If its length differs, each position takes
+            what is at the token that it meets.
+        blank: Or else the prompt itself with these tokens blanked, as in `expand`.
+        contrast_model: Or else another model's run of the same prompt, as in `expand`.
         ablation: "zero", "mean", "contrast" or "noise"; or "set", "add" or "remove" a `vector`.
             The default is contrast if there is one, else zero.
         vector: As wide as the site: the stream's width, or a head's.
@@ -102,15 +106,17 @@ def patch(
         sites, each = ("head",), True
     question, graph = Question(**options), Graph(model.weights)
     dictionaries = dictionaries_of(model, question.dictionary)
+    model = with_contrast_model(model, question)
+    if model.other and reverse:
+        raise PathsumError(
+            "To patch the contrast model, exchange the two, and leave out `reverse=True`."
+        )
     parsed = [site_of(str(text), graph, model.weights, dictionaries) for text in sites]
     if not all(site.places for site in parsed):
         raise PathsumError("This model has no heads to patch.")
     rows = _ExperimentRows(model, graph, prompts, question)
     read = rows.read
-    default = "contrast" if read.has_contrasts or question.contrast is not None else "zero"
-    chosen = ablation_of(default if ablation is None else ablation, vector, scale, seed)
-    if keep is None and not any(place.parts for site in parsed for place in site.replaced):
-        chosen = Ablation("zero")  # Attention is only blocked, so nothing is taken from a contrast.
+    chosen = ablation_for(model, parsed if keep is None else (), question, has_contrast=rows.paired)
     cases = rows.cases(parsed, paired=reverse or chosen.kind == "contrast")
     if reverse:
         cases = [_reversed(model, case) for case in rows.with_contrasts(cases)]
@@ -120,11 +126,11 @@ def patch(
     if keep is not None:
         parsed.append(_kept_site(model, graph, keep, read.notes, chosen.kind))
     check_room(model, graph, cases, edges=any(s.edges or s.keep is not None for s in parsed))
-    parts = {part for site in parsed for place in site.replaced for part in place.parts}
+    parts = replaced_parts(parsed)
     if keep is not None:
         parts |= _outputs(graph)
-    for part in parts:
-        check_fits(model, chosen, part)
+        for part in parts:
+            check_fits(model, chosen, part)
     named = (place.dictionary for site in parsed for place in site.places if place.dictionary)
     read.notes += notes_on(model, list(dict.fromkeys(named)), cases[0])
     with workers.spreading(model, client) as spread:
@@ -252,6 +258,8 @@ class _ExperimentRows:
     def __init__(self, model: Loaded, graph: Graph, prompts: Many, question: Question) -> None:
         self.model, self.graph, self.question = model, graph, question
         self.read = read_many(model, prompts, question)
+        # A blank or another model takes the place of the rows' own contrasts.
+        self.paired = self.read.has_contrasts and question.blank is None and not model.other
 
     def cases(self, sites: Sequence[Site], *, paired: bool) -> list[Case]:
         """Unless they are `paired`, contrasts only name positions, and no row is lost for its own."""
@@ -273,6 +281,8 @@ class _ExperimentRows:
             return with_sites(replace(row, contrast=None))
 
         rows = list(map(self.question.of, self.read.questions))
+        if not self.paired:
+            rows = [replace(row, contrast=self.question.contrast) for row in rows]
         skipped: Skipped = []
         cases = usable_cases(rows, with_sites, skipped)
         lost = dict(skipped)
@@ -289,30 +299,18 @@ class _ExperimentRows:
     def with_contrasts(self, cases: list[Case]) -> list[Case]:
         lacking = [case.line for case in cases if case.contrast is None]
         if len(lacking) == len(cases):
-            raise PathsumError(
-                "There is no contrast to patch from. Give `contrast=`, or a column of them."
-            )
+            raise PathsumError(NO_CONTRAST)
         self.read.skipped += [(line, "It has no contrast, and other rows do.") for line in lacking]
         return [case for case in cases if case.contrast is not None]
 
     def experiment(
         self, cases: list[Case], ablation: Ablation, parts: set[Place], spread: Spread | None
     ) -> Experiment:
-        if ablation.kind == "contrast":
+        if ablation.kind == "contrast" and not self.model.other:
             cases = self.with_contrasts(cases)
-        elif ablation.kind == "mean":
-            ablation = with_means(self.model, self._averaged(cases), parts)
+            self.read.notes += notes_on_patching(cases)
+        ablation = with_means(self.model, ablation, cases, parts)
         return Experiment(self.model, self.graph, cases, ablation, spread)
-
-    def _averaged(self, cases: Sequence[Case]) -> Iterator[Sequence[int]]:
-        """Each row's contrast, of whatever length, or else its prompt."""
-        rows = {row.line: self.question.of(row) for row in self.read.questions}
-        for case in cases:
-            text, bos, chat = attrgetter("contrast", "bos", "chat")(rows[case.line])
-            if case.contrast or text is None:
-                yield (case.contrast or case.ids)[: case.length]
-            else:
-                yield arguments.prompt_ids(self.model, text, bos=bos, chat=chat, role="contrast")[0]
 
 
 def _circuit_cases(rows: _ExperimentRows, ablation: str) -> list[Case]:
@@ -340,8 +338,8 @@ def _reversed(model: Loaded, case: Case) -> Case:
     if not target and case.direction is None:
         target = freeze(model, [case]).readout.tokens[0]
     ids = case.contrast or case.ids
-    tokens = tuple(map(model.vocabulary.label, ids))
-    other = replace(case, ids=ids, tokens=tokens, contrast=case.ids, target=target)
+    tokens = tuple(token_labels(model, ids))
+    other = replace(case, ids=ids, tokens=tokens, contrast=case.filled, target=target)
     return replace(other, original=case.original or case)
 
 
@@ -377,7 +375,8 @@ def _names_a_file(text: str) -> bool:
 def _swept(sites: Sequence[Site], graph: Graph, cases: Sequence[Case]) -> list[Site]:
     """Every position of every prompt is in one experiment."""
     names = shared_names(cases)
-    positions: list[Where] = [(j, j) for j in range(len(cases[0].ids))]
+    own = [j for j in cases[0].in_line if j < len(cases[0].ids)]
+    positions: list[Where] = [(j, j) for j in own]
     if names:
         positions = list(map(Aligned, names))
     return [one for site in sites for one in one_by_one(site, graph, positions)]
@@ -390,10 +389,10 @@ def _check_generating(model: Loaded, cases: Sequence[Case], count: int) -> None:
     for case in cases:
         if case.unanswered().position != case.length - 1:
             raise PathsumError("Tokens are generated after the last position, so leave out `at=`.")
-        if case.length + count > model.weights.context:
+        if max(case.length, len(case.contrast_ids)) + count > model.context:
             raise PathsumError(
                 f"A prompt of {case.length:,} tokens and {count} more is past the model's "
-                f"{model.weights.context:,}. Generate fewer."
+                f"{model.context:,}. Generate fewer."
             )
 
 

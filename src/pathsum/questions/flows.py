@@ -21,6 +21,7 @@ from pathsum.paths.edges import among, node_shares
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import Covectors, by_neuron
 from pathsum.questions.story import Weights, largest_shifts
+from pathsum.questions.two_runs import Difference
 from pathsum.questions.words import positions_read
 from pathsum.text import quote
 
@@ -40,7 +41,7 @@ class Vertex(NamedTuple):
 
 
 def own_positions(case: Case) -> Sequence[GraphPlace]:
-    return range(len(case.ids))
+    return case.every_position
 
 
 def aligned_positions(case: Case) -> Sequence[GraphPlace]:
@@ -158,7 +159,7 @@ class Flows:
         self.labels: dict[Unit, str | None] = {}
         self.ends: list[GraphPlace] = []  # where each prompt's target is read
         self.reads_several = False  # whether any is read after an answer's own tokens too
-        self.contrasted = False
+        self.contrasted, self.difference = False, Difference()
         self.sources: set[Vertex] = set()
         self.bos: set[GraphPlace] = set()
         self._positions: dict[GraphPlace, list[float]] = defaultdict(list)
@@ -194,7 +195,7 @@ class Flows:
     def add(self, covectors: Covectors, end: int) -> None:
         """`end` is the position of the target."""
         run = covectors.run
-        self.contrasted = run.contrasted
+        self.contrasted, self.difference = run.contrasted, Difference.of(run)
         self.reads_several |= len(positions_read(run)) > 1
         self.sources = {vertex for vertex in self.vertices if _is_source(run, vertex.unit)}
         self.wholes += (run.target.totals - run.target.constants).tolist()
@@ -206,7 +207,7 @@ class Flows:
             if case.has_bos:
                 self.bos.add(places[0])
             for place, positions in _by_place(places).items():
-                self._positions[place].append(positions[0] - case.length)
+                self._positions[place].append(case.before_the_end(positions[0]))
                 self.words[place].append(_words(case, positions))
             self.examples = self.examples or {place: own[0] for place, own in self.words.items()}
             self._add_prompt(covectors, prompt, places)
@@ -214,7 +215,7 @@ class Flows:
     def _add_prompt(self, covectors: Covectors, prompt: int, places: Sequence[GraphPlace]) -> None:
         run, positions = covectors.run.only(prompt), _by_place(places)
         owned = [
-            (owner, Node(unit, position))
+            (owner, Node(unit, run.case.every_position[position]))
             for owner, (unit, place) in enumerate(self.vertices)
             for position in positions.get(place, ())
             if position in run.positions
@@ -251,8 +252,10 @@ def _words(case: Case, positions: Sequence[int]) -> str:
     if len(positions) == 1:
         return case.words[positions[0]]
     texts: list[str] = []
-    for j in positions:
-        if not texts or (j >= case.length and case.parents[j - case.length] != j - 1):
+    for j in sorted(positions, key=case.before_the_end):
+        if j >= case.shown and positions[0] < case.shown:
+            continue  # A place is shown by the prompt's own words, if it has any.
+        if not texts or (case.length <= j < case.shown and case.parents[j - case.length] != j - 1):
             texts.append("")
         texts[-1] += case.tokens[j]
     return " ".join(map(quote, texts))
@@ -270,8 +273,8 @@ def _by_place(places: Iterable[GraphPlace]) -> dict[GraphPlace, list[int]]:
 
 
 def _attention(run: LinearRun, nodes: Sequence[Node]) -> Float[Tensor, "node run pos"]:
-    found = run.zeros(len(nodes), 2 if run.contrasted else 1, len(run.case.ids))
+    found = run.zeros(len(nodes), 2 if run.contrasted else 1, run.case.size)
     for n, (unit, position) in enumerate(nodes):
         if unit.kind == "head":
-            found[n, :, : position + 1] = attention_from(run, unit, position)
+            found[n] = attention_from(run, unit, position)
     return exact(found)

@@ -72,6 +72,7 @@ from pathsum.questions.groups import (
     with_members,
 )
 from pathsum.questions.result import INTERVAL, FigureKind, Row, largest_rows, without_folders
+from pathsum.questions.two_runs import remainder_sentence
 from pathsum.questions.words import metric_name, position_of
 from pathsum.text import plural, quote
 
@@ -81,6 +82,7 @@ _EDGES_PER_NODE = 1.4
 _NOTHING = 1e-9
 _EDGES_SHOWN, _SENTENCES = 15, 3
 _PORTS = {"Q": "query", "K": "key", "V": "value"}
+_EMBEDDINGS = "the two models' embeddings differ"
 _INSIDE, _OUTSIDE = "paths wholly within these nodes", "paths that leave them on the way"
 
 
@@ -342,7 +344,7 @@ class PathGraph(AboutGraph, AboutTarget[NodeRow]):
         return self._token_lines()
 
     def _change_at(self, position: GraphPlace) -> str:
-        return f"the contrast has {quote((self.contrast or [])[int(position)])}"
+        return self._changes.at(int(position)) if self._changes else _EMBEDDINGS
 
 
 def flows_of(paths: PathSet, top: int, neurons: int = 0, groups: Groups | str = AUTO) -> Flows:
@@ -371,6 +373,7 @@ class PromptTotals(NamedTuple):
     totals: Float[Tensor, "prompt"]
     constants: Float[Tensor, "prompt"]
     errors: Float[Tensor, "prompt"]
+    lengths: Float[Tensor, "prompt"]
     skipped: list[tuple[int, str]]
 
 
@@ -387,6 +390,11 @@ class MeanGraph(AboutGraph, AboutMeanPaths[NodeRow]):
         self.mlp, self.metric = measured.case.view, metric_name(measured.case.metric)
         self.prompts, self.first = len(measured.lines), measured.first
         self.contrast = self._contrast_text = measured.contrast
+        self._difference = flows.difference
+        self.edit, self.contrast_model = flows.difference
+        self.length = (
+            float(measured.lengths.mean()) if measured.case.contrast and not self.edit else None
+        )
         self.total = float(measured.totals.mean())
         self.interval = interval_of(measured.totals, flows.contents)
         self.constant = float(measured.constants.mean())
@@ -402,6 +410,7 @@ class MeanGraph(AboutGraph, AboutMeanPaths[NodeRow]):
 
     def _blocks(self) -> Iterator[TextBlock]:
         yield from self._preamble()
+        yield from self._length_line()
         footer: list[list[Cell]] = [
             [self.inside, _INSIDE, interval_text(self.inside_interval)],
             [self.rest, f"rest: {_OUTSIDE}"],
@@ -423,7 +432,7 @@ class MeanGraph(AboutGraph, AboutMeanPaths[NodeRow]):
         return lines
 
     def _change_at(self, position: GraphPlace) -> str:
-        return "the contrasts have other tokens"
+        return _EMBEDDINGS if self.contrast_model else "the contrasts have other tokens"
 
 
 def diagram_of(result: AboutGraph, edges: int | None = None) -> Diagram:
@@ -456,7 +465,7 @@ def _box(result: AboutGraph, row: NodeRow, drawn: Sequence[EdgeRow]) -> Box:
         row.interval,
         (row.value - entering, 0.0 if row.kind == TARGET else row.value - leaving),
         node_sentence(result, row),
-        node_pattern(row),
+        node_pattern(result, row),
     )
 
 
@@ -473,6 +482,8 @@ def _node_link(result: AboutGraph) -> dict[str, Any]:
         for edge in facts.pop("edges")
     ]
     facts["model"] = without_folders(result, facts["model"])
+    if facts["contrast_model"]:
+        facts["contrast_model"] = without_folders(result, facts["contrast_model"])
     facts["notes"] = [without_folders(result, note) for note in facts["notes"]]
     for each in facts.get("dictionaries", ()):
         each["name"] = without_folders(result, each["name"])
@@ -491,12 +502,18 @@ def share_sentence(result: AboutGraph) -> str:
     )
 
 
-def node_pattern(row: NodeRow) -> str | None:
+def node_pattern(result: AboutGraph, row: NodeRow) -> str | None:
     """A pattern whose sum is the node's value. A group has none: a path may enter it twice."""
     if len(row.members) != 1:
         return None
     name = row.members[0].name
-    return f"{name} > ..." if row._is_source else f"... > {name} > ..."
+    if row._is_source:
+        return f"{name} > ..."
+    # The change in a step's own weights is another node.
+    own = f" and not weights > {name} > ..." if result._difference.contrast_model else ""
+    return (
+        f"... > {name} > ...{own if row.kind != 'neuron' and not result._difference.edit else ''}"
+    )
 
 
 def node_sentence(result: AboutGraph, row: NodeRow) -> str:
@@ -531,8 +548,8 @@ def _what_it_reads(result: AboutGraph, row: NodeRow) -> str:
         if result._contrasted:
             return f"At {at} {result._change_at(row.position)}."
         return f"The input at {at} is the token, its position and the biases."
-    if row.kind == "routing":
-        return f"At {at} the two runs share the work differently among the experts."
+    if not row.group and (sentence := remainder_sentence(unit, at)):
+        return sentence
     if row._is_source:
         what = "the change in what" if result._contrasted else "what"
         return f"Paths start at {what} {name} writes at {at}."
@@ -542,7 +559,7 @@ def _what_it_reads(result: AboutGraph, row: NodeRow) -> str:
 def _attends(result: AboutGraph, reads: Reads, own: GraphPlace) -> str:
     def weights(each: Attended) -> str:
         on_prompt, *other = each["weights"]
-        against = f", against {other[0]:.2f} on the contrast" if other else ""
+        against = f", against {other[0]:.2f} {result._difference.names[1]}" if other else ""
         return f"{_place(result, each['position'])} (attention {on_prompt:.2f}{against})"
 
     first = reads["attention"][0]

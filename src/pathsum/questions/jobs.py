@@ -1,24 +1,37 @@
-"""What is expanded for each of many prompts, as `run` and `graph` share it."""
+"""What is expanded for a prompt, or for each of many, as `expand`, `run` and `graph` share it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from pathsum.asking import arguments
+from pathsum.asking.ablations import (
+    ablation_for,
+    notes_on_patching,
+    replaced_parts,
+    site_to_edit,
+    with_contrast_model,
+    with_means,
+)
 from pathsum.asking.cases import KL_NEEDS_TWO, NO_FUNCTIONS, case_of, check_contrast, linear_run
 from pathsum.asking.dictionaries import dictionaries_of, target_unit
 from pathsum.asking.rows import Many, read_many
 from pathsum.dictionaries.dictionary import Dictionary
+from pathsum.dictionaries.fit import check_fit
+from pathsum.edits.edited import Edit
+from pathsum.edits.sites import Site
 from pathsum.errors import PathsumError
-from pathsum.linear.members import firing_target, with_dictionaries
+from pathsum.linear.members import aimed_at_firing, with_dictionaries
 from pathsum.linear.run import LinearRun
+from pathsum.many.batches import usable_cases
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
 from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.model.units import Unit
 from pathsum.questions.attention import margin_of
-from pathsum.questions.words import sides_in_words, target_words
+from pathsum.questions.words import prompt_text, sides_in_words, target_words
 
 
 @dataclass(frozen=True)
@@ -26,26 +39,50 @@ class Job:
     """What is asked of every row. It is sent to a cluster's workers."""
 
     question: Question
-    dictionaries: tuple[Dictionary, ...]
+    dictionaries: tuple[Dictionary, ...]  # those that start paths
+    site: Site | None
     # In place of an answer, the target may be a neuron or a feature, or a head's attention.
     unit: Unit | None
     query: str | None = None
     key: str | None = None
     source: int | str | None = None
+    edit: Edit | None = None  # of the site, once the rows have settled what replaces it
 
     @property
-    def contrasted(self) -> bool:
+    def has_contrasts(self) -> bool:
         return self.question.pairs or self.question.blank is not None
 
     @property
     def measures_answers(self) -> bool:
         return not (self.unit or self.query or self.key)
 
+    def contrasted(self, model: Loaded) -> bool:
+        return bool(self.has_contrasts or self.site or model.other)
+
+    def runs_held(self, model: Loaded, case: Case) -> int:
+        """How many runs' worth of memory it takes. Two that were run apart are also kept stacked."""
+        apart = bool(self.site or model.other)
+        return (4 if apart else 1) + (case.contrast is not None)
+
+    def with_edit(
+        self, model: Loaded, cases: Callable[[], Sequence[Case]], *, has_contrast: bool
+    ) -> "Job":
+        """The `cases` are only needed for means."""
+        if self.site is None:
+            return self
+        ablation = ablation_for(model, [self.site], self.question, has_contrast=has_contrast)
+        named = list(dict.fromkeys(filter(None, (place.dictionary for place in self.site.places))))
+        if (named or ablation.kind == "mean") and (usable := cases()):
+            check_fit(model, named, usable[0].ids[: usable[0].length])
+            ablation = with_means(model, ablation, usable, replaced_parts([self.site]))
+        return replace(self, edit=Edit(self.site, ablation))
+
     def case(self, model: Loaded, row: Question) -> Case:
-        question = self.question.of(row)
+        question, by_tokens = self.question.of(row), not (self.site or model.other)
+        needs_contrast = by_tokens or (self.edit and self.edit.ablation.kind == "contrast")
         if not question.pairs:
             question = replace(question, contrast=None)
-        elif question.contrast is None:
+        elif not question.has_contrast and needs_contrast:
             raise PathsumError("It has no contrast, and other rows do.")
         if not self.measures_answers:
             # The row's answers only name positions, however many tokens they have.
@@ -53,53 +90,71 @@ class Job:
             case = replace(case.unanswered(), metric="logit")
         else:
             case = case_of(model, question)
-        check_contrast(case)
+        check_contrast(case, by_tokens=by_tokens)
         return case
 
     def run(self, model: Loaded, cases: Sequence[Case]) -> LinearRun:
-        run = with_dictionaries(linear_run(model, cases), self.dictionaries)
+        run = with_dictionaries(linear_run(model, cases, self.edit), self.dictionaries)
         if self.unit:
-            return run.aimed_at(firing_target(run, self.unit, run.case.position))
+            return aimed_at_firing(run, self.unit, run.case.position)
         if head := self.query or self.key:
-            margin = margin_of(run, head, None, self.source)
-            return run.aimed_at(margin.target("Q" if self.query else "K"))
+            return margin_of(run, head, None, self.source).aimed("Q" if self.query else "K")
         return run
 
 
-def job_of(model: Loaded, question: Question) -> Job:
+def job_of(model: Loaded, question: Question) -> tuple[Loaded, Job]:
+    """The model comes back beside any contrast model."""
     if callable(question.metric):
         raise PathsumError(NO_FUNCTIONS)
     dictionaries = dictionaries_of(model, question.dictionary)
+    model = with_contrast_model(model, question)
+    site, dictionaries = site_to_edit(model, question, dictionaries)
     unit = target_unit(model, question, dictionaries)
-    stored = ("contrast", "blank", "at", "pairs")
-    plain = {option: arguments.plain(getattr(question, option)) for option in stored}
-    question = replace(question, target=None if unit else question.target, dictionary=None, **plain)
-    return Job(question, dictionaries, unit)
+    target = None if unit else question.target
+    question = replace(question, target=target, dictionary=None, contrast_model=None)
+    return model, Job(question, dictionaries, site, unit)
 
 
 def read_for(model: Loaded, job: Job, prompts: Many) -> tuple[Job, Prompts]:
-    """The rows, and the job with what they settle: whether it is on pairs, and its metric."""
-    question, pairs = job.question, job.question.pairs
+    """The rows, and the job with what they settle: whether it is on pairs, its metric and its edit."""
+    stored = ("contrast", "blank", "at", "pairs")
+    plain = {option: arguments.plain(getattr(job.question, option)) for option in stored}
+    question, pairs = replace(job.question, **plain), plain["pairs"]
     if not isinstance(pairs, bool | None):
         raise PathsumError(f"pairs is {str(pairs)[:80]!r}, but it must be True or False.")
-    if question.blank is not None and (pairs or question.contrast is not None):
+    if question.blank is not None and (pairs or question.has_contrast):
         raise PathsumError(
             "`blank=` makes its own contrasts. Leave out `pairs=True` and `contrast=`."
         )
-    if pairs is False and question.contrast is not None:
+    if pairs is False and question.has_contrast:
         raise PathsumError("`pairs=False` asks for frozen runs, so leave out that or `contrast=`.")
     prompts = Path(prompts) if isinstance(prompts, str) else prompts
     read = read_many(model, prompts, question, attending=not job.measures_answers)
-    has_contrasts = read.has_contrasts or question.contrast is not None
+    has_contrasts = read.has_contrasts or question.has_contrast
     if pairs and read.questions and not has_contrasts:
         raise PathsumError("No row has a contrast. Give `contrast=`, or a column of them.")
     if read.questions:
         question = replace(question, metric=question.of(read.questions[0]).measured)
-    paired = has_contrasts and question.blank is None and pairs is not False
+    if model.other and has_contrasts:
+        read.notes.append(
+            "Both models ran on each row's prompt. The rows' contrasts were not used."
+        )
+    paired = has_contrasts and question.blank is None and pairs is not False and not model.other
     job = replace(job, question=replace(question, pairs=paired))
-    if question.metric == "kl" and not job.contrasted:
+    if question.metric == "kl" and not job.contrasted(model):
         raise PathsumError(KL_NEEDS_TWO)
+    cases = partial(usable_cases, read.questions, partial(job.case, model), [])
+    job = job.with_edit(model, cases, has_contrast=paired)
+    if paired and job.edit and job.edit.ablation.kind == "contrast":
+        read.notes += notes_on_patching(cases())
     return job, read
+
+
+def contrast_text(run: LinearRun, prompt: int) -> str | None:
+    """Of one prompt of a batch. Under an edit, it is where the replacement came from."""
+    case = run.cases[prompt]
+    ids = ((case.original or case) if run.edit else case).contrast_ids
+    return prompt_text(run.model, ids[case.has_bos :]) if ids else None
 
 
 def sides_as_read(run: LinearRun, prompt: int) -> tuple[str, str]:

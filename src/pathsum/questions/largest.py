@@ -13,14 +13,17 @@ from pathsum.draw.figures import Chart, Painting
 from pathsum.draw.marks import Picture
 from pathsum.draw.ribbons import Ribbon, RibbonDiagram, Stop, ribbon_layout
 from pathsum.errors import check_count
+from pathsum.grammar.patterns import EVERYTHING, And, InOrder, Name, Not
 from pathsum.linear.run import LinearRun
-from pathsum.model.units import Node, Path
+from pathsum.model.units import LENGTH, WEIGHTS, Node, Path
 from pathsum.paths.search import MOST_PATHS, Found
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_step
+from pathsum.paths.total import stepless_sums
 from pathsum.questions.about import AboutPrompt, AboutTarget, labelled, run_of, token_line
 from pathsum.questions.result import FigureKind, Row, blocks_of, by_size
 from pathsum.questions.splits import SplitRow, first_and_others, split_rows
+from pathsum.questions.starts import starts_blocks, starts_of
 from pathsum.questions.story import frozen_sentence, stories_of, story_blocks
 from pathsum.text import big_number, plural, quote
 
@@ -131,7 +134,7 @@ class Top(AboutTarget[PathRow]):
             f"The largest {len(self):,} of the {big_number(self.count)} paths{among}{parts}"
         )
         yield _path_table(self.rows, self._totals("all other paths"))
-        if self.rows and not self.contrast:
+        if self.rows and not self._contrasted:
             first = self[0]
             yield Line(
                 f"The largest path: {frozen_sentence(self._words, first.path, first.value)}."
@@ -160,9 +163,9 @@ class Top(AboutTarget[PathRow]):
 
 def ribbon_picture(top: Top, tokens: list[TokenLine]) -> Picture:
     # In a contrast, most tokens are on no path.
-    every_token = len(tokens) <= _ALL_TOKENS_UP_TO and not top.contrast
+    every_token = len(tokens) <= _ALL_TOKENS_UP_TO and not top._contrasted
     ribbons = [Ribbon(row.name, row.value, list(map(_stop, row.path))) for row in top]
-    of = "difference" if top.contrast else "target"
+    of = "difference" if top._contrasted else "target"
     return ribbon_layout(RibbonDiagram(ribbons, tokens, top.matched, of, every_token))
 
 
@@ -175,8 +178,12 @@ def _stop(node: Node) -> Stop:
 class Explanation(Top):
     def __init__(self, paths: PathSet, k: int, prove: bool | None) -> None:
         super().__init__(paths, k, prove)
-        rows = split_rows(paths, ("token",))
+        rows = split_rows(_without_length(paths), ("token",))
         self.by_token = ByToken(rows=rows, groups=first_and_others(paths.run, rows))
+        if paths.run.remainder == WEIGHTS:
+            self.starts = starts_of(paths)
+        if paths.run.edit and not paths.text:
+            self.direct = float(stepless_sums(paths.run))
         self._story: list[str] = []
         if paths.run.contrasted:
             self.steps = _largest_steps(paths, max(k, _FEWEST_STEPS))
@@ -191,9 +198,11 @@ class Explanation(Top):
 
     def _blocks(self) -> Iterator[TextBlock]:
         yield from self._preamble()
-        if not self.contrast or len(self.by_token["rows"]) > 1:
+        if self.contrast_model and not self.edit:
+            yield from starts_blocks(self.starts, self.matched)
+        elif not self._contrasted or self.alignment or len(self.by_token["rows"]) > 1:
             yield from self._source_blocks()
-        if self.contrast and self.steps:
+        if self._contrasted and self.steps:
             yield from self._step_blocks()
         if self._attending and self._attending.head.port == "K":
             yield from self._key_blocks(self._attending.source)
@@ -201,9 +210,9 @@ class Explanation(Top):
             yield from self._path_blocks()
         if self._story:
             several = " of several steps" if self._tells_several_steps else ""
-            yield from story_blocks(self._story, f"The largest path{several}")
+            yield from story_blocks(self._story, f"The largest path{several}", self._difference)
         yield from self._search_closing()
-        if not self.contrast:
+        if not self._contrasted:
             yield note(
                 "To see why a word matters, give `contrast=` a prompt with it changed, or "
                 "`blank=` the word."
@@ -219,19 +228,26 @@ class Explanation(Top):
         footer: list[list[Cell]] = []
         if halves and rows[0].position == 0:
             footer = [[halves[1].value, "all but position 0, where idle heads look"]]
+        if self.alignment:
+            footer = [[self.matched - sum(row.value for row in rows), str(LENGTH)]]
         along = ", among those that match" if self.matching else ""
         yield heading(f"What the paths from each token add up to{along}")
         yield TextTable(["value", "token"], lines, footer)
 
     def _step_blocks(self) -> Iterator[TextBlock]:
-        yield heading(
-            "What carries the difference: all paths through each step, so the rows overlap"
-        )
+        title = "What carries the difference"
+        if self.edit or self.contrast_model:
+            title = "Who responds to the edit" if self.edit else "What carries the change onward"
+        yield heading(f"{title}: all paths through each step, so the rows overlap")
         lines: list[list[Cell]] = []
         for row in self.steps[:_STEPS_SHOWN]:
             at = self._at(row.position)
             lines.append([row.value, row.name, _DIFFERENCES[row.port].format(at)])
-        yield TextTable(["value", "step", "what differs between the prompts"], lines)
+        footer: list[list[Cell]] = []
+        if self.edit and not self.matching:
+            footer = [[self.direct, "no step", "nothing: these paths go straight from the edit"]]
+        runs = "prompts" if self.contrast else "runs"
+        yield TextTable(["value", "step", f"what differs between the {runs}"], lines, footer)
 
     def _key_blocks(self, source: int) -> Iterator[TextBlock]:
         """The rivals' keys can be far larger than the margin, and would bury the attended one."""
@@ -252,6 +268,13 @@ class Explanation(Top):
             "The largest paths into the other tokens' keys: a negative one draws attention away"
         )
         yield _path_table(rivals, footer + self._totals())
+
+
+def _without_length(paths: PathSet) -> PathSet:
+    """What starts at `length` stands at some position, but is no token's own."""
+    if paths.run.remainder != LENGTH:
+        return paths
+    return paths.subset(And((Not(InOrder((Name(LENGTH.kind), EVERYTHING))), paths.pattern)))
 
 
 def _largest_steps(paths: PathSet, most: int) -> list[StepRow]:

@@ -22,11 +22,11 @@ from pathsum.model.loading import Loaded
 from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
 from pathsum.progress import announce
-from pathsum.questions.about import First, no_prompts
+from pathsum.questions.about import First, length_of, no_prompts
 from pathsum.questions.flows import Flows, NodeSizes, aligned_positions, covectors_of
 from pathsum.questions.graph import MeanGraph, PromptTotals, check_sizes, chosen
 from pathsum.questions.groups import GroupsLike, groups_of
-from pathsum.questions.jobs import job_of, read_for, sides_as_read
+from pathsum.questions.jobs import contrast_text, job_of, read_for, sides_as_read
 from pathsum.questions.words import prompt_text
 from pathsum.text import plural
 
@@ -51,7 +51,8 @@ def graph(
     `run`. Positions are matched across prompts by their names, or else counted from the end.
     """
     check_sizes(top, neurons)
-    job, read = read_for(model, job_of(model, Question(**options)), prompts)
+    model, job = job_of(model, Question(**options))
+    job, read = read_for(model, job, prompts)
     cases = usable_cases(read.questions, partial(job.case, model), read.skipped)
     if not cases:
         raise no_prompts(read.skipped)
@@ -77,21 +78,23 @@ def graph(
             first, contrast = _as_read(run)
             read.notes += [note for code in run.codes for note in code.notes]
         lines += [case.line for case in run.cases]
-        found.append(torch.stack([target.totals, target.constants, paths.errors]))
-    totals, constants, errors = torch.cat(found, 1)
+        found.append(torch.stack([target.totals, target.constants, paths.errors, length_of(run)]))
+    totals, constants, errors, lengths = torch.cat(found, 1)
     case = batches.cases[0]
-    measured = PromptTotals(case, first, contrast, lines, totals, constants, errors, read.skipped)
+    measured = PromptTotals(
+        case, first, contrast, lines, totals, constants, errors, lengths, read.skipped
+    )
     return MeanGraph(model, measured, flows, given, read.notes)
 
 
 def _check_cost(model: Loaded, cases: Sequence[Case], nodes: int) -> None:
     weights, job = model.weights, f"A graph of {plural(len(cases), 'prompt')}"
-    rows = sum(_PASSES * len(case.ids) + nodes for case in cases)
+    rows = sum(_PASSES * case.size + nodes for case in cases)
     announce(job, cost_of_passes(weights, rows).seconds)
     # Each prompt's edges are kept in float64, for the intervals of groups, and copied twice.
     edges = 3 * 8 * len(cases) * nodes**2 * len(WAYS)
     Cost(0, edges, torch.device("cpu")).check(job, "Use fewer prompts, or a lower `top=`.")
-    longest = max(len(case.ids) for case in cases)
+    longest = max(case.size for case in cases)
     Cost(0, 2 * weights.run_bytes(longest), weights.device).check(job, "Shorten the prompts.")
 
 
@@ -101,4 +104,4 @@ def _as_read(run: LinearRun) -> tuple[First, str | None]:
     own = slice(case.has_bos, case.length)
     prompt = prompt_text(run.model, case.ids[own])
     first = First(line=case.line, prompt=prompt, target=target, versus=versus)
-    return first, prompt_text(run.model, case.contrast[own]) if case.contrast else None
+    return first, contrast_text(run, 0)

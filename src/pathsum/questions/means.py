@@ -8,6 +8,7 @@ from pathsum.draw.blocks import Cell, Line, TextBlock, TextTable, heading, note
 from pathsum.draw.figures import Axis, Chart, Curves, Series
 from pathsum.many.means import dominance
 from pathsum.many.run_format import CONTRAST, END, REST, SPLIT, SUM, TOP, Outcome, Setting
+from pathsum.model.units import LENGTH
 from pathsum.questions.about import (
     AboutMeanPaths,
     First,
@@ -20,6 +21,7 @@ from pathsum.questions.about import (
 )
 from pathsum.questions.outcomes import LabelsByLayer, MeanRow, Tally, mean_rows
 from pathsum.questions.result import INTERVAL, FigureKind, Result, row_label
+from pathsum.questions.two_runs import Difference
 
 _MOST_RECURRING, _SHOWN = 1000, 20
 
@@ -44,7 +46,12 @@ class Means(AboutMeanPaths[MeanRow]):
         self.mlp = setting.options["mlp"]
         self.metric = setting.options.get("metric", "logit")
         self.contrast = self._contrast_text = next(iter(first.names(CONTRAST)), None)
-        self.ends = [row.value for row in rows[END]] or None
+        ends = {row.name: row.value for row in rows[END]}
+        self.ends = [ends["prompt"], ends["contrast"]] if ends else None
+        self._contrasted = bool(ends)
+        self._difference = Difference(*map(setting.options.get, Difference._fields))
+        self.edit, self.contrast_model = self._difference
+        self.length = ends.get(str(LENGTH), 0.0) if self.contrast and not self.edit else None
         self.by: list[str] = list(by)
         self._matching = setting.options.get("matching")
         self.prompts = total.rows
@@ -67,10 +74,13 @@ class Means(AboutMeanPaths[MeanRow]):
         yield from self._preamble()
         footer = self._totals("the prompts checked")
         if self.ends and self.metric != "kl":
+            plain = "on the prompts", "on the contrasts"
+            own, other = self._difference.names if any(self._difference) else plain
             yield Line(
-                f"On average the target is {self.ends[0]:+.3f} on the prompts and "
-                f"{self.ends[1]:+.3f} on the contrasts (measured)."
+                f"On average the target is {self.ends[0]:+.3f} {own} and {self.ends[1]:+.3f} "
+                f"{other} (measured)."
             )
+        yield from self._length_line()
         titles = {
             SPLIT: f"Mean split by {','.join(self.by)}",
             SUM: "Mean sums",

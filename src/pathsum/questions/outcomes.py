@@ -24,15 +24,16 @@ from pathsum.many.run_format import (
     RowKey,
     read_key,
 )
-from pathsum.model.units import PositionName, Term, Unit
+from pathsum.model.units import LENGTH, PositionName, Term, Unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, sums_by, terms
 from pathsum.paths.through import Members, through_each_unit
+from pathsum.questions.about import length_of
+from pathsum.questions.jobs import contrast_text
 from pathsum.questions.result import Row
 from pathsum.questions.row_patterns import any_source
 from pathsum.questions.splits import Bucket, through_any
 from pathsum.questions.sums import rest_of
-from pathsum.questions.words import prompt_text
 
 _RowValues = dict[RowKey, float]
 # The user's words for features, by layer and number.
@@ -83,6 +84,9 @@ def answer_each(paths: PathSet, breakdown: Breakdown) -> Iterator[Answered]:
     for shares in through_each_unit(paths, ["error"]) if run.codes else ():
         for rows, value in zip(tables, shares.values.sum((1, 2)).tolist(), strict=True):
             rows[RowKey(SUM, f"{Unit(shares.kind, shares.layer)} > ...")] = value
+    if run.remainder == LENGTH:
+        for rows, value in zip(tables, length_of(run).tolist(), strict=True):
+            rows[RowKey(END, str(LENGTH))] = value
     errors: list[float | None] = (paths.only(0) if plain else paths).errors.tolist()
     errors += [None] * (len(run.cases) - len(errors))
     for prompt, (rows, error) in enumerate(zip(tables, errors, strict=True)):
@@ -92,9 +96,8 @@ def answer_each(paths: PathSet, breakdown: Breakdown) -> Iterator[Answered]:
         if run.target.ends is not None:
             on_prompt, on_contrast = run.target.ends[:, prompt].tolist()
             listed += [(RowKey(END, "prompt"), on_prompt), (RowKey(END, "contrast"), on_contrast)]
-            case = run.cases[prompt]
-            other = (case.contrast or ())[case.has_bos : case.length]
-            listed.append((RowKey(CONTRAST, prompt_text(run.model, other)), None))
+        if (contrast := contrast_text(run, prompt)) is not None:
+            listed.append((RowKey(CONTRAST, contrast), None))
         yield Answered(error, listed)
 
 

@@ -27,6 +27,7 @@ from pathsum.questions.about import (
     token_line,
 )
 from pathsum.questions.result import INTERVAL, AnyRow, FigureKind, Row, largest_rows
+from pathsum.questions.two_runs import FROM_ANOTHER_MODEL, REPLACEMENTS, Difference, TokenChanges
 from pathsum.questions.words import (
     answer_sides,
     answers_sentence,
@@ -37,15 +38,6 @@ from pathsum.questions.words import (
 from pathsum.text import quote
 
 _ROWS_CHECKED = 5
-_REPLACEMENTS = {
-    "zero": "zeros",
-    "mean": "its mean",
-    "contrast": "its value on the contrast",
-    "set": "the vector",
-    "add": "itself plus the vector",
-    "remove": "itself less its part along the vector",
-    "noise": "itself plus noise",
-}
 _REVERSED = (
     "Reversed: the contrast is what is run and patched, and the prompt stands in as its contrast."
 )
@@ -61,14 +53,19 @@ class AboutExperiment(AboutPrompts[AnyRow]):
         super().__init__(experiment.model, rows, read.notes)
         model, case = experiment.model, experiment.cases[0]
         self.metric = metric_name(case.metric)
-        self.tokens, self._length = list(case.tokens), case.length
+        self.tokens, self._length = list(case.tokens[: case.shown]), case.length
         self.prompts = experiment.prompts
         target, versus = sides_in_words(model, case, experiment.first_target)
         asked = case.original or case
         prompt = prompt_text(model, asked.ids[: asked.length])
         self.first = First(line=case.line, prompt=prompt, target=target, versus=versus)
         self._words, self._sides = list(map(quote, case.tokens)), answer_sides(case)
-        self._contrast_text = prompt_text(model, (asked.contrast or ())[: asked.length])
+        self._contrast_text = prompt_text(model, asked.contrast_ids)
+        self._line = case.in_line
+        self._changes = TokenChanges(model, asked) if asked.slots else None
+        self.alignment = self._changes.lineup if self._changes and self.prompts == 1 else None
+        self.contrast_model = model.other.name if model.other else None
+        self._difference = Difference(contrast_model=self.contrast_model)
         self.skipped = skips_of(read.skipped)
         self.ablation = experiment.ablation.kind
         self.total = float(totals.mean())
@@ -80,7 +77,9 @@ class AboutExperiment(AboutPrompts[AnyRow]):
         else:
             yield token_line(self.tokens)
             yield from answers_line(self._length, len(self.tokens))
+            yield from self._changes.blocks() if self._changes else ()
             yield Line(f"{self.model}. Target: {self._first_target()}.")
+        yield from map(Line, self._difference.sentences)
 
     def _method(self) -> list[str]:
         return [f"ablation: {self.ablation}"]
@@ -106,7 +105,7 @@ class SiteName(NamedTuple):
         if isinstance(where, Aligned):
             return cls(site.name, unit, where.name)
         if isinstance(where, tuple) and len(where) == 2 and where[0] == where[1]:
-            return cls(site.name, unit, int(where[0]))
+            return cls(site.name, unit, where[0])
         return cls(site.name, unit)
 
     def __str__(self) -> str:
@@ -191,7 +190,7 @@ class Patches(AboutExperiment[PatchRow]):
         if self.reverse:
             yield Line(_REVERSED)
         total = self.total
-        replacement = _REPLACEMENTS[self.ablation]
+        replacement = FROM_ANOTHER_MODEL if self.contrast_model else REPLACEMENTS[self.ablation]
         if self.reverse and self.ablation == "contrast":
             replacement = "its value on the prompt"
         done = [f"replaced by {replacement}"] if self._replaces else []
@@ -253,7 +252,9 @@ class Patches(AboutExperiment[PatchRow]):
         cells = {(row._item.unit, row._item.position or 0): row for row in self if row._item.unit}
         units = sorted({unit for unit, _ in cells}, key=lambda unit: (unit.depth, unit))
         used = {position for _, position in cells}
-        positions = [position for position in self._swept or () if position in used] or sorted(used)
+        order = self._swept or self._line
+        positions = [position for position in order if position in used]
+        positions = positions if len(positions) == len(used) else sorted(used)
         # Many prompts have other tokens at each position.
         labels = [
             f"{j} {self._words[j]}" if self.prompts == 1 and isinstance(j, int) else str(j)

@@ -21,6 +21,7 @@ from pathsum.draw.figures import Axis, Bar, Bars, Chart, GridCell, HeatMap, figu
 from pathsum.errors import PathsumError, check_choice, check_count, need_extra
 from pathsum.files import FIGURES, check_output, replacing
 from pathsum.many.means import CONFIDENCE
+from pathsum.model.lineup import ContrastOnly
 from pathsum.model.torch_settings import shield
 from pathsum.model.units import Unit
 from pathsum.text import plural, quote, visible
@@ -302,6 +303,8 @@ def largest_rows(rows: Sequence[AnyRow], most: int | None) -> list[AnyRow]:
 def plain(value: Any) -> Any:
     if isinstance(value, Result):
         return value.to_dict()
+    if isinstance(value, ContrastOnly):
+        return str(value)
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):

@@ -13,7 +13,7 @@ from typing import Any
 
 from pathsum.grammar.patterns import EVERYTHING, And, Name, Not, Or, Pattern, name_of
 from pathsum.linear.run import LinearRun
-from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, Node, Term, Unit
+from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, WEIGHTS, Node, Term, Unit
 from pathsum.paths.meaning import faults
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import Part, port_owner
@@ -28,8 +28,13 @@ class RowPatterns:
         self.any_source = any_source(run)
         self.any_step = _one_of(step_names(run))
         branches = [branch for stage in run.stages for branch in stage.branches]
-        self.sublayers = [branch.units[0].sublayer for branch in branches]
-        self.sources = list(dict.fromkeys(source.merged for source in run.sources))
+        self.sublayers = [
+            branch.units[0].sublayer for branch in branches if branch.units.kind != "stream"
+        ]
+        self.sources = list(
+            dict.fromkeys(source.merged for source in run.sources if not source.owner)
+        )
+        self.from_mlp_weights = any(source.kind == "mlp weights" for source in run.sources)
         steps = [branch.units[0].merged for branch in run.steps]
         self.mlp_steps = [unit for unit in steps if unit.kind == "mlp"]
         self.matching: list[str] = []
@@ -80,13 +85,15 @@ class RowPatterns:
 
     def _exactly(self, term: Term) -> str:
         """In view carry, an MLP that `matching` names is a step, and a term without it avoids it."""
-        avoided = [unit for unit in self.mlp_steps if unit not in term]
+        avoided = [unit for unit in self.mlp_steps if unit not in (*term, term[0].owner)]
         if self.view != "carry" or not avoided:
             return str(term)
         return f"{term} and not ... > {_one_of(avoided)} > ..."
 
     def _of_order(self, heads: int) -> str:
         start, head = self._then_mlps(str(self.any_source)), self._then_mlps("head")
+        if self.from_mlp_weights and self.view != "step":
+            start = f"({start}|weights > mlp)"
         if heads == 0:
             return start
         return f"{start} > head{{{heads}}}" if head == "head" else f"{start} > ({head}){{{heads}}}"
@@ -116,10 +123,10 @@ class RowPatterns:
         return f" and not ... > M{span}"
 
 
-def any_source(run: LinearRun) -> Unit:
+def any_source(run: LinearRun, besides: Unit | None = None) -> Unit:
     """Not a real unit: it prints as a pattern for whatever may start a path."""
-    kinds = dict.fromkeys(INPUT.kind if unit in PARTS else unit.merged.kind for unit in run.sources)
-    return INPUT if len(kinds) == 1 else Unit(f"({'|'.join(kinds)})")
+    units = (INPUT if unit in PARTS else WEIGHTS if unit.owner else unit for unit in run.sources)
+    return Unit(_one_of(list(dict.fromkeys(unit.merged.kind for unit in units if unit != besides))))
 
 
 def step_names(run: LinearRun) -> list[Name]:

@@ -5,7 +5,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -43,6 +43,7 @@ from pathsum.questions.about import no_prompts
 from pathsum.questions.jobs import Job, job_of, read_for, sides_as_read
 from pathsum.questions.means import Means, means_of
 from pathsum.questions.outcomes import Breakdown, answer_each
+from pathsum.questions.two_runs import edit_facts
 from pathsum.questions.words import prompt_text
 
 # Stored runs depend on this. A stopped one knows its chunks by their numbers.
@@ -90,6 +91,9 @@ def run(
             if the rows have any. False makes a frozen run of each.
         contrast: One contrast for all prompts.
         blank: Or else expand each prompt against itself with this blanked, as in `expand`.
+        edit: Or else each prompt's edited run against its plain one. Any contrasts then give the
+            replacements, and a mean is over all rows.
+        contrast_model: Or else each prompt in this model against another, as in `expand`.
         matching: Keep the split and the largest paths to this pattern.
         query: Explain this head's attention instead, by the paths into its query.
         key: Or by the paths into its keys.
@@ -108,13 +112,18 @@ def run(
     splits = by is not None or not (sums or top)
     keys = parse_keys([by or "head"]) if splits else ()
     _check_storable(model, keys)
-    job = _on_attention(model, job_of(model, Question(**options)), query, key, source)
-    job, read = read_for(model, job, prompts)
+    model, job = job_of(model, Question(**options))
+    job, read = read_for(model, _on_attention(model, job, query, key, source), prompts)
     if not read.questions:
         raise no_prompts(read.skipped)
-    if (client is not None or revisions) and model.origin is None:
+    if (client is not None or revisions) and not all(each.origin for each in model.both):
         raise PathsumError("A cluster or revisions need a model that was loaded by name or folder.")
-    if revisions and job.dictionaries:
+    if revisions and job.edit and job.edit.ablation.kind == "mean":
+        raise PathsumError(
+            "Means are of one set of weights. Give another `ablation=`, or one revision."
+        )
+    named = job.site and any(place.dictionary for place in job.site.places)
+    if revisions and (job.dictionaries or named):
         raise PathsumError("A dictionary is for one set of weights. Give it, or several revisions.")
     file = None if output is None else Path(output)
     return _means(model, read, job, Breakdown(keys, sums, top, matching), revisions, file, client)
@@ -220,6 +229,7 @@ def _means(
     name, own_revision, device, dtype = model.origin or in_memory
     names = list(revisions) or [own_revision or ""]
     options = _stored_options(model, prompts, job, breakdown)
+    prompts.unequal_pairs = bool(output) and _has_unequal_pairs(model, prompts, job)
     options |= {"prompts": prompts.digest, "revisions": names, "dtype": dtype}
     options |= _arrays(prompts)
     options["weights"] = None if revisions else model.fingerprint
@@ -227,12 +237,16 @@ def _means(
     if not revisions and (output or client is not None):
         own = fingerprint(model)
         options["fingerprint"] = own._asdict()
-    if output and job.dictionaries:
-        options["dictionaries"] = list(map(stored_as, job.dictionaries))
+    other = ModelId.of_other(model) if revisions or output or client is not None else None
+    if other and other.fingerprint:
+        options["contrast_fingerprint"] = other.fingerprint._asdict()
+    in_edit = dict.fromkeys(place.dictionary for place in job.site.places) if job.site else ()
+    if output and (dictionaries := [*job.dictionaries, *filter(None, in_edit)]):
+        options["dictionaries"] = list(map(stored_as, dictionaries))
     notes = [*model.notes, *prompts.notes, *_notes_on_dictionaries(model, prompts, job)]
     labels = {each.layer: each.labels for each in job.dictionaries}
     with storing(output, model.name, options) if output else nullcontext() as store:
-        models = [ModelId((name, one or None, device, dtype), own) for one in names]
+        models = [ModelId((name, one or None, device, dtype), own, other=other) for one in names]
         if revisions:
             models = [
                 _pinned(model, one, store, notes) for one in track(models, "Finding revisions")
@@ -260,9 +274,9 @@ def _stored_options(
     if plain_text and vocabulary.bos is not None and not vocabulary.adds_bos:
         asked["bos"] = False
     # A run that uses none of these is stored without them, so that those already stored still match.
-    if job.contrasted:
+    if job.has_contrasts:
         asked |= {"pairs": question.pairs, "blank": question.blank}
-    if job.contrasted or question.measured != "logit":
+    if job.contrasted(model) or question.measured != "logit":
         asked["metric"] = question.measured
     more = {
         "matching": breakdown.matching,
@@ -271,6 +285,8 @@ def _stored_options(
         "source": job.source,
         "layer": question.layer,
         "unit": job.unit and str(job.unit),
+        "edit": job.edit and edit_facts(job.edit),
+        "contrast_model": model.other and model.other.name,
     }
     asked |= {option: value for option, value in more.items() if value is not None}
     return asked | {"by": breakdown.by, "sums": breakdown.sums, "top": breakdown.top}
@@ -290,6 +306,16 @@ def _stored_sides(model: Loaded, question: Question) -> dict[str, Any]:
             for side in (question.target, question.versus)
         )
     return {"target": target or None, "versus": versus or None}
+
+
+def _has_unequal_pairs(model: Loaded, prompts: Prompts, job: Job) -> bool:
+    if not job.question.pairs:
+        return False
+    for row in prompts.questions:
+        with suppress(PathsumError):
+            if job.case(model, row).slots:
+                return True
+    return False
 
 
 def _chunk_size(breakdown: Breakdown, *, alone: bool) -> int:
@@ -352,7 +378,8 @@ class _Chunks:
         size: int,
     ) -> None:
         self.model, self.prompts, self.job, self.notes = model, prompts, job, notes
-        self.fingerprint, self.size = models[0].fingerprint, size
+        self.size, first = size, models[0]
+        self.fingerprints = [first.fingerprint, *([first.other.fingerprint] if first.other else [])]
         self.work = partial(_outcomes_of, job, breakdown)
         self.commits = {wanted.revision: wanted.commit for wanted in models}
         starts = range(0, len(prompts.questions), size)
@@ -410,12 +437,13 @@ class _Chunks:
                 if store:
                     store.save(number, outcomes)
                 yield from outcomes
-        if store and self.fingerprint and self.fingerprint != fingerprint(self.model):
-            store.take_back()
-            raise PathsumError(
-                f"The weights of {self.model.name} changed while the run lasted, so what it did is "
-                "not kept. Run it again, and leave them as they are until it ends."
-            )
+        for model, began in zip(self.model.both, self.fingerprints, strict=False):
+            if store and began and began != fingerprint(model):
+                store.take_back()
+                raise PathsumError(
+                    f"The weights of {model.name} changed while the run lasted, so what it did is "
+                    "not kept. Run it again, and leave them as they are until it ends."
+                )
 
     def _work_here(self, chunk: _Chunk) -> list[Outcome]:
         if self.model.origin in (None, chunk.model.origin):
@@ -480,10 +508,10 @@ def _tokens_at_once(model: Loaded, job: Job, cases: Sequence[Case]) -> int:
         return 1  # A head's attention is explained for one prompt at a time.
     tokens, weights = _TOKENS_AT_ONCE, model.weights
     if weights.device.type != "cpu":
-        longest = max(len(case.ids) for case in cases)
+        longest = max(case.size for case in cases)
         bytes_a_token = max(1, weights.run_bytes(longest) // longest)
         tokens = max(tokens, int(_BYTES_AT_ONCE_ON_A_GPU // bytes_a_token))
-    return tokens // 2 if job.contrasted else tokens
+    return tokens // job.runs_held(model, cases[0])
 
 
 def _check_finite(model: Loaded, numbers: Iterable[float | None]) -> None:

@@ -1,7 +1,7 @@
 """The total divided into rows: by some keys of each path, or into terms."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from pathsum.model.units import (
     PORTS,
     POSITION,
     TOKEN,
+    WEIGHTS,
     Node,
     PositionName,
     Term,
@@ -192,7 +193,12 @@ def split_rows(paths: PathSet, keys: tuple[str, ...]) -> list[SplitRow]:
     run, patterns = paths.run, RowPatterns(paths)
     table = {parts: float(values[0]) for parts, values in sums_by(paths, keys).items()}
     if set(keys) <= _IN_OWN_ORDER:
-        ordered = sorted(table, key=lambda parts: tuple(map(_rank, parts)))
+        ranks: list[Callable[[Any], int]] = [
+            run.case.before_the_end if key == "token" else _rank for key in keys
+        ]
+        ordered = sorted(
+            table, key=lambda parts: [rank(part) for rank, part in zip(ranks, parts, strict=True)]
+        )
     else:
         ordered = sorted(table, key=lambda parts: -abs(table[parts]))
     rows = []
@@ -247,7 +253,7 @@ def _rank(part: Part) -> int:
     if isinstance(part, Unit):
         return PARTS.index(part) if part in PARTS else len(PARTS) + part.layer
     if isinstance(part, str):
-        return (*PORTS, "").index(part)
+        return (*PORTS, "O", "").index(part)
     return part if isinstance(part, int) else 0
 
 
@@ -330,6 +336,8 @@ def _kind_of(term: Term) -> str:
     source, *steps = term
     if source in (POSITION, BIAS):
         return NOT_TOKENS
+    if source.owner:
+        return f"from {WEIGHTS}"
     if source != TOKEN:
         return "from MLPs" if source.kind == "mlp" else f"from {source}"
     if any(step.kind == "mlp" for step in steps):

@@ -10,9 +10,8 @@ from pathsum.draw.blocks import Line, TextBlock, heading
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun
 from pathsum.model.cases import Case
-from pathsum.model.units import INPUT, TOKEN, Node, Path, Unit
-from pathsum.questions.words import contrast_tokens
-from pathsum.text import quote
+from pathsum.model.units import Node, Path, Unit
+from pathsum.questions.two_runs import Difference, start_sentence
 
 _LEAST_SHIFT = 0.01
 
@@ -28,13 +27,13 @@ class Weights(NamedTuple):
 def stories_of(run: LinearRun, paths: Sequence[tuple[Path, float]]) -> list[list[str]]:
     """Numbered sentences for each of some paths of a contrast, which come with their values."""
     attention = _attention_of(run, (node for path, _ in paths for node in path))
-    target, contrast = "the target", contrast_tokens(run) or []
+    target = "the target"
     if attending := run.target.attending:
         side = "query" if attending.head.port == "Q" else "keys"
         target = f"the log-odds of that attention, by way of the {side} of {attending.head.whole},"
     stories = []
     for path, value in paths:
-        sentences = [_start(run.case, contrast, path[0])]
+        sentences = [_start(run, path[0])]
         for before, node in pairwise(path):
             sentences.append(_step(run.case, before, node, attention.get(node, [])))
         sentences.append(f"That {_effect(value, target)}.")
@@ -42,8 +41,8 @@ def stories_of(run: LinearRun, paths: Sequence[tuple[Path, float]]) -> list[list
     return stories
 
 
-def story_blocks(story: Sequence[str], title: str) -> Iterator[TextBlock]:
-    yield heading(f"{title}, in words (in brackets, attention on the prompt | on the contrast)")
+def story_blocks(story: Sequence[str], title: str, difference: Difference) -> Iterator[TextBlock]:
+    yield heading(f"{title}, in words (in brackets, attention {' | '.join(difference.names)})")
     yield from map(Line, story)
     yield Line("")
 
@@ -56,7 +55,10 @@ def _attention_of(run: LinearRun, nodes: Iterable[Node]) -> dict[Node, list[Weig
     rows = [attention_from(run, *head).T for head in heads]
     on_host = torch.cat(rows).cpu().split([len(row) for row in rows])
     return {
-        head: [Weights(position, *both) for position, both in enumerate(row.tolist())]
+        head: [
+            Weights(position, *both)
+            for position, both in zip(run.case.every_position, row.tolist(), strict=True)
+        ]
         for head, row in zip(heads, on_host, strict=True)
     }
 
@@ -106,17 +108,14 @@ def _in_words(unit: Unit) -> str:
     return f"{unit.kind} {unit.number} of layer {unit.layer}"
 
 
-def _start(case: Case, contrast: Sequence[str], source: Node) -> str:
+def _start(run: LinearRun, source: Node) -> str:
     unit, position = source
-    if unit in (INPUT, TOKEN):
-        own, other = quote(case.tokens[position]), quote(contrast[position])
-        return f"At position {position} the prompt has {own} where the contrast has {other}."
-    at = f"{position}:{case.words[position]}"
+    at = f"{position}:{run.case.words[position]}"
+    if sentence := start_sentence(run, unit, position, at):
+        return sentence
     if unit.kind in ("mlp", "neuron"):
         return f"At {at} {_in_words(unit)} writes something else."
-    if unit.layer >= 0:
-        return f"At {at} {_in_words(unit)} differs between the runs."
-    return f"At {at} the two runs share the work differently among the experts."
+    return f"At {at} {_in_words(unit)} differs between the runs."
 
 
 def _step(case: Case, before: Node, node: Node, attention: list[Weights]) -> str:
@@ -131,10 +130,10 @@ def _step(case: Case, before: Node, node: Node, attention: list[Weights]) -> str
         return f"That changes what {_in_words(unit)} writes at {at}."
     head = f"head {unit.number} of layer {unit.layer}"
     if unit.port == "Q":
-        skips_bos = case.has_bos and len(attention) > 1
+        seen = [each for each in attention[case.has_bos :] if each.prompt or each.contrast]
         shifts = [
             f"{'more' if each.prompt > each.contrast else 'less'} at {weights(each)}"
-            for each in largest_shifts(attention[1:] if skips_bos else attention)
+            for each in largest_shifts(seen or attention)
         ]
         return f"That changes where {head} looks from {at}: {' and '.join(shifts)}."
     read = attention[before.position]

@@ -4,8 +4,8 @@ The axes are layer, pos, unit and n, as far as they apply. A pattern's are layer
 An axis is left out where the name gives a single number.
 """
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float
@@ -15,10 +15,11 @@ from pathsum.edits.replacements import Written
 from pathsum.errors import PathsumError
 from pathsum.grammar.parser import parse, parse_where
 from pathsum.grammar.patterns import Name, check_name, named_dictionaries
+from pathsum.linear.edits import Edited
 from pathsum.linear.secants import change, mean
 from pathsum.linear.targets import exact, from_zero, logit_slopes
-from pathsum.model.cases import Aligned, Named, Span, Where
-from pathsum.model.forward import activation
+from pathsum.model.cases import EACH, Aligned, Named, Span, Where
+from pathsum.model.forward import Trace, activation
 from pathsum.model.units import ADDED, INPUT, LOGITS, PORTS, Unit, neurons_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import Covectors
@@ -35,33 +36,49 @@ class Tensors:
 
     def activation(self, text: str, *, contrast: bool) -> Tensor:
         if contrast and not self.run.contrasted:
-            raise PathsumError("This run has no contrast. Give `contrast=` to `expand`.")
-        which = (int(contrast), 0) if self.run.contrasted else (0,)
-        return self._picked(text, lambda name, layer: self._activations(name, layer)[which])
+            raise PathsumError(
+                "This run has no contrast. Give `expand` a `contrast=`, an `edit=` or a `contrast_model=`."
+            )
+
+        def of_one_run(name: Name, layer: int) -> Whole:
+            if name.kind == "feature":
+                code = self.run.code(layer)
+                x = code.dense(_numbers(name, code.dictionary.size)).unsqueeze(-1)
+                return x[int(contrast), 0] if self.run.contrasted else x[0]
+            return self.run.by_run(partial(_activations, name, layer))[int(contrast), 0]
+
+        case = self.run.case
+        own = case.contrast_positions if contrast and case.slots else range(case.shown)
+        return self._picked(text, of_one_run, own)
 
     def covector(self, text: str) -> Tensor:
         def by_position(name: Name, layer: int) -> Whole:
             return self.run.alignment.by_position(self._covector(name, layer)[0], 0)
 
-        return self._picked(text, by_position)
+        return self._picked(text, by_position, range(self.run.case.shown))
 
     @cached_property
     def _covectors(self) -> Covectors:
         return Covectors(self.paths)
 
-    def _picked(self, text: str, find: Callable[[Name, int], Whole]) -> Tensor:
+    def _picked(self, text: str, find: Callable[[Name, int], Whole], own: Sequence[int]) -> Tensor:
+        """A run's `own` tokens are given unless others are named."""
         name, where = self._parsed(text)
-        layers = [self._narrowed(find(name, layer), name, where) for layer in self._layers(name)]
+        layers = [self._narrowed(find(name, n), name, where, own) for n in self._layers(name)]
         if len({x.shape for x in layers}) > 1:
             raise PathsumError(f"The layers of {name} differ in shape. Name one at a time.")
         stacked = torch.stack(layers)  # a copy, so the caller cannot change the run
         has_no_layer = name.kind in (INPUT.kind, LOGITS.kind)
         return stacked[0] if has_no_layer or _is_single(name.layers) else stacked
 
-    def _narrowed(self, x: Whole, name: Name, where: Where | None) -> Tensor:
+    def _narrowed(self, x: Whole, name: Name, where: Where | None, own: Sequence[int]) -> Tensor:
         """The positions and units that are named, without the axes that have no use."""
+        case = self.run.case
         if where is not None:
-            x = x[sorted(self.run.case.positions(where))]
+            x = x[sorted(case.positions(where), key=case.before_the_end)]
+        if case.slots:
+            x = x[list(own)] if where is None else x
+            x = x[..., case.in_line if where == EACH else list(own)] if name.ports == "A" else x
         # Features come narrowed already, as there may be a million.
         if name.numbers and name.kind != "feature":
             x = x[:, name.numbers[0] : name.numbers[1] + 1]
@@ -96,17 +113,6 @@ class Tensors:
             raise PathsumError("This model has no heads.")
         return list(name.in_layers(len(blocks) + (name.kind == "stream")))
 
-    def _activations(self, name: Name, layer: int) -> Float[Tensor, "*runs prompt pos unit n"]:
-        trace = self.run.trace
-        if name.kind == LOGITS.kind:
-            return trace.weights.logits(trace.end.output).unsqueeze(-2)
-        if name.kind == "feature":
-            code = self.run.code(layer)
-            return code.dense(_numbers(name, code.dictionary.size)).unsqueeze(-1)
-        if name.kind == "head" and not name.ports:
-            return Written.at(trace, Unit("head", layer)).outputs()
-        return activation(trace, _spot(name, layer))
-
     def _covector(self, name: Name, layer: int) -> Float[Tensor, "prompt pos unit n"]:
         if name.kind == LOGITS.kind:
             return self._on_logits()
@@ -132,7 +138,7 @@ class Tensors:
 
     def _on_heads(self, layer: int, part: str) -> Float[Tensor, "prompt pos head n"]:
         run, sublayer = self.run, Unit("head", layer)
-        trace = run.trace.attention(layer)
+        trace = run.rules.attention(layer)
         on_a_path = not self._covectors.is_replaced(sublayer.at(part or "O"))
         if not part:
             g = self._covectors.on(sublayer.at(ADDED)) * on_a_path
@@ -143,13 +149,17 @@ class Tensors:
             return mixed
         if part == "A":
             values = mean(trace.values) if run.contrasted else trace.values
-            on_pattern = torch.einsum("bihr,bjhr->bhij", mixed, values).tril(run.alignment.first)
-            return on_pattern.transpose(1, 2)
+            seen = trace.order.distances(run.alignment.index, run.device) >= 0
+            return torch.einsum("bihr,bjhr->bihj", mixed, values) * seen[:, None]
         if part != "V" and not run.contrasted:
             raise PathsumError(
                 "In a frozen run attention is held, so queries and keys add nothing to the "
                 'target. Give `contrast=`, or make the attention the target, as `query("L9H9")` does.'
             )
+        if isinstance(
+            run.rules, Edited
+        ):  # A head that is replaced passes nothing back to its ports.
+            mixed = run.rules.past_mixed(layer).transpose(mixed.flatten(-2)).view_as(mixed)
         branch = run.rules.heads(layer).branch
         ports = len(branch.units.ports)
         read = branch.mixing.transpose(mixed.tile(ports, 1), slice(None))
@@ -159,11 +169,19 @@ class Tensors:
         run, case = self.run, self.run.case
         if not run.reads_logits or case.direction is not None:
             raise PathsumError("The target is not read from the logits, so they have no covector.")
-        logits = exact(run.model.weights.logits(run.trace.end.output[..., 0, case.reads, :]))
-        both = logits if run.contrasted else from_zero(logits)
+        logits = exact(run.by_run(lambda t: t.weights.logits(t.end.output[..., 0, case.reads, :])))
+        both = logits if run.contrasted else from_zero(logits[0])
         g = run.zeros(1, run.length, 1, logits.shape[-1])
         g[0, run.target.rows, 0] = logit_slopes(case, run.readout.tokens[0], both).to(g)
         return g
+
+
+def _activations(name: Name, layer: int, trace: Trace) -> Float[Tensor, "*runs prompt pos unit n"]:
+    if name.kind == LOGITS.kind:
+        return trace.weights.logits(trace.end.output).unsqueeze(-2)
+    if name.kind == "head" and not name.ports:
+        return Written.at(trace, Unit("head", layer)).outputs()
+    return activation(trace, _spot(name, layer))
 
 
 def _is_tensor(name: Name) -> bool:

@@ -11,7 +11,7 @@ from pathsum.asking.dictionaries import named_unit
 from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, TextTable, heading
 from pathsum.errors import PathsumError, check_count
 from pathsum.grammar.patterns import name_of
-from pathsum.linear.members import firing_target, in_detail
+from pathsum.linear.members import aimed_at_firing, in_detail
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Stage
 from pathsum.model.units import Unit
@@ -96,15 +96,16 @@ class OneUnit(AboutTarget[PositionRow]):
         at = self._at(self.at)
         if self.fed_by:
             what = "activation" if self._kind == "neuron" else "preactivation"
-            what = f"the change in its {what}" if self.contrast else f"its {what}"
+            what = f"the change in its {what}" if self._contrasted else f"its {what}"
             yield heading(
                 f"What feeds it at {at}: {what}, by the head, MLP or source that writes it"
             )
-            yield _shared_table(self.fed_by, "writer", what)
+            own = "a change in its own sublayer" if self._contrasted else "its own biases"
+            yield _shared_table(self.fed_by, "writer", what, own)
         yield heading(f"What it feeds from {at}: its paths, by what reads it next")
         yield _shared_table(self.feeds, "reader", "all paths through it there")
         if self.up:
-            what = "The change in what it writes" if self.contrast else "What it writes"
+            what = "The change in what it writes" if self._contrasted else "What it writes"
             yield Line(f"{what} there also goes straight to the logits.")
             yield from pushed(self.up, self.down)
         yield from self._closing(explain_view=False)
@@ -114,12 +115,12 @@ class OneUnit(AboutTarget[PositionRow]):
         shown = largest_rows(active, _POSITIONS_SHOWN)
         lines: list[list[Cell]] = []
         for row in shown:
-            both = [row.activation, *([row.contrast_activation] if self.contrast else [])]
+            both = [row.activation, *([row.contrast_activation] if self._contrasted else [])]
             lines.append([row.value, self._at(row.position), *(Formatted(x, "z.3f") for x in both)])
         if len(shown) < len(active):
             others = self.value - sum(row.value for row in shown)
             lines.append([others, f"{len(active) - len(shown):,} other positions"])
-        runs = ["on the prompt", "on the contrast"] if self.contrast else ["activation"]
+        runs = list(self._difference.names) if self._contrasted else ["activation"]
         return TextTable(["value", "token", *runs], lines, [[self.value, "all positions"]])
 
     def _subject(self) -> Iterator[str]:
@@ -138,21 +139,21 @@ def _written(run: LinearRun, unit: Unit) -> tuple[Stage, Float[Tensor, "pos d"]]
 
 def _by_position(paths: PathSet, unit: Unit, shares: Float[Tensor, "pos"]) -> list[PositionRow]:
     run, tensors = paths.run, Tensors(paths)
-    own = tensors.activation(str(unit), contrast=False).tolist()
+    own = tensors.activation(f"{unit}@*", contrast=False).tolist()
     other = [None] * len(own)
     if run.contrasted:
-        other = tensors.activation(str(unit), contrast=True).tolist()
+        other = tensors.activation(f"{unit}@*", contrast=True).tolist()
     values = run.alignment.by_position(shares).tolist()
     return [
         PositionRow(
             f"{unit}@{j}",
             values[j],
             position=j,
-            token=token,
-            activation=own[j],
-            contrast_activation=other[j],
+            token=run.case.tokens[j],
+            activation=own[n],
+            contrast_activation=other[n],
         )
-        for j, token in enumerate(run.case.tokens)
+        for n, j in enumerate(run.case.in_line)
     ]
 
 
@@ -163,7 +164,7 @@ def _strongest(rows: Sequence[PositionRow], run: LinearRun) -> int:
 
 
 def _fed_by(paths: PathSet, unit: Unit, position: int, top: int) -> Shared:
-    run = paths.run.aimed_at(firing_target(paths.run, unit, position))
+    run = aimed_at_firing(paths.run, unit, position)
     writers = {str(unit): value for unit, value in last_writers(PathSet(run)).items()}
     return _shared(writers, float(run.target.totals), float(run.target.constants), top)
 
@@ -191,9 +192,9 @@ def _shared(values: dict[str, float], total: float, constant: float, top: int) -
     return Shared(total=total, constant=constant, rest=rest, rows=rows)
 
 
-def _shared_table(shared: Shared, header: str, whole: str) -> TextTable:
+def _shared_table(shared: Shared, header: str, whole: str, own: str = "") -> TextTable:
     footer: list[list[Cell]] = [[shared["rest"], "all others"]]
-    if shared["constant"]:
-        footer.append([shared["constant"], "its own biases"])
+    if round(shared["constant"], 6):
+        footer.append([shared["constant"], own])
     lines: list[list[Cell]] = [[row.value, row.name] for row in shared["rows"]]
     return TextTable(["value", header], lines, [*footer, [shared["total"], whole]])

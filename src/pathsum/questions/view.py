@@ -3,7 +3,7 @@
 import re
 from base64 import b64encode
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from html import escape
 from itertools import groupby, pairwise
 from typing import Any
@@ -20,15 +20,16 @@ from pathsum.linear.branches import Branch
 from pathsum.linear.margins import Margin
 from pathsum.linear.members import Detail, in_detail
 from pathsum.linear.run import LinearRun
-from pathsum.model.loading import BLANK
-from pathsum.model.units import Node, Unit
+from pathsum.model.cases import BLANK
+from pathsum.model.forward import Trace
+from pathsum.model.units import LENGTH, OWN_WEIGHTS, Node, Unit
 from pathsum.paths.anatomy import PathVectors
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
-from pathsum.paths.through import through_each_step, through_each_unit
+from pathsum.paths.through import through_each_unit
 from pathsum.paths.tree import Family, grow, show_more
 from pathsum.progress import track
-from pathsum.questions.about import capped_target, picture_rows, pushes, tokens_of
+from pathsum.questions.about import capped_target, pushes, tokens_of
 from pathsum.questions.attention import AttentionMargin
 from pathsum.questions.graph import PathGraph, diagram_of, flows_of
 from pathsum.questions.groups import AUTO
@@ -37,6 +38,7 @@ from pathsum.questions.result import Result, Row, blocks_of, plain, without_fold
 from pathsum.questions.row_patterns import any_source
 from pathsum.questions.story import frozen_sentence, stories_of
 from pathsum.questions.sums import NestedRow, nested
+from pathsum.questions.two_runs import length_sentence
 from pathsum.questions.words import answer_sides, answers_sentence, between_tokens, positions_read
 from pathsum.text import quote, visible
 
@@ -50,7 +52,7 @@ _TOKENS_PUSHED = 6
 # Whole patterns are kept for the strongest heads that fit. The others keep the row that is read.
 _PATTERN_BYTES = 5_500_000
 # A family's pattern: the position where its first step writes, and the steps after that.
-_FAMILY = re.compile(r"\.\.\.@[0-9]+ > [^ @]+(@[0-9]+)( > .+)?")
+_FAMILY = re.compile(r"\.\.\.@c?[0-9]+ > [^ @]+(@c?[0-9]+)( > .+)?")
 
 
 class PagedExplanation(Explanation):
@@ -95,13 +97,13 @@ class View:
     def __init__(self, paths: PathSet, ribbons: int) -> None:
         self.paths, self.run, self.most = paths, paths.run, ribbons
         self.explained = PagedExplanation(paths, ribbons, None)
-        contrast = self.explained.contrast
-        self._changes = {j: contrast[j] for j in self.run.case.changed} if contrast else {}
         self._sides = answer_sides(self.run.case)
         self._families: dict[str, tuple[Family, Family | None]] = {}
 
     def data(self, *, live: bool) -> dict[str, Any]:
+        """Whatever has an entry for each position has them in the order of `line`."""
         explained, run, words = self.explained, self.run, self.run.case.words
+        line, changes = run.case.in_line, explained._changes
         by_token = {row.position: row.value for row in explained.by_token["rows"]}
         return plain(
             {key: getattr(explained, key) for key in _FACTS}
@@ -109,18 +111,24 @@ class View:
             | {
                 "model": without_folders(explained, explained.model),
                 "capped": capped_target(run),
-                "words": words,
+                "line": line,
+                "words": [words[j] for j in line],
+                "runs": explained._difference.names,
+                "differences": [
+                    without_folders(explained, text) for text in explained._difference.sentences
+                ],
+                "length": length_sentence(explained.length or 0) if explained.alignment else "",
                 "reads": positions_read(run),
                 "sides": {str(j): side for j, side in self._sides.items()},
                 "answers": answers_sentence(words, self._sides) if self._sides else "",
                 "texts": list(map(visible, self._texts())),
                 "is_margin": run.target.attending is not None,
                 "has_mlps": run.model.weights.has_mlps,
-                "changes": {str(j): quote(token) for j, token in self._changes.items()},
+                "changes": {str(j): changes.other(j) for j in run.case.changed} if changes else {},
                 "prediction": _prediction(explained.prediction),
                 "contrast_prediction": _prediction(explained.contrast_prediction),
-                "by_token": [by_token.get(position, 0.0) for position in range(len(words))],
-                "source": str(any_source(run)),
+                "by_token": [by_token.get(position, 0.0) for position in line],
+                "source": str(any_source(run, besides=LENGTH)),
                 "graphs": list(map(_graph_data, self._graphs())),
                 "tree": self.tree(),
                 "writers": {str(unit): value for unit, value in last_writers(self.paths).items()},
@@ -135,7 +143,7 @@ class View:
         top = self.explained if pattern is None else Top(paths, self.most, None)
         nodes = {node: None for row in top for node in row.path if node.unit.layer >= 0}
         through = self._through_nodes(list(nodes), PathSet(paths.run))
-        tokens = picture_rows(self.run.case.words, self._sides, self._changes)
+        tokens = self.explained._token_lines()
         return {
             "paths": _path_data(paths.run, top.rows),
             "flow": ribbon_picture(top, tokens),
@@ -161,9 +169,9 @@ class View:
         """The prompt, and any contrast, without BOS."""
         case, vocabulary = self.run.case, self.run.model.vocabulary
         texts = []
-        for ids in filter(None, (case.ids, case.contrast)):
+        for ids in filter(None, (case.ids[: case.length], case.contrast_ids)):
             starts_with_bos = case.has_bos and ids[0] == case.ids[0]
-            own = ids[starts_with_bos : case.length]
+            own = ids[starts_with_bos:]
             stretches = groupby(own, lambda token: token == BLANK)
             pieces = [
                 " ".join("<blank>" for _ in some) if blank else vocabulary.text(list(some))
@@ -182,7 +190,7 @@ class View:
 
     def _heads(self) -> dict[str, dict[str, Any]]:
         """Each weight of a pattern is one byte: its square root, which keeps small ones apart."""
-        run, length = self.run, len(self.run.case.ids)
+        run, length, line = self.run, self.run.case.size, self.run.case.in_line
         attends: dict[Unit, tuple[int, int]] = {}  # from where to where, on its largest listed path
         for row in self.explained:
             for before, node in pairwise(row.path):
@@ -200,15 +208,15 @@ class View:
             unit: self._why(unit, *attends[unit]) for unit in track(explained, "Explaining heads")
         }
         lower = torch.ones(length, length, dtype=torch.bool, device="cpu").tril()
-        heads = {}
+        heads, read = {}, line.index(self.explained.position)
         for layer in track(layers, "Reading attention"):
-            weights = run.trace.attention(layer.units.layer).pattern[..., 0, :, :, :]
-            weights = weights.reshape(runs, -1, length, length).transpose(0, 1)
+            weights = run.by_run(partial(_pattern, layer.units.layer))[:, 0].transpose(0, 1)
             coded = (weights.clamp(0, 1).sqrt() * 255).round().byte().cpu()
+            coded = coded[:, :, line][..., line] if run.case.slots else coded
             norms = [[]] * len(coded) if run.contrasted else self._output_norms(layer).tolist()
             for number, patterns in enumerate(coded):
                 unit = layer.units[number].whole
-                kept = patterns[:, lower] if unit in whole else patterns[:, self.explained.position]
+                kept = patterns[:, lower] if unit in whole else patterns[:, read]
                 own, *other = (b64encode(pattern.numpy().tobytes()).decode() for pattern in kept)
                 heads[str(unit)] = {
                     "whole": unit in whole,
@@ -225,7 +233,8 @@ class View:
         """All paths through each head and MLP, at every port and position."""
         sums: dict[Unit, float] = {}
         for unit, by_row in self._through.items():
-            sums[unit.whole] = sums.get(unit.whole, 0.0) + float(by_row.sum())
+            if not unit.owner:
+                sums[unit.whole] = sums.get(unit.whole, 0.0) + float(by_row.sum())
         return sums
 
     @cached_property
@@ -233,11 +242,10 @@ class View:
         layers = range(len(self.run.model.weights.blocks))
         paths = PathSet(in_detail(self.run, Detail(steps=layers)))
         found: dict[Unit, Tensor] = {}
-        for branch, (values,) in through_each_step(paths):
-            found |= dict(zip(branch.units, values.cpu().T, strict=True))
-        if self.run.case.view == "source":
-            for shares in through_each_unit(paths, ["mlp"]):
-                found[Unit("mlp", shares.layer)] = shares.values[0, :, 0].cpu()
+        for shares in through_each_unit(paths, ["head", "mlp", *OWN_WEIGHTS]):
+            for unit, values in zip(shares.units, shares.values[0].cpu().T, strict=True):
+                for each in filter(None, (unit, unit.owner)):
+                    found[each] = values + found.get(each, 0)
         return found
 
     def _through_nodes(self, nodes: list[Node], paths: PathSet) -> dict[Node, float]:
@@ -288,6 +296,10 @@ class View:
             return table_html(AttentionMargin(Margin(self.run, head, to, source), 5), live=False)
         except PathsumError:  # It had only one place to look, or a given pattern.
             return None
+
+
+def _pattern(layer: int, trace: Trace) -> Tensor:
+    return trace.attention(layer).pattern
 
 
 def _path_data(run: LinearRun, rows: Sequence[PathRow]) -> list[dict[str, Any]]:

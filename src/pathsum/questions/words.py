@@ -5,11 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathsum.errors import PathsumError
 from pathsum.linear.margins import SIDES
 from pathsum.linear.run import LinearRun
-from pathsum.model.cases import Answer, Case, Metric
-from pathsum.model.loading import BLANK, Loaded
+from pathsum.model.cases import BLANK, GHOST, Answer, Case, Metric
+from pathsum.model.loading import Loaded
+from pathsum.model.units import EDIT, WEIGHTS, Unit
 from pathsum.text import quote, some_of
 
 _NOUNS = {"logit": "logit", "logprob": "log-probability", "prob": "probability"}
+_PREDICTIONS: dict[Unit | None, tuple[str, str]] = {
+    EDIT: ("the edited run's", "the plain run's"),
+    WEIGHTS: ("this model's", "the contrast model's"),
+}
 _LONGEST_PROMPT, _LISTED = 240, 4
 
 
@@ -30,18 +35,21 @@ def positions_read(run: LinearRun) -> list[int]:
 
 
 def contrast_tokens(run: LinearRun) -> list[str] | None:
-    if not run.contrasted or run.case.contrast is None:
+    """The contrast's own, with any answers after them."""
+    case = run.case
+    if not run.contrasted or case.contrast is None:
         return None
-    return _labels(run.model, run.case.contrast)
+    return token_labels(run.model, [case.contrast[j] for j in case.contrast_positions])
 
 
 def target_words(run: LinearRun) -> str:
     case, words = run.case, run.case.words
     if run.target.attending:
         head, to, source, *_ = run.target.attending
+        lined_up = ", as if both prompts had a token in every slot" if case.slots else ""
         return (
             f"how far {head.whole} at {to}:{words[to]} prefers {source}:{words[source]} to the other "
-            f"tokens (its margin), on the {SIDES[head.port]} side"
+            f"tokens (its margin), on the {SIDES[head.port]} side{lined_up}"
         )
     if run.target.firing:
         unit, position = run.target.firing
@@ -61,7 +69,8 @@ def target_words(run: LinearRun) -> str:
 def _logits_words(run: LinearRun) -> str:
     case = run.case
     if case.metric == "kl":
-        return "the KL divergence of the contrast's prediction from the prompt's"
+        first, second = _PREDICTIONS.get(run.remainder, ("the prompt's", "the contrast's"))
+        return f"the KL divergence of {second} prediction from {first}"
     metric = metric_name(case.metric)
     if case.weights:
         centred = ", each less the mean logit" if metric == "logit" and not case.raw else ""
@@ -95,11 +104,12 @@ def answer_words(
 
 
 def prompt_text(model: Loaded, ids: Sequence[int]) -> str:
-    return between_tokens(model).join(_labels(model, ids))
+    return between_tokens(model).join(token_labels(model, ids))
 
 
-def _labels(model: Loaded, ids: Sequence[int]) -> list[str]:
-    return ["<blank>" if token == BLANK else model.vocabulary.label(token) for token in ids]
+def token_labels(model: Loaded, ids: Sequence[int]) -> list[str]:
+    stand_ins = {BLANK: "<blank>", GHOST: ""}
+    return [stand_ins[token] if token < 0 else model.vocabulary.label(token) for token in ids]
 
 
 def _side_words(model: Loaded, answers: Sequence[Answer], metric: str) -> str:

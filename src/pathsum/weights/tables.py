@@ -17,6 +17,7 @@ from pathsum.errors import PathsumError
 from pathsum.model.attention import Attention, finish_port
 from pathsum.model.forward import feed_forward
 from pathsum.model.linear import Norm
+from pathsum.model.positions import Order
 from pathsum.model.transformer import Transformer
 from pathsum.model.units import Unit
 from pathsum.progress import track
@@ -142,5 +143,5 @@ class Tables:
 
 def _turns(attention: Attention, like: Tensor, length: int) -> Float[Tensor, "pos r r"]:
     identity = torch.diag(like.new_ones(attention.head_width))[:, None].expand(-1, length, -1)
-    turned = attention.rotary.turn(identity, length) if attention.rotary else identity
+    turned = attention.rotary.turn(identity, Order(length)) if attention.rotary else identity
     return turned.transpose(0, 1)

@@ -79,9 +79,10 @@ async function answer(holder, action, details) {
 function ablation(site) {
   const result = answerBox("ablate");
   if (!data.live) return result;
-  const text = data.live.contrast ? `Take ${site} from the contrast` : `Zero ${site}`;
+  const text = data.test.replace("{}", site);
   const run = button(`${text} in the real model`, () => answer(result, "ablate", { site }));
-  return element("div", {}, element("div", { class: "bar" }, run), result);
+  const explain = button("Explain this experiment", () => goTo({ ...data.live, edit: site }));
+  return element("div", {}, element("div", { class: "bar" }, run, explain), result);
 }
 
 function tokenActions(position) {

@@ -13,7 +13,8 @@ function attentionRows(coded, whole) {
 function attentionMaps(head) {
   const rows = attentionRows(head.pattern, head.whole);
   if (head.contrast) {
-    return { "On the prompt": rows, "On the contrast": attentionRows(head.contrast, head.whole) };
+    const [own, other] = data.runs.map(capital);
+    return { [own]: rows, [other]: attentionRows(head.contrast, head.whole) };
   }
   const weighted = rows.map((row) => row.map((weight, from) => weight * head.norms[from]));
   return { Attention: rows, "Value-weighted": weighted };
@@ -24,7 +25,7 @@ function axis(name, positions) {
   const every = Math.ceil(positions.length / MOST_LABELS);
   const labels = positions.flatMap((position, n) => {
     if ((positions.length - 1 - n) % every) return [];
-    const text = `${position} ${bare(data.words[position]).trim()}`;
+    const text = `${position} ${bare(data.words[slot(position)]).trim()}`;
     return [
       element("bdo", { dir: "ltr", style: `--at: ${(100 * (n + 0.5)) / positions.length}%` }, text),
     ];
@@ -53,11 +54,11 @@ function drawMap(name, rows, readers) {
     fill(
       readout,
       word(
-        `${name}: ${place(readers[row])} reads ${place(from)} with ${rows[row][from].toFixed(2)}`,
+        `${name}: ${place(readers[row])} reads ${place(data.line[from])} with ${rows[row][from].toFixed(2)}`,
       ),
     );
   };
-  const columns = axis("across", [...data.words.keys()]);
+  const columns = axis("across", data.line);
   return element(
     "div",
     {},
@@ -68,13 +69,13 @@ function drawMap(name, rows, readers) {
 
 function mostRead(row, to) {
   const ranked = [...row.keys()].sort((a, b) => row[b] - row[a]).slice(0, SOURCES_LISTED);
-  const sources = ranked.map((from) => `${place(from)} ${row[from].toFixed(2)}`);
+  const sources = ranked.map((from) => `${place(data.line[from])} ${row[from].toFixed(2)}`);
   return line(word(`From ${place(to)}: ${sources.join(", ")}`));
 }
 
 function drawAttention(head, position) {
   const to = head.whole ? position : data.position;
-  const readers = head.whole ? [...data.words.keys()] : [data.position];
+  const readers = head.whole ? data.line : [data.position];
   const maps = attentionMaps(head);
   const holder = element("div");
   const select = (name) => {

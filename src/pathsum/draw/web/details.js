@@ -90,7 +90,7 @@ function pathPanel(name) {
     paths: (other) => other === path,
     body: [
       patternSum(path.value, path.words, name),
-      data.ends && quiet("Attention is given as (on the prompt | on the contrast)."),
+      data.ends && quiet(`Attention is given as (${data.runs.join(" | ")}).`),
       ...path.story.map((sentence) => line(word(sentence))),
       factors && line(`${factors} = ${signed(path.value)}`),
       parts.length > 1 && line(`By what it starts from: ${parts.join(", ")}`),
@@ -108,7 +108,7 @@ function drawnAmong(isMember) {
 
 function familyPanel(name) {
   const family = findFamily(name);
-  const [, tail] = name.match(/^\.\.\.(@\d+ > .*)$/) ?? [];
+  const [, tail] = name.match(/^\.\.\.(@c?\d+ > .*)$/) ?? [];
   const paths = (path) => path.name === name || (tail && path.name.endsWith(tail));
   const listed = isRest(family) || name === "..." ? [] : drawnAmong(paths);
   return {
@@ -128,12 +128,13 @@ function clickToken(position) {
 }
 
 function tokenPanel(position) {
-  const paths = (path) => path.nodes[0].position === position;
+  const paths = (path) => path.nodes[0].position === position && path.nodes[0].name !== "length";
   const words = `all that flows from ${place(position)}`;
   const other = data.changes[position];
   const side = data.sides[position];
-  const isSeen = position <= data.position || data.reads.includes(position);
-  const isSource = isSeen && (!data.ends || other || data.by_token[position]);
+  const value = data.by_token[slot(position)];
+  const isSeen = slot(position) <= slot(data.position) || data.reads.includes(position);
+  const isSource = isSeen && (!data.ends || other !== undefined || value);
   const reason = isSeen ? "is the same in both runs" : "comes after the position that is read";
   return {
     words,
@@ -141,9 +142,11 @@ function tokenPanel(position) {
     edges: (edge) => edge.sender === `input@${position}`,
     body: [
       isSource
-        ? patternSum(data.by_token[position], words, `${data.source}@${position} > ...`)
+        ? patternSum(value, words, `${data.source}@${position} > ...`)
         : element("h2", {}, word(`${place(position)} ${reason}, so no path starts at it`)),
-      other && line("The contrast has ", word(other), " here."),
+      other && isOwn(position) && line("The contrast has ", word(other), " here."),
+      other === null && line("The contrast has no token here."),
+      !isOwn(position) && line("Only the contrast has this token."),
       side && line(`It is a token ${side}, and is run after the prompt to read what follows it.`),
       position === 0 && !data.ends && quiet(FIRST_POSITION),
       position <= data.position && tokenActions(position),
@@ -156,7 +159,7 @@ const wholeUnit = (step) => step.name.split(":")[0];
 
 // A step is a unit, perhaps with a port and a position: L8H6, or L8H6:V@14.
 function unitPanel(step) {
-  const [, name, position] = step.match(/^([^:@]+)[^@]*(?:@(\d+))?$/);
+  const [, name, position] = step.match(/^([^:@]+)[^@]*(?:@(c?\d+))?$/);
   const isStep = (node) => (position ? `${node.name}@${node.position}` : wholeUnit(node)) === step;
   const through = (value, what) =>
     value !== undefined && patternSum(value, `all paths through ${what}`, `... > ${what} > ...`);
@@ -167,7 +170,10 @@ function unitPanel(step) {
     body: [
       through(shown.steps[step], step),
       through(data.through[name], name),
-      ...aboutUnit(name, position && Number(position)),
+      ...aboutUnit(
+        name.replace("weights > ", ""),
+        data.line.find((each) => String(each) === position),
+      ),
     ],
   };
 }
@@ -185,7 +191,7 @@ function aboutUnit(name, position) {
         { class: "sentence" },
         `Straight to the target, with no later head or MLP, ${name} adds ${signed(direct)}${over}.`,
       ),
-    ablation(position === undefined ? name : `${name}@${position}`),
+    isOwn(position ?? 0) && ablation(position === undefined ? name : `${name}@${position}`),
     head && !data.ends && whyItLooks(name, to),
     head && drawAttention(head, to),
   ];

@@ -24,7 +24,10 @@ const sign = (value) => (value < 0 ? "down" : "up");
 const total = (items) => items.reduce((sum, item) => sum + item.value, 0);
 const capital = (text) => text[0].toUpperCase() + text.slice(1);
 const bare = (token) => token.replace(/^"(.*)"$/, "$1").replaceAll('\\"', '"');
-const place = (position) => `${position}:${data.words[position]}`;
+// A position is a number, or a name such as "c4" for a token that only the contrast has.
+const slot = (position) => data.line.indexOf(position);
+const isOwn = (position) => typeof position === "number";
+const place = (position) => `${position}:${data.words[slot(position)]}`;
 
 const number = (value) => element("span", { class: `value ${sign(value)}` }, signed(value));
 

@@ -85,9 +85,9 @@ function edgePanel(name) {
   const { sender, receiver, port, value } = inGraphs("edges", name);
   const [from, to] = [sender, receiver].map((end) => inGraphs("nodes", end));
   const step = port ? receiver.replace("@", `:${port}@`) : receiver;
-  const before = from.pattern?.replace(/ > \.\.\.$/, "");
-  const pattern =
-    receiver === "target" ? before : before && to.pattern && `${before} > ${step} > ...`;
+  const onward = receiver === "target" ? "" : ` > ${step} > ...`;
+  const isKnown = from.pattern && (receiver === "target" || to.pattern);
+  const pattern = isKnown && from.pattern.replace(/ > \.\.\.(?=$| and )/, onward);
   const into = port ? `the ${PORTS[port]} of ${receiver}` : receiver;
   return {
     words: name,

@@ -105,12 +105,12 @@ function toggleBlank(position) {
   const positions = new Set(isListed ? asked.blank.match(/\d+/g)?.map(Number) : blanked());
   if (!positions.delete(position)) positions.add(position);
   const blank = [...positions].sort((a, b) => a - b).join(", ");
-  const question = {
-    ...data.live,
-    contrast: "",
-    blank,
-    metric: blank || data.live.metric !== "kl" ? data.live.metric : "",
-  };
+  const hasTwoRuns = blank || data.live.edit;
+  const metric = hasTwoRuns || data.live.metric !== "kl" ? data.live.metric : "";
+  goTo({ ...data.live, contrast: "", blank, metric });
+}
+
+function goTo(question) {
   for (const key of keys()) field(key).value = question[key];
   go(question);
 }

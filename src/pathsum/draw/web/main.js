@@ -31,7 +31,7 @@ function sumSentence() {
     const ends =
       data.metric === "kl" || data.is_margin
         ? ""
-        : `${own} on the prompt and ${other} on the contrast, a difference of `;
+        : `${own} ${data.runs[0]} and ${other} ${data.runs[1]}, a difference of `;
     return `${target} is ${ends}${signed(data.total)} (measured). The paths add up to that (${error}).`;
   }
   const capped = data.capped === null ? "" : `, and ${signed(data.capped)} after the softcap`;
@@ -41,9 +41,11 @@ function sumSentence() {
 
 function drawHeading() {
   const likely = ([token, chance]) => `${token} (p = ${chance.toFixed(3)})`;
-  const other = data.ends ? `, and on the contrast ${likely(data.contrast_prediction)}` : "";
+  const other = data.ends ? `, and ${data.runs[1]} ${likely(data.contrast_prediction)}` : "";
   fill(byId("title"), word(`${data.model} predicts ${likely(data.prediction)}${other}`));
   fill(byId("sum"), word(sumSentence()));
+  const differences = [...data.differences.map((text) => `${text}.`), data.length].join(" ").trim();
+  fill(byId("differences"), word(differences)).hidden = !differences;
   const held = data.has_mlps
     ? "attention, norm divisors and MLP gates"
     : "attention and norm divisors";

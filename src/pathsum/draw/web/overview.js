@@ -1,12 +1,13 @@
 // The strip of tokens, the tree of families, and the heat map of last writers.
 
 const TOKENS_RANKED = 5;
+const NOTHING = "∅";
 const FIRST_POSITION = "Idle heads look at position 0, so its value says little about its token.";
 
 function drawTokens() {
   const largest = Math.max(...data.by_token.map(Math.abs));
-  const tokens = data.words.map((text, position) => {
-    const value = data.by_token[position];
+  const tokens = data.line.map((position, n) => {
+    const [text, value] = [data.words[n], data.by_token[n]];
     const attributes = {
       class: "plain",
       title: `${place(position)} adds ${signed(value)}`,
@@ -14,8 +15,10 @@ function drawTokens() {
       onclick: () => clickToken(position),
     };
     const other = data.changes[position];
-    const change = other && element("i", {}, " → ", word(bare(other).trim() || other));
-    const token = element("button", attributes, word(bare(text)), change);
+    const shownOther = other ? bare(other).trim() || other : NOTHING;
+    const change = other !== undefined && element("i", {}, " → ", word(shownOther));
+    const own = isOwn(position) ? bare(text) : ` ${NOTHING}`;
+    const token = element("button", attributes, word(own), change);
     token.classList.toggle("read", data.reads.includes(position));
     token.classList.toggle("answer", position in data.sides);
     return token;
@@ -23,7 +26,7 @@ function drawTokens() {
   fill(byId("answers"), word(data.answers));
   fill(byId("tokens"), ...rove(tokens));
   const ranked = data.by_token
-    .map((value, position) => ({ value, position }))
+    .map((value, n) => ({ value, position: data.line[n] }))
     .filter(({ value }) => value)
     .sort((a, b) => Math.abs(b.value) - Math.abs(a.value))
     .slice(0, TOKENS_RANKED);

@@ -28,6 +28,8 @@ function savedCaption(holder) {
     `Model: ${data.model}`,
     `Prompt: ${prompt}`,
     contrast !== undefined && `Contrast: ${contrast}`,
+    ...data.differences,
+    data.length,
     data.answers,
     `Target: ${byId("sum").textContent} ${byId("held").textContent}`,
     holder.querySelector(".caption").textContent,

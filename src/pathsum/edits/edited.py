@@ -1,0 +1,134 @@
+"""A run under one edit, beside the plain run. It notes where the edit acted, and what it cut off."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from pathsum.edits.graph import Graph
+from pathsum.edits.hooks import Along, Cuts, Patch
+from pathsum.edits.replacements import Ablation, Replacement
+from pathsum.edits.sites import Site
+from pathsum.model.forward import (
+    Hooks,
+    SublayerTrace,
+    Trace,
+    UnitValues,
+    feed_forward,
+    record_from,
+)
+from pathsum.model.maps import EVERYWHERE, At, Map
+from pathsum.model.runs import Pair, Run, finite
+from pathsum.model.units import ADDED, LOGITS, MIDDLE, NEURONS, Unit
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    site: Site
+    ablation: Ablation
+
+
+@dataclass(frozen=True, eq=False)
+class Lost(Map):
+    """Minus the part of a change that an edit does not pass on. It is its own transpose."""
+
+    replacement: Replacement
+    where: Bool[Tensor, "prompt pos unit"]
+    kept: bool = False  # Give the rest of the change instead.
+
+    def forward(self, x: Float[Tensor, "*rows wide"], at: At = EVERYWHERE) -> Tensor:
+        where = self.where[at]
+        lost = self.replacement.lost(x.unflatten(-1, (where.shape[-1], -1))) * where[..., None]
+        return x - lost.flatten(-2) if self.kept else -lost.flatten(-2)
+
+    def transpose(self, g: Float[Tensor, "*rows wide"], at: At = EVERYWHERE) -> Tensor:
+        return self.forward(g, at)
+
+
+class EditedRun:
+    """`touched` has the sublayers and streams that the edit acted on.
+
+    `arriving` has each such stream as it reached the edit.
+    """
+
+    def __init__(self, run: Run, edit: Edit) -> None:
+        self.edit, self._replacement = edit, edit.ablation.on(run)
+        plain, site, graph = run.trace, edit.site, Graph(run.model.weights)
+        last = Unit("stream", len(plain.mixers))
+        if site.path:
+            # Only the logits see a change along a path, so it is an edit of the last stream.
+            hooks = Along(run, site.path, self._replacement, frozen=False)
+            edited = replace(plain, end=record_from(plain, site.first_layer, hooks).end)
+            self._cuts, self.touched, self.arriving = Cuts(), {last}, {last: plain.end.input}
+            moved = (edited.end.input != plain.end.input).any(-1).any(0)
+        else:
+            self._cuts = Cuts.of(run, graph, [site]).alone()
+            watch = _Watch(Patch(graph, self._replacement, self._cuts), plain)
+            edited = watch.completed(record_from(plain, site.first_layer, watch))
+            self.touched = watch.touched | {part.whole for part in self._cuts.nodes}
+            self.arriving, moved = watch.arriving, watch.moved
+        first = min([run.cases[0].position, *moved.nonzero()[:1, 0].tolist()])
+        self.pair = Pair.of_traces(plain.weights, finite(run.model, edited), plain, first)
+
+    def passed(self, part: Unit) -> Map | None:
+        """From a change before the edit of a part, to the change after. None passes everything."""
+        lost = self.lost(part)
+        return lost and replace(lost, kept=True)
+
+    def lost(self, part: Unit) -> Lost | None:
+        if part not in self._cuts.nodes or self.edit.ablation.only_adds:
+            return None
+        return Lost(self._replacement, self._cuts.nodes[part][:, self.pair.alignment.index])
+
+
+class _Watch(Hooks):
+    """Passes everything on to the edit, and compares what comes back."""
+
+    def __init__(self, patch: Patch, plain: Trace) -> None:
+        self.patch, self.last = patch, Unit("stream", len(plain.mixers))
+        self.touched: set[Unit] = set()
+        self.arriving: dict[Unit, Float[Tensor, "prompt pos d"]] = {}
+        self.moved = torch.zeros(plain.order.length, dtype=torch.bool, device=plain.weights.device)
+        self._rewritten: dict[Unit, Tensor] = {}
+        self._bypassed: dict[Unit, Tensor] = {}  # the streams that an edge's receivers did not read
+
+    def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
+        streams = self.patch.read(sublayer, stream)
+        if not streams.is_set_to(stream[None]):
+            self.moved |= (streams != stream).any(-1).flatten(0, -2).any(0)
+            self.touched.add(self.last if sublayer == LOGITS else sublayer)
+            self._bypassed[sublayer] = stream
+        return streams
+
+    def write(self, part: Unit, inner: UnitValues) -> Tensor:
+        written = self.patch.write(part, inner)
+        if part.kind == "stream":
+            self.arriving[part] = inner.squeeze(-2)
+        if part.port in (ADDED, NEURONS):
+            self._rewritten[part] = written
+        if written is not inner and written.dim() == inner.dim():
+            self.moved |= (written != inner).flatten(-2).any(-1).any(0)
+            if part.kind == MIDDLE:  # It counts as part of what the heads add.
+                part = Unit("head", part.layer, port=ADDED)
+                self._rewritten[part] = self._rewritten[part] + (written - inner)
+            self.touched.add(part.whole)
+        return written
+
+    def looks_inside(self, sublayer: Unit) -> bool:
+        return self.patch.looks_inside(sublayer)
+
+    def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
+        self.patch.ran(sublayer, trace)
+
+    def completed(self, trace: Trace) -> Trace:
+        """Secants are between the streams themselves, whatever a patched edge showed its receiver."""
+        mixers, mlps = list(trace.mixers), dict(trace.mlps)
+        for (kind, layer, *_), stream in self._bypassed.items():
+            if kind == "head":
+                mixers[layer] = trace.attention(layer).from_stream(stream)
+            elif kind == "mlp":
+                whole = feed_forward(mlps[layer].weights, stream)
+                mlps[layer] = replace(whole, output=mlps[layer].output)
+        rewritten = {part: x for part, x in self._rewritten.items() if part.whole in self.touched}
+        return replace(trace, mixers=tuple(mixers), mlps=mlps, rewritten=rewritten)
