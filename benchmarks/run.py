@@ -7,6 +7,7 @@ NAMES = (
     "startup",
     "speed",
     "contrast",
+    "two_runs",
     "threads",
     "graph",
     "recall",

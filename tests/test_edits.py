@@ -78,8 +78,8 @@ SITES = [
         "L1H1:V@2",
     ),
     *("L0H0:A", "head@-1 ignores @1", "L0H0 -> L1H1:Q", "input@1 -> M0", "M0 -> logits"),
-    *("M0N1 -> M1N2", "L0H0 -> M1N3", "M0N1-4 -> L1H0", "input@1 > L0H1@3", "M0N3 > L1H0"),
-    "input, L0H0:QK, M0N1, L0H1 -> L1H0:V, M0 -> M1, L1H1:A, R1@2, L1H0 ignores @1",
+    *("M0N1 -> M1N2", "L0H0 -> M1N3", "M0N1-4 -> L1H0", "input@2 > L0H1@3", "M0N3 > L1H0"),
+    "input@2, L0H0:QK, M0N1, L0H1 -> L1H0:V, M0 -> M1, L1H1:A, R1@2, L1H0 ignores @1",
 ]
 
 
@@ -89,8 +89,8 @@ def test_every_site_gives_what_patch_measures(tiny_model, name, site):
     model = tiny_model(name)
     for asked in ({}, {"contrast": CONTRAST}, {"contrast": [3, 2, 9, 4, 20]}):
         asked |= {"metric": "logprob"}
-        patched = model.patch(IDS, site, target=7, **asked)
         for view in ("carry", "source"):
+            patched = model.patch(IDS, site, target=7, mlp=view, **asked)
             paths = model.expand(IDS, 7, edit=site, mlp=view, **asked)
             assert paths.ends == pytest.approx([patched[0].after, patched.total], abs=1e-9)
             assert abs(paths.error) < 1e-9

@@ -120,7 +120,7 @@ def test_equal_tokens_meet_and_so_do_the_ends_of_what_differs(tiny_model):
     assert [row.name for row in result.by_token["rows"]][-1].endswith("@c3")
     facts = json.loads(json.dumps(result.to_dict()))
     assert [row["position"] for row in facts["by_token"]["rows"]] == [1, 2, 3, "c3"]
-    assert (facts["tokens"], facts["contrast"]) == (list("31245") + ["11"], [*"3956", "11"])
+    assert (facts["tokens"], facts["contrast"]) == ([*"31245", "11"], [*"3956", "11"])
     assert sum(row.value for row in result.by_token["rows"]) + result.length == pytest.approx(
         result.total
     )

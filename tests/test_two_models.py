@@ -174,7 +174,7 @@ def test_other_targets_and_both_runs_tensors(tuned_model, tiny_model):
         assert abs(paths.error) < 1e-9
         assert str(paths.explain())
     paths = own.expand(IDS, contrast_model=other, metric="kl")
-    assert abs(paths.error) + abs(paths.key("L1H0").error) < 1e-9
+    assert abs(paths.error) + abs(own.expand(IDS, contrast_model=other).key("L1H0").error) < 1e-9
     assert str(paths.unit("M1N2"))
     for site in ("L1H0", "L0H*:K", "L1H1:A", "M0N*", "logits"):
         assert torch.allclose(paths.activation(site), own.expand(IDS).activation(site))

@@ -55,6 +55,9 @@ def assert_consistent(paths):
     graph = paths.graph(8)
     nodes = graph.rows[:-1]
     check(nodes, [node_pattern(graph, row) for row in nodes])
-    assert paths.graph(200).inside == pytest.approx(paths.total, abs=1e-9)
+    # With every step as a node, what lies within is all that starts at a node.
+    whole = paths.graph(200)
+    starts = " or ".join(node_pattern(whole, row) for row in whole if row._is_source)
+    assert whole.inside == pytest.approx(float(paths.sum(starts)), abs=1e-9)
     assert str(graph)
     assert paths.view(8)._html_file()

@@ -53,8 +53,9 @@ class EditedRun:
     """
 
     def __init__(self, run: Run, edit: Edit) -> None:
-        self.edit, self._replacement = edit, edit.ablation.on(run)
         plain, site, graph = run.trace, edit.site, Graph(run.model.weights)
+        layers = max(place.depth[0] for place in site.replaced) + 1
+        self.edit, self._replacement = edit, edit.ablation.on(run, layers)
         last = Unit("stream", len(plain.mixers))
         if site.path:
             # Only the logits see a change along a path, so it is an edit of the last stream.

@@ -12,7 +12,7 @@ from torch import Tensor
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
 from pathsum.edits.sites import Place
 from pathsum.model.comparing import difference
-from pathsum.model.forward import SublayerTrace, Trace, UnitValues, activation
+from pathsum.model.forward import SublayerTrace, Trace, UnitValues, activation, record
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.mixer import Mixer, MixerTrace
 from pathsum.model.runs import Run
@@ -109,9 +109,15 @@ class Zeros(Replacement):
 class FromContrast(Replacement):
     """From the other tokens, at the slot that each position meets, or from the other weights."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, layers: int | None) -> None:
         super().__init__(run)
-        self.trace, self._own = run.on_contrasts().trace, slice(run.length)
+        other = run.on_contrasts()
+        if layers is not None:
+            weights = replace(other.model.weights, blocks=other.model.weights.blocks[:layers])
+            self.trace = record(weights, other.embeddings, other.order)
+        else:
+            self.trace = other.trace
+        self._own = slice(run.length)
         self._activations = Activations(self.trace)
 
     def value(self, place: Place, now: UnitValues) -> UnitValues:
@@ -161,11 +167,12 @@ class Ablation:
     def only_adds(self) -> bool:
         return self.kind in ("add", NOISE)
 
-    def on(self, run: Run) -> Replacement:
+    def on(self, run: Run, layers: int | None = None) -> Replacement:
+        """If nothing is replaced after so many `layers`, a contrast is run no further."""
         if self.kind == "zero":
             return Zeros(run)
         if self.kind == "contrast":
-            return FromContrast(run)
+            return FromContrast(run, layers)
         return _Means(run, self) if self.kind == "mean" else _Changed(run, self)
 
 
@@ -235,7 +242,8 @@ class _Changed(Replacement):
     def _noise(self, place: Place, shape: Sequence[int]) -> Float[Tensor, "prompt pos unit n"]:
         """Each row has a seed of its own, so a prompt's noise is the same in any batch.
 
-        It is drawn for a whole dictionary, so a feature's is its own, in any range that names it.
+        A prompt that comes alone has that of line 1. Noise is drawn for a whole dictionary, so a
+        feature's is its own, in any range that names it.
         """
         random, rows, units = torch.Generator("cpu"), [], slice(None)
         kind, layer, _, port = place.unit
@@ -243,7 +251,7 @@ class _Changed(Replacement):
             shape, units = (place.dictionary.size, 1), place.units
         for case in self.run.cases:
             for position in range(self.run.length):
-                name = f"{self.ablation.seed} {case.line} {position} {(kind, layer)} {port}"
+                name = f"{self.ablation.seed} {case.line or 1} {position} {(kind, layer)} {port}"
                 random.manual_seed(zlib.crc32(name.encode()))
                 rows.append(torch.randn(shape, generator=random, device="cpu")[units].clone())
         return torch.stack(rows).unflatten(0, (len(self.run.cases), -1))

@@ -136,7 +136,7 @@ class SecantAttention(Mixing):
 
     def __init__(self, trace: AttentionTrace, rows: slice) -> None:
         self.trace, self.rows = trace, rows
-        self._by_row = Deferred(partial(_secant_rows, trace, rows))
+        self._by_row = Deferred(partial(_secant_rows, trace, rows), rows.stop - rows.start)
 
     @property
     def reaches(self) -> tuple[int, ...]:

@@ -56,8 +56,7 @@ class LinearRun:
         """Those that a path to the target can cross."""
         before = [stage for stage in self.every_stage if stage.moment < self.target.moment]
         first = max((n for n, stage in enumerate(before) if stage.restarts), default=0)
-        stages, own = tuple(before[first:]), self.target.own_weights
-        return (*stages, Stage(self.target.layer, sources=(own,))) if own else stages
+        return (*before[first:], *filter(None, [self.target.own_weights]))
 
     @cached_property
     def live_stages(self) -> tuple[Stage, ...]:

@@ -123,7 +123,9 @@ def neurons_secant(trace: NeuronsTrace, rows: slice) -> Map:
     if weights.activation is SOLU:
         hidden = Chain(weights.inputs[0], SecantSolu.between(inputs[0]))
     else:
-        hidden = Gates(weights, Deferred(partial(_neuron_slopes, weights, inputs)))
+        hidden = Gates(
+            weights, Deferred(partial(_neuron_slopes, weights, inputs), inputs[0].shape[-2])
+        )
     return Chain(hidden, norm_secant(trace.inner_norm, rows))
 
 

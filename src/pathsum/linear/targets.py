@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError
 from pathsum.linear.secants import change, logarithmic_mean, logsumexp_slopes, secant
-from pathsum.linear.stages import Moment, Phase, Rules, Source
+from pathsum.linear.stages import Moment, Phase, Rules, Source, Stage
 from pathsum.linear.weights import Weights
 from pathsum.model.cases import Answer, Case
 from pathsum.model.forward import EndTrace, Trace
@@ -53,7 +53,7 @@ class Target:
     attending: Attending | None = None
     firing: Node | None = None  # a neuron or a feature, if that is what is explained
     phase: Phase = Phase.HEADS  # the first that the target does not see, within its layer
-    own_weights: Source | None = None  # a change in the weights that read the stream for it
+    own_weights: Stage | None = None  # a change in the weights that read the stream for it
 
     @property
     def moment(self) -> Moment:
@@ -236,7 +236,7 @@ def weights_target(rules: Weights, cases: Sequence[Case], own: Readout, other: R
     size = g.square().sum((1, 2)).clamp(min=torch.finfo(g.dtype).tiny)
     vectors = target.covectors.new_zeros(len(cases), len(rules.positions), g.shape[-1])
     vectors[:, target.rows] = (g * (target.unexplained(rules) / size)[:, None, None]).to(vectors)
-    return replace(target, own_weights=Source.of(WEIGHTS, vectors))
+    return replace(target, own_weights=Stage(target.layer, sources=(Source.of(WEIGHTS, vectors),)))
 
 
 def _is_linear(rules: Rules, case: Case) -> bool:

@@ -5,7 +5,8 @@ differs by an adapter's update is kept once, with that update's factors.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -55,7 +56,7 @@ def _named(model: Loaded, given: Loaded | str) -> Loaded:
         return _load(model, name, revision or None)
     live: Any = model.watch and model.watch.model
     if model.adapter_rank and hasattr(live, "disable_adapter"):
-        with live.disable_adapter():
+        with _without_adapter(live):
             base = loading.adopt(live, model.tokenizer, model.weights.device, model.weights.dtype)
         return replace(base, name=f"{base.name} with no adapter")
     if not model.adapter_rank or model.origin is None:
@@ -65,6 +66,17 @@ def _named(model: Loaded, given: Loaded | str) -> Loaded:
         )
     base = _load(model, *model.origin[:2], with_adapter=False)
     return replace(base, origin=(BASE, None, *model.origin[2:]))
+
+
+@contextmanager
+def _without_adapter(model: Any) -> Iterator[None]:
+    trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        with model.disable_adapter():
+            yield
+    finally:
+        for parameter, wanted in trained:  # peft leaves every adapter set to be trained.
+            parameter.requires_grad_(wanted)
 
 
 def _load(model: Loaded, name: str, revision: str | None, *, with_adapter: bool = True) -> Loaded:

@@ -151,17 +151,18 @@ class Scale(Map):
 class Deferred:
     """Tensors over the rows of a run, worked out when they are read: many questions need one row.
 
-    They are kept once every position has been asked for, if there is room.
+    They are kept once as many positions have been asked for as there are `rows`, if there is room.
     """
 
-    def __init__(self, compute: Callable[[At], tuple[Tensor, ...]]) -> None:
-        self._compute = compute
+    def __init__(self, compute: Callable[[At], tuple[Tensor, ...]], rows: int) -> None:
+        self._compute, self._rows = compute, rows
         self._whole: tuple[Tensor, ...] | None = None
 
     def __getitem__(self, at: At) -> tuple[Tensor, ...]:
         whole = self._whole
         if whole is None:
-            if not at.every_position:
+            many = isinstance(at.positions, Tensor) and at.positions.numel() >= self._rows
+            if not (at.every_position or many):
                 return self._compute(at)
             whole = self._compute(EVERYWHERE)
             if room_to_keep(sum(tensor.nbytes for tensor in whole), whole[0].device):

@@ -120,7 +120,10 @@ class NeuronsTrace:
     def gated(self) -> Map:
         """From the normed stream to the activations, with the gates held at this run's values."""
         # The slopes do not refer back to this trace, so that it is freed as soon as it is dropped.
-        slopes = Deferred(partial(_held_slopes, self.weights, self.preactivations))
+        slopes = Deferred(
+            partial(_held_slopes, self.weights, self.preactivations),
+            self.preactivations[0].shape[-2],
+        )
         return Chain(Gates(self.weights, slopes), self.inner_norm)
 
     @property

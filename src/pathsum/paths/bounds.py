@@ -42,9 +42,8 @@ class Bounds(Walk[None]):
         self.starts = run.index([automaton.starts_of(unit)[0] for unit in automaton.layerless])
         self.starts = self.starts.view(len(automaton.layerless), run.length)
         # The inputs cost a pass, so they are carried only at the rows where a matching path can start.
-        self.input_rows = (self.starts < automaton.states).any(0).nonzero()[:, 0]
-        some_rows = self.input_rows if len(self.input_rows) < run.length else None
-        self.inputs = Inputs(run, automaton.layerless, some_rows).seen
+        self.input_starts = (self.starts < automaton.states).nonzero()
+        self.inputs = Inputs(run, automaton.layerless, self.input_starts).seen
         # What each step reads. It is missing where no beginning has arrived yet.
         self.seen: dict[Branch, Tensor] = {}
         self.stream: Tensor | None = None
@@ -58,10 +57,10 @@ class Bounds(Walk[None]):
 
     def inputs_everywhere(self, branch: Branch | None) -> Float[Tensor, "source pos unit r"]:
         some = self.inputs[branch]
-        if len(self.input_rows) == self.run.length:
-            return some
-        zeros = self.run.zeros(len(some), self.run.length, *some.shape[2:])
-        return zeros.index_copy_(1, self.input_rows, some)
+        if len(some) == self.starts.numel():
+            return some.reshape(*self.starts.shape, *some.shape[1:])
+        zeros = self.run.zeros(*self.starts.shape, *some.shape[1:])
+        return zeros.index_put_(tuple(self.input_starts.T), some)
 
     def read(self, branch: Branch) -> None:
         if self.stream is not None:

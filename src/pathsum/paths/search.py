@@ -8,7 +8,7 @@ So the values are exact whatever the bounds are, and with true bounds no larger 
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, product
 from typing import NamedTuple
 
 import numpy as np
@@ -241,12 +241,16 @@ class _Search:
             for stage in self.run.stages
             for source in stage.sources
         )
-        read = Inputs(self.run, (TOKEN, POSITION), self.run.index(starts)).seen if mixed else {}
+        both = list(product(range(2), starts))
+        read = Inputs(self.run, (TOKEN, POSITION), self.run.index(both)).seen if mixed else {}
         found = []
         for _, _, value, source, tail in best:
             parts = {}
             if source == INPUT and mixed:
-                values = read[tail.branch][:, starts.index(tail.row), tail.unit] @ tail.covector
+                values = (
+                    read[tail.branch][starts.index(tail.row) :: len(starts), tail.unit]
+                    @ tail.covector
+                )
                 token, position = values.tolist()
                 parts = {TOKEN: token, POSITION: position, BIAS: value - token - position}
             elif source in (INPUT, *PARTS) and not self.run.contrasted:
@@ -290,17 +294,15 @@ class _Search:
         return hopeful[values[*hopeful.T].abs().topk(min(self.k, len(hopeful))).indices]
 
     def _input_paths(self, extension: Extension) -> None:
-        rows, read = self.bounds.input_rows, self.bounds.inputs[extension.branch]
-        values = torch.einsum("nhr,pjhr->npjh", extension.covectors, read)
-        values *= (
-            extension.weights[:, None, rows] * extension.states[:, self.bounds.starts[:, rows]]
-        )
-        tails, parts, sources, units = self._hopeful(values).T
+        (parts, rows), read = self.bounds.input_starts.T, self.bounds.inputs[extension.branch]
+        values = torch.einsum("nhr,jhr->njh", extension.covectors, read)
+        values *= extension.weights[:, rows] * extension.states[:, self.bounds.starts[parts, rows]]
+        tails, starts, units = self._hopeful(values).T
         if not len(tails):
             return
-        picked = values[tails, parts, sources, units].tolist()
-        longer = Picks(extension, tails, rows[sources], units)
-        for index, (value, part) in enumerate(zip(picked, parts.tolist(), strict=True)):
+        picked = values[tails, starts, units].tolist()
+        longer = Picks(extension, tails, rows[starts], units)
+        for index, (value, part) in enumerate(zip(picked, parts[starts].tolist(), strict=True)):
             if abs(value) > self.threshold:
                 tail, _ = longer[index]
                 self._offer(value, self.automaton.layerless[part], tail)

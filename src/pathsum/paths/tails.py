@@ -6,6 +6,7 @@ All of this is for the first prompt of a run.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from jaxtyping import Float, Int
@@ -99,17 +100,21 @@ def descend(run: LinearRun, tails: Sequence[Tail]) -> Iterator[Level]:
 
 
 class Inputs(Walk[None]):
-    """What each step reads, at some rows, of the sources with no layer that have taken no step yet.
+    """What each step reads of the sources with no layer that have taken no step yet.
 
-    Under None is what the target reads, as one unit that is as wide as the stream.
+    Each of the `starts` is one of those sources, by its number, at one row. They are in order. Under
+    None is what the target reads, as one unit that is as wide as the stream.
     """
 
     def __init__(
-        self, run: LinearRun, sources: tuple[Unit, ...], rows: Int[Tensor, "some"] | None = None
+        self, run: LinearRun, sources: tuple[Unit, ...], starts: Int[Tensor, "start 2"]
     ) -> None:
-        self.sources, self.at = sources, run.at() if rows is None else run.at(rows)
-        self.x = run.zeros(len(sources), run.length if rows is None else len(rows), run.width)
-        self.seen: dict[Branch | None, Float[Tensor, "source pos unit r"]] = {}
+        self.run, self.sources, self.rows = run, sources, starts[:, 1]
+        ends = starts[:, 0].bincount(minlength=len(sources)).cumsum(0).tolist()
+        self.own = [slice(first, stop) for first, stop in pairwise([0, *ends])]
+        self.x = run.zeros(len(starts), run.width)
+        self.at = self._at(slice(0, len(starts))) if len(sources) == 1 else run.at(self.rows)
+        self.seen: dict[Branch | None, Float[Tensor, "start unit r"]] = {}
         # If all of the input is one stream, the biases of the wires can travel with it.
         self.with_bias = (
             with_own_bias(run.stages) - set(run.steps) if sources == (INPUT,) else set()
@@ -132,5 +137,11 @@ class Inputs(Walk[None]):
     def enter(self, source: Source) -> None:
         unit = source.unit if source.unit in self.sources else INPUT
         if source.layerless and unit in self.sources and source.bias_of not in self.with_bias:
-            vectors = source.vectors(self.at)
-            self.x[self.sources.index(unit)] += 0 if vectors is None else vectors
+            own = self.own[self.sources.index(unit)]
+            vectors = source.vectors(self.at if len(self.own) == 1 else self._at(own))
+            self.x[own] += 0 if vectors is None else vectors
+
+    def _at(self, starts: slice) -> At:
+        """The rows of one source. What is worked out for every row is kept."""
+        everywhere = starts.stop - starts.start == self.run.length
+        return self.run.at() if everywhere else self.run.at(self.rows[starts])

@@ -36,7 +36,7 @@ from pathsum.files import check_output, replacing
 from pathsum.many.means import dominance, interval_of, intervals_of
 from pathsum.model.cases import ANSWER, Case
 from pathsum.model.loading import Loaded
-from pathsum.model.units import PORTS, Unit
+from pathsum.model.units import PORTS, WEIGHTS, Unit
 from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
 from pathsum.questions.about import (
@@ -508,7 +508,7 @@ def node_pattern(result: AboutGraph, row: NodeRow) -> str | None:
         return None
     name = row.members[0].name
     if row._is_source:
-        return f"{name} > ..."
+        return name if row._units[0] == WEIGHTS else f"{name} > ..."
     # The change in a step's own weights is another node.
     own = f" and not weights > {name} > ..." if result._difference.contrast_model else ""
     return (

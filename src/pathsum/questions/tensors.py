@@ -37,7 +37,7 @@ class Tensors:
     def activation(self, text: str, *, contrast: bool) -> Tensor:
         if contrast and not self.run.contrasted:
             raise PathsumError(
-                "This run has no contrast. Give `expand` a `contrast=`, an `edit=` or a `contrast_model=`."
+                "This run has no contrast. Give `expand` `contrast=`, `edit=` or `contrast_model=`."
             )
 
         def of_one_run(name: Name, layer: int) -> Whole:
