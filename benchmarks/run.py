@@ -8,6 +8,7 @@ NAMES = (
     "speed",
     "contrast",
     "two_runs",
+    "lengths",
     "threads",
     "graph",
     "recall",
