@@ -95,4 +95,6 @@ def main() -> None:
             report(f"{name.partition('/')[2]}, {len(shares)} pairs: {kind}", median)
         quartiles = ", ".join(f"{each:.0%}" for each in statistics.quantiles(everything))
         most = f"over half in {sum(each > 0.5 for each in everything)}"
-        report(f"{name.partition('/')[2]}, all {len(everything)} pairs", f"quartiles {quartiles}", most)
+        report(
+            f"{name.partition('/')[2]}, all {len(everything)} pairs", f"quartiles {quartiles}", most
+        )

@@ -87,3 +87,84 @@ def test_one_head_moves_the_country_to_its_capital(real_model):
     assert paths.total == pytest.approx(13.8206, abs=1e-3)
     assert abs(paths.error) < 1e-3
     assert values_of(paths.top(1)) == pytest.approx({"input@4 > L23H4:V@8": 8.4828}, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "contrast", "sides", "values", "largest"),
+    [
+        (
+            "gpt2",
+            FRANCE.replace("France", "New Zealand"),
+            FRANCE,
+            (" Wellington", " Paris"),
+            (15.5209, 12.8961, 2.6248),
+            {"L9H8:V": 8.9448},
+        ),
+        (
+            "gpt2",
+            "The film was not good. It was",
+            "The film was good. It was",
+            (" bad", " great"),
+            (4.6820, 3.4876, 1.1943),
+            {"L7H5:V": 2.0321},
+        ),
+        (
+            "gpt2",
+            MARY,
+            MARY.replace("John gave", "the waiter gave"),
+            (" Mary", " John"),
+            (1.8438, 1.7120, 0.1318),
+            {"L10H7:Q": -1.2708},
+        ),
+        (
+            "smollm2-135m",
+            "The keys to the old wooden cabinet",
+            "The key to the cabinet",
+            (" are", " is"),
+            (9.2041, 8.6756, 0.5285),
+            {"L26H0:V": 4.6802},
+        ),
+    ],
+)
+def test_prompts_of_unequal_length(real_model, name, prompt, contrast, sides, values, largest):
+    paths = real_model(name).expand(prompt, *sides, contrast=contrast, bos=name == "gpt2")
+    sources = paths.split("source")
+    assert [paths.total, sources["token"].value, sources.length] == pytest.approx(values, abs=1e-3)
+    assert values_of(paths.split("through,port", top=1)) == pytest.approx(largest, abs=1e-3)
+
+
+def test_heads_make_up_for_the_name_movers(gpt2):
+    paths = gpt2.expand(MARY, " Mary", " John", edit="L9H9:O, L9H6:O, L10H0:O")
+    expected = {
+        "L10H7:Q": 1.3819,
+        "L11H10:Q": -0.8941,
+        "L11H2:Q": 0.7077,
+        "L10H10:Q": 0.3817,
+        "L10H2:Q": 0.3514,
+    }
+    assert paths.total == pytest.approx(-0.0670, abs=1e-3)
+    assert values_of(paths.split("through,port", top=5)) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_fine_tune_against_its_base(real_model):
+    """The prototype kept the norms' gains apart. Here they count with the heads and the MLPs."""
+    tuned, base = real_model("smollm2-135m-instruct"), real_model("smollm2-135m")
+    chat = "<|im_start|>user\nWho are you?<|im_end|>\n<|im_start|>assistant\n"
+    for prompt, sides, total, parts in (
+        (chat, ("I", "Who"), 11.3094, [0.33, 3.05 + 5.88 + 0.30, 1.76]),
+        ("The capital of France is", (" Paris", " the"), 1.5942, [0.43, 0.37 - 0.89 - 0.10, 1.78]),
+    ):
+        paths = tuned.expand(prompt, *sides, contrast_model=base)
+        assert paths.total == pytest.approx(total, abs=1e-3)
+        found = paths.sum("input > ...", "weights > (head|mlp) > ...", "weights")
+        assert [row.value for row in found] == pytest.approx(parts, abs=0.015)
+
+
+def test_a_chat_with_and_without_a_system_message(real_model):
+    model, question = real_model("smollm2-135m-instruct"), "What is the capital of France?"
+    chats = {"system": "Answer in one word."}, True
+    paths = model.expand(question, "Paris", chat=chats[0] | {"contrast_system": ""})
+    assert paths.ends == pytest.approx(
+        [model.expand(question, "Paris", chat=c).total for c in chats], abs=1e-3
+    )
+    assert float(paths.sum("input@user > ...")) == 0

@@ -7,6 +7,7 @@ import contextlib
 import inspect
 import math
 import os
+from dataclasses import fields, is_dataclass, replace
 
 import pytest
 import torch
@@ -19,6 +20,18 @@ from autoencoders import fitted
 from simulated_gpu import simulated_gpu
 
 REAL = os.environ.get("PATHSUM_TEST_DEVICE")
+
+
+def shuffled(part):
+    """Other weights, which are the same in any precision."""
+    if isinstance(part, torch.Tensor):
+        return part.roll(1, -1)
+    if isinstance(part, tuple):
+        return tuple(map(shuffled, part))
+    if not is_dataclass(part):
+        return part
+    names = [field.name for field in fields(part) if not field.name.startswith("_")]
+    return replace(part, **{name: shuffled(getattr(part, name)) for name in names})
 
 
 class Asker:
@@ -68,6 +81,26 @@ class Asker:
             yield f"{kind} activation", paths.activation("L*H*:A")
             yield f"{kind} covector", paths.covector("L0H*:V")
             yield f"{kind} page", paths.view(2)
+
+    def two_runs(self):
+        longer = [*self.other[:2], 8, *self.other[2:]]
+        loaded = self.model._loaded
+        tuned = pathsum.Model(replace(loaded, weights=shuffled(loaded.weights), watch=None))
+        for kind, asked in {
+            "lengths": {"contrast": longer},
+            "edit": {"edit": "L0H0:V, M0 -> L1H0, R1@2", "contrast": longer},
+            "weights": {"contrast_model": tuned},
+        }.items():
+            paths = self.frozen(**asked)
+            yield f"{kind} explain", paths.explain(3, prove=False)
+            yield f"{kind} proof", paths.top(2, prove=True)
+            yield f"{kind} split", paths.split("through,port")
+            yield f"{kind} graph", paths.graph(3)
+        yield (
+            "patch of another length",
+            self.patch("L1H0:QK", "L1H1:A", contrast=longer, reverse=True),
+        )
+        yield "circuit of another length", self.circuit(contrast=longer)
 
     def targets(self):
         for metric in ("prob", "kl"):

@@ -34,6 +34,7 @@ HOLD_REQUESTS = """() => {
 }"""
 SMALLEST_LABEL = """(labels) => Math.min(
   ...labels.map((one) => parseFloat(getComputedStyle(one).fontSize) * one.getScreenCTM().a))"""
+SUMS = "(all) => all.map((one) => ['.value', 'code'].map((part) => one.querySelector(part).textContent))"
 
 expect.set_options(timeout=20_000)
 
@@ -585,3 +586,51 @@ def test_the_example_notebook_runs_and_its_views_share_a_page(page, gpt2, tmp_pa
     expect(first.locator("#details")).to_contain_text("all that flows")
     expect(second.locator("#details")).to_contain_text("Choose a node")
     expect(second.locator(".ribbon")).to_have_count(30)
+
+
+def test_live_mode_takes_unequal_prompts_and_explains_an_experiment(live, model):
+    prompt, contrast, details = "3 17 5 11", "3 9 4 17 11", live.locator("#details")
+    enter(live, target="7", prompt=prompt, contrast=contrast)
+    expect_answer(live, paths := model.expand(prompt, 7, contrast=contrast))
+    expect(live.locator("#differences")).to_contain_text("is length")
+    live.locator("#tokens button").nth(2).click()
+    expect(details).to_contain_text("Only the contrast has this token")
+    expect(details.locator(".pattern-sum code")).to_have_text("input@c2 > ...")
+    expect(details.locator(".pattern-sum")).to_contain_text(
+        signed(float(paths.sum("input@c2 > ...")))
+    )
+    show(live, "Last writers")
+    live.locator("#heat").get_by_label("L1H1:").click()
+    details.get_by_role("button", name="On the contrast").click()
+    looks = paths.activation("L1H1:A@-1", contrast=True)
+    expect(details).to_contain_text(f"{looks.max():.2f}")
+    details.get_by_text("Explain this experiment").click()
+    expect(live.locator("[name=edit]")).to_have_value("L1H1")
+    expect_answer(live, model.expand(prompt, 7, contrast=contrast, edit="L1H1"))
+    expect(live.locator("#differences")).to_contain_text(
+        "Edit: L1H1, replaced by its value on the contrast"
+    )
+
+
+@pytest.mark.parametrize("kind", ["lengths", "edit", "weights"])
+def test_every_pattern_on_a_page_of_two_runs_sums_to_its_value(page, tiny_model, tmp_path, kind):
+    asked = {
+        "lengths": {"contrast": [3, 9, 4, 17, 11]},
+        "edit": {"edit": "L0H0, M0@2"},
+        "weights": {
+            "contrast_model": tiny.save("gpt2", tmp_path / "other", layer_norm_epsilon=0.1)
+        },
+    }[kind]
+    paths = tiny_model("gpt2").expand(tiny.IDS, 7, **asked)
+    details, seen = opened(page, paths.view(6), tmp_path), set()
+    for tab, selector in (
+        ("Graph", "#graph .node, #graph .edge, #tokens button"),
+        ("Paths", ".ribbon, .stop"),
+    ):
+        show(page, tab)
+        for item in page.locator(selector).all():
+            item.dispatch_event("click")
+            seen |= set(map(tuple, details.locator(".pattern-sum").evaluate_all(SUMS)))
+    assert len(seen) > 12
+    for value, pattern in seen:
+        assert unsigned(value) == pytest.approx(float(paths.sum(pattern)), abs=6e-4), pattern

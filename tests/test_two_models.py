@@ -359,3 +359,23 @@ def test_another_vocabulary_is_refused():
     )
     with pytest.raises(PathsumError, match='token 1 is "c", against "b"'):
         model(["a", "b"], 2).expand("a", contrast_model=model(["a", "c"], 1))
+
+
+def test_a_cluster_gives_what_one_process_does(tuned_model, folder_of, tmp_path):
+    from distributed import Client
+
+    model, pairs = tuned_model("gpt2"), [row | {"contrast": [3, 2, 2, 9, 4]} for row in ROWS]
+    local = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with Client(processes=False, n_workers=1, **local) as client:
+        for rows, asked in (
+            (ROWS, {"contrast_model": folder_of("gpt2")}),
+            (pairs, {}),
+            (pairs, {"edit": "L0H0", "ablation": "mean"}),
+        ):
+            there = model.run(rows, by="through", client=client, **asked)
+            assert_same(values_of(there), values_of(model.run(rows, by="through", **asked)))
+        there, here = (
+            model.patch(ROWS, "M0", contrast_model=folder_of("gpt2"), client=c)
+            for c in (client, None)
+        )
+        assert there[0].changes == pytest.approx(here[0].changes)

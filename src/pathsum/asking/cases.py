@@ -5,12 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import torch
-
 from pathsum.asking import arguments
 from pathsum.asking.answers import both_sides, sides_of, with_answers
 from pathsum.asking.arguments import is_chat, role_positions
-from pathsum.edits.edited import Edit
+from pathsum.edits.edited import Edit, beyond_rounding
 from pathsum.errors import PathsumError, check_count
 from pathsum.grammar.parser import parse_where
 from pathsum.linear.run import LinearRun, contrast, edited, freeze
@@ -38,7 +36,6 @@ KL_NEEDS_TWO = (
     "`contrast_model=`."
 )
 _FEWEST_TO_JUDGE, _LEAST_ALIKE = 4, 1 / 3
-_ROUNDINGS = 64
 
 
 def case_of(model: Loaded, question: Question) -> Case:
@@ -155,9 +152,8 @@ def check_edit_acts(run: LinearRun, positions: Sequence[int]) -> None:
     if run.edit is None:
         return
     both = run.trace.stream(run.target.layer)[:, 0, list(positions)]
-    rounding = _ROUNDINGS * torch.finfo(both.dtype).eps * both.abs().amax((0, -1))
     within_layer = run.target.firing is not None and run.edit.site.first_layer <= run.target.layer
-    if not within_layer and ((both[0] - both[1]).abs().amax(-1) <= rounding).all():
+    if not within_layer and not beyond_rounding(both[0] - both[1], both[1]).any():
         raise PathsumError(
             f"The edit {run.edit.site.name[:80]} changes nothing where the target is read, so there "
             "is no difference to explain. Its site may hold the replacement already, or come too late "

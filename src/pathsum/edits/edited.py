@@ -22,6 +22,8 @@ from pathsum.model.maps import EVERYWHERE, At, Map
 from pathsum.model.runs import Pair, Run, finite
 from pathsum.model.units import ADDED, LOGITS, MIDDLE, NEURONS, Unit
 
+_ROUNDINGS = 64  # units in the last place of a row's largest entry
+
 
 @dataclass(frozen=True, eq=False)
 class Edit:
@@ -62,7 +64,7 @@ class EditedRun:
             hooks = Along(run, site.path, self._replacement, frozen=False)
             edited = replace(plain, end=record_from(plain, site.first_layer, hooks).end)
             self._cuts, self.touched, self.arriving = Cuts(), {last}, {last: plain.end.input}
-            moved = (edited.end.input != plain.end.input).any(-1).any(0)
+            moved = _moved(plain.end.input, edited.end.input)
         else:
             self._cuts = Cuts.of(run, graph, [site]).alone()
             watch = _Watch(Patch(graph, self._replacement, self._cuts), plain)
@@ -83,6 +85,18 @@ class EditedRun:
         return Lost(self._replacement, self._cuts.nodes[part][:, self.pair.alignment.index])
 
 
+def beyond_rounding(
+    change: Float[Tensor, "*rows n"], x: Float[Tensor, "*sized n"]
+) -> Bool[Tensor, "*rows"]:
+    """The rows at which a change in x is more than its rounding."""
+    sizes = x.nan_to_num(neginf=0).abs().amax(-1)
+    return change.nan_to_num().abs().amax(-1) > _ROUNDINGS * torch.finfo(x.dtype).eps * sizes
+
+
+def _moved(before: Tensor, after: Tensor) -> Bool[Tensor, "pos"]:
+    return beyond_rounding(after - before, before).flatten(0, -2).any(0)
+
+
 class _Watch(Hooks):
     """Passes everything on to the edit, and compares what comes back."""
 
@@ -97,7 +111,7 @@ class _Watch(Hooks):
     def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
         streams = self.patch.read(sublayer, stream)
         if not streams.is_set_to(stream[None]):
-            self.moved |= (streams != stream).any(-1).flatten(0, -2).any(0)
+            self.moved |= _moved(stream, streams)
             self.touched.add(self.last if sublayer == LOGITS else sublayer)
             self._bypassed[sublayer] = stream
         return streams
@@ -109,7 +123,7 @@ class _Watch(Hooks):
         if part.port in (ADDED, NEURONS):
             self._rewritten[part] = written
         if written is not inner and written.dim() == inner.dim():
-            self.moved |= (written != inner).flatten(-2).any(-1).any(0)
+            self.moved |= _moved(inner.flatten(-2), written.flatten(-2))
             if part.kind == MIDDLE:  # It counts as part of what the heads add.
                 part = Unit("head", part.layer, port=ADDED)
                 self._rewritten[part] = self._rewritten[part] + (written - inner)

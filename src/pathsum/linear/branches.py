@@ -141,6 +141,7 @@ class Basis:
     directions: Linear  # a row for each column
     writer: Map
     stop: int  # one past the last number that a member could have
+    sparse: bool = False  # whether few members are active at any one row
     width: int = 1
     shared: Float[Tensor, "prompt pos d"] | None = None
 
@@ -158,7 +159,7 @@ class Basis:
     def apart(self, at: At) -> Float[Tensor, "active d"]:
         """What each active member writes, at a single row."""
         amounts = self.amounts[at].flatten()
-        active = amounts != 0 if self.width == 1 and self.shared is None else slice(None)
+        active = amounts != 0 if self.sparse else slice(None)
         each = amounts[active, None] * self.directions.rows(active).dense(amounts.dtype)
         vectors = self.writer.forward(each.view(-1, self.width, each.shape[1]).sum(1), at)
         return vectors if self.shared is None else vectors + self.shared[at]

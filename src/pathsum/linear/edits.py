@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.edits.edited import EditedRun
+from pathsum.edits.edited import EditedRun, beyond_rounding
 from pathsum.linear.branches import Branch, InPlace
 from pathsum.linear.contrast import Contrast
 from pathsum.linear.stages import Linearised, Measured, Phase, Source, Stage
@@ -22,9 +22,6 @@ from pathsum.model.cases import Case
 from pathsum.model.forward import activation
 from pathsum.model.maps import EVERYWHERE, Chain, Map
 from pathsum.model.units import ADDED, EDIT, INPUT, NEURONS, UNNORMED, Unit, Units, neurons_of
-
-# What is left at a row is only rounding if it is within this many units in the last place.
-_ROUNDINGS = 64
 
 
 class Edited(Contrast):
@@ -107,8 +104,7 @@ class Edited(Contrast):
     ) -> tuple[Source]:
         """The source at a part: its real change, less what paths brought."""
         left = self.explained(real) - brought
-        sizes = real[:, :, self.alignment.index].abs().amax((0, -1))
-        beyond = left.abs().amax(-1) > _ROUNDINGS * torch.finfo(left.dtype).eps * sizes
+        beyond = beyond_rounding(left, real[:, :, self.alignment.index].abs().amax(0))
         self._sources[part] = left * beyond[..., None]
         return (Source.of(EDIT, self._sources[part]),)
 

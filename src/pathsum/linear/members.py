@@ -170,7 +170,9 @@ def with_dictionaries(run: LinearRun, dictionaries: Sequence[Dictionary]) -> Lin
 def _sources(rules: Rules, code: Code) -> tuple[Source, ...]:
     layer, onward = code.dictionary.layer, rules.writer(code.dictionary.writes)
     amounts = rules.explained(code.activations * code.scales)
-    basis = Basis(code.numbers, amounts, Linear(code.directions), onward, code.dictionary.size)
+    basis = Basis(
+        code.numbers, amounts, Linear(code.directions), onward, code.dictionary.size, sparse=True
+    )
     return (
         Source.of_basis(Unit("feature", layer, 0), basis),
         Source.of(Unit("offset", layer), onward.forward(rules.explained(code.offsets))),

@@ -124,7 +124,9 @@ class Weights(Contrast):
         heads, width = amounts.shape[-2:]
         numbers = torch.arange(heads, device=amounts.device)
         out_norm = self.norm(self.trace.mixers[layer].out_norm)
-        basis = Basis(numbers, amounts.flatten(-2), directions, out_norm, heads, width, shared)
+        basis = Basis(
+            numbers, amounts.flatten(-2), directions, out_norm, heads, width=width, shared=shared
+        )
         return Source.of_basis(Unit("head weights", layer, 0, port), basis)
 
 
