@@ -303,3 +303,27 @@ def test_a_blank_is_a_contrast_for_every_experiment(tiny_model, shell, folder_of
             shell.json(verb, folder_of("gpt2"), "3 17 5 11", "--ids", "--blank", "1")["ablation"]
             == "contrast"
         )
+
+
+def test_a_span_has_its_tokens_in_both_prompts(real_model):
+    short, long = "The boys near the cars", "The tall little boy near a car"
+    names = ("prompt", "contrast", "at_subject", "at_subject_contrast", "target")
+    rows = [
+        (short, long, " boys", " tall little boy", " are"),
+        (long, short, " tall little boy", " boys", " are"),
+    ]
+    model = real_model("gpt2")
+    each = model.expand(short, " are", contrast=long).sum("input@c2..c4 > ...", "input@2 > ...")
+    assert each[0].value != pytest.approx(each[1].value)
+    for row, sign in zip(rows, (1, -1), strict=True):
+        (found,) = model.run([dict(zip(names, row, strict=True))], sums=["input@subject > ..."])
+        assert found.value == pytest.approx(sign * each[0].value, abs=1e-4)
+
+
+def test_a_site_that_the_run_lacks_is_refused(tiny_model):
+    model, asked = tiny_model("gpt2"), {"target": 7, "contrast": CONTRAST}
+    with pytest.raises(PathsumError, match=r"the prompt lacks.*give `reverse=True`"):
+        model.patch([{"prompt": PROMPT}], "M0@c3", **asked)
+    with pytest.raises(PathsumError, match="the contrast lacks"):
+        model.patch([{"prompt": PROMPT}], "M0@1", reverse=True, **asked)
+    assert model.patch([{"prompt": PROMPT}], "M0@c3", reverse=True, **asked)[0].value != 0

@@ -11,7 +11,7 @@ from torch import Tensor
 from pathsum.errors import PathsumError, check_count, did_you_mean
 from pathsum.grammar.parser import parse_heads, parse_where
 from pathsum.grammar.patterns import check_name, name_of
-from pathsum.model.cases import Case, Where
+from pathsum.model.cases import CONTRASTS_OWN, Case, Named, Where
 from pathsum.model.chat import SET_BY_US, Chat, ChatTemplate, Messages
 from pathsum.model.loading import Loaded
 from pathsum.model.units import Unit
@@ -106,13 +106,19 @@ def head(model: Loaded, text: object) -> Unit:
 
 def where(case: Case, text: str) -> Where:
     """The text that stands at some positions, or whatever may follow @ in a pattern."""
-    return parse_where(text) if text.startswith("@") and text not in case.tokens else text
+    if text in case.tokens:
+        return text
+    if case.slots and CONTRASTS_OWN.fullmatch(text):
+        return Named(text)
+    return parse_where(text) if text.startswith("@") else text
 
 
 def position(case: Case, given: int | str) -> int:
     if not isinstance(given, str):
         return case.index(given)
-    first, *others = sorted(case.positions(where(case, given)))
+    found = case.positions(where(case, given))
+    # A name may also take in tokens that only the contrast has. The prompt's own is meant.
+    first, *others = sorted([j for j in found if j < case.shown] or found)
     if others:
         places = ", ".join(map(str, (first, *others[:9])))
         raise PathsumError(

@@ -182,8 +182,12 @@ def _lined_up(model: Loaded, question: Question, case: Case, ids: list[int]) -> 
     other = replace(case, ids=tuple(ids), tokens=labels, places={})
     if is_chat(question.chat):
         other = replace(other, roles=role_positions(model, question.contrast, question.chat))
-    spans = [_read_in_both(question.at, case, other), *_named_in_both(case, other)]
-    lined = case.against(ids, labels, line_up(case.ids, ids, spans))
+    named = dict(_named_in_both(case, other))
+    spans = [_read_in_both(question.at, case, other), *named.values(), *_roles_in_both(case, other)]
+    lined = replace(
+        case.against(ids, labels, line_up(case.ids, ids, spans)),
+        in_contrast={**other.roles, **{name: theirs for name, (_, theirs) in named.items()}},
+    )
     position = arguments.position(lined, question.at)
     if position >= lined.length or lined.lineup[lined.slots[position]][1] is None:
         raise PathsumError(
@@ -202,13 +206,16 @@ def _read_in_both(at: int | str, case: Case, other: Case) -> Spans:
     return range(ends[0], ends[0] + 1), range(ends[1], ends[1] + 1)
 
 
-def _named_in_both(case: Case, other: Case) -> Iterator[Spans]:
+def _named_in_both(case: Case, other: Case) -> Iterator[tuple[str, Spans]]:
     for name, text in case.places.items():
         if (in_contrast := case.places.get(name + IN_CONTRAST)) is not None:
-            yield case.place(text), other.place(in_contrast)
+            yield name, (case.place(text), other.place(in_contrast))
         elif not name.endswith(IN_CONTRAST) and not is_position(text):
             with suppress(PathsumError):
-                yield case.place(text), other.place(text)
+                yield name, (case.place(text), other.place(text))
+
+
+def _roles_in_both(case: Case, other: Case) -> Iterator[Spans]:
     for role in sorted(case.roles.keys() & other.roles.keys(), reverse=True):
         own, theirs = (_last_stretch(each.roles[role]) for each in (case, other))
         yield own, theirs

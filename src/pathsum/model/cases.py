@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -39,6 +39,7 @@ class Aligned:
 EACH = Named("*")  # every position, and in a sweep each in turn
 CHANGED = "changed"  # the name of the positions at which a contrast differs
 IN_CONTRAST = "_contrast"  # ends the name of a file's span, as it stands in the contrast
+CONTRASTS_OWN = re.compile(r"c([0-9]{1,9})(?:\.\.c([0-9]{1,9}))?")  # its positions: c4, or c4..c6
 ANSWER = Named("answer")  # the tokens of a whole answer, as they follow the prompt
 
 Item = TypeVar("Item")
@@ -92,6 +93,8 @@ class Case:
     line: int = 0
     places: Mapping[str, str] = field(default_factory=dict)  # a file's own names for positions
     roles: Mapping[str, frozenset[int]] = field(default_factory=dict)  # who speaks where in a chat
+    # The contrast's own positions under either kind of name, if the lengths differ.
+    in_contrast: Mapping[str, Collection[int]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     original: "Case | None" = (
         None  # the case as it was asked, if it was changed; @names refer to it
@@ -246,7 +249,7 @@ class Case:
         if self.original:
             return self.original.named
         own = (name for name in self.places if not name.endswith(IN_CONTRAST))
-        named = {name: frozenset(self.place(self.places[name])) for name in own}
+        named = {name: self._with_extra(name, self.place(self.places[name])) for name in own}
         if self.changed:
             named.setdefault(CHANGED, frozenset(self.changed))
         for name, answers in zip(Answers._fields, self.sides(self.target), strict=True):
@@ -292,9 +295,10 @@ class Case:
         if isinstance(where, Aligned):
             return frozenset(n for n, name in enumerate(self.aligned) if name == where.name)
         if isinstance(where, Named):
-            named = {**self.roles, **self.named}
-            if where.name not in named and re.fullmatch("c[0-9]{1,9}", where.name):
-                return frozenset([self._in_contrast(int(where.name[1:]))])
+            roles = {role: self._with_extra(role, own) for role, own in self.roles.items()}
+            named = roles | self.named
+            if where.name not in named and (span := CONTRASTS_OWN.fullmatch(where.name)):
+                return self._of_contrast(int(span[1]), int(span[2] or span[1]))
             if where.name not in named:
                 raise PathsumError(
                     f"The prompt has no position named {where.name}. {_advice(where.name)}"
@@ -328,17 +332,23 @@ class Case:
             )
         return number + self.length if number < 0 else number
 
-    def _in_contrast(self, number: int) -> int:
+    def _with_extra(self, name: str, own: Collection[int]) -> frozenset[int]:
+        """A span also has the tokens that only the contrast has under its name."""
+        theirs = (self.contrast_positions[k] for k in self.in_contrast.get(name, ()))
+        return frozenset([*own, *(j for j in theirs if j >= self.shown)])
+
+    def _of_contrast(self, first: int, last: int) -> frozenset[int]:
         if self.contrast is None:
+            raise PathsumError(f"c{first} is a position of the contrast, and there is no contrast.")
+        if first > last:
+            raise PathsumError(f"Positions c{first}..c{last} run backwards. Put the first first.")
+        if last >= len(self.contrast_ids):
             raise PathsumError(
-                f"c{number} is a position of the contrast, and there is no contrast."
-            )
-        if number >= len(self.contrast_ids):
-            raise PathsumError(
-                f"Position c{number} does not exist: the contrast has positions c0 to "
+                f"Position c{last} does not exist: the contrast has positions c0 to "
                 f"c{len(self.contrast_ids) - 1}."
             )
-        return self.contrast_positions[number]
+        start, end = (self.in_line.index(self.contrast_positions[k]) for k in (first, last))
+        return frozenset(self.in_line[start : end + 1])
 
     def _copies_of(self, answers: Sequence[Answer]) -> list[range]:
         """Where the prompt holds an answer, if there is just one."""

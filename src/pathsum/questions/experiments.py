@@ -6,6 +6,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from numbers import Real
 from pathlib import Path
 from typing import Any, Unpack
@@ -43,7 +44,7 @@ from pathsum.many.question import (
     RowOptions,
     takes_options,
 )
-from pathsum.model.cases import Aligned, Case, Where, shared_names
+from pathsum.model.cases import GHOST, Aligned, Case, Where, shared_names
 from pathsum.model.loading import Loaded
 from pathsum.model.units import neurons_of
 from pathsum.progress import track
@@ -121,6 +122,8 @@ def patch(
     if reverse:
         cases = [_reversed(model, case) for case in rows.with_contrasts(cases)]
     _check_generating(model, cases, generate)
+    if len(cases) == 1:
+        _check_in_the_run(parsed, cases[0], reverse=reverse)
     if each:
         parsed = _swept(parsed, graph, cases)
     if keep is not None:
@@ -375,11 +378,24 @@ def _names_a_file(text: str) -> bool:
 def _swept(sites: Sequence[Site], graph: Graph, cases: Sequence[Case]) -> list[Site]:
     """Every position of every prompt is in one experiment."""
     names = shared_names(cases)
-    own = [j for j in cases[0].in_line if j < len(cases[0].ids)]
+    own = [j for j in cases[0].in_line if cases[0].filled[j] != GHOST]
     positions: list[Where] = [(j, j) for j in own]
     if names:
         positions = list(map(Aligned, names))
     return [one for site in sites for one in one_by_one(site, graph, positions)]
+
+
+def _check_in_the_run(sites: Sequence[Site], case: Case, *, reverse: bool) -> None:
+    """Of one prompt. Among many, a row that lacks a site's tokens counts as zero there."""
+    for site in sites:
+        named = [case.positions(where) for place in site.replaced for where in place.where]
+        everywhere = any(not place.where for place in site.replaced)
+        if any(named) and not everywhere and all(case.filled[j] == GHOST for j in chain(*named)):
+            raise PathsumError(
+                f"{site.name[:80]} is only at tokens that the {'contrast' if reverse else 'prompt'} "
+                "lacks, so there is nothing to replace. To patch the run that has them, "
+                f"{'leave out' if reverse else 'give'} `reverse=True`."
+            )
 
 
 def _check_generating(model: Loaded, cases: Sequence[Case], count: int) -> None:

@@ -235,10 +235,12 @@ class Explanation(Top):
         yield TextTable(["value", "token"], lines, footer)
 
     def _step_blocks(self) -> Iterator[TextBlock]:
-        title = "What carries the difference"
-        if self.edit or self.contrast_model:
-            title = "Who responds to the edit" if self.edit else "What carries the change onward"
-        yield heading(f"{title}: all paths through each step, so the rows overlap")
+        title = "What carries the difference: all paths through each step"
+        if self.edit:
+            title = "Who responds to the edit: all paths through each step"
+        elif self.contrast_model:
+            title = "What carries the change onward: all paths that enter each step from the stream"
+        yield heading(f"{title}, so the rows overlap")
         lines: list[list[Cell]] = []
         for row in self.steps[:_STEPS_SHOWN]:
             at = self._at(row.position)
