@@ -125,7 +125,7 @@ def test_a_unit_that_a_group_names_joins_where_it_is_largest(tiny_model):
 @KINDS
 def test_a_nodes_pattern_sums_to_its_value(tiny_model, contrast):
     paths = tiny_model("gpt2").expand(IDS, 7, contrast=contrast, mlp="source")
-    *nodes, _ = paths.graph(5, neurons=2)
+    *nodes, _ = graph = paths.graph(5, neurons=2)
     assert [
         row.value for row in paths.sum(*(node_pattern(graph, row) for row in nodes))
     ] == pytest.approx([row.value for row in nodes])

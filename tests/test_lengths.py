@@ -322,8 +322,28 @@ def test_a_span_has_its_tokens_in_both_prompts(real_model):
 
 def test_a_site_that_the_run_lacks_is_refused(tiny_model):
     model, asked = tiny_model("gpt2"), {"target": 7, "contrast": CONTRAST}
-    with pytest.raises(PathsumError, match=r"the prompt lacks.*give `reverse=True`"):
+    with pytest.raises(PathsumError, match=r"the prompt lacks.*`reverse=True`"):
         model.patch([{"prompt": PROMPT}], "M0@c3", **asked)
     with pytest.raises(PathsumError, match="the contrast lacks"):
         model.patch([{"prompt": PROMPT}], "M0@1", reverse=True, **asked)
     assert model.patch([{"prompt": PROMPT}], "M0@c3", reverse=True, **asked)[0].value != 0
+
+
+def test_a_token_has_one_row_in_a_file_of_equal_and_unequal_pairs(tiny_model):
+    model, contrasts = tiny_model("gpt2"), (CONTRAST, [3, 9, 17, 5, 11])
+    means = model.run(
+        [{"prompt": PROMPT, "contrast": c, "target": 7} for c in contrasts], by="token"
+    )
+    each = [float(model.expand(PROMPT, 7, contrast=c).sum("input > ...")) for c in contrasts]
+    assert values_of(means)["input@changed"] == pytest.approx(sum(each) / 2)
+    assert sum(row.value for row in means) == pytest.approx(means.total)
+
+
+def test_a_ghost_has_no_measured_numbers(tiny_model):
+    paths = tiny_model("gpt2").expand(PROMPT, 7, contrast=CONTRAST)
+    rows = {str(row.position): row for row in paths.unit("M0N1")}
+    assert rows["c3"].activation is rows["1"].contrast_activation is None
+    assert None not in (rows["c3"].contrast_activation, rows["1"].activation)
+    assert "(no token | " in str(paths.path("input@c3 > L0H0:V@c3 > L1H0:V@4"))
+    for row in paths.explain().by_token["rows"]:
+        assert float(paths.sum(f"{row.name} > ...")) == pytest.approx(row.value)

@@ -379,3 +379,28 @@ def test_a_cluster_gives_what_one_process_does(tuned_model, folder_of, tmp_path)
             for c in (client, None)
         )
         assert there[0].changes == pytest.approx(here[0].changes)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma2", "olmo2", "gpt_neox", "phi"])
+def test_every_unit_of_the_other_model_gives_its_last_stream(tuned_model, tiny_model, name):
+    own, other = tuned_model(name), tiny_model(name)
+    last = f"R{own.info().layers}"
+    theirs = other.expand(IDS, 7)
+    for site in ("input, head, mlp", "(input|head|mlp) -> logits"):
+        edited = own.expand(IDS, 7, edit=site, contrast_model=other)
+        torch.testing.assert_close(edited.activation(last), theirs.activation(last))
+        assert abs(edited.error) < 1e-9
+
+
+def test_a_head_of_the_other_model_writes_with_its_own_matrix(tuned_model, tiny_model):
+    own, other = tuned_model("llama"), tiny_model("llama")
+    edited = own.expand(IDS, 7, edit="L0H1", contrast_model=other)
+    torch.testing.assert_close(edited.activation("L0H1"), other.expand(IDS, 7).activation("L0H1"))
+    torch.testing.assert_close(edited.activation("L0H0"), own.expand(IDS, 7).activation("L0H0"))
+
+
+def test_suggested_groups_can_be_passed_back(tuned_model, tiny_model):
+    paths = tuned_model("llama").expand(IDS, 7, contrast_model=tiny_model("llama"))
+    suggested = paths.graph(40).suggested
+    assert "weights" not in str(suggested)
+    assert paths.graph(40, groups=suggested).total == paths.total

@@ -12,7 +12,7 @@ from torch import Tensor
 from pathsum.api.expansion import Expansion
 from pathsum.api.methods import follow_changes, method_of
 from pathsum.asking import arguments
-from pathsum.asking.ablations import notes_on_patching
+from pathsum.asking.ablations import check_in_the_run, notes_on_patching
 from pathsum.asking.cases import case_of, check_contrast, check_edit_acts
 from pathsum.asking.rows import names_a_file
 from pathsum.asking.spaces import check_spaces
@@ -138,8 +138,9 @@ class Model:
         if case.slots:
             arguments.prompt_ids(model, [*case.contrast_ids, *added], bos=False, role="contrast")
         whole = case.followed_by(added, list(map(model.vocabulary.label, added)))
-        if job.site:  # Its positions are those of the prompt.
+        if job.site:  # Its positions and its means are those of the prompt.
             whole = replace(whole, original=case)
+            job = job.with_edit(model, lambda: [case], has_contrast=False)
         each = [
             replace(whole, position=at, target=(ids[at + 1],))
             for at in range(case.position, len(ids) - 1)
@@ -213,6 +214,8 @@ def _case(model: Loaded, job: Job, question: Question) -> Case:
 
 def _run(model: Loaded, job: Job, case: Case) -> LinearRun:
     job = job.with_edit(model, lambda: [case], has_contrast=False)
+    if job.site:
+        check_in_the_run([job.site], case)
     cost = Cost(
         0, job.runs_held(model, case) * model.weights.run_bytes(case.size), model.weights.device
     )

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -105,6 +106,19 @@ def notes_on_patching(cases: Sequence[Case]) -> list[str]:
         "A token that only the contrast has is not put into the run. It acts only through what is "
         "replaced at later positions."
     ]
+
+
+def check_in_the_run(sites: Sequence[Site], case: Case, *, reverse: bool = False) -> None:
+    """Of one prompt. Among many, a row that lacks a site's tokens counts as zero there."""
+    for site in sites:
+        named = [case.positions(where) for place in site.replaced for where in place.where]
+        everywhere = any(not place.where for place in site.replaced)
+        if any(named) and not everywhere and all(case.filled[j] == GHOST for j in chain(*named)):
+            raise PathsumError(
+                f"{site.name[:80]} is only at tokens that the {'contrast' if reverse else 'prompt'} "
+                "lacks, so there is nothing to replace. Exchange the two prompts, which in `patch` "
+                "is what `reverse=True` does."
+            )
 
 
 def replaced_parts(sites: Sequence[Site]) -> set[Place]:

@@ -209,7 +209,13 @@ def _read_in_both(at: int | str, case: Case, other: Case) -> Spans:
 def _named_in_both(case: Case, other: Case) -> Iterator[tuple[str, Spans]]:
     for name, text in case.places.items():
         if (in_contrast := case.places.get(name + IN_CONTRAST)) is not None:
-            yield name, (case.place(text), other.place(in_contrast))
+            try:
+                theirs = other.place(in_contrast)
+            except PathsumError as error:
+                raise PathsumError(
+                    f"In the contrast, for at_{name}{IN_CONTRAST}: {error}"
+                ) from None
+            yield name, (case.place(text), theirs)
         elif not name.endswith(IN_CONTRAST) and not is_position(text):
             with suppress(PathsumError):
                 yield name, (case.place(text), other.place(text))

@@ -95,6 +95,8 @@ def _usage_message(error: CycloptsError) -> str:
             return (
                 "patch takes its sites with no flag. To explain one, give it to explain as --edit."
             )
+        if flag in _CONTRAST_FLAGS and command in ("circuit", "neurons"):
+            return f"{command} takes no {flag}. It compares prompts: give --contrast or --blank."
         if flag in _CONTRAST_FLAGS:
             return (
                 f"{command} takes no {flag}. The commands that explain a contrast are explain, graph, "

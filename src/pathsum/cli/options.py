@@ -185,8 +185,8 @@ class PairFlags(TargetFlags):
         The prompt with some words changed, added or left out. Paths then explain the difference in the
         target, and can show what steers attention. An experiment takes its replacements from it.
     contrast_system
-        The contrast's own system message, in a chat. Give "" for none. With no --contrast, the rest is
-        the same as the prompt.
+        The contrast's own system message, in a chat. With "" it gets none but any that the template
+        writes. With no --contrast, the rest is the same as the prompt.
     blank
         Make the contrast by putting the mean embedding in place of these tokens: 10, 2..5,
         " Eiffel Tower" or all. Repeat for more.

@@ -50,7 +50,8 @@ def explain(
     """List the largest paths behind a prediction. Start here.
 
     With one prompt, they show which tokens were moved into the prediction, and by which heads. With
-    --contrast or --blank, they show why it depends on the words that were changed.
+    --contrast or --blank, they show why it depends on the words that were changed. With --edit or
+    --contrast-model, they show what an intervention or other weights change.
 
     In input@2 > L9H9@14, head 9 of layer 9 moves the token at position 2 to position 14. In a
     contrast, L9H9:Q, L9H9:K and L9H9:V say whether the change enters the head by its query, a key or

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pathsum.edits.graph import Graph
 from pathsum.edits.hooks import Along, Cuts, Patch
-from pathsum.edits.replacements import Ablation, Replacement
+from pathsum.edits.replacements import Ablation, Replacement, Written
 from pathsum.edits.sites import Site
 from pathsum.model.forward import (
     Hooks,
@@ -73,6 +73,15 @@ class EditedRun:
             self.arriving, moved = watch.arriving, watch.moved
         first = min([run.cases[0].position, *moved.nonzero()[:1, 0].tolist()])
         self.pair = Pair.of_traces(plain.weights, finite(run.model, edited), plain, first)
+
+    def head_outputs(self, layer: int) -> Float[Tensor, "prompt pos head d"]:
+        """In the edited run, where a head from another model writes with that model's matrix."""
+        part = Unit("head", layer)
+        now = Written.at(self.pair.sides[0], part)
+        if part not in self._cuts.nodes:
+            return now.outputs()
+        theirs = replace(now, mixer=self._replacement.mixer(layer)).outputs()
+        return theirs.where(self._cuts.nodes[part][..., None], now.outputs())
 
     def passed(self, part: Unit) -> Map | None:
         """From a change before the edit of a part, to the change after. None passes everything."""

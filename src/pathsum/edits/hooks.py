@@ -13,11 +13,12 @@ from pathsum.dictionaries.dictionary import Code, Dictionary, encode
 from pathsum.edits.graph import Graph
 from pathsum.edits.replacements import Replacement, Written
 from pathsum.edits.sites import Place, Site
+from pathsum.model.comparing import difference
 from pathsum.model.forward import Hooks, SublayerTrace, UnitValues, activation
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import Chain, matmul
 from pathsum.model.runs import Run
-from pathsum.model.units import DIVIDED, LOGITS, NEURONS, NORMED, UNNORMED, Unit, neurons_of
+from pathsum.model.units import ADDED, DIVIDED, LOGITS, NEURONS, NORMED, UNNORMED, Unit, neurons_of
 
 # Some features, and the experiments and positions in which they are replaced.
 FeatureCut = tuple[range, Bool[Tensor, "*experiment prompt pos"]]
@@ -140,14 +141,37 @@ class Patch(Hooks):
             return torch.where(self.cuts.blocked[part.whole], -torch.inf, inner)
         if part.port == NEURONS:
             inner = self.neuron_edges.joined(inner)
-        if (part.kind, part.port) == ("head", UNNORMED) and part.whole in self.cuts.nodes:
-            return inner + self.replacement.beyond_mixed(part.layer, self.cuts.nodes[part.whole])
+        if part.kind == "head" and part.port in (UNNORMED, ADDED) and part.whole in self.cuts.nodes:
+            inner = self._by_their_own_weights(part, inner)
         if part in self.cuts.nodes:
             replaced = self.replacement.value(Place(part), inner)
             inner = torch.where(self.cuts.nodes[part][..., None], replaced, inner)
         inner = self.features.write(part, inner)
         if part.port == NEURONS:
             self._send_from_neurons(part.whole, inner)
+        return inner
+
+    def _by_their_own_weights(self, part: Unit, inner: UnitValues) -> UnitValues:
+        """Heads from another model bring their rows of its output matrix, and an equal share each of
+        the change in its bias and in the norm after it."""
+        own = self.replacement.run.model.weights.blocks[part.layer].mixer
+        other, heads = self.replacement.mixer(part.layer), self.cuts.nodes[part.whole]
+        if other is own:
+            return inner
+        count = heads.sum(-1)[..., None, None]
+        if part.port == ADDED:
+            theirs, _ = other.out_norm.apply(self._unnormed)
+            same = other.out_norm is own.out_norm
+            return inner if same else inner + count * (theirs - inner) / own.heads
+        if other.output is not own.output:
+            mixed = self.replacement.value(Place(part.whole), inner) * heads[..., None]
+            inner = (
+                inner
+                - difference(own.output, other.output).forward(mixed.flatten(-2))[..., None, :]
+            )
+        if own.output.bias is not None and other.output.bias is not None:
+            inner = inner + count * (other.output.bias - own.output.bias) / own.heads
+        self._unnormed: Tensor = inner
         return inner
 
     def _send_from_neurons(self, sublayer: Unit, neurons: Tensor) -> None:

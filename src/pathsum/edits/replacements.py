@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
 from pathsum.edits.sites import Place
-from pathsum.model.comparing import difference
 from pathsum.model.forward import SublayerTrace, Trace, UnitValues, activation, record
 from pathsum.model.linear import FrozenNorm
+from pathsum.model.maps import Chain
 from pathsum.model.mixer import Mixer, MixerTrace
 from pathsum.model.runs import Run
 from pathsum.model.units import INPUT, Unit
@@ -48,6 +48,7 @@ class Written:
     inner: UnitValues
     mixer: Mixer | None = None
     out_norm: FrozenNorm | None = None
+    shared: Float[Tensor, "*rows 1 d"] | None = None  # what each head adds besides
 
     @classmethod
     def by(cls, trace: SublayerTrace) -> "Written":
@@ -65,7 +66,14 @@ class Written:
     def outputs(self) -> Float[Tensor, "*batch pos unit d"]:
         if self.mixer is None or self.out_norm is None:
             return self.inner
-        return self.mixer.head_outputs(self.inner, self.out_norm)
+        outputs = self.mixer.head_outputs(self.inner, self.out_norm)
+        return outputs if self.shared is None else outputs + self.shared
+
+    def bias_by_head(self) -> Float[Tensor, "*rows 1 d"] | None:
+        """Each head's equal share of the output's bias."""
+        if self.mixer is None or (bias := Chain(self.mixer.output, self.out_norm).offset()) is None:
+            return None
+        return bias.unsqueeze(-2) / self.mixer.heads
 
 
 class Replacement(ABC):
@@ -85,9 +93,9 @@ class Replacement(ABC):
         """
         return change
 
-    def beyond_mixed(self, layer: int, heads: Bool[Tensor, "*batch pos head"]) -> Tensor | int:
-        """What some heads write differently, other than through their mixed values."""
-        return 0
+    def mixer(self, layer: int) -> Mixer:
+        """Whose weights a replaced head writes with."""
+        return self.run.model.weights.blocks[layer].mixer
 
     def written(self, sublayer: Unit, now: Written) -> Written:
         """For an edge, which carries a replacement beside the real output."""
@@ -109,7 +117,7 @@ class Zeros(Replacement):
 class FromContrast(Replacement):
     """From the other tokens, at the slot that each position meets, or from the other weights."""
 
-    def __init__(self, run: Run, layers: int | None) -> None:
+    def __init__(self, run: Run, layers: int | None = None) -> None:
         super().__init__(run)
         other = run.on_contrasts()
         if layers is not None:
@@ -136,14 +144,14 @@ class FromContrast(Replacement):
         out_norm = written.out_norm
         if out_norm and out_norm.divisor is not None:
             out_norm = FrozenNorm(out_norm.norm, out_norm.divisor[:, self._own])
-        return Written(written.inner[:, self._own], written.mixer, out_norm)
+        written = Written(written.inner[:, self._own], written.mixer, out_norm)
+        if written.mixer is now.mixer:
+            return written
+        theirs, own = written.bias_by_head(), now.bias_by_head()
+        return written if theirs is None or own is None else replace(written, shared=theirs - own)
 
-    def beyond_mixed(self, layer: int, heads: Bool[Tensor, "*batch pos head"]) -> Tensor | int:
-        own, other = self.run.trace.mixers[layer], self.trace.mixers[layer]
-        if other.weights.output is own.weights.output:
-            return 0
-        mixed = (other.mixed * heads[..., None]).flatten(-2)
-        return -difference(own.weights.output, other.weights.output).forward(mixed).unsqueeze(-2)
+    def mixer(self, layer: int) -> Mixer:
+        return self.trace.weights.blocks[layer].mixer
 
     def _over_own_tokens(self, pattern: Float[Tensor, "prompt dst head src"]) -> Tensor:
         """What went to tokens that this run lacks is shared among the others."""

@@ -21,7 +21,18 @@ from pathsum.linear.members import Detail, in_detail
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Phase, Stage
 from pathsum.linear.targets import exact
-from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, REMAINDERS, WEIGHTS, Term, Unit, Units
+from pathsum.model.units import (
+    BIAS,
+    INPUT,
+    LENGTH,
+    PARTS,
+    POSITION,
+    REMAINDERS,
+    WEIGHTS,
+    Term,
+    Unit,
+    Units,
+)
 from pathsum.paths.automaton import compile_pattern
 from pathsum.paths.flow import MOST_STREAMS, Label, Labelling, Plan, entering, final_streams, flow
 from pathsum.paths.sets import PathSet
@@ -143,6 +154,20 @@ def sums_by(paths: PathSet, keys: tuple[str, ...]) -> dict[tuple[Part, ...], Val
         if label.through or "through" not in keys:
             table[tuple(_part(paths.run, key, keys, label) for key in keys)] += values
     return table
+
+
+def sums_apart_from_length(
+    paths: PathSet, keys: tuple[str, ...]
+) -> list[dict[tuple[Part, ...], Values]]:
+    """`sums_by` for the paths from every other source, and then for those from `length`."""
+    if paths.run.remainder != LENGTH:
+        return [sums_by(paths, keys), {}]
+    finer = tuple(dict.fromkeys((*keys, "source")))
+    tables: list[dict[tuple[Part, ...], Values]] = [{}, {}]
+    for parts, values in sums_by(paths, finer).items():
+        table, own = tables[parts[finer.index("source")] == LENGTH], parts[: len(keys)]
+        table[own] = table.get(own, 0) + values
+    return tables
 
 
 def port_owner(keys: Sequence[str]) -> str | None:

@@ -373,6 +373,8 @@ class AboutTarget(AboutPrompt[AnyRow]):
             value = f"{self.ends[0]:+.3f} against {self.ends[1]:+.3f}, a difference of {value}"
         read = some_of(list(map(str, self._reads)), _LISTED)
         yield f"Target: {self.target}, read at position{'s' * (len(self._reads) > 1)} {read}: {value}"
+        if self.alignment and self.length is not None:
+            yield f"Of that, {self.length:+.3f} is length: the effect of having more or fewer tokens."
 
     def _measure(self) -> str:
         return f"part of the {'difference' if self._contrasted else 'target'}"
@@ -461,6 +463,11 @@ class AboutMeanPaths(AboutPrompts[AnyRow]):
             way = "with" if self._difference.edit else "against"
             yield Line(f"{way} the contrast {quote(self.contrast[:300])}")
         yield from map(Line, self._difference.sentences)
+
+    def _subject(self) -> Iterator[str]:
+        yield from super()._subject()
+        if self.length:
+            yield f"Of the difference, {self.length:+.3f} is length: having more or fewer tokens."
 
     def _length_line(self) -> Iterator[TextBlock]:
         if self.length:

@@ -6,7 +6,6 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
 from numbers import Real
 from pathlib import Path
 from typing import Any, Unpack
@@ -16,6 +15,7 @@ from pathsum.asking.ablations import (
     NO_CONTRAST,
     ablation_for,
     check_fits,
+    check_in_the_run,
     notes_on_patching,
     replaced_parts,
     with_contrast_model,
@@ -123,7 +123,7 @@ def patch(
         cases = [_reversed(model, case) for case in rows.with_contrasts(cases)]
     _check_generating(model, cases, generate)
     if len(cases) == 1:
-        _check_in_the_run(parsed, cases[0], reverse=reverse)
+        check_in_the_run(parsed, cases[0], reverse=reverse)
     if each:
         parsed = _swept(parsed, graph, cases)
     if keep is not None:
@@ -383,19 +383,6 @@ def _swept(sites: Sequence[Site], graph: Graph, cases: Sequence[Case]) -> list[S
     if names:
         positions = list(map(Aligned, names))
     return [one for site in sites for one in one_by_one(site, graph, positions)]
-
-
-def _check_in_the_run(sites: Sequence[Site], case: Case, *, reverse: bool) -> None:
-    """Of one prompt. Among many, a row that lacks a site's tokens counts as zero there."""
-    for site in sites:
-        named = [case.positions(where) for place in site.replaced for where in place.where]
-        everywhere = any(not place.where for place in site.replaced)
-        if any(named) and not everywhere and all(case.filled[j] == GHOST for j in chain(*named)):
-            raise PathsumError(
-                f"{site.name[:80]} is only at tokens that the {'contrast' if reverse else 'prompt'} "
-                "lacks, so there is nothing to replace. To patch the run that has them, "
-                f"{'leave out' if reverse else 'give'} `reverse=True`."
-            )
 
 
 def _check_generating(model: Loaded, cases: Sequence[Case], count: int) -> None:

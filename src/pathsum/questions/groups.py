@@ -193,7 +193,7 @@ def _suggested(flows: Flows) -> list[list[int]]:
     alike = _cosines(_what_is_read(flows)) * _cosines(_what_is_fed(flows))
     families: dict[object, list[list[int]]] = defaultdict(list)
     for n, (unit, place) in enumerate(vertices):
-        if unit.layer >= 0:
+        if unit.layer >= 0 and not unit.owner:
             families[unit.kind, place, values[n] > 0].append([n])
     found = [joined for sets in families.values() for joined in _joined(sets, alike)]
     return sorted(sorted(joined) for joined in found if len(joined) > 1)

@@ -68,7 +68,7 @@ class Job:
         self, model: Loaded, cases: Callable[[], Sequence[Case]], *, has_contrast: bool
     ) -> "Job":
         """The `cases` are only needed for means."""
-        if self.site is None:
+        if self.site is None or self.edit:
             return self
         ablation = ablation_for(model, [self.site], self.question, has_contrast=has_contrast)
         named = list(dict.fromkeys(filter(None, (place.dictionary for place in self.site.places))))

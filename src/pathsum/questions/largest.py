@@ -13,7 +13,6 @@ from pathsum.draw.figures import Chart, Painting
 from pathsum.draw.marks import Picture
 from pathsum.draw.ribbons import Ribbon, RibbonDiagram, Stop, ribbon_layout
 from pathsum.errors import check_count
-from pathsum.grammar.patterns import EVERYTHING, And, InOrder, Name, Not
 from pathsum.linear.run import LinearRun
 from pathsum.model.units import LENGTH, WEIGHTS, Node, Path
 from pathsum.paths.search import MOST_PATHS, Found
@@ -170,15 +169,17 @@ def ribbon_picture(top: Top, tokens: list[TokenLine]) -> Picture:
 
 
 def _stop(node: Node) -> Stop:
-    """An MLP or a feature that is a source keeps its own place. Every other source is the token."""
+    """`length`, an MLP or a feature that is a source has its own place. Any other is the token."""
     unit, position = node
+    if unit == LENGTH:
+        return Stop(position, str(unit), (-1, 1))
     return Stop(position, str(unit), unit.depth) if unit.layer >= 0 else Stop(position)
 
 
 class Explanation(Top):
     def __init__(self, paths: PathSet, k: int, prove: bool | None) -> None:
         super().__init__(paths, k, prove)
-        rows = split_rows(_without_length(paths), ("token",))
+        rows = split_rows(paths, ("token",), length=False)
         self.by_token = ByToken(rows=rows, groups=first_and_others(paths.run, rows))
         if paths.run.remainder == WEIGHTS:
             self.starts = starts_of(paths)
@@ -270,13 +271,6 @@ class Explanation(Top):
             "The largest paths into the other tokens' keys: a negative one draws attention away"
         )
         yield _path_table(rivals, footer + self._totals())
-
-
-def _without_length(paths: PathSet) -> PathSet:
-    """What starts at `length` stands at some position, but is no token's own."""
-    if paths.run.remainder != LENGTH:
-        return paths
-    return paths.subset(And((Not(InOrder((Name(LENGTH.kind), EVERYTHING))), paths.pattern)))
 
 
 def _largest_steps(paths: PathSet, most: int) -> list[StepRow]:

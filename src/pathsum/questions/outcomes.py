@@ -26,7 +26,7 @@ from pathsum.many.run_format import (
 )
 from pathsum.model.units import LENGTH, PositionName, Term, Unit
 from pathsum.paths.sets import PathSet
-from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, sums_by, terms
+from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, sums_apart_from_length, sums_by, terms
 from pathsum.paths.through import Members, through_each_unit
 from pathsum.questions.about import length_of
 from pathsum.questions.jobs import contrast_text
@@ -110,6 +110,14 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[_RowValues]) -> Ten
         sums = exact(vectors * run.target.covectors).sum((2, 3)).numpy()
         buckets = {
             Bucket(by, (term,), source): each for term, each in zip(found, sums, strict=True)
+        }
+    elif "token" in by:
+        # A row must have one name in all pairs, and only some may differ in length.
+        sources = any_source(run, besides=LENGTH), LENGTH
+        buckets = {
+            Bucket(by, parts, source): values
+            for source, table in zip(sources, sums_apart_from_length(paths, by), strict=True)
+            for parts, values in table.items()
         }
     else:
         buckets = {

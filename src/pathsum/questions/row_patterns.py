@@ -22,10 +22,10 @@ from pathsum.paths.splits import Part, port_owner
 class RowPatterns:
     """For the rows of one split. It keeps only names, so that a copy of a row carries no model."""
 
-    def __init__(self, paths: PathSet) -> None:
+    def __init__(self, paths: PathSet, besides: Unit | None = None) -> None:
         run = paths.run
         self.view = run.case.view
-        self.any_source = any_source(run)
+        self.any_source = any_source(run, besides)
         self.any_step = _one_of(step_names(run))
         branches = [branch for stage in run.stages for branch in stage.branches]
         self.sublayers = [

@@ -15,6 +15,7 @@ from pathsum.linear.run import LinearRun
 from pathsum.model.units import (
     BIAS,
     INPUT,
+    LENGTH,
     PARTS,
     PORTS,
     POSITION,
@@ -26,7 +27,15 @@ from pathsum.model.units import (
     Unit,
 )
 from pathsum.paths.sets import PathSet
-from pathsum.paths.splits import MEMBER_KEYS, Part, parse_keys, port_owner, sums_by, terms
+from pathsum.paths.splits import (
+    MEMBER_KEYS,
+    Part,
+    parse_keys,
+    port_owner,
+    sums_apart_from_length,
+    sums_by,
+    terms,
+)
 from pathsum.paths.total import stepless_sums
 from pathsum.questions.about import (
     AboutTarget,
@@ -189,9 +198,11 @@ class Split(AboutTarget[SplitRow]):
         return ", ".join(self.by)
 
 
-def split_rows(paths: PathSet, keys: tuple[str, ...]) -> list[SplitRow]:
-    run, patterns = paths.run, RowPatterns(paths)
-    table = {parts: float(values[0]) for parts, values in sums_by(paths, keys).items()}
+def split_rows(paths: PathSet, keys: tuple[str, ...], *, length: bool = True) -> list[SplitRow]:
+    """The paths from `length` may be left out: they stand at some position, but are no token's own."""
+    run, patterns = paths.run, RowPatterns(paths, None if length else LENGTH)
+    sums = sums_by(paths, keys) if length else sums_apart_from_length(paths, keys)[0]
+    table = {parts: float(values[0]) for parts, values in sums.items()}
     if set(keys) <= _IN_OWN_ORDER:
         ranks: list[Callable[[Any], int]] = [
             run.case.before_the_end if key == "token" else _rank for key in keys

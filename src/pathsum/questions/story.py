@@ -9,7 +9,7 @@ import torch
 from pathsum.draw.blocks import Line, TextBlock, heading
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun
-from pathsum.model.cases import Case
+from pathsum.model.cases import GHOST, Case
 from pathsum.model.units import Node, Path, Unit
 from pathsum.questions.two_runs import Difference, start_sentence
 
@@ -120,9 +120,9 @@ def _start(run: LinearRun, source: Node) -> str:
 
 def _step(case: Case, before: Node, node: Node, attention: list[Weights]) -> str:
     def weights(each: Weights) -> str:
-        return (
-            f"{each.position}:{case.words[each.position]} ({each.prompt:.2f} | {each.contrast:.2f})"
-        )
+        sides = zip(each[1:], (case.filled, case.contrast or case.ids), strict=True)
+        shown = ("no token" if ids[position] == GHOST else f"{weight:.2f}" for weight, ids in sides)
+        return f"{each.position}:{case.words[each.position]} ({' | '.join(shown)})"
 
     unit, position = node
     at = f"{position}:{case.words[position]}"

@@ -126,7 +126,7 @@ class Swap(AboutTarget[SwapRow]):
             self.by_path["rows"].append(SwapRow(path, was, frozen=was + value, real=now))
 
         def attention(run: LinearRun, head: Unit) -> list[float]:
-            return attention_from(run, head, case.position).tolist()
+            return attention_from(run, head, case.position)[0].tolist()
 
         self.attention = [
             Watched(name=str(head), before=attention(run, head), real=attention(real.run, head))

@@ -45,6 +45,9 @@ class Tensors:
                 code = self.run.code(layer)
                 x = code.dense(_numbers(name, code.dictionary.size)).unsqueeze(-1)
                 return x[int(contrast), 0] if self.run.contrasted else x[0]
+            rules = self.run.rules
+            if isinstance(rules, Edited) and name.kind == "head" and not (name.ports or contrast):
+                return rules.edited.head_outputs(layer)[0]
             return self.run.by_run(partial(_activations, name, layer))[int(contrast), 0]
 
         case = self.run.case

@@ -14,6 +14,7 @@ from pathsum.grammar.patterns import name_of
 from pathsum.linear.members import aimed_at_firing, in_detail
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Stage
+from pathsum.model.cases import GHOST
 from pathsum.model.units import Unit
 from pathsum.paths import meaning
 from pathsum.paths.edges import written
@@ -45,7 +46,7 @@ class PositionRow(Row):
 
     position: int
     token: str
-    activation: float
+    activation: float | None  # None where that run has no token
     contrast_activation: float | None
 
 
@@ -138,7 +139,7 @@ def _written(run: LinearRun, unit: Unit) -> tuple[Stage, Float[Tensor, "pos d"]]
 
 
 def _by_position(paths: PathSet, unit: Unit, shares: Float[Tensor, "pos"]) -> list[PositionRow]:
-    run, tensors = paths.run, Tensors(paths)
+    run, case, tensors = paths.run, paths.run.case, Tensors(paths)
     own = tensors.activation(f"{unit}@*", contrast=False).tolist()
     other = [None] * len(own)
     if run.contrasted:
@@ -149,11 +150,13 @@ def _by_position(paths: PathSet, unit: Unit, shares: Float[Tensor, "pos"]) -> li
             f"{unit}@{j}",
             values[j],
             position=j,
-            token=run.case.tokens[j],
-            activation=own[n],
-            contrast_activation=other[n],
+            token=case.tokens[j],
+            activation=None if case.filled[j] == GHOST else own[n],
+            contrast_activation=None
+            if case.slots and (case.contrast or ())[j] == GHOST
+            else other[n],
         )
-        for n, j in enumerate(run.case.in_line)
+        for n, j in enumerate(case.in_line)
     ]
 
 
