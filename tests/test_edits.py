@@ -78,7 +78,7 @@ SITES = [
         "L1H1:V@2",
     ),
     *("L0H0:A", "head@-1 ignores @1", "L0H0 -> L1H1:Q", "input@1 -> M0", "M0 -> logits"),
-    *("M0N1 -> M1N2", "L0H0 -> M1N3", "M0N1-4 -> L1H0", "M0@2 > L1H1@3", "M0N3 > L1H0"),
+    *("M0N1 -> M1N2", "L0H0 -> M1N3", "M0N1-4 -> L1H0", "input@3 > L0H1@3", "M0N3 > L1H0"),
     "input@2, L0H0:QK, M0N1, L0H1 -> L1H0:V, M0 -> M1, L1H1:A, R1@2, L1H0 ignores @1",
 ]
 
