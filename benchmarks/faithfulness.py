@@ -34,10 +34,11 @@ def experiments(model: pathsum.Model, rows: list[tasks.Row]) -> tuple[Experiment
 
 
 def peer_scores(choosing: Experiment, steps: tuple[float, ...]) -> torch.Tensor:
-    model, total = choosing.model, 0
+    model, total = choosing.model, torch.zeros(choosing.graph.edges.shape)
     for cases in batches(choosing.cases, 256):
         run = freeze(model, cases)
-        total += estimated_scores(run, choosing.graph, FromContrast(run.real), steps).sum(0)
+        for _, into, scores in estimated_scores(run, choosing.graph, FromContrast(run.real), steps):
+            total[into, : scores.shape[-1]] += scores.sum((0, 1))
     return total
 
 
@@ -46,7 +47,7 @@ def compare(name: str, task: str) -> None:
     rows = tasks.rows(task, CHOOSING + JUDGING, model._loaded.vocabulary.encode)
     choosing, judging = experiments(model, rows)
     scores = {}
-    ours = seconds(lambda: scores.update(pathsum=choosing.scores().sum(0)))
+    ours = seconds(lambda: scores.update(pathsum=choosing.scores(choosing.edges_by_position).total))
     for peer, steps in PEERS.items():
         theirs = seconds(lambda p=peer, s=steps: scores.update({p: peer_scores(choosing, s)}))
     circuits = {}

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from pathsum.model.maps import matmul
+from pathsum.model.precision import matmul
 
 from harness import ratio, report
 

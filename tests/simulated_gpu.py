@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pathsum.model import precision
+
 CUDA = torch.device("cuda", 0)
 MEMORY = 8 << 30
 
@@ -37,11 +39,14 @@ def simulated_gpu():
         "is_available": lambda: True,
         "device_count": lambda: 1,
         "mem_get_info": lambda device: (MEMORY, MEMORY),
+        "get_device_capability": lambda device: (9, 0),
         "memory_reserved": lambda device: 0,
         "memory_allocated": lambda device: 0,
     }
+    precision._two_pieces_agree.cache_clear()
     with mock.patch.multiple(torch.cuda, **cuda), _Simulation() as simulation:
         yield simulation.transfers
+    precision._two_pieces_agree.cache_clear()
 
 
 class _Simulation(TorchFunctionMode):
@@ -82,6 +87,10 @@ class _Simulation(TorchFunctionMode):
         if name == "topk" and len(arguments) == 2 and "dim" not in keywords:
             values, indices = arguments[0].flip(-1).topk(arguments[1], **keywords)
             return _placed(torch.return_types.topk((values, arguments[0].shape[-1] - 1 - indices)))
+        if name == "mm" and keywords.pop("out_dtype", None):
+            # Tensor cores multiply bfloat16 exactly, and add up in float32.
+            assert all(x.dtype == torch.bfloat16 for x in arguments)
+            arguments = [x.float() for x in arguments]
         result = function(*arguments, **keywords)
         if name in _PRODUCTS:
             noise = torch.randn(result.shape, dtype=result.dtype, generator=self.random)

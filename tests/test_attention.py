@@ -10,7 +10,7 @@ from pathsum import PathsumError
 from pathsum.linear.margins import Margin, attention_from
 from pathsum.linear.run import freeze
 from pathsum.model.cases import VIEWS, Case
-from pathsum.model.forward import record
+from pathsum.model.recording import record
 from pathsum.model.units import Unit
 
 import plain_model as plain

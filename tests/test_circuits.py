@@ -219,9 +219,9 @@ def test_batches_shrink_to_the_memory_that_is_free(tiny_model, monkeypatch):
     rows = [{"prompt": tiny.IDS, "contrast": OTHER}, {"prompt": OTHER, "contrast": tiny.CONTRAST}]
     expected, sizes = tiny_model("gpt2").circuit(rows, **AIM, edges=4), set()
     contrast = experiment.contrast
-    monkeypatch.setattr(experiment, "free_memory", lambda device: 0)
+    monkeypatch.setattr("pathsum.many.batches.free_memory", lambda device: 0)
     monkeypatch.setattr(
-        experiment, "contrast", lambda model, cases: sizes.add(len(cases)) or contrast(model, cases)
+        experiment, "contrast", lambda *given: sizes.add(len(given[1])) or contrast(*given)
     )
     found = tiny_model("gpt2").circuit(rows, **AIM, edges=4)
     assert sizes == {1}

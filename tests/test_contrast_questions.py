@@ -258,6 +258,5 @@ def test_a_run_with_no_room_to_keep_anything_gives_the_same(
     expected, _ = values()
     monkeypatch.setattr(budget, "_ALWAYS_KEPT", 0)
     monkeypatch.setattr(budget, "_ROOM_TO_KEEP", float("inf"))
-    found, run = values()
+    found, _ = values()
     assert found == [pytest.approx(each, abs=1e-12) for each in expected]
-    assert run.trace.attention(0).pattern is not run.trace.attention(0).pattern

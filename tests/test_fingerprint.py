@@ -13,8 +13,8 @@ import torch
 from tokenizers import Tokenizer, models, normalizers
 
 import pathsum
-from pathsum.model import checkpoint, mlp, watching
 from pathsum.model import fingerprint as hashing
+from pathsum.model import mlp, watching
 from pathsum.model.chat import ChatTemplate
 from pathsum.model.linear import Blend
 from pathsum.model.transformer import Transformer
@@ -195,7 +195,7 @@ def test_a_change_to_the_tokenizer_shows(folder_of):
 def test_how_the_weights_are_held_makes_no_difference(tmp_path, monkeypatch):
     tiny.reference_model("llama").bfloat16().save_pretrained(tmp_path)
     wide = pathsum.load(tmp_path)._loaded
-    monkeypatch.setattr(checkpoint, "free_memory", lambda device: 0)
+    monkeypatch.setattr("pathsum.model.precision.free_memory", lambda device: 0)
     narrow = pathsum.load(tmp_path)._loaded
     assert (wide.weights.embed.dtype, narrow.weights.embed.dtype) == (torch.float32, torch.bfloat16)
     assert hashing.fingerprint(wide) == hashing.fingerprint(replace(narrow, name="a copy"))

@@ -14,6 +14,7 @@ from pathsum.edits.graph import Graph
 from pathsum.linear.run import freeze
 from pathsum.model.cases import Case
 from pathsum.model.forward import Hooks
+from pathsum.model.recording import record_from
 from pathsum.model.runs import Run
 from pathsum.model.units import Unit
 
@@ -67,9 +68,11 @@ def test_an_edited_run_leaves_the_trace_of_the_edited_model(tiny_model):
 
     hooked, run = Hooked(), Run(tiny_model("gpt2")._loaded, [Case(tuple(tiny.IDS), (), 3)])
     _, seen = hooked.run(tiny.IDS, after={hooked.blocks[0].mlp: torch.zeros_like})
-    edited = run.edited(WithoutAnMlp())
-    torch.testing.assert_close(edited.trace.mlps[1].output, seen[hooked.blocks[1].mlp][1])
-    torch.testing.assert_close(edited.output_from(run), seen[hooked.model.transformer.ln_f][1])
+    edited = record_from(run.trace, 0, WithoutAnMlp())
+    torch.testing.assert_close(edited.mlps[1].output, seen[hooked.blocks[1].mlp][1])
+    torch.testing.assert_close(
+        run.output_under(WithoutAnMlp()), seen[hooked.model.transformer.ln_f][1]
+    )
 
 
 def test_heads_and_mlps_at_chosen_positions(tiny_model):
@@ -181,7 +184,9 @@ def test_all_edges_patched_is_the_contrast_and_scores_add_up_to_the_difference(t
     # The input's edges, integrated finely enough, carry the whole difference. Routing is not smooth.
     if name in ("gpt2", "gpt_neox", "qwen3", "bloom", "shortformer"):
         scores = estimated_scores(batch, graph, other, [(n + 0.5) / 24 for n in range(24)])
-        assert float(scores[..., 0].sum()) == pytest.approx(total - contrasted, abs=0.01)
+        assert sum(float(each.scores[..., 0].sum()) for each in scores) == pytest.approx(
+            total - contrasted, abs=0.01
+        )
     assert len(model.circuit(tiny.IDS, **AIM, edges=5).edges) == 5
 
 

@@ -191,7 +191,7 @@ def test_with_no_room_for_the_mean_the_paths_are_the_same(
         return paths._run.trace.weights.unembed, values_of(paths.top(20, prove=True))
 
     multiplied, wanted = top()
-    monkeypatch.setattr(comparing, "widens", lambda *_: False)
+    monkeypatch.setattr(comparing, "room_for_a_copy", lambda *_: False)
     blended, found = top()
     assert isinstance(blended, Blend) != isinstance(multiplied, Blend)
     assert_same(found, wanted)

@@ -5,9 +5,22 @@ from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
+OUT_OF_MEMORY = (
+    "Memory ran out. Let go of earlier results, which each hold their run, or use a shorter prompt or "
+    "a smaller model."
+)
+
 
 class PathsumError(Exception):
     """Bad input, or work that cannot fit. The message says what arrived, the rule and the fix."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it only on some devices."""
+    said = isinstance(error, RuntimeError) and (
+        "out of memory" in str(error).lower() or "allocate memory" in str(error)
+    )
+    return said or isinstance(error, MemoryError)
 
 
 def check_choice(what: str, value: object, choices: Collection[str]) -> None:

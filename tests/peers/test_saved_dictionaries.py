@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import pathsum
 from pathsum.dictionaries.dictionary import code_of
-from pathsum.model.forward import record
+from pathsum.model.recording import record
 
 import tiny
 

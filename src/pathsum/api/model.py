@@ -35,6 +35,7 @@ from pathsum.many.question import (
 from pathsum.model import loading, matrices
 from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
+from pathsum.model.memory import run_bytes
 from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
 from pathsum.model.torch_settings import Arguments, Returned
 from pathsum.paths.sets import PathSet
@@ -217,7 +218,7 @@ def _run(model: Loaded, job: Job, case: Case) -> LinearRun:
     if job.site:
         check_in_the_run([job.site], case)
     cost = Cost(
-        0, job.runs_held(model, case) * model.weights.run_bytes(case.size), model.weights.device
+        0, run_bytes(model.weights, case.size, job.runs_held(model, case)), model.weights.device
     )
     cost.check(f"A run of {case.size:,} tokens", "Shorten the prompt.")
     check_fit(model, job.dictionaries, case.ids[: case.length])

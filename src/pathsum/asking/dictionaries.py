@@ -14,8 +14,8 @@ from pathsum.grammar.patterns import check_name, name_of, named_dictionaries
 from pathsum.many.question import Question
 from pathsum.model.cases import Case
 from pathsum.model.fingerprint import digest_of
-from pathsum.model.forward import record
 from pathsum.model.loading import Loaded
+from pathsum.model.recording import record
 from pathsum.model.units import Unit
 
 

@@ -23,6 +23,7 @@ from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
 from pathsum.model.forward import Hooks, cost_of_passes, forward
 from pathsum.model.loading import Loaded
+from pathsum.model.memory import run_bytes
 from pathsum.model.tokens import Vocabulary, is_written_id
 from pathsum.progress import announce, track
 from pathsum.text import quote
@@ -132,7 +133,7 @@ def log_probabilities(model: Loaded, pairs: Sequence[tuple[Ids, Ids]]) -> list[f
 
 
 def fits(model: Loaded, length: int) -> bool:
-    cost = cost_of_passes(model.weights, length, memory=model.weights.run_bytes(length))
+    cost = cost_of_passes(model.weights, length, memory=run_bytes(model.weights, length))
     return length <= model.weights.context and cost.fits
 
 

@@ -2,33 +2,37 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from pathsum.budget import Cost, free_memory
+from pathsum.budget import Cost
 from pathsum.circuits import patching, scores
 from pathsum.circuits.patching import generate
-from pathsum.circuits.scores import estimated_scores
+from pathsum.circuits.scores import Scored, estimated_scores
+from pathsum.edits.edges import Sent
 from pathsum.edits.graph import Graph
 from pathsum.edits.replacements import Ablation, Replacement, means_of
 from pathsum.edits.sites import Place, Site
 from pathsum.linear.run import LinearRun, contrast, freeze
 from pathsum.linear.targets import uncapped_target
-from pathsum.many.batches import Batches, Done, Spread
+from pathsum.many.batches import Batches, Done, Spread, tokens_at_once
 from pathsum.model.cases import Case, shared_names
-from pathsum.model.forward import Trace, cost_of_passes, record
+from pathsum.model.forward import Trace, cost_of_passes
 from pathsum.model.loading import Loaded
+from pathsum.model.memory import run_bytes
+from pathsum.model.recording import record
 from pathsum.progress import announce
 from pathsum.text import plural
 
-# Edges keep a vector for every sender and receiver at each position, so their batches are small.
-_ROWS = 256
-# How many times over those vectors, and each position's scores, are held at the peak.
+# A batch holds its prompts' run, its replacements', and both again as a contrast.
+_RUNS = 4
+# How many times over a layer's receivers have their streams or their covectors at the peak.
 _COPIES = 4
+_MOST_SCORES = 1 << 26  # by position, for every edge
 
 # The final normed stream of a batch when only one circuit is kept, of edges or of neurons.
 Keeping = Callable[["Batch", Tensor], Float[Tensor, "prompt pos d"]]
@@ -44,25 +48,35 @@ class KeptTargets(NamedTuple):
         return KeptTargets(self.targets[prompts], self.divergences[prompts])
 
 
-def check_room(model: Loaded, graph: Graph, cases: Sequence[Case], *, edges: bool) -> None:
+class Scores(NamedTuple):
+    """Means over the prompts. `by_sender` has the squares of each one's edges' scores, added up."""
+
+    total: Float[Tensor, "receiver sender"]
+    by_sender: Float[Tensor, "place sender"]
+    by_edge: Float[Tensor, "place some"]
+
+
+def check_room(model: Loaded, cases: Sequence[Case], *, edges: bool) -> None:
     """Batches shrink to fit, down to one prompt."""
-    weights, longest = model.weights, max(case.size for case in cases)
-    memory = 3 * weights.run_bytes(longest)
-    if edges:
-        memory += longest * edge_bytes(model, graph)
-    Cost(0, memory, weights.device).check(
+    longest = max(case.size for case in cases)
+    Cost(0, experiment_bytes(model, longest, edges=edges), model.weights.device).check(
         f"This experiment on {longest:,} tokens", "Use shorter prompts."
     )
 
 
-def edge_bytes(model: Loaded, graph: Graph) -> int:
-    """The memory that each token takes in a pass that tells every edge apart."""
-    vectors = (len(graph.receivers) + len(graph.senders)) * model.weights.width
-    return _COPIES * (vectors + graph.edges.numel()) * model.weights.dtype.itemsize
+def experiment_bytes(model: Loaded, length: int, *, edges: bool) -> int:
+    weights = model.weights
+    if not edges:
+        return run_bytes(weights, length, _RUNS // 2)
+    stream = length * weights.width * weights.dtype.itemsize
+    receivers = max((len(block.mixer.receivers(0)) for block in weights.blocks), default=1)
+    senders = 1 + sum(block.mixer.heads + 1 for block in weights.blocks)
+    sent = Sent.held(senders * stream, weights.device) or 2 * len(weights.blocks) * stream
+    return run_bytes(weights, length, _RUNS) + _COPIES * receivers * stream + sent
 
 
 class Batch:
-    """Some prompts of one length, whose runs are made when they are first needed."""
+    """Some prompts, whose runs are made when they are first needed."""
 
     def __init__(self, model: Loaded, cases: Sequence[Case], ablation: Ablation) -> None:
         self.model, self.cases, self.ablation = model, cases, ablation
@@ -70,14 +84,14 @@ class Batch:
 
     @cached_property
     def run(self) -> LinearRun:
-        return freeze(self.model, self.cases)
+        return freeze(self.model, self.cases, _RUNS)
 
     @cached_property
     def replacement(self) -> Replacement:
         return self.ablation.on(self.run.real)
 
     def contrast(self) -> LinearRun:
-        run = contrast(self.model, [replace(case, view="step") for case in self.cases])
+        run = contrast(self.model, [replace(case, view="step") for case in self.cases], _RUNS)
         if run.case.metric != "logit":
             return run
         # Experiments measure a logit before any softcap, as a frozen run does.
@@ -91,7 +105,9 @@ class Batch:
     ) -> Float[Tensor, "place *unit"]:
         """Added up by the `numbers` of their positions' names, or as they stand."""
         length, rows = self.cases[0].size, range(values.shape[1])
-        places = [numbers[case.aligned[n]] if numbers else n for case in self.cases for n in rows]
+        # Padding has no value, and may count as any place.
+        names = (case.aligned[n if n < case.size else 0] for case in self.cases for n in rows)
+        places = [numbers[name] for name in names] if numbers else [*rows] * len(self.cases)
         sums = values.new_zeros(len(numbers) if numbers else length, *values.shape[2:])
         return sums.index_add_(0, torch.tensor(places, device=sums.device), values.flatten(0, 1))
 
@@ -111,13 +127,13 @@ class Experiment:
         spread: Spread | None = None,
     ) -> None:
         self.model, self.graph, self.cases, self.ablation = model, graph, cases, ablation
-        fitting = free_memory(model.weights.device) // (2 * edge_bytes(model, graph))
         # No row is skipped once it has begun, as each pass must have a value for every line.
         self._spread, self._batches = (
             spread,
-            Batches(model, cases, min(_ROWS, fitting), None, spread),
+            Batches(model, cases, tokens_at_once(model, cases, _RUNS), None, spread),
         )
         planned = self._batches.planned()
+        self._most_rows = max(len(some) * max(case.size for case in some) for some in planned)
         in_the_order_run = [case for batch in planned for case in batch]
         self.lines = [case.line for case in in_the_order_run]
         self.contents = [case.content for case in in_the_order_run]
@@ -180,24 +196,41 @@ class Experiment:
 
         return [tokens for some in self.each("Generating", work) for tokens in some]
 
-    def scores(self) -> Float[Tensor, "place receiver sender"]:
-        """Each edge's mean score."""
-        exact = self.exact
+    @property
+    def edges_by_position(self) -> Bool[Tensor, "receiver sender"]:
+        """All of them if there is room for their scores at every position, or else none."""
+        edges = self.graph.edges
+        return edges & (max(self._most_rows, len(self.names)) * int(edges.sum()) <= _MOST_SCORES)
 
-        def scores_of(batch: Batch) -> Tensor:
+    def scores(self, edges: Bool[Tensor, "receiver sender"]) -> Scores:
+        """Some `edges` also get theirs by position."""
+        exact, numbers, listed = self.exact, self._numbers, edges.nonzero().cpu()
+
+        def scores_of(batch: Batch) -> list[Tensor]:
             if exact:
-                return scores.edge_scores(batch.contrast(), batch.graph)
-            return estimated_scores(batch.run, batch.graph, batch.replacement)
+                each = scores.edge_scores(batch.contrast(), batch.graph)
+            else:
+                each = estimated_scores(batch.run, batch.graph, batch.replacement)
+            total, *by_position = _tallied(batch, each, listed)
+            return [total, *(batch.pooled(values, numbers) for values in by_position)]
 
-        return self.mean_by_position("Scoring edges", scores_of)
+        return Scores(*self._mean("Scoring edges", scores_of))
 
     def mean_by_position(
         self, job: str, values_of: Callable[[Batch], Tensor]
     ) -> Float[Tensor, "place *unit"]:
         """At each of its `names`."""
-        numbers = self._names and {name: number for number, name in enumerate(self._names)}
-        each = self.each(job, lambda batch: batch.pooled(values_of(batch), numbers or None))
-        return reduce(torch.Tensor.add_, each).to(self.model.weights.device) / len(self.lines)
+        numbers = self._numbers
+        return self._mean(job, lambda batch: [batch.pooled(values_of(batch), numbers)])[0]
+
+    @property
+    def _numbers(self) -> dict[int | str, int] | None:
+        return {name: number for number, name in enumerate(self._names)} if self._names else None
+
+    def _mean(self, job: str, sums_of: Callable[[Batch], list[Tensor]]) -> list[Tensor]:
+        """The batches are added up where they are, which is on the device unless in a cluster."""
+        sums = reduce(lambda a, b: list(map(Tensor.add_, a, b)), self.each(job, sums_of))
+        return [each.to(self.model.weights.device) / len(self.lines) for each in sums]
 
     def measure(
         self, circuits: Sequence[Tensor], keeping: Keeping = Batch.keeping_edges
@@ -255,11 +288,28 @@ class Experiment:
         return self._batches.each(job, on_cases)
 
 
+def _tallied(batch: Batch, each: Iterable[Scored], edges: Int[Tensor, "some 2"]) -> list[Tensor]:
+    """The parts of `Scores`, with an axis for the prompts and their positions in place of places."""
+    weights, shape = batch.model.weights, batch.graph.edges.shape
+    zeros = partial(torch.zeros, dtype=weights.dtype, device=weights.device)
+    rows = len(batch.cases), max(case.size for case in batch.cases)
+    total, by_sender, by_edge = zeros(shape), zeros(*rows, shape[1]), zeros(*rows, len(edges))
+    into, (receiver, sender) = edges[:, 0].contiguous(), edges.to(weights.device).T
+    for positions, receivers, values in each:
+        senders, ends = slice(values.shape[-1]), into.new_tensor([receivers.start, receivers.stop])
+        own = slice(*torch.searchsorted(into, ends).tolist())
+        total[receivers, senders] += values.sum((0, 1))
+        by_sender[:, positions, senders] += values.square().sum(2)
+        by_edge[:, positions, own] = values[:, :, receiver[own] - receivers.start, sender[own]]
+    return [total, by_sender, by_edge]
+
+
 def means_over(
     model: Loaded, texts: Iterable[Sequence[int]], parts: Iterable[Place]
 ) -> dict[Place, Tensor]:
     def trace_of(model: Loaded, cases: Sequence[Case]) -> Trace:
         return record(model.weights, model.embed([case.ids for case in cases]))
 
-    batches = Batches(model, [Case(tuple(ids), (), 0) for ids in texts], _ROWS)
+    cases = [Case(tuple(ids), (), 0) for ids in texts]
+    batches = Batches(model, cases, tokens_at_once(model, cases, _RUNS), padded=False)
     return means_of(batches.each("Taking means", trace_of), parts)

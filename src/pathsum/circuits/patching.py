@@ -7,12 +7,13 @@ import torch
 from jaxtyping import Float, Shaped
 from torch import Tensor
 
+from pathsum.edits.edges import EdgeCuts
 from pathsum.edits.graph import Graph
 from pathsum.edits.hooks import Along, Cuts, Patch, change_alone
 from pathsum.edits.replacements import Ablation, Replacement, Written
 from pathsum.edits.sites import Site
 from pathsum.linear.run import LinearRun, freeze
-from pathsum.linear.targets import exact, metric_values
+from pathsum.linear.targets import at_reads, exact, metric_values, reads_of
 from pathsum.model.cases import Case
 from pathsum.model.forward import HOLDS, Hooks
 from pathsum.model.loading import Loaded
@@ -26,7 +27,7 @@ def rerun(
     run: LinearRun, hooks: Hooks, hold: Collection[str] = (), first_layer: int = -1
 ) -> Float[Tensor, "*experiment prompt pos d"]:
     """The final normed stream under some hooks. Layers before `first_layer` are taken as they were."""
-    return run.real.edited(hooks).output_from(run.real, hold, first_layer)
+    return run.real.output_under(hooks, hold, first_layer)
 
 
 def targets(
@@ -79,8 +80,7 @@ def kept(
     hold: Collection[str] = (),
 ) -> Float[Tensor, "prompt pos d"]:
     """The final normed stream when every edge outside a circuit carries the replacement."""
-    cut = graph.edges * (1 - keep.to(run.device, run.model.weights.dtype))
-    return rerun(run, Patch(graph, replacement, Cuts(edges=cut)), hold)
+    return rerun(run, Patch(graph, replacement, Cuts(edges=EdgeCuts.keeping(graph, keep))), hold)
 
 
 def divergence(run: LinearRun, normed: Float[Tensor, "prompt pos d"]) -> Float[Tensor, "prompt"]:
@@ -92,7 +92,7 @@ def divergence(run: LinearRun, normed: Float[Tensor, "prompt pos d"]) -> Float[T
 def _logits_read(
     run: LinearRun, normed: Float[Tensor, "*batch pos d"]
 ) -> Float[Tensor, "*batch read vocab"]:
-    return exact(run.model.weights.logits(normed[..., run.case.reads, :]))
+    return exact(run.model.weights.logits(at_reads(normed, reads_of(run.cases))))
 
 
 def _together(run: LinearRun, sites: Sequence[Site]) -> list[list[int]]:
@@ -119,18 +119,19 @@ def _direct(
         return (change * run.target.covectors).sum((1, 2))
     if not all(place.is_output for place in site.nodes):
         return total + torch.nan
-    cuts, position = Cuts.of(run.real, graph, [site]), run.case.position
+    cuts = Cuts.of(run.real, graph, [site])
     cut = graph.edges.new_zeros(len(run.cases), run.length, len(graph.senders))
     for sublayer, mask in cuts.nodes.items():
         cut[..., graph.sublayers[sublayer].senders] = mask[0]
     if cuts.edges is not None:
-        cut |= cuts.edges[..., -1, :]
+        cut |= cuts.edges.into_logits(graph)
     replaced = graph.senders if site.keep is not None else [place.unit for place in site.replaced]
     for sublayer in dict.fromkeys(unit.sublayer for unit in replaced):
         clean = Written.at(run.trace, sublayer)
-        change = replacement.written(sublayer, clean).outputs() - clean.outputs()
-        effect = (change[:, position] * run.target.covectors).sum(-1)
-        total += (effect * cut[:, position, graph.sublayers[sublayer].senders]).sum(-1)
+        own = cut[:, run.target.rows, graph.sublayers[sublayer].senders]
+        for term in replacement.written(sublayer, clean).less(clean):
+            effects = (term.outputs(at=run.read) * run.target.covectors[:, :, None]).sum(-1)
+            total += (effects * own).sum((1, 2))
     return total
 
 
@@ -143,16 +144,15 @@ def generate(
     count: int,
 ) -> list[tuple[int, ...]]:
     """Each prompt's next tokens. A contrast is continued by the same ones."""
-    cases, length = [case.unanswered() for case in cases], cases[0].length
+    cases = [case.unanswered() for case in cases]
     for _ in range(count):
-        run = freeze(model, cases)
+        run = freeze(model, cases, runs=2)
         normed = run.trace.end.output
         if site:
             hooks = hooks_for(run, graph, [site], ablation.on(run.real))
             normed = rerun(run, hooks, first_layer=site.first_layer)
-        logits = model.weights.logits(normed[..., run.case.length - 1, :]).reshape(
-            len(run.cases), -1
-        )
+        last = at_reads(normed, [[case.length - 1] for case in cases])
+        logits = model.weights.logits(last).reshape(len(cases), -1)
         tokens = logits[:, : model.vocabulary.size].argmax(-1).tolist()
         cases = [case.followed_by((n,), [""]) for case, n in zip(cases, tokens, strict=True)]
-    return [case.ids[length : length + count] for case in cases]
+    return [case.ids[case.length - count : case.length] for case in cases]

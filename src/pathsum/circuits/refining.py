@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from pathsum.circuits import patching
-from pathsum.circuits.experiment import Experiment, edge_bytes
+from pathsum.circuits.experiment import Experiment
 from pathsum.edits.graph import grown
 from pathsum.linear.run import freeze
 from pathsum.model.cases import Case, batches
@@ -28,18 +28,24 @@ STEPS = 200
 
 _PROMPTS_A_STEP = 4
 _CANDIDATES_AN_EDGE, _FEWEST_CANDIDATES = 8, 2000
+_COPIES = 4
 _RATE = 0.1
 _FIRST_STEEPNESS, _LAST_STEEPNESS = 1.5, 4.0
 _SIZE_SPREAD = 1.3
 
 
 def check_cost(experiment: Experiment, steps: int) -> None:
+    if not steps:
+        return
     cases, edges = experiment.cases, int(experiment.graph.edges.sum())
     tokens = steps * _PROMPTS_A_STEP * sum(len(case.ids) for case in cases) / len(cases)
     rows = min(_PROMPTS_A_STEP, len(cases)) * max(len(case.ids) for case in cases)
-    memory = rows * edge_bytes(experiment.model, experiment.graph)
+    graph, weights = experiment.graph, experiment.model.weights
+    # A gradient needs the whole run, with the stream of each receiver that has a candidate edge.
+    streams = _COPIES * min(len(graph.receivers) + len(graph.senders), 2 * _FEWEST_CANDIDATES)
+    memory = rows * streams * weights.width * weights.dtype.itemsize
     # A step is two plain passes, and one there and back. Three of those four carry every edge.
-    cost = cost_of_passes(experiment.model.weights, 4 * tokens, edges=edges * 3 / 4, memory=memory)
+    cost = cost_of_passes(weights, 4 * tokens, edges=edges * 3 / 4, memory=memory)
     cost.check(f"Refining for {steps:,} steps", "Give fewer `steps=`, or shorter prompts.")
     announce(f"Refining for {steps:,} steps", cost.seconds)
 

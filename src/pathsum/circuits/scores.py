@@ -7,14 +7,17 @@ it, and the edges out of the input add up to the measured difference. But an MLP
 sends the change in its routing, and a head its part of `length`, which no edge brought in.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from pathsum.circuits.patching import rerun, targets
+from pathsum.circuits.patching import targets
+from pathsum.edits.edges import Sent
 from pathsum.edits.graph import Graph
 from pathsum.edits.replacements import Replacement, Written
 from pathsum.errors import PathsumError
@@ -23,123 +26,171 @@ from pathsum.linear.contrast import Contrast
 from pathsum.linear.lengths import Lengths
 from pathsum.linear.run import LinearRun, freeze
 from pathsum.model.cases import Case, batches
-from pathsum.model.forward import Hooks
+from pathsum.model.forward import Hooks, run_end, run_layer
 from pathsum.model.loading import Loaded
+from pathsum.model.maps import At
+from pathsum.model.memory import Keeping
+from pathsum.model.mixer import Reading
+from pathsum.model.recording import record
 from pathsum.model.torch_settings import recording_gradients
 from pathsum.model.units import INPUT, LOGITS, PORTS, Unit
 
 STEPS = (1 / 6, 1 / 2, 5 / 6)
+ROWS_AT_ONCE = 256  # Each has a covector for every receiver of a layer.
 _TOKENS_TRIED, _TOKENS_KEPT = 16, 3
 
+Covectors = Float[Tensor, "receiver prompt pos d"]
 
-def edge_scores(run: LinearRun, graph: Graph) -> Float[Tensor, "prompt pos receiver sender"]:
-    """For a contrast in view step. The position is the one that is read."""
-    covectors = _covectors(run, graph, graph.edges)
-    changes = torch.cat(_changes(run), -2)
-    scores = run.zeros(len(run.cases), run.case.size, *graph.edges.shape)
-    for receivers, _, visible in graph.sublayers.values():
-        scores[:, run.alignment.index, receivers, :visible] = torch.einsum(
-            "rbpd,bpsd->bprs", covectors[receivers], changes[:, :, :visible]
-        )
-    return scores
+
+class Scored(NamedTuple):
+    """The edges into one sublayer, at some of the positions that are read."""
+
+    positions: slice
+    receivers: slice
+    scores: Float[Tensor, "prompt pos receiver visible"]
+
+
+def edge_scores(run: LinearRun, graph: Graph) -> Iterator[Scored]:
+    """For a contrast in view step."""
+    changes, g, first = _changes(run, graph), _at_logits(run), run.alignment.first
+    sent = Sent(len(graph.senders), g)
+    for change in changes.values():
+        sent.add([change], list(range(change.inner.shape[-2])))
+    yield _scored(graph, sent, LOGITS, g[None], slice(0, run.length), first)
+    for stage in reversed(run.stages):
+        before = g.clone()
+        for branch in stage.steps:
+            on_mixed = branch.write_transposed(g, run.everywhere)
+            for rows, covectors in _received(run, branch, on_mixed, range(len(branch.units))):
+                yield _scored(graph, sent, branch.units[0].sublayer, covectors, rows, first)
+                before[:, rows] += covectors.sum(0)
+        g = before
+
+
+def _scored(
+    graph: Graph, sent: Sent, sublayer: Unit, covectors: Covectors, rows: slice, first: int
+) -> Scored:
+    receivers, _, visible = graph.sublayers[sublayer]
+    each = sent.first(visible, At(positions=rows))
+    scores = torch.cat([torch.einsum("rbpd,sbpd->bprs", covectors, x) for _, x in each], -1)
+    return Scored(slice(first + rows.start, first + rows.stop), receivers, scores)
 
 
 def sum_within(run: LinearRun, graph: Graph, keep: Bool[Tensor, "receiver sender"]) -> Tensor:
-    """The sum, over all prompts, of the paths whose every edge is kept."""
-    covectors, total = _covectors(run, graph, keep), run.zeros(1)
-    for stage in run.stages:
+    """The sum, over all prompts, of the paths whose every edge is kept.
+
+    Only the receivers of such edges get a covector. It goes at once to their senders, which hold
+    theirs on what they mixed, and so are no wider than the stream together.
+    """
+    changes, on_host = _changes(run, graph), keep.cpu()
+    on_inner = {sublayer: torch.zeros_like(change.inner) for sublayer, change in changes.items()}
+
+    def send_back(receivers: list[int], covectors: Covectors, rows: slice) -> None:
+        units, kept = defaultdict(list), on_host[receivers]
+        senders = list(graph.senders)
+        for sender in kept.any(0).nonzero()[:, 0].tolist():
+            units[senders[sender].sublayer].append(sender)
+        for sublayer, numbers in units.items():
+            g = torch.tensordot(kept[:, numbers].T.to(covectors), covectors, 1)
+            own = [number - graph.sublayers[sublayer].senders.start for number in numbers]
+            on_inner[sublayer][:, rows, own] += changes[sublayer].transposed(
+                g, own, At(positions=rows)
+            )
+
+    send_back([len(keep) - 1], _at_logits(run)[None], slice(None))
+    total = run.zeros(1)
+    for stage in reversed(run.stages):
         for source in stage.sources:
             sender = Unit(source.beside, stage.layer) if source.beside else INPUT
-            sent = _sent(keep[:, graph.sublayers[sender].senders], covectors)
             if isinstance(run.rules, Lengths) and sender.kind == "head":
-                heads, left = run.trace.mixers[stage.layer], run.rules.by_head(stage.layer)
-                written = heads.weights.head_outputs(left, run.rules.norm(heads.out_norm))
-                total += (sent.movedim(0, -2) * written).sum()
+                total += (on_inner[sender] * run.rules.by_head(stage.layer)).sum()
             elif (vectors := source.vectors(run.everywhere)) is not None:
-                total += (sent * vectors).sum()
+                total += (on_inner[sender].squeeze(-2) * vectors).sum()
+        for branch in stage.steps:
+            sublayer = branch.units[0].sublayer
+            receivers = graph.sublayers[sublayer].receivers
+            if live := on_host[receivers].any(1).nonzero()[:, 0].tolist():
+                on_mixed = on_inner.pop(sublayer).tile(len(branch.units.ports), 1)
+                for rows, covectors in _received(run, branch, on_mixed, live):
+                    send_back([receivers.start + number for number in live], covectors, rows)
     return total[0]
 
 
-def _covectors(
-    run: LinearRun, graph: Graph, keep: Bool[Tensor, "receiver sender"]
-) -> Float[Tensor, "receiver prompt pos d"]:
-    """What the stream that each receiver reads adds to the target, along the edges that are kept."""
-    at = run.everywhere
-    covectors = run.zeros(len(graph.receivers), len(run.cases), run.length, run.width)
-    covectors[-1][:, run.target.rows] = run.target.covectors
-    for branch in reversed(run.steps):
-        receivers, senders, _ = graph.sublayers[Unit(branch.units.kind, branch.units.layer)]
-        later = slice(receivers.stop, None)
-        sent = _sent(keep[later, senders], covectors[later])
-        if branch.units.kind == "head":
-            covectors[receivers] = _through_heads(run, branch, sent)
-        else:
-            covectors[receivers] = branch.read_transposed(branch.write_transposed(sent, at), at)
-    return covectors
+def _at_logits(run: LinearRun) -> Float[Tensor, "prompt pos d"]:
+    g = run.zeros(len(run.cases), run.length, run.width)
+    g[:, run.target.rows] = run.target.covectors
+    return g
 
 
-def _sent(
-    keep: Bool[Tensor, "receiver sender"], covectors: Float[Tensor, "receiver prompt pos d"]
-) -> Float[Tensor, "sender prompt pos d"]:
-    return torch.tensordot(keep.T.to(covectors.dtype), covectors, 1)
-
-
-def _through_heads(
-    run: LinearRun, branch: Branch, sent: Float[Tensor, "head prompt pos d"]
-) -> Float[Tensor, "unit prompt pos d"]:
-    """The transpose of a layer of heads, each of which has streams of its own on both sides."""
+def _received(
+    run: LinearRun, branch: Branch, g: Float[Tensor, "prompt pos unit r"], units: Sequence[int]
+) -> Iterator[tuple[slice, Covectors]]:
+    """From covectors on what its units mix, to those on the stream that each of some units reads."""
+    read = branch.mixing.transpose(g, run.prompts)
+    if branch.units.kind != "head":
+        yield slice(0, run.length), branch.read_transposed(read, run.everywhere)[None]
+        return
     rules, trace = run.rules, run.rules.attention(branch.units.layer)
     assert isinstance(rules, Contrast)
-    weights, by_output = trace.weights, rules.norm(trace.out_norm).transpose(sent)
-    inner = torch.einsum("hbpd,hrd->bphr", by_output, weights.output_by_head(sent.dtype))
-    read = branch.mixing.transpose(inner.tile(len(PORTS), 1), run.prompts).chunk(len(PORTS), -2)
-    alone = torch.eye(weights.heads, dtype=sent.dtype, device=sent.device)[:, None, None, :, None]
-    found = []
-    for port, g in zip(PORTS, read, strict=True):
-        linear, norm = weights.ports[port]
-        wide = rules.after_matrix(trace, port).transpose((alone * g).flatten(-2))
-        if norm.eps is not None and norm.pieces == 1:
-            found.append(linear.transpose(wide))
-        else:
-            # Unless a norm spans the heads, each one's covector keeps to its own columns.
-            own = weights.by_head(wide).diagonal(dim1=0, dim2=-2)
-            matrices = weights.by_head(linear.dense(sent.dtype))
-            found.append(torch.einsum("bprh,dhr->hbpd", own, matrices))
-    return rules.norm(trace.norm).transpose(torch.cat(found))
+    weights, norm = trace.weights, rules.norm(trace.norm)
+    alone = torch.eye(weights.heads, dtype=g.dtype, device=g.device)[:, None, None, :, None]
+    step = max(1, ROWS_AT_ONCE // len(run.cases))
+    for start in range(0, run.length, step):
+        rows, found = slice(start, min(start + step, run.length)), []
+        for number, (port, own) in enumerate(
+            zip(PORTS, read[:, rows].chunk(len(PORTS), -2), strict=True)
+        ):
+            if not (heads := [n % weights.heads for n in units if n // weights.heads == number]):
+                continue
+            (linear, after), back = weights.ports[port], rules.after_matrix(trace, port)
+            wide = back.transpose((alone[heads] * own).flatten(-2), At(positions=rows))
+            if after.eps is not None and after.pieces == 1:
+                normed = linear.transpose(wide)
+            else:
+                # Unless a norm spans the heads, each one's covector keeps to its own columns.
+                own = weights.by_head(wide)[list(range(len(heads))), :, :, heads]
+                matrices = weights.columns_by_head(port, heads, g.dtype)
+                normed = torch.einsum("hbpr,hdr->hbpd", own, matrices)
+            found.append(norm.transpose(normed, At(positions=rows)))
+        yield rows, torch.cat(found)
 
 
-def _changes(run: LinearRun) -> list[Float[Tensor, "prompt pos unit d"]]:
-    """In what each sender writes, in the order that the model runs."""
-    rules, trace = run.rules, run.trace
-    changes = [rules.explained(trace.start.output).unsqueeze(-2)]
-    for layer, heads in enumerate(trace.mixers):
-        mixed = rules.explained(heads.mixed)
-        changes.append(heads.weights.head_outputs(mixed, rules.norm(heads.out_norm)))
-        if layer in trace.mlps:
-            changes.append(rules.explained(trace.mlps[layer].output).unsqueeze(-2))
+def _changes(run: LinearRun, graph: Graph) -> dict[Unit, Written]:
+    """In what each sublayer writes, in the order that the model runs."""
+    rules, changes = run.rules, {}
+    for sublayer in (each for each in graph.sublayers if each != LOGITS):
+        both = Written.at(run.trace, sublayer)
+        out_norm = rules.norm(run.trace.mixers[sublayer.layer].out_norm) if both.mixer else None
+        changes[sublayer] = Written(rules.explained(both.inner), both.mixer, out_norm)
     return changes
 
 
-class _Differentiable(Hooks):
-    """Starts from another input, and adds to what each receiver sees a zero that takes a gradient."""
-
-    def __init__(self, graph: Graph, start: Tensor) -> None:
-        self.sublayers, self.start = graph.sublayers, start
-        self.zeros: dict[Unit, Tensor] = {}
-
-    def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
-        receivers = self.sublayers[sublayer].receivers
-        zeros = stream.new_zeros(()).expand(receivers.stop - receivers.start, *stream.shape)
-        self.zeros[sublayer] = zeros.requires_grad_()
-        return stream + zeros
+class _From(Hooks):
+    def __init__(self, start: Tensor) -> None:
+        self.start = start
 
     def write(self, part: Unit, inner: Tensor) -> Tensor:
         return self.start if part == INPUT else inner
 
 
+class _Differentiable(Hooks):
+    """Adds a zero that takes a gradient to what each receiver sees, or else each whole sublayer."""
+
+    def __init__(self, graph: Graph, *, apart: bool) -> None:
+        self.sublayers, self.apart = graph.sublayers, apart
+        self.zeros: dict[Unit, Tensor] = {}
+
+    def read(self, sublayer: Unit, stream: Tensor) -> Reading:
+        receivers = self.sublayers[sublayer].receivers
+        count = receivers.stop - receivers.start if self.apart else 1
+        self.zeros[sublayer] = stream.new_zeros(()).expand(count, *stream.shape).requires_grad_()
+        streams = stream + self.zeros[sublayer]
+        return Reading(streams[0]) if count == 1 else Reading(stream, dict(enumerate(streams)))
+
+
 def estimated_scores(
     run: LinearRun, graph: Graph, replacement: Replacement, steps: Sequence[float] = STEPS
-) -> Float[Tensor, "prompt pos receiver sender"]:
+) -> Iterator[Scored]:
     """What each edge adds to the target at each position.
 
     An edge's score is what its sender writes, less its replacement, times the target's gradient at
@@ -147,20 +198,18 @@ def estimated_scores(
     a few inputs between the prompt's and its replacement, as in the integrated gradients of Hanna
     et al. (2024).
     """
-    clean = {s: Written.at(run.trace, s) for s in graph.sublayers if s != LOGITS}
-    other = {sublayer: replacement.written(sublayer, now) for sublayer, now in clean.items()}
-    starts = [torch.lerp(clean[INPUT].inner, other[INPUT].inner, step) for step in steps]
-    gradients = _gradients(run, graph, starts[0])
-    for start in starts[1:]:
-        for sublayer, more in _gradients(run, graph, start).items():
-            gradients[sublayer] += more
-    differences = torch.cat([clean[s].outputs() - other[s].outputs() for s in clean], -2)
-    scores = differences.new_zeros(len(run.cases), run.length, *graph.edges.shape)
-    for sublayer, covectors in gradients.items():
-        receivers, _, visible = graph.sublayers[sublayer]
-        seen = differences[:, :, :visible]
-        scores[:, :, receivers, :visible] = torch.einsum("rbpd,bpsd->bprs", covectors, seen)
-    return scores / len(steps)
+    sent = Sent(len(graph.senders), run.trace.start.output)
+    for sublayer in (each for each in graph.sublayers if each != LOGITS):
+        clean = Written.at(run.trace, sublayer)
+        terms = clean.less(replacement.written(sublayer, clean))
+        sent.add(terms, list(range(clean.inner.shape[-2])))
+    clean = Written.at(run.trace, INPUT)
+    other = replacement.written(INPUT, clean)
+    each = [_gradients(run, graph, torch.lerp(clean.inner, other.inner, step)) for step in steps]
+    for sublayer, gradients in each[0]:
+        for others in each[1:]:
+            gradients = gradients + next(others)[1]
+        yield _scored(graph, sent, sublayer, gradients / len(steps), slice(0, run.length), 0)
 
 
 def own_contrasts(model: Loaded, graph: Graph, case: Case) -> list[Case]:
@@ -173,8 +222,8 @@ def own_contrasts(model: Loaded, graph: Graph, case: Case) -> list[Case]:
     positions = list(range(min(case.position + 1, case.length)))
     positions = positions[case.has_bos :] or positions
     if len(positions) > _TOKENS_TRIED:
-        gradients = _gradients(run, graph, run.trace.start.output.unsqueeze(-2))
-        sizes = torch.cat(list(gradients.values())).sum(0)[0].norm(dim=-1).tolist()
+        gradients = _gradients(run, graph, run.trace.start.output.unsqueeze(-2), apart=False)
+        sizes = sum((each for _, each in gradients), run.zeros(1))[0, 0].norm(dim=-1).tolist()
         positions = sorted(positions, key=lambda position: -sizes[position])[:_TOKENS_TRIED]
     # Low ids are the common tokens of a BPE vocabulary, and rare ones would disturb more than a word.
     random = torch.Generator("cpu").manual_seed(0)
@@ -188,15 +237,30 @@ def own_contrasts(model: Loaded, graph: Graph, case: Case) -> list[Case]:
     return [replace(case, contrast=tried[index].ids) for index in chosen.tolist()]
 
 
-def _gradients(run: LinearRun, graph: Graph, start: Tensor) -> dict[Unit, Tensor]:
-    """For each sublayer, the gradient of the targets by the stream that each receiver sees."""
-    hooks = _Differentiable(graph, start)
-    with recording_gradients():
-        total = targets(run, rerun(run, hooks)).sum()
-        if not total.requires_grad:
-            raise PathsumError(
-                "The metric has no gradient, and edges are scored by it. Work it out with torch, and "
-                "return the tensor itself."
-            )
-        found = torch.autograd.grad(total, list(hooks.zeros.values()), materialize_grads=True)
-    return dict(zip(hooks.zeros, found, strict=True))
+def _gradients(
+    run: LinearRun, graph: Graph, start: Tensor, *, apart: bool = True
+) -> Iterator[tuple[Unit, Covectors]]:
+    """For each sublayer, the gradient of the targets by the stream that each receiver sees.
+
+    The layers are run again from the last, so that only one has a stream for each of its receivers.
+    """
+    weights, order = run.model.weights, run.trace.order
+    trace = record(weights, run.trace.start.input, order, _From(start), Keeping.INPUTS)
+    streams, g = [*trace.streams.values(), trace.end.input], None
+    del trace
+    for layer in reversed(range(len(streams))):
+        hooks, x = _Differentiable(graph, apart=apart), streams.pop()
+        with recording_gradients():
+            if g is None:
+                output = targets(run, run_end(weights, x, hooks).output).sum()
+            else:
+                output = run_layer(weights, layer, x, order, hooks)
+            if not output.requires_grad:
+                raise PathsumError(
+                    "The metric has no gradient, and edges are scored by it. Work it out with torch, "
+                    "and return the tensor itself."
+                )
+            zeros = list(hooks.zeros.values())
+            found = torch.autograd.grad(output, zeros, g, materialize_grads=True)
+        g = sum((each.sum(0) for each in found), torch.zeros_like(x) if g is None else g)
+        yield from zip(hooks.zeros, found, strict=True)

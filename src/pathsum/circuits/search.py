@@ -16,7 +16,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from pathsum.circuits import patching
-from pathsum.circuits.experiment import Batch, Experiment, Keeping, KeptTargets
+from pathsum.circuits.experiment import Batch, Experiment, Keeping, KeptTargets, Scores
 from pathsum.circuits.refining import refine
 from pathsum.edits.graph import grown
 from pathsum.edits.hooks import Cuts, Patch
@@ -84,11 +84,14 @@ class Wanted(NamedTuple):
 
 
 class Circuit(NamedTuple):
-    """`judged` is on all prompts. The scores and the curve are from those that were not held out."""
+    """`judged` is on all prompts. The scores and the curve are from those that were not held out.
+
+    `by_edge` has the scores of the edges that are kept.
+    """
 
     judged: Trial
     held_out: Trial | None
-    scores: Float[Tensor, "place receiver sender"]
+    scores: Scores
     curve: list[Trial]
     stopped_short: bool
 
@@ -97,12 +100,13 @@ def find_circuit(experiment: Experiment, wanted: Wanted) -> Circuit:
     held, others = held_out(experiment, wanted.holdout if wanted.given is None else 0)
     _announce(experiment, wanted, len(others))
     training = experiment.part(set(others))
-    scores = training.scores()
     if wanted.given is not None:
         (judged,) = trials(experiment, [wanted.given])
-        return Circuit(judged, None, scores, [judged], stopped_short=False)
+        return Circuit(judged, None, training.scores(wanted.given), [judged], stopped_short=False)
+    placed = training.edges_by_position
+    scores = training.scores(placed)
     choosing = training.part(set(others[:MOST_TO_CHOOSE_BY]))
-    curve, strengths = ladder(choosing, scores.sum(0), wanted)
+    curve, strengths = ladder(choosing, scores.total, wanted)
     reached = wanted.size is not None or curve[-1].within(wanted.faithfulness or FAITHFUL)
     best = curve[-1] if reached else curve[nearest(curve)]
     if wanted.refine_steps and best.faithfulness is not None:
@@ -112,6 +116,10 @@ def find_circuit(experiment: Experiment, wanted: Wanted) -> Circuit:
         best = both[nearest(both)]
     judged = best if choosing is experiment else trials(experiment, [best.keep])[0]
     judges = judged.on(_where(experiment.lines, set(held))) if held else None
+    if placed.any():
+        scores = scores._replace(by_edge=scores.by_edge[:, judged.keep[placed]])
+    else:
+        scores = training.scores(judged.keep)
     return Circuit(judged, judges, scores, curve, stopped_short=not reached)
 
 

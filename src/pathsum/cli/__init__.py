@@ -12,7 +12,7 @@ from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 import pathsum
 from pathsum.cli import experiments, models, pages, paths, runs
 from pathsum.cli.arguments import with_flags
-from pathsum.errors import PathsumError
+from pathsum.errors import OUT_OF_MEMORY, PathsumError, is_out_of_memory
 from pathsum.text import visible
 
 _HELP = """A transformer's prediction as an exact sum of end-to-end paths.
@@ -63,9 +63,9 @@ def run(arguments: Sequence[str] | None = None) -> int:
     except PathsumError as error:
         return _fail(with_flags(str(error)))
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
-        return _fail("Memory ran out. Use a shorter prompt or a smaller model.")
+        return _fail(OUT_OF_MEMORY)
     except BrokenPipeError:
         # The reader, such as `head`, has all it wants. Python would complain again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -28,7 +28,7 @@ from starlette.routing import Route
 from pathsum.api import Expansion, Model
 from pathsum.asking.ablations import OF_AN_EDIT
 from pathsum.draw.page import for_page, page
-from pathsum.errors import PathsumError, check_count
+from pathsum.errors import OUT_OF_MEMORY, PathsumError, check_count, is_out_of_memory
 from pathsum.progress import until
 from pathsum.questions.result import Result, plain
 from pathsum.questions.view import View, table_html
@@ -219,9 +219,9 @@ def _answer(session: Session, action: str, asked: dict[str, Any], unwanted: Even
     except PathsumError as error:
         reply = {"problem": for_page(str(error), live=True)}
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
-        reply = {"problem": "Memory ran out. Use a shorter prompt."}
+        reply = {"problem": OUT_OF_MEMORY}
     return json.dumps(reply)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError
 from pathsum.model.linear import Norm
-from pathsum.model.maps import matmul
+from pathsum.model.precision import matmul
 from pathsum.model.torch_settings import recording_gradients
 
 _LAYER_NORM_EPS = 1e-5

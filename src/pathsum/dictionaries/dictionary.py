@@ -13,7 +13,7 @@ from pathsum.dictionaries.coders import Coder
 from pathsum.errors import PathsumError
 from pathsum.model.forward import Trace, activation
 from pathsum.model.loading import Loaded
-from pathsum.model.maps import matmul
+from pathsum.model.precision import matmul
 from pathsum.model.units import DIVIDED, NEURONS, NORMED, Unit, in_words
 
 _NUMBERS_AT_ONCE = 1 << 24

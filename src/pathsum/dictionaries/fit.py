@@ -13,8 +13,9 @@ from torch import Tensor
 
 from pathsum.dictionaries.dictionary import Code, Dictionary, Fit, code_of
 from pathsum.errors import PathsumError
-from pathsum.model.forward import Trace, record
+from pathsum.model.forward import Trace
 from pathsum.model.loading import Loaded
+from pathsum.model.recording import record
 from pathsum.model.units import in_words
 
 _SAMPLE = (

@@ -1,6 +1,7 @@
 """A run under one edit, beside the plain run. It notes where the edit acted, and what it cut off."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from jaxtyping import Bool, Float
@@ -12,13 +13,16 @@ from pathsum.edits.replacements import Ablation, Replacement, Written
 from pathsum.edits.sites import Site
 from pathsum.model.forward import (
     Hooks,
+    MlpTrace,
     SublayerTrace,
     Trace,
     UnitValues,
     feed_forward,
-    record_from,
 )
 from pathsum.model.maps import EVERYWHERE, At, Map
+from pathsum.model.memory import ByLayer
+from pathsum.model.mixer import MixerTrace, Reading
+from pathsum.model.recording import record_from
 from pathsum.model.runs import Pair, Run, finite
 from pathsum.model.units import ADDED, LOGITS, MIDDLE, NEURONS, Unit
 
@@ -62,7 +66,8 @@ class EditedRun:
         if site.path:
             # Only the logits see a change along a path, so it is an edit of the last stream.
             hooks = Along(run, site.path, self._replacement, frozen=False)
-            edited = replace(plain, end=record_from(plain, site.first_layer, hooks).end)
+            end = record_from(plain, site.first_layer, hooks).end
+            edited = replace(plain, finish=lambda: end)
             self._cuts, self.touched, self.arriving = Cuts(), {last}, {last: plain.end.input}
             moved = _moved(plain.end.input, edited.end.input)
         else:
@@ -71,7 +76,7 @@ class EditedRun:
             edited = watch.completed(record_from(plain, site.first_layer, watch))
             self.touched = watch.touched | {part.whole for part in self._cuts.nodes}
             self.arriving, moved = watch.arriving, watch.moved
-        first = min([run.cases[0].position, *moved.nonzero()[:1, 0].tolist()])
+        first = min([*(case.position for case in run.cases), *moved.nonzero()[:1, 0].tolist()])
         self.pair = Pair.of_traces(plain.weights, finite(run.model, edited), plain, first)
 
     def head_outputs(self, layer: int) -> Float[Tensor, "prompt pos head d"]:
@@ -117,13 +122,19 @@ class _Watch(Hooks):
         self._rewritten: dict[Unit, Tensor] = {}
         self._bypassed: dict[Unit, Tensor] = {}  # the streams that an edge's receivers did not read
 
-    def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
-        streams = self.patch.read(sublayer, stream)
-        if not streams.is_set_to(stream[None]):
-            self.moved |= _moved(stream, streams)
-            self.touched.add(self.last if sublayer == LOGITS else sublayer)
+    def read(self, sublayer: Unit, stream: Tensor) -> Reading:
+        self._forget_untouched()
+        reading = self.patch.read(sublayer, stream)
+        if reading.stream is not stream:
             self._bypassed[sublayer] = stream
-        return streams
+        for seen in (reading.stream, *reading.own.values()):
+            if seen is not stream:
+                self.moved |= _moved(stream, seen)
+                self.touched.add(self.last if sublayer == LOGITS else sublayer)
+        for heads, _ in reading.blocked:
+            self.moved |= heads.flatten(0, -2).any(0)
+            self.touched.add(sublayer)
+        return reading
 
     def write(self, part: Unit, inner: UnitValues) -> Tensor:
         written = self.patch.write(part, inner)
@@ -139,20 +150,28 @@ class _Watch(Hooks):
             self.touched.add(part.whole)
         return written
 
-    def looks_inside(self, sublayer: Unit) -> bool:
-        return self.patch.looks_inside(sublayer)
-
     def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
         self.patch.ran(sublayer, trace)
 
     def completed(self, trace: Trace) -> Trace:
         """Secants are between the streams themselves, whatever a patched edge showed its receiver."""
-        mixers, mlps = list(trace.mixers), dict(trace.mlps)
-        for (kind, layer, *_), stream in self._bypassed.items():
-            if kind == "head":
-                mixers[layer] = trace.attention(layer).from_stream(stream)
-            elif kind == "mlp":
-                whole = feed_forward(mlps[layer].weights, stream)
-                mlps[layer] = replace(whole, output=mlps[layer].output)
-        rewritten = {part: x for part, x in self._rewritten.items() if part.whole in self.touched}
-        return replace(trace, mixers=tuple(mixers), mlps=mlps, rewritten=rewritten)
+        trace.finish()
+        self._forget_untouched()
+
+        def heads(layer: int) -> MixerTrace:
+            if (stream := self._bypassed.get(Unit("head", layer))) is None:
+                return trace.mixers[layer]
+            return trace.memo(layer, "heads", partial(trace.attention(layer).from_stream, stream))
+
+        def mlp(layer: int) -> MlpTrace:
+            seen = trace.mlps[layer]
+            if (stream := self._bypassed.get(Unit("mlp", layer))) is None:
+                return seen
+            whole = trace.memo(layer, "mlp", partial(feed_forward, seen.weights, stream))
+            return replace(whole, output=seen.output)
+
+        mixers, mlps = ByLayer(list(trace.mixers), heads), ByLayer(list(trace.mlps), mlp)
+        return replace(trace, mixers=mixers, mlps=mlps, rewritten=dict(self._rewritten))
+
+    def _forget_untouched(self) -> None:
+        self._rewritten = {p: x for p, x in self._rewritten.items() if p.whole in self.touched}

@@ -1,24 +1,26 @@
 """The hooks that make each kind of site's change."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 import torch
-from jaxtyping import Bool, Float, Shaped
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from pathsum.dictionaries.dictionary import Code, Dictionary, encode
+from pathsum.edits.edges import EdgeCuts, EdgePatch, NeuronEdges, disjoint, vectors_of
 from pathsum.edits.graph import Graph
 from pathsum.edits.replacements import Replacement, Written
 from pathsum.edits.sites import Place, Site
+from pathsum.model.cases import Where
 from pathsum.model.comparing import difference
 from pathsum.model.forward import Hooks, SublayerTrace, UnitValues, activation
 from pathsum.model.linear import FrozenNorm
-from pathsum.model.maps import Chain, matmul
+from pathsum.model.maps import Chain
+from pathsum.model.mixer import Blocked, Reading
+from pathsum.model.precision import matmul
 from pathsum.model.runs import Run
-from pathsum.model.units import ADDED, DIVIDED, LOGITS, NEURONS, NORMED, UNNORMED, Unit, neurons_of
+from pathsum.model.units import ADDED, DIVIDED, NEURONS, NORMED, UNNORMED, Unit, neurons_of
 
 # Some features, and the experiments and positions in which they are replaced.
 FeatureCut = tuple[range, Bool[Tensor, "*experiment prompt pos"]]
@@ -26,34 +28,28 @@ FeatureCut = tuple[range, Bool[Tensor, "*experiment prompt pos"]]
 
 @dataclass
 class Cuts:
-    """What is replaced, in some experiments that run side by side.
-
-    An edge may also be replaced by a share between 0 and 1, which can take a gradient.
-    """
+    """What is replaced, in some experiments that run side by side."""
 
     nodes: dict[Unit, Bool[Tensor, "*experiment prompt pos unit"]] = field(default_factory=dict)
-    blocked: dict[Unit, Bool[Tensor, "*experiment prompt dst head src"]] = field(
-        default_factory=dict
-    )
-    edges: Shaped[Tensor, "*batch receiver sender"] | None = None
+    blocked: dict[Unit, dict[Where, Blocked]] = field(default_factory=dict)
+    edges: EdgeCuts | None = None
     neuron_edges: Sequence[tuple[Place, Place]] = ()
     features: dict[Dictionary, list[FeatureCut]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: Run, graph: Graph, sites: Sequence[Site]) -> "Cuts":
         """Only a site that runs alone may have edges."""
-        cuts = cls(edges=_edge_mask(run, graph, sites[0]), neuron_edges=sites[0].neuron_edges)
+        cuts = cls(edges=EdgeCuts.of(run, graph, sites[0]), neuron_edges=sites[0].neuron_edges)
         shape = len(sites), len(run.cases), run.length
         for number, site in enumerate(sites):
             for place in site.nodes:
                 where, units = place.mask(run.cases, run.device), _count_beside(run, place)
                 if place.ignores is not None:
-                    sublayer = place.unit.sublayer
-                    if sublayer not in cuts.blocked:
-                        cuts.blocked[sublayer] = where.new_zeros(*shape, units, run.length)
-                    sources = Place(place.unit, (place.ignores,)).mask(run.cases, run.device)
-                    blocked = cuts.blocked[sublayer]
-                    blocked[number, :, :, place.unit.number] |= where[:, :, None] & sources[:, None]
+                    blocked = cuts.blocked.setdefault(place.unit.sublayer, {})
+                    if place.ignores not in blocked:
+                        sources = Place(place.unit, (place.ignores,)).mask(run.cases, run.device)
+                        blocked[place.ignores] = where.new_zeros(*shape, units).mT, sources
+                    blocked[place.ignores][0][number, :, place.unit.number] |= where
                 if place.dictionary:
                     mask = where.new_zeros(shape)
                     mask[number] = where
@@ -70,7 +66,10 @@ class Cuts:
         return replace(
             self,
             nodes={part: mask[0] for part, mask in self.nodes.items()},
-            blocked={part: mask[0] for part, mask in self.blocked.items()},
+            blocked={
+                part: {where: (heads[0], sources) for where, (heads, sources) in each.items()}
+                for part, each in self.blocked.items()
+            },
             features={
                 dictionary: [(numbers, mask[0]) for numbers, mask in cuts]
                 for dictionary, cuts in self.features.items()
@@ -86,59 +85,26 @@ def _count_beside(run: Run, place: Place) -> int:
     return weights.blocks[layer].mixer.heads if place.unit.kind == "head" else 1
 
 
-def _edge_mask(run: Run, graph: Graph, site: Site) -> Tensor | None:
-    if site.keep is not None:
-        return graph.edges & ~site.keep.to(run.device)
-    if not site.edges:
-        return None
-    mask = graph.edges.new_zeros(len(run.cases), run.length, *graph.edges.shape)
-    for place, receivers in site.edges:
-        where = place.mask(run.cases, run.device)
-        mask[:, :, receivers, graph.senders[place.unit]] |= where[..., None]
-    return mask
-
-
 class Patch(Hooks):
     def __init__(
         self, graph: Graph, replacement: Replacement, cuts: Cuts, *, frozen: bool = False
     ) -> None:
         self.frozen = frozen
-        self.sublayers, self.replacement, self.cuts = graph.sublayers, replacement, cuts
-        # What each sender's replacement would add. A gradient needs these joined, not written over.
-        stream, edges = replacement.run.trace.start.output, cuts.edges
-        senders = 0 if edges is None or edges.requires_grad else len(graph.senders)
-        self.differences: Float[Tensor, "sender prompt pos d"]
-        self.differences = stream.new_zeros(senders, *stream.shape)
-        # Which receivers and which senders have an edge that is cut.
-        self.cut_into, self.cut_from = [False] * len(graph.receivers), [False] * len(graph.senders)
-        if edges is not None:
-            cut = edges.reshape(-1, *graph.edges.shape).any(0)
-            self.cut_into, self.cut_from = cut.any(1).tolist(), cut.any(0).tolist()
+        self.replacement, self.cuts = replacement, cuts
+        self.edges = None if cuts.edges is None else EdgePatch(replacement.run, graph, cuts.edges)
         self.features = FeaturePatch(cuts.features, replacement)
         self.neuron_edges = NeuronEdges(replacement.run, graph, cuts.neuron_edges)
 
-    def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
-        streams = self._by_receiver(sublayer, stream)
+    def read(self, sublayer: Unit, stream: Tensor) -> Reading:
+        reading = self.edges.read(sublayer, stream) if self.edges else Reading(stream)
         if sublayer.kind == "mlp":
-            self.features.mlp_reads(sublayer.layer, streams[0])
-        return self.neuron_edges.read(sublayer, streams)
-
-    def _by_receiver(self, sublayer: Unit, stream: Tensor) -> Tensor:
-        receivers, _, visible = self.sublayers[sublayer]
-        if self.cuts.edges is None or not any(self.cut_into[receivers]):
-            return stream[None]
-        edges = self.cuts.edges[..., receivers, :visible].to(stream.dtype)
-        seen = self.differences if visible == len(self.differences) else self.differences[:visible]
-        changes = torch.einsum("...rs,s...d->r...d", edges, seen)
-        return stream + changes.reshape(len(changes), *stream.shape)
-
-    def looks_inside(self, sublayer: Unit) -> bool:
-        inside = any(sublayer.at(port) in self.cuts.nodes for port in ("K", "A"))
-        return inside or sublayer in self.cuts.blocked
+            self.features.mlp_reads(sublayer.layer, reading.stream)
+        return self.neuron_edges.read(sublayer, reading)._replace(
+            inside=[part for part in "KA" if sublayer.at(part) in self.cuts.nodes],
+            blocked=list(self.cuts.blocked.get(sublayer, {}).values()),
+        )
 
     def write(self, part: Unit, inner: Tensor) -> Tensor:
-        if part.port == "scores" and part.whole in self.cuts.blocked:
-            return torch.where(self.cuts.blocked[part.whole], -torch.inf, inner)
         if part.port == NEURONS:
             inner = self.neuron_edges.joined(inner)
         if part.kind == "head" and part.port in (UNNORMED, ADDED) and part.whole in self.cuts.nodes:
@@ -185,21 +151,15 @@ class Patch(Hooks):
         run = self.replacement.run
         for sender in self.neuron_edges.senders_in(sublayer):
             if not sender.is_member:
-                change = self._difference(sublayer, trace)[sender.units.start]
+                (change,) = vectors_of(self._change(sublayer, trace), [sender.units.start])
                 where = sender.mask(run.cases, run.device)
                 self.neuron_edges.sent[sender] = change * where[..., None]
-        edges, senders = self.cuts.edges, self.sublayers[sublayer].senders
-        if edges is None or sublayer == LOGITS:
-            return
-        if edges.requires_grad:
-            self.differences = torch.cat([self.differences, self._difference(sublayer, trace)])
-        elif any(self.cut_from[senders]):
-            self.differences[senders] = self._difference(sublayer, trace)
+        if self.edges and self.edges.wants(sublayer):
+            self.edges.send(sublayer, self._change(sublayer, trace))
 
-    def _difference(self, sublayer: Unit, trace: SublayerTrace) -> Tensor:
+    def _change(self, sublayer: Unit, trace: SublayerTrace) -> list[Written]:
         now = Written.by(trace)
-        difference = self.replacement.written(sublayer, now).outputs() - now.outputs()
-        return difference.movedim(-2, 0).flatten(1, -3)
+        return self.replacement.written(sublayer, now).less(now)
 
 
 class Along(Hooks):
@@ -218,22 +178,20 @@ class Along(Hooks):
             self.change = self._change_at(self.start, replaced)
         self.entering = self.change
 
-    def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
+    def read(self, sublayer: Unit, stream: Tensor) -> Reading:
         trace, (kind, layer, *_) = self.run.trace, sublayer
         if kind == "mlp":
             parallel = trace.weights.blocks[layer].parallel
-            return (trace.mlps[layer].stream + (self.entering if parallel else self.change))[None]
+            return Reading(trace.mlps[layer].stream + (self.entering if parallel else self.change))
         if kind != "head":
-            return (trace.end.input + self.change)[None]
+            return Reading(trace.end.input + self.change)
         self.entering, clean = self.change, trace.stream(layer)
         if sublayer not in self.steps:
-            return clean[None]
+            return Reading(clean)
         place = self.steps[sublayer]
         receivers = trace.weights.blocks[layer].mixer.receivers(layer)
-        streams = clean.repeat(len(receivers), 1, 1, 1)
-        for port in place.ports or "V":
-            streams[receivers.index(place.unit.at(port))] += self.change
-        return streams
+        numbers = [receivers.index(place.unit.at(port)) for port in place.ports or "V"]
+        return Reading(clean, dict.fromkeys(numbers, clean + self.change))
 
     def write(self, part: Unit, inner: Tensor) -> Tensor:
         step = self.steps.get(part.whole)
@@ -262,9 +220,9 @@ class Along(Hooks):
         return Written.at(self.run.trace, sublayer)
 
     def _change_at(self, place: Place, written: Written) -> Float[Tensor, "prompt pos d"]:
-        changes = written.outputs() - self._clean(place.unit.sublayer).outputs()
-        where = place.mask(self.run.cases, self.run.device)
-        return changes[:, :, 0 if place.is_member else place.units.start] * where[..., None]
+        terms = written.less(self._clean(place.unit.sublayer))
+        (change,) = vectors_of(terms, [0 if place.is_member else place.units.start])
+        return change * place.mask(self.run.cases, self.run.device)[..., None]
 
 
 def feature_change(
@@ -283,12 +241,6 @@ def feature_change(
         directions = dictionary.coder.directions(columns + piece.start)
         change = change + matmul(moved[..., columns], directions) * code.scales * where[..., None]
     return change
-
-
-def disjoint(ranges: Sequence[range]) -> list[range]:
-    """The same numbers, in ranges that lie wholly inside or outside each of these."""
-    ends = sorted({end for each in ranges for end in (each.start, each.stop)})
-    return [range(a, b) for a, b in pairwise(ends) if any(a in each for each in ranges)]
 
 
 def neuron_change(
@@ -365,57 +317,3 @@ class FeaturePatch:
                 change = feature_change(encode(dictionary, read, vectors), cuts, self.replacement)
                 inner = inner + change.unflatten(-1, inner.shape[-2:])
         return inner
-
-
-class NeuronEdges:
-    """Follows a forward pass, and patches the edges that have neurons at one end or both."""
-
-    def __init__(self, run: Run, graph: Graph, edges: Sequence[tuple[Place, Place]]) -> None:
-        self.run, self.graph, self.edges = run, graph, edges
-        # What each sender's replacement would add, once the sender has run.
-        self.sent: dict[Place, Float[Tensor, "prompt pos d"]] = {}
-        self._variants: list[range] = []
-
-    def senders_in(self, sublayer: Unit) -> set[Place]:
-        return {sender for sender, _ in self.edges if sender.unit.sublayer == sublayer}
-
-    def read(self, sublayer: Unit, streams: Tensor) -> Float[Tensor, "receiver *batch pos d"]:
-        """An MLP whose neurons see different streams is run on each, along one more axis."""
-        edges = [edge for edge in self.edges if edge[1].unit.sublayer == sublayer]
-        if not edges:
-            return streams
-        if any(receiver.is_member for _, receiver in edges):
-            return self._for_each_variant(sublayer.layer, edges, streams[0])[None]
-        own = self.graph.sublayers[sublayer].receivers
-        senders_of = defaultdict(list)
-        for sender, receiver in edges:
-            for number in receiver.receivers(self.graph):
-                senders_of[number - own.start].append(sender)
-        streams = streams.expand(own.stop - own.start, *streams.shape[1:]).clone()
-        for number, senders in senders_of.items():
-            streams[number] += self._added(senders)
-        return streams
-
-    def joined(self, neurons: UnitValues) -> UnitValues:
-        """Each neuron's activation from the stream that it sees."""
-        variants, self._variants = self._variants, []
-        if not variants:
-            return neurons
-        pieces = [neurons[n, ..., own.start : own.stop, :] for n, own in enumerate(variants)]
-        return torch.cat(pieces, -2)
-
-    def _for_each_variant(
-        self, layer: int, edges: Sequence[tuple[Place, Place]], stream: Tensor
-    ) -> Float[Tensor, "variant *batch pos d"]:
-        """A variant is a range of neurons that all see the same senders replaced."""
-        every = range(self.run.model.weights.neurons(layer).count)
-        reached = [(sender, every[to.units] if to.is_member else every) for sender, to in edges]
-        self._variants = disjoint([every, *(neurons for _, neurons in reached)])
-        streams = []
-        for variant in self._variants:
-            senders = [sender for sender, neurons in reached if variant.start in neurons]
-            streams.append(stream + self._added(senders))
-        return torch.stack(streams)
-
-    def _added(self, senders: Sequence[Place]) -> Tensor | int:
-        return sum(self.sent[sender] for sender in dict.fromkeys(senders))

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
 from pathsum.edits.sites import Place
-from pathsum.model.forward import SublayerTrace, Trace, UnitValues, activation, record
+from pathsum.model.forward import SublayerTrace, Trace, UnitValues, activation
 from pathsum.model.linear import FrozenNorm
-from pathsum.model.maps import Chain
+from pathsum.model.maps import EVERYWHERE, At, Chain, Map
 from pathsum.model.mixer import Mixer, MixerTrace
+from pathsum.model.positions import Tile
+from pathsum.model.recording import record
 from pathsum.model.runs import Run
 from pathsum.model.units import INPUT, Unit
 
@@ -47,7 +49,7 @@ class Written:
 
     inner: UnitValues
     mixer: Mixer | None = None
-    out_norm: FrozenNorm | None = None
+    out_norm: Map | None = None
     shared: Float[Tensor, "*rows 1 d"] | None = None  # what each head adds besides
 
     @classmethod
@@ -63,11 +65,40 @@ class Written:
         layer = sublayer.layer
         return cls.by(trace.mixers[layer] if sublayer.kind == "head" else trace.mlps[layer])
 
-    def outputs(self) -> Float[Tensor, "*batch pos unit d"]:
+    def outputs(
+        self, units: slice | list[int] = slice(None), at: At = EVERYWHERE
+    ) -> Float[Tensor, "*rows unit d"]:
+        inner = self.inner[..., *at, :, :]
         if self.mixer is None or self.out_norm is None:
-            return self.inner
-        outputs = self.mixer.head_outputs(self.inner, self.out_norm)
-        return outputs if self.shared is None else outputs + self.shared
+            return inner
+        outputs = self.mixer.head_outputs(inner, self.out_norm, at, units)
+        if self.shared is None:
+            return outputs
+        return outputs + self.shared.expand(*self.inner.shape[:-2], 1, -1)[..., *at, :, :]
+
+    def transposed(
+        self, g: Float[Tensor, "unit prompt pos d"], units: list[int], at: At
+    ) -> Float[Tensor, "prompt pos unit n"]:
+        """From covectors on some units' `outputs`, to those on what they have `inner`."""
+        if self.mixer is None or self.out_norm is None:
+            return g.movedim(0, -2)
+        matrices = self.mixer.output_by_head(g.dtype)[units]
+        return torch.einsum("hbpd,hrd->bphr", self.out_norm.transpose(g, at), matrices)
+
+    def total(self) -> Float[Tensor, "*batch pos d"]:
+        """The sum of its `outputs`."""
+        if self.mixer is None or self.out_norm is None:
+            return self.inner.squeeze(-2)
+        total = self.out_norm.forward(self.mixer.output.forward(self.inner.flatten(-2)))
+        return total if self.shared is None else total + self.mixer.heads * self.shared.squeeze(-2)
+
+    def less(self, other: "Written") -> list["Written"]:
+        """Terms that add up to the difference. There is one if both reach the stream alike."""
+        normed = isinstance(self.out_norm, FrozenNorm) and self.out_norm.divisor is not None
+        if self.mixer is other.mixer and not normed:
+            return [replace(self, inner=self.inner - other.inner)]
+        shared = None if other.shared is None else -other.shared
+        return [self, replace(other, inner=-other.inner, shared=shared)]
 
     def bias_by_head(self) -> Float[Tensor, "*rows 1 d"] | None:
         """Each head's equal share of the output's bias."""
@@ -122,7 +153,7 @@ class FromContrast(Replacement):
         other = run.on_contrasts()
         if layers is not None:
             weights = replace(other.model.weights, blocks=other.model.weights.blocks[:layers])
-            self.trace = record(weights, other.embeddings, other.order)
+            self.trace = record(weights, other.embeddings, other.order, keeping=run.keeping)
         else:
             self.trace = other.trace
         self._own = slice(run.length)
@@ -142,7 +173,7 @@ class FromContrast(Replacement):
     def written(self, sublayer: Unit, now: Written) -> Written:
         written = Written.at(self.trace, sublayer)
         out_norm = written.out_norm
-        if out_norm and out_norm.divisor is not None:
+        if isinstance(out_norm, FrozenNorm) and out_norm.divisor is not None:
             out_norm = FrozenNorm(out_norm.norm, out_norm.divisor[:, self._own])
         written = Written(written.inner[:, self._own], written.mixer, out_norm)
         if written.mixer is now.mixer:
@@ -155,8 +186,8 @@ class FromContrast(Replacement):
 
     def _over_own_tokens(self, pattern: Float[Tensor, "prompt dst head src"]) -> Tensor:
         """What went to tokens that this run lacks is shared among the others."""
-        seen = self.run.order.distances(slice(None), pattern.device) >= 0
-        own = pattern[..., self._own] * seen[:, None]
+        seen = self.run.order.distances(Tile(), pattern.device) >= 0
+        own = pattern[..., self._own] * seen.view(-1, self.run.length, 1, self.run.length)
         total = own.sum(-1, keepdim=True).clamp(min=torch.finfo(own.dtype).tiny)
         return own / total * pattern.sum(-1, keepdim=True)
 
@@ -208,7 +239,7 @@ class _Means(Replacement):
 
     def value(self, place: Place, now: UnitValues) -> UnitValues:
         first, later = self._mean(place).to(now.device)
-        return torch.stack([first, *[later] * (self.run.length - 1)])
+        return torch.cat([first[None], later.expand(self.run.length - 1, -1, -1)])
 
     def _mean(self, place: Place) -> Float[Tensor, "2 unit n"]:
         if place.dictionary is None or place in self.means:

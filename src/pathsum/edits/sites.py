@@ -100,10 +100,10 @@ class Place(NamedTuple):
         return self.dictionary.reads.layer if self.dictionary else self.unit.layer
 
     def mask(self, cases: Sequence[Case], device: torch.device) -> Bool[Tensor, "prompt pos"]:
-        rows = []
+        rows, length = [], max(len(case.ids) for case in cases)
         for case in cases:
-            allowed = list(map(case.positions, self.where))
-            rows.append([all(j in some for some in allowed) for j in range(len(case.ids))])
+            allowed = set(range(len(case.ids))).intersection(*map(case.positions, self.where))
+            rows.append([j in allowed for j in range(length)])
         return torch.tensor(rows, device=device)
 
     def overlaps(self, other: "Place") -> bool:

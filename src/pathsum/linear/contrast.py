@@ -40,8 +40,6 @@ class Contrast(Rules):
     def __init__(self, runs: Pair) -> None:
         super().__init__(runs)
         self._rows = runs.alignment.index
-        # A secant is costly, and serves both the whole MLP and its neurons.
-        self._activations: dict[int, Map] = {}
 
     def explained(self, x: Float[Tensor, "2 prompt pos ..."]) -> Float[Tensor, "prompt _ ..."]:
         return change(x[:, :, self._rows])
@@ -49,7 +47,8 @@ class Contrast(Rules):
     def norm(self, norm: FrozenNorm) -> Map:
         return norm_secant(norm, self._rows)
 
-    def port(self, trace: AttentionTrace, port: str) -> Map:
+    def port(self, layer: int, port: str) -> Map:
+        trace = self.attention(layer)
         return Chain(trace.weights.ports[port][0], self.after_matrix(trace, port))
 
     def after_matrix(self, trace: AttentionTrace, port: str) -> Map:
@@ -60,9 +59,9 @@ class Contrast(Rules):
         return Chain(self.norm(after.norm), clamp, to_heads)
 
     def activations(self, layer: int) -> Map:
-        if layer not in self._activations:
-            self._activations[layer] = neurons_secant(self.trace.neurons(layer), self._rows)
-        return self._activations[layer]
+        # A secant is costly, and serves both the whole MLP and its neurons.
+        neurons = self.trace.neurons(layer)
+        return self.trace.memo(layer, "activations", lambda: neurons_secant(neurons, self._rows))
 
     def offset(self, affine: Map, at: At) -> None:
         return None
@@ -80,7 +79,7 @@ class Contrast(Rules):
         trace = self.attention(layer)
         weights, mixing = trace.weights, SecantAttention(trace, self._rows)
         reader = Chain(
-            self.norm(trace.norm), Beside([self.port(trace, port) for port in weights.ports])
+            self.norm(trace.norm), Beside([self.port(layer, port) for port in weights.ports])
         )
         writer = Chain(weights.output, self.norm(trace.out_norm))
 
@@ -89,7 +88,7 @@ class Contrast(Rules):
             return torch.cat([change(x[:, :, self._rows][:, *at]) for x in ports], -2)
 
         def mixed(at: At) -> Tensor:
-            return mixing.forward(read(At(at.prompts)), at.prompts)[..., at.positions, :, :]
+            return mixing.forward_at(read(At(at.prompts)), at)
 
         units = weights.receivers(layer)
         branch = Branch(units, weights.head_width, reader, mixing, writer)
@@ -124,7 +123,8 @@ class Contrast(Rules):
         *_, remainder = self.mlp(layer).sources
         output = self.explained(self.trace.mlps[layer].output)
         left = remainder.vectors(EVERYWHERE)
-        return Source.of(Unit("mlp", layer), output if left is None else output - left), remainder
+        own = Source.of(Unit("mlp", layer), output if left is None else output - left)
+        return own, Source.of(remainder.unit, left)
 
     def _experts(
         self, trace: MlpTrace, routed: ExpertsTrace

@@ -17,7 +17,6 @@ from pathsum.edits.edited import EditedRun, beyond_rounding
 from pathsum.linear.branches import Branch, InPlace
 from pathsum.linear.contrast import Contrast
 from pathsum.linear.stages import Linearised, Measured, Phase, Source, Stage
-from pathsum.model.attention import AttentionTrace
 from pathsum.model.cases import Case
 from pathsum.model.forward import activation
 from pathsum.model.maps import EVERYWHERE, Chain, Map
@@ -30,14 +29,12 @@ class Edited(Contrast):
     def __init__(self, edited: EditedRun) -> None:
         super().__init__(edited.pair)
         self.edited, self._sources = edited, dict[Unit, Tensor]()
-        self._layers = {trace: layer for layer, trace in enumerate(self.trace.mixers)}
 
     def starts(self, source: Unit, case: Case) -> Collection[int]:
         return self._starts if source == EDIT else self.positions
 
-    def port(self, trace: AttentionTrace, port: str) -> Map:
-        passed = self.edited.passed(Unit("head", self._layers[trace], port=port))
-        return Chain(super().port(trace, port), passed)
+    def port(self, layer: int, port: str) -> Map:
+        return Chain(super().port(layer, port), self.edited.passed(Unit("head", layer, port=port)))
 
     def activations(self, layer: int) -> Map:
         return Chain(super().activations(layer), self.edited.passed(neurons_of(layer)))

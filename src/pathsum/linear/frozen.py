@@ -13,7 +13,6 @@ from torch import Tensor
 from pathsum.linear.attention import HeldPattern, ToHeads
 from pathsum.linear.branches import Branch, mlp_branch
 from pathsum.linear.stages import Linearised, Measured, Rules, Source
-from pathsum.model.attention import AttentionTrace
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import At, Chain, Map
 from pathsum.model.units import BIAS, PARTS
@@ -26,7 +25,8 @@ class Frozen(Rules):
     def norm(self, norm: FrozenNorm) -> Map:
         return norm
 
-    def port(self, trace: AttentionTrace, port: str) -> Map:
+    def port(self, layer: int, port: str) -> Map:
+        trace = self.trace.attention(layer)
         linear, _ = trace.weights.ports[port]
         return Chain(linear, trace.ports[port].held, ToHeads(trace, port, self.alignment))
 
@@ -48,7 +48,7 @@ class Frozen(Rules):
     def heads(self, layer: int) -> Linearised:
         trace = self.trace.attention(layer)
         weights, mixing = trace.weights, HeldPattern(trace)
-        reader = Chain(trace.norm, self.port(trace, "V"))
+        reader = Chain(trace.norm, self.port(layer, "V"))
         writer = Chain(weights.output, trace.out_norm)
         units = weights.senders(layer)
 

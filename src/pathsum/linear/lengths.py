@@ -5,7 +5,7 @@ slots as positions. Hiding a ghost cannot be part of a secant, as its score woul
 What the real heads do beyond that is the source `length`. So is any change in a position's embedding.
 """
 
-from functools import cached_property, partial
+from functools import partial
 
 from jaxtyping import Float
 from torch import Tensor
@@ -20,7 +20,8 @@ class Lengths(Contrast):
     remainder = LENGTH
 
     def attention(self, layer: int) -> AttentionTrace:
-        return self._on_slots[layer]
+        real, slots = self.trace.attention(layer), self.trace.order.on_slots
+        return self.trace.memo(layer, "on slots", partial(real.in_order, slots))
 
     def inputs(self) -> tuple[Source, ...]:
         start, positions = self.trace.start, self.trace.weights.embed_positions(self.trace.order)
@@ -41,8 +42,3 @@ class Lengths(Contrast):
 
     def _beyond_slots(self, layer: int) -> Float[Tensor, "prompt pos d"]:
         return self.writer(Unit("head", layer, port="O")).forward(self.by_head(layer).flatten(-2))
-
-    @cached_property
-    def _on_slots(self) -> list[AttentionTrace]:
-        slots = self.trace.order.on_slots
-        return [self.trace.attention(n).in_order(slots) for n in range(len(self.trace.mixers))]

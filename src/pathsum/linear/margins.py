@@ -24,6 +24,7 @@ from pathsum.linear.secants import change, logsumexp_slopes, mean, secant
 from pathsum.linear.targets import Attending, Target, exact
 from pathsum.model.attention import raw_scores, softmax_inputs
 from pathsum.model.maps import At, Chain
+from pathsum.model.positions import Tile
 from pathsum.model.units import Unit
 
 SIDES = {"Q": "query", "K": "key"}
@@ -49,7 +50,7 @@ class Margin:
                 f"At position {to}, {head} has only one source, so it has no choice to explain. "
                 "Pick a later position."
             )
-        row = slice(to, to + 1)
+        row = Tile(slice(to, to + 1))
         raw = raw_scores(self.weights, self.trace.queries, self.trace.keys, row)
         self.scores: Float[Tensor, "*runs pos"] = raw[..., self.prompt, head.number, 0, :]
         inputs = softmax_inputs(self.weights, self.trace.order, raw.clone(), row)
@@ -83,7 +84,7 @@ class Margin:
         """The parts of the margin that no query or key gives."""
         terms, mixture = {}, self._mixture("K")
         if self.weights.slopes:
-            (back,) = self.trace.order.distances(slice(self.to, self.to + 1), mixture.device)
+            (back,) = self.trace.order.distances(Tile(slice(self.to, self.to + 1)), mixture.device)
             ahead = -back.to(mixture)
             terms[Unit("ALiBi")] = self.weights.slopes[self.head.number] * float(ahead @ mixture)
         if self.weights.sinks is not None:
@@ -113,7 +114,7 @@ class Margin:
         shares = self._mixture(port)[run.alignment.index][rows, None] * self.weights.scale
         by_head = run.zeros(len(rows), self.weights.heads, self.weights.head_width)
         by_head[:, self.head.number] = shares * other
-        reader = Chain(run.rules.norm(self.trace.norm), run.rules.port(self.trace, port))
+        reader = Chain(run.rules.norm(self.trace.norm), run.rules.port(self.head.layer, port))
         covectors = reader.transpose(by_head.flatten(-2), run.at(rows))
         head = self.head._replace(port=port)
         attending = Attending(head, self.to, self.source, self.capped, self.attention)

@@ -6,6 +6,7 @@ stream. Neurons, dictionaries and covectors are all built from those two.
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,9 +16,10 @@ from torch import Tensor
 
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
 from pathsum.linear.branches import Basis, Branch, InPlace
+from pathsum.linear.building import Lineariser
 from pathsum.linear.run import LinearRun
 from pathsum.linear.secants import change
-from pathsum.linear.stages import Measured, Moment, Phase, Rules, Source, Stage
+from pathsum.linear.stages import Linearised, Measured, Moment, Phase, Rules, Source, Stage
 from pathsum.linear.targets import Target, exact
 from pathsum.model.forward import activation
 from pathsum.model.linear import Linear
@@ -63,7 +65,7 @@ def mlp_reader(rules: Rules, part: Unit) -> Map:
     return Chain(hidden, rules.trace.weights.neurons(layer).output, out_norm)
 
 
-def neuron_branch(rules: Rules, layer: int) -> tuple[Branch, Measured]:
+def neuron_branch(rules: Rules, layer: int) -> Linearised:
     """An MLP whose units are its neurons. As with the whole MLP, its biases are on no step."""
     part = neurons_of(layer)
     reader = mlp_reader(rules, part)
@@ -75,7 +77,7 @@ def neuron_branch(rules: Rules, layer: int) -> tuple[Branch, Measured]:
 
     units = Units("neuron", layer, rules.trace.weights.neurons(layer).count)
     branch = Branch(units, 1, reader, InPlace(len(rules.positions)), rules.writer(part))
-    return branch, Measured(brought, brought)
+    return Linearised(branch, (), Measured(brought, brought))
 
 
 class Detail(NamedTuple):
@@ -95,12 +97,14 @@ def in_detail(run: LinearRun, detail: Detail) -> LinearRun:
     The sum of all paths stays the same. Only the ways to tell them apart grow, so detail is added
     just where a question names something, and costs nothing more elsewhere.
     """
-    measured = dict(run.measured)
+    measured, linearise = dict(run.measured), Lineariser(run.rules)
 
     def finer(branch: Branch) -> Branch:
         if branch.units.kind != "mlp" or branch.units.layer not in detail.neurons:
             return branch
-        neurons, measured[neurons] = neuron_branch(run.rules, branch.units.layer)
+        neurons, _, measured[neurons] = linearise(
+            partial(neuron_branch, run.rules), branch.units.layer
+        )
         return neurons
 
     def open_stage(stage: Stage) -> Stage:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float, Int
@@ -12,11 +12,12 @@ from pathsum.budget import Cost
 from pathsum.dictionaries.dictionary import Code, Dictionary
 from pathsum.edits.edited import Edit, EditedRun
 from pathsum.linear.branches import Branch
+from pathsum.linear.building import build_stages
 from pathsum.linear.contrast import Contrast
 from pathsum.linear.edits import Edited
 from pathsum.linear.frozen import Frozen
 from pathsum.linear.lengths import Lengths
-from pathsum.linear.stages import Measured, Phase, Rules, Source, Stage, build_stages
+from pathsum.linear.stages import Measured, Phase, Rules, Source, Stage
 from pathsum.linear.targets import (
     Readout,
     Target,
@@ -30,6 +31,7 @@ from pathsum.model.cases import Case
 from pathsum.model.forward import Trace
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
+from pathsum.model.positions import Tile
 from pathsum.model.runs import Alignment, Pair, Run
 from pathsum.model.units import INPUT, PARTS, TOKEN, Node, Unit
 
@@ -143,8 +145,10 @@ class LinearRun:
 
     def distances(self, rows: slice) -> Int[Tensor, "dst row"]:
         """How far back each row is from some of them. It is negative for one that is not seen."""
-        positions = self.index(self.positions[rows])
-        return self.trace.order.distances(positions, self.device)[:, self.alignment.index]
+        back = self.trace.order.distances(
+            Tile.at(self.at(self.index(self.positions[rows]))), self.device
+        )
+        return back.flatten(0, -2)[:, self.alignment.index]
 
     def at(self, rows: slice | Tensor = slice(None)) -> At:
         """Some rows of the first prompt, with no prompt axis."""
@@ -202,7 +206,31 @@ class LinearRun:
         if len(self.cases) == 1:
             return self
         one = slice(prompt, prompt + 1)
-        return replace(self, cases=self.cases[one], target=self.target.of(one), prompts=one)
+        target = self.target.of(one, self._own_reads(self.cases[prompt]))
+        return replace(self, cases=self.cases[one], target=target, prompts=one)
+
+    def ends_of(self, case: Case) -> list[int]:
+        """The positions at which a prompt's paths end."""
+        return [self._ends[n] for n in self._own_reads(case)]
+
+    def _own_reads(self, case: Case) -> list[int]:
+        """A padded batch's target is read wherever any of its prompts' is."""
+        return [n for n, j in enumerate(self._ends) if self._read_alike or j in case.reads]
+
+    @cached_property
+    def _read_alike(self) -> bool:
+        return all(case.reads == self.case.reads for case in self.cases)
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        return [self.positions[row] for row in self.target.rows.tolist()]
+
+    def read_later(self, branch: Branch, x: Tensor, at: At) -> Callable[[], Tensor]:
+        """What a step reads of x. A lean run holds x itself if that is narrower, and reads it again."""
+        if self.trace.memo.lean and len(branch.units) * branch.width > self.width:
+            return partial(branch.read, x.clone(), at)
+        read = branch.read(x, at)
+        return lambda: read
 
     def aimed_at(self, target: Target) -> "LinearRun":
         return replace(self, target=target)
@@ -244,14 +272,22 @@ class LinearRun:
         return replace(self, every_stage=(first, *stages), measured={})
 
 
-def freeze(model: Loaded, cases: Sequence[Case]) -> LinearRun:
-    """Run a batch of cases, which have one length and one position read, and hold the run."""
-    return _linear_run(model, cases, Frozen(Run(model, cases)))
+def runs_held(*, contrasted: bool, apart: bool = False, replaced: bool = False) -> int:
+    """How many runs' worth of memory a linear run takes.
+
+    Two that were run `apart` are also kept stacked. An edit's sites may be `replaced` from one more.
+    """
+    return (1 + contrasted) * (1 + apart) + replaced
 
 
-def contrast(model: Loaded, cases: Sequence[Case]) -> LinearRun:
+def freeze(model: Loaded, cases: Sequence[Case], runs: int = 1) -> LinearRun:
+    """Run a batch of cases, and hold the run. The caller will hold so many `runs` at once."""
+    return _linear_run(model, cases, Frozen(Run.of(model, cases, runs)))
+
+
+def contrast(model: Loaded, cases: Sequence[Case], runs: int = 0) -> LinearRun:
     """Run such a batch beside its contrasts, or in another model, and take the secants between them."""
-    run = Run(model, cases)
+    run = Run.of(model, cases, runs or runs_held(contrasted=True, apart=model.mean is not None))
     if model.mean:
         pair = Pair.of_traces(model.mean, run.trace, run.on_contrasts().trace)
         return _linear_run(model, cases, Weights(pair))
@@ -260,7 +296,8 @@ def contrast(model: Loaded, cases: Sequence[Case]) -> LinearRun:
 
 def edited(model: Loaded, cases: Sequence[Case], edit: Edit) -> LinearRun:
     """Run such a batch with an edit and without. Any contrast only gives the replacement."""
-    rules = Edited(EditedRun(Run(model, cases), edit))
+    runs = runs_held(contrasted=True, apart=True, replaced=edit.ablation.kind == "contrast")
+    rules = Edited(EditedRun(Run.of(model, cases, runs), edit))
     return _linear_run(model, [case.alone() for case in cases], rules)
 
 
@@ -278,6 +315,6 @@ def _aim(model: Loaded, cases: Sequence[Case], rules: Rules) -> tuple[Readout, T
 
 
 def _linear_run(model: Loaded, cases: Sequence[Case], rules: Rules) -> LinearRun:
-    readout, target = _aim(model, cases, rules)
     stages, measured = build_stages(rules, cases[0].view)
+    readout, target = _aim(model, cases, rules)
     return LinearRun(model, cases, rules, stages, measured, readout, target, slice(None))

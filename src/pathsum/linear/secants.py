@@ -48,8 +48,13 @@ def secant(
 
 def logarithmic_mean(log_p: Float[Tensor, "2 *shape"]) -> Float[Tensor, "*shape"]:
     """change(p) / change(log p). From the logarithms, as p may be too small to hold, or masked."""
-    gap = change(log_p).abs_().nan_to_num_(nan=0).clamp_(min=torch.finfo(log_p.dtype).eps).neg_()
-    return gap.expm1().div_(gap).mul_(torch.maximum(log_p[0], log_p[1]).exp_())
+    return logarithmic_share(change(log_p).nan_to_num_(nan=0)).mul_(mean(log_p.exp()))
+
+
+def logarithmic_share(gap: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
+    """The logarithmic mean over the plain one, from change(log p), which is overwritten."""
+    half = gap.abs_().mul_(0.5).clamp_(min=torch.finfo(gap.dtype).eps)
+    return half.tanh().div_(half)
 
 
 def logsumexp_slopes(scores: Float[Tensor, "2 *rows n"]) -> Float[Tensor, "*rows n"]:

@@ -9,8 +9,8 @@ that share an earlier layer's keys and values.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from typing import Generic, NamedTuple, TypeVar
@@ -176,7 +176,7 @@ class Rules(ABC):
     def norm(self, norm: FrozenNorm) -> Map: ...
 
     @abstractmethod
-    def port(self, trace: AttentionTrace, port: str) -> Map:
+    def port(self, layer: int, port: str) -> Map:
         """From the normed stream to the queries, keys or values of every head."""
 
     @abstractmethod
@@ -223,43 +223,6 @@ class Rules(ABC):
     def entering(self, layer: int) -> tuple[Stage, ...]:
         """Any change to the stream itself, as it enters a layer or the final norm."""
         return ()
-
-
-def build_stages(rules: Rules, view: str) -> tuple[tuple[Stage, ...], dict[Branch, Measured]]:
-    """The first stage holds only the inputs."""
-    measured: dict[Branch, Measured] = {}
-
-    def stages_of(layer: int) -> Iterator[Stage]:
-        yield from rules.entering(layer)
-        heads, sources, found = rules.heads(layer)
-        measured[heads], sources = found, _beside("head", sources)
-        block, attention = rules.trace.weights.blocks[layer], Stage(layer, (heads,), None, sources)
-        if block.mlp is None:
-            yield attention
-        elif view == "source":
-            more = _beside("mlp", rules.mlp_as_source(layer))
-            if block.parallel:
-                yield Stage(layer, (heads,), None, sources + more)
-            else:
-                yield attention
-                yield Stage(layer, (), None, more, Phase.MLP)
-        else:
-            mlp, more, found = rules.mlp(layer)
-            measured[mlp], more = found, _beside("mlp", more)
-            steps, wire = ((mlp,), None) if view == "step" else ((), mlp)
-            if block.parallel:
-                yield Stage(layer, (heads, *steps), wire, sources + more)
-            else:
-                yield attention
-                yield Stage(layer, steps, wire, more, Phase.MLP)
-
-    depth = len(rules.trace.mixers)
-    layers = [stage for layer in range(depth) for stage in stages_of(layer)]
-    return (Stage(-1, sources=rules.inputs()), *layers, *rules.entering(depth)), measured
-
-
-def _beside(kind: str, sources: Iterable[Source]) -> tuple[Source, ...]:
-    return tuple(replace(source, beside=kind) for source in sources)
 
 
 class Walk(ABC, Generic[Read]):

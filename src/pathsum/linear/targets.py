@@ -7,6 +7,7 @@ logits. A frozen run has only one, and takes the secant from logits that are all
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,19 @@ from pathsum.model.transformer import Transformer
 from pathsum.model.units import WEIGHTS, Node, Unit
 
 OF_PROBABILITIES = ("logprob", "prob")
+
+Reads = Sequence[list[int]]  # as many positions for each prompt
+
+
+def reads_of(cases: Sequence[Case]) -> Reads:
+    return [case.reads for case in cases]
+
+
+def at_reads(
+    x: Float[Tensor, "*batch prompt pos n"], reads: Reads
+) -> Float[Tensor, "*batch prompt read n"]:
+    prompts = torch.arange(len(reads), device=x.device)[:, None]
+    return x[..., prompts, torch.tensor(reads, device=x.device), :]
 
 
 class Attending(NamedTuple):
@@ -69,11 +83,12 @@ class Target:
         stream = rules.trace.mlps[self.layer].stream if in_mlp else rules.trace.stream(self.layer)
         return self.totals - self.of_stream(rules.explained(stream))
 
-    def of(self, prompts: slice) -> "Target":
+    def of(self, prompts: slice, reads: list[int]) -> "Target":
         ends = None if self.ends is None else self.ends[:, prompts]
         return replace(
             self,
-            covectors=self.covectors[prompts],
+            rows=self.rows[reads],
+            covectors=self.covectors[prompts][:, reads],
             totals=self.totals[prompts],
             constants=self.constants[prompts],
             ends=ends,
@@ -82,14 +97,14 @@ class Target:
 
 @dataclass(frozen=True, eq=False)
 class Readout:
-    """Each prompt's direction . stream + offset at one position, in float64 on the CPU.
+    """Each prompt's direction . stream + offset at its one position, in float64 on the CPU.
 
     It is read after the final norm, or else as the stream enters `layer`. Under the logit `lens`
     it is both: that stream goes through the final norm. `tokens` are each prompt's target, with the
     model's prediction where none was given.
     """
 
-    position: int
+    positions: Reads
     layer: int | None
     tokens: list[tuple[int, ...]]
     directions: Float[Tensor, "prompt d"]
@@ -113,13 +128,24 @@ class Readout:
     def measure(
         self, stream: Float[Tensor, "*batch prompt pos d"]
     ) -> Float[Tensor, "*batch prompt"]:
-        return (exact(stream[..., self.position, :]) * self.directions).sum(-1) + self.offsets
+        return (exact(at_reads(stream, self.positions)[..., 0, :]) * self.directions).sum(
+            -1
+        ) + self.offsets
 
     def covectors(
-        self, rules: Rules, positions: Sequence[int], directions: Float[Tensor, "prompt read d"]
-    ) -> tuple[int, Int[Tensor, "read"], Float[Tensor, "prompt read d"]]:
-        """The layer and the rows where the stream is read, and the directions as it sees them."""
-        weights = rules.trace.weights
+        self, rules: Rules, reads: Reads, directions: Float[Tensor, "prompt read d"]
+    ) -> tuple[int, Int[Tensor, "row"], Float[Tensor, "prompt row d"]]:
+        """The layer and the rows where the stream is read, and the directions as it sees them.
+
+        They are zero at a row where only other prompts are read.
+        """
+        weights, positions = rules.trace.weights, list(dict.fromkeys(chain(*reads)))
+        if any(own != positions for own in reads):
+            places = torch.tensor(
+                [list(map(positions.index, own)) for own in reads], device=directions.device
+            )
+            zeros = directions.new_zeros(len(reads), len(positions), weights.width)
+            directions = zeros.scatter_(1, places[..., None].expand_as(directions), directions)
         rows = torch.tensor(list(map(rules.positions.index, positions)), device=weights.device)
         covectors = directions.to(weights.dtype).to(weights.device)
         if end := self.end(rules.trace):
@@ -130,7 +156,7 @@ class Readout:
         constants, bias = self.offsets, rules.trace.weights.final_norm.bias
         if (self.layer is None or self.lens) and bias is not None:
             constants = constants + self.directions @ exact(bias)
-        covectors = self.covectors(rules, [self.position], self.directions[:, None])
+        covectors = self.covectors(rules, self.positions, self.directions[:, None])
         return Target(*covectors, self.measure(self.stream(rules.trace)), constants)
 
 
@@ -138,10 +164,10 @@ def readout_of(
     model: Loaded, cases: Sequence[Case], normed: Float[Tensor, "prompt pos d"]
 ) -> Readout:
     """The cases' targets. The final normed stream gives the predictions, where they are needed."""
-    weights, position, layer = model.weights, cases[0].position, cases[0].layer
+    weights, positions, layer = model.weights, [[case.position] for case in cases], cases[0].layer
     tokens = [case.target for case in cases]
     if any(not case.target and case.direction is None for case in cases):
-        logits = weights.logits(normed[:, position])
+        logits = weights.logits(at_reads(normed, positions)[:, 0])
         predictions = logits[:, : model.vocabulary.size].argmax(-1).tolist()
         tokens = [given or (best,) for given, best in zip(tokens, predictions, strict=True)]
     named = [
@@ -152,7 +178,7 @@ def readout_of(
     directions = torch.stack([direction for direction, _ in found])
     offsets = directions.new_tensor([offset for _, offset in found])
     lens = layer is not None and cases[0].direction is None
-    return Readout(position, layer, tokens, directions, offsets, lens)
+    return Readout(positions, layer, tokens, directions, offsets, lens)
 
 
 class _Unembedding:
@@ -200,7 +226,7 @@ def frozen_target(rules: Rules, cases: Sequence[Case], readout: Readout) -> Targ
     """An experiment may have a metric that no frozen run can. Its target is then the logit."""
     if cases[0].metric not in OF_PROBABILITIES:
         return readout.frozen_target(rules)
-    logits = uncapped_logits(rules, cases[0], readout)
+    logits = uncapped_logits(rules, cases, readout)
     ends, slopes = _between(rules, cases, readout, from_zero(logits))
     weights = rules.trace.weights
     directions = weights.unembed.transpose(slopes)
@@ -209,14 +235,14 @@ def frozen_target(rules: Rules, cases: Sequence[Case], readout: Readout) -> Targ
         biases += (slopes @ weights.unembed.bias.nan_to_num(neginf=0)).sum(-1)
     if weights.final_norm.bias is not None:
         biases += (directions @ weights.final_norm.bias).sum(-1)
-    covectors = readout.covectors(rules, cases[0].reads, directions)
+    covectors = readout.covectors(rules, reads_of(cases), directions)
     return Target(*covectors, ends[0], ends[1] + biases.cpu())
 
 
 def contrast_target(rules: Rules, cases: Sequence[Case], readout: Readout) -> Target:
     if _is_linear(rules, cases[0]):
         return uncapped_target(rules, readout)
-    return secant_target(rules, cases, readout, uncapped_logits(rules, cases[0], readout))
+    return secant_target(rules, cases, readout, uncapped_logits(rules, cases, readout))
 
 
 def weights_target(rules: Weights, cases: Sequence[Case], own: Readout, other: Readout) -> Target:
@@ -225,7 +251,7 @@ def weights_target(rules: Weights, cases: Sequence[Case], own: Readout, other: R
         sides = zip((own, other), rules.runs.sides, strict=True)
         ends = torch.stack([readout.measure(readout.stream(side)) for readout, side in sides])
         directions = (own.directions + other.directions)[:, None] / 2
-        covectors = own.covectors(rules, [own.position], directions)
+        covectors = own.covectors(rules, own.positions, directions)
         target = Target(*covectors, change(ends), torch.zeros_like(ends[0]), ends)
     else:
         target = contrast_target(rules, cases, own)
@@ -249,7 +275,7 @@ def _is_linear(rules: Rules, case: Case) -> bool:
 def uncapped_target(rules: Rules, readout: Readout) -> Target:
     """The change in a direction, or in logits before any softcap."""
     ends = readout.measure(readout.stream(rules.trace))
-    covectors = readout.covectors(rules, [readout.position], readout.directions[:, None])
+    covectors = readout.covectors(rules, readout.positions, readout.directions[:, None])
     return Target(*covectors, change(ends), torch.zeros_like(ends[0]), ends)
 
 
@@ -262,15 +288,15 @@ def secant_target(
     """The change in the metric between two sets of logits."""
     ends, slopes = _between(rules, cases, readout, uncapped)
     directions = rules.trace.weights.unembed.transpose(slopes)
-    covectors = readout.covectors(rules, cases[0].reads, directions)
+    covectors = readout.covectors(rules, reads_of(cases), directions)
     return Target(*covectors, change(ends), torch.zeros_like(ends[0]), ends)
 
 
 def uncapped_logits(
-    rules: Rules, case: Case, readout: Readout
+    rules: Rules, cases: Sequence[Case], readout: Readout
 ) -> Float[Tensor, "*runs prompt read vocab"]:
     return rules.runs.measure(
-        lambda trace: trace.weights.unembed.affine(readout.stream(trace)[..., case.reads, :])
+        lambda trace: trace.weights.unembed.affine(at_reads(readout.stream(trace), reads_of(cases)))
     )
 
 

@@ -5,13 +5,19 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from pathsum.errors import PathsumError
+from pathsum.budget import free_memory
+from pathsum.errors import PathsumError, is_out_of_memory
 from pathsum.many.question import Question
 from pathsum.model.cases import Case, batches
 from pathsum.model.loading import Loaded
+from pathsum.model.memory import run_bytes
 from pathsum.progress import track
 
 Done = TypeVar("Done")
+
+_TOKENS_AT_ONCE = 1024
+# A GPU spends a small batch waiting for the next operation, so it gets as much as fills this.
+_BYTES_AT_ONCE_ON_A_GPU = 4_000_000_000
 
 BatchWork = Callable[[Loaded, Sequence[Case]], Done]
 # Does some work on each batch elsewhere, and gives the results in order.
@@ -33,12 +39,22 @@ def usable_cases(
     return cases
 
 
+def tokens_at_once(model: Loaded, cases: Sequence[Case], runs: int) -> int:
+    """For a batch of work that holds so many runs."""
+    weights, longest = model.weights, max(case.size for case in cases)
+    bytes_a_token = max(1, run_bytes(weights, longest) // longest)
+    tokens = _TOKENS_AT_ONCE
+    if weights.device.type != "cpu":
+        tokens = max(tokens, _BYTES_AT_ONCE_ON_A_GPU // bytes_a_token)
+    return min(tokens, free_memory(weights.device) // (4 * bytes_a_token)) // runs
+
+
 class Batches:
     """Cases, in batches of about so many tokens.
 
     A batch that is refused, for one prompt's fault or for its size, is tried again in halves. A case
     that is refused alone goes to `skipped`, and is in no later pass. With no such list, it stops the
-    job.
+    job. Prompts of unequal length share a batch if the work can take them `padded`.
     """
 
     def __init__(
@@ -48,13 +64,22 @@ class Batches:
         tokens: int,
         skipped: Skipped | None = None,
         spread: Spread | None = None,
+        *,
+        padded: bool = True,
     ) -> None:
-        self.model, self.cases = model, cases
+        self.model, self.cases, self._padded = model, cases, padded
         self._tokens, self._skipped, self._spread = tokens, skipped, spread
 
     def planned(self) -> list[Sequence[Case]]:
         """In the order that they are run."""
-        return list(batches(self.cases, self._tokens))
+
+        def may_pad(case: Case) -> bool:
+            # Some models turn a long prompt by other angles.
+            return self._padded and all(
+                one.weights.begins_alike(case.size, 1) for one in self.model.both
+            )
+
+        return batches(self.cases, self._tokens, may_pad)
 
     def each(self, job: str, work: BatchWork[Done]) -> Iterator[Done]:
         """One pass. With a `spread`, the work on several batches is sent to other processes."""
@@ -89,6 +114,9 @@ def _in_halves(
         if len(cases) == 1:
             yield _Refused(cases[0].line, error)
             return
+    except (MemoryError, RuntimeError) as error:
+        if len(cases) == 1 or not is_out_of_memory(error):
+            raise
     # Out here, the error no longer holds the memory of the batch that failed.
     middle = len(cases) // 2
     yield from _in_halves(work, model, cases[:middle])

@@ -101,8 +101,8 @@ def dominance(values: Sequence[tuple[int, float]], what: str) -> list[str]:
     if moved <= max(abs(without) / 4, _LEAST_SHOWN) or abs(odd - middle) <= 5 * next_furthest:
         return []
     return [
-        f"Line {line} dominates the mean {what}: it has {odd:+.3f}, and the mean of the other "
-        f"{len(others):,} is {without:+.3f}."
+        f"Line {line} dominates the mean {what}: it has {odd:+z.3f}, and the mean of the other "
+        f"{len(others):,} is {without:+z.3f}."
     ]
 
 

@@ -1,6 +1,10 @@
-"""One layer of softmax attention: its weights, and what a run leaves behind."""
+"""One layer of softmax attention: its weights, and what a run leaves behind.
 
-from dataclasses import dataclass, field, replace
+A pattern is worked out a tile at a time, and is whole only where it is asked for or is small.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
@@ -8,11 +12,10 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn import functional
 
-from pathsum.budget import room_to_keep
 from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, Product, clamp_gate
 from pathsum.model.maps import At, Chain, Map, Scale
-from pathsum.model.mixer import Held, Mixer, MixerTrace, Rewrite
-from pathsum.model.positions import Order, QueryGrowth, Rotary
+from pathsum.model.mixer import Blocked, Held, Mixer, MixerTrace, Reading, Rewrite
+from pathsum.model.positions import Order, QueryGrowth, Rotary, Tile
 from pathsum.model.units import PORTS, UNNORMED
 
 
@@ -20,7 +23,7 @@ from pathsum.model.units import PORTS, UNNORMED
 class Attention(Mixer):
     """Keys and values may have fewer heads than queries; neighbouring queries then share them.
 
-    Inside it, a hook can rewrite whole keys, the "scores" and the pattern "A".
+    Inside it, a hook can rewrite whole keys and the pattern "A".
     """
 
     query: Linear
@@ -128,59 +131,61 @@ class Attention(Mixer):
         x = x.unflatten(-1, (-1, self.head_width))
         return x if x.shape[-2] == self.heads else x.repeat_interleave(self.queries_per_key, -2)
 
+    def columns_by_head(
+        self, port: str, heads: list[int], dtype: torch.dtype
+    ) -> Float[Tensor, "some d r"]:
+        """The parts of a port's matrix that some heads read with."""
+        shared = 1 if port == "Q" else self.queries_per_key
+        matrix = self.ports[port][0].dense(dtype).unflatten(1, (-1, self.head_width))
+        return matrix.transpose(0, 1)[[head // shared for head in heads]]
+
     def mix(
-        self,
-        order: Order,
-        streams: Float[Tensor, "receiver *batch pos d"],
-        rewrite: Rewrite,
-        product: Product,
-        held: Held,
-        *,
-        inside: bool,
+        self, order: Order, reading: Reading, rewrite: Rewrite, product: Product, held: Held
     ) -> tuple[Float[Tensor, "*rows d"], "AttentionTrace"]:
         patterns, divisors, gates = (softmax_trace(run) if run else None for run in held)
-        apart = len(streams) > 1
-        read, norm = self.norm.apply(
-            streams if apart else streams[0], divisors.norm if divisors else None
-        )
-        by_port = dict(zip(PORTS, read.chunk(len(PORTS)), strict=True)) if apart else {}
+        held_norm = divisors.norm if divisors else None
+        read, norm = self.norm.apply(reading.stream, held_norm)
         heads, ports = {}, {}
         for port in ("V",) if patterns else PORTS:
             kept = (
                 divisors.ports[port].norm if divisors else None,
                 gates.ports[port].clamp if gates else None,
             )
-            if apart:
-                heads[port] = _project_apart(self, order, port, by_port[port], *kept)
-            else:
-                heads[port], ports[port] = _project(self, order, port, read, *kept, product)
-        values, kept_pattern = rewrite(heads.pop("V"), "V"), {}
+            heads[port], ports[port] = _project(self, order, port, read, *kept, product)
+            first = PORTS.index(port) * self.heads
+            if apart := [head for head in range(self.heads) if first + head in reading.own]:
+                streams = torch.stack([reading.own[first + head] for head in apart])
+                streams, _ = self.norm.apply(streams, held_norm)
+                own = _project_apart(self, order, port, apart, streams, *kept).movedim(0, -2)
+                numbers = torch.tensor(apart, device=own.device)
+                heads[port] = heads[port].index_copy(-2, numbers, own)
+        values, pattern = rewrite(heads.pop("V"), "V"), None
         if patterns:
-            queries, keys = patterns.queries, patterns.keys
-            mixed = (patterns.pattern @ values.transpose(-3, -2)).transpose(-3, -2)
+            queries, keys, mixed = patterns.queries, patterns.keys, patterns.weighted(values)
         else:
             queries, keys = (order.each(partial(_turned, self), heads[port]) for port in "QK")
             queries = rewrite(queries, "Q")
-            keys = rewrite(self.whole_keys(keys) if inside else keys, "K")
+            if "K" in reading.inside:
+                keys = self.whole_keys(rewrite(self.whole_keys(keys), "K"), -1)
             queries, keys, by_head = torch.broadcast_tensors(
                 *(x.transpose(-3, -2) for x in (queries, keys, values))
             )
-            if inside:
-                pattern = kept_pattern["pattern"] = _rewritten(self, order, queries, keys, rewrite)
+            if "A" in reading.inside:
+                pattern = find_pattern(self, order, queries, keys, Tile(), reading.blocked)
+                pattern = rewrite(pattern.transpose(-3, -2), "A").transpose(-3, -2)
                 mixed = (pattern @ by_head).transpose(-3, -2)
-                keys = self.whole_keys(keys.transpose(-3, -2), -1).transpose(-3, -2)
+            elif reading.mixed is None:
+                mix = partial(_mix, self, blocked=reading.blocked)
+                mixed = order.each(mix, queries, keys, by_head)
             else:
-                mixed = order.each(partial(_mix, self), queries, keys, by_head)
+                mixed = reading.mixed
         mixed = rewrite(rewrite(mixed, ""), "O")
         output = product(self.output, mixed.flatten(-2))
         output = rewrite(output.unsqueeze(-2), UNNORMED).squeeze(-2)
         output, out_norm = self.out_norm.apply(output, divisors.out_norm if divisors else None)
-        unturned = heads if order.slots else {}
-        trace = AttentionTrace(
-            self, order, streams[0], norm, ports, queries, keys, values, mixed, out_norm, unturned
-        )
-        trace._kept.update(kept_pattern)
-        return output, trace
+        unturned = heads if order.has_slots else {}
+        parts = norm, ports, queries, keys, values, mixed, out_norm, unturned
+        return output, AttentionTrace(self, order, reading.stream, *parts, reading.blocked, pattern)
 
 
 @dataclass(frozen=True, eq=False)
@@ -211,25 +216,52 @@ class AttentionTrace(MixerTrace):
     mixed: Float[Tensor, "*#batch pos head r"]
     out_norm: FrozenNorm
     unturned: dict[str, Float[Tensor, "*#batch pos head r"]]  # only of a run that is on slots
-    _kept: dict[str, Tensor] = field(default_factory=dict, init=False, repr=False)
+    blocked: Sequence[Blocked] = ()
+    rewritten: Float[Tensor, "*batch head pos pos"] | None = None  # the pattern, by an experiment
 
     @property
     def pattern(self) -> Float[Tensor, "*batch head pos pos"]:
-        """Worked out when it is read, as many questions need only a row of it."""
-        pattern = self._kept.get("pattern")
-        if pattern is None:
-            pattern = self.order.each(partial(find_pattern, self.weights), self.queries, self.keys)
-            if room_to_keep(pattern.nbytes, pattern.device):
-                self._kept["pattern"] = pattern
-        return pattern
+        return self._tile(Tile()) if self._whole is None else self._whole
 
     def pattern_rows(self, at: At) -> Float[Tensor, "*prompt head dst src"]:
-        if at.every_position or "pattern" in self._kept:
+        """Many questions need only a row, which does not work the rest out."""
+        if isinstance(at.positions, Tensor) and len(at.positions) >= self.order.length:
             return self.pattern[..., at.prompts, :, :, :][..., at.positions, :]
-        queries, keys = (x[..., at.prompts, :, :, :] for x in (self.queries, self.keys))
-        return self.order.each(
-            partial(find_pattern, self.weights, rows=at.positions), queries, keys
+        return self._tile(Tile.at(at))
+
+    def patterns(
+        self, prompts: int | slice = slice(None)
+    ) -> Iterator[tuple[Tile, Float[Tensor, "*prompt head dst src"]]]:
+        if self._whole is not None:
+            yield Tile(), self._whole[..., prompts, :, :, :]
+            return
+        for tile in self._tiles:
+            yield tile, self._tile(tile._replace(prompts=prompts))
+
+    def weighted(
+        self, values: Float[Tensor, "*batch pos head r"], prompts: int | slice = slice(None)
+    ) -> Float[Tensor, "*rows pos head r"]:
+        """Any values, mixed by its pattern."""
+        return by_rows(
+            torch.einsum("...hij,...jhr->...ihr", pattern, values[..., tile.columns, :, :])
+            for tile, pattern in self.patterns(prompts)
         )
+
+    @cached_property
+    def _tiles(self) -> list[Tile]:
+        return self.order.tiles(slice(None), self.weights.window, self.keys.device)
+
+    @cached_property
+    def _whole(self) -> Float[Tensor, "*batch head pos pos"] | None:
+        small = len(self._tiles) == 1 and self.rewritten is None
+        return self._tile(Tile()) if small else self.rewritten
+
+    def _tile(self, tile: Tile) -> Float[Tensor, "*prompt head dst src"]:
+        if self.rewritten is not None:
+            return self.rewritten[..., tile.prompts, :, :, :][..., tile.rows, :]
+        queries, keys = (x[..., tile.prompts, :, :, :] for x in (self.queries, self.keys))
+        find = partial(find_pattern, self.weights, tile=tile, blocked=self.blocked)
+        return self.order.each(find, queries, keys)
 
     def in_order(self, order: Order) -> "AttentionTrace":
         """With the queries and keys that the same stream would give at other positions."""
@@ -245,9 +277,7 @@ class AttentionTrace(MixerTrace):
         """With the stream itself and its norms, where an edit gave each head another to read."""
         read, norm = self.weights.norm.apply(stream)
         ports = {p: _project(self.weights, self.order, p, read, None, None)[1] for p in PORTS}
-        trace = replace(self, stream=stream, norm=norm, ports=ports)
-        trace._kept.update(self._kept)
-        return trace
+        return replace(self, stream=stream, norm=norm, ports=ports)
 
     def mixed_again(self) -> Float[Tensor, "*batch pos head r"]:
         """From its queries, keys and values alone."""
@@ -312,19 +342,23 @@ def _project_apart(
     weights: Attention,
     order: Order,
     port: str,
-    read: Tensor,
+    heads: list[int],
+    read: Float[Tensor, "some *batch pos d"],
     norm: FrozenNorm | None,
     clamp: Scale | None,
-) -> Float[Tensor, "*batch pos head r"]:
-    """Each head reads a stream of its own, along the first axis, even where heads share keys."""
+) -> Float[Tensor, "some *batch pos r"]:
+    """Each of some heads reads a stream of its own, even where heads share keys."""
     linear, after = weights.ports[port]
     normed = after.eps is not None or _growth(weights, order, port, read) is not None
     if normed or weights.clamp is not None or weights.positions is not None:
-        return _project(weights, order, port, read, norm, clamp)[0].diagonal(dim1=0, dim2=-2).mT
+        every = _project(weights, order, port, read, norm, clamp)[0]
+        return every[list(range(len(heads))), ..., heads, :]
     # With nothing after the matrix, each stream needs only its own head's columns.
-    own = weights.by_head(linear.dense(read.dtype)).transpose(0, 1)
-    heads = (read.flatten(1, -2) @ own).transpose(0, 1).unflatten(0, read.shape[1:-1])
-    return heads if linear.bias is None else heads + weights.by_head(linear.bias)
+    own = weights.columns_by_head(port, heads, read.dtype)
+    found = read.flatten(1, -2) @ own
+    if linear.bias is not None:
+        found = found + weights.by_head(linear.bias)[heads, None]
+    return found.unflatten(1, read.shape[1:-1])
 
 
 def _turned(
@@ -335,18 +369,10 @@ def _turned(
     return weights.rotary.turn(x.transpose(-3, -2), order).transpose(-3, -2)
 
 
-def _rewritten(
-    weights: Attention,
-    order: Order,
-    queries: Float[Tensor, "*batch head pos r"],
-    keys: Float[Tensor, "*batch head pos r"],
-    rewrite: Rewrite,
-) -> Float[Tensor, "*rows head pos pos"]:
-    """The pattern, when a hook may change it or its scores."""
-    scores = raw_scores(weights, queries, keys, slice(None))
-    pattern = _softmax(weights, order, scores, slice(None), rewrite).transpose(-3, -2)
-    # A row with every source blocked reads nothing.
-    return rewrite(pattern.nan_to_num(0), "A").transpose(-3, -2)
+def by_rows(parts: Iterable[Tensor], axis: int = -3) -> Tensor:
+    """What each tile gave its own rows, put together."""
+    first, *others = parts
+    return torch.cat([first, *others], axis) if others else first
 
 
 def _mix(
@@ -354,55 +380,89 @@ def _mix(
     order: Order,
     queries: Float[Tensor, "*batch head pos r"],
     keys: Float[Tensor, "*batch head pos r"],
-    by_head: Float[Tensor, "*batch head pos r"],
+    values: Float[Tensor, "*batch head pos r"],
+    blocked: Sequence[Blocked] = (),
 ) -> Float[Tensor, "*rows pos head r"]:
     """The values, weighted by attention. A plain softmax needs no pattern to be built."""
-    windowed = weights.window is not None and weights.window < queries.shape[-2]
+
     other_scores = weights.softcap or weights.slopes or weights.given or weights.sinks is not None
-    if windowed or other_scores:
-        return (find_pattern(weights, order, queries, keys) @ by_head).transpose(-3, -2)
-    # The fused kernel takes exactly four axes.
-    q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (queries, keys, by_head))
-    seen = order.distances(slice(None), q.device) >= 0 if order.forks else None
+
+    def of_tile(tile: Tile) -> Tensor:
+        seen = values[..., tile.columns, :]
+        if other_scores or blocked:
+            return find_pattern(weights, order, queries, keys, tile, blocked) @ seen
+        hidden = _hidden(weights, order, order.distances(tile, keys.device))
+        return _fused(
+            weights, queries[..., tile.rows, :], keys[..., tile.columns, :], seen, ~hidden
+        )
+
+    windowed = weights.window is not None and weights.window < order.length
+    # Elsewhere, torch's kernel would build the whole pattern.
+    in_tiles = keys.is_cpu or (keys.is_cuda and keys.dtype == torch.float32)
+    if in_tiles and not (windowed or other_scores or blocked or order.forks):
+        return _fused(weights, queries, keys, values, None).transpose(-3, -2)
+    tiles = order.tiles(slice(None), weights.window, keys.device)
+    return by_rows(of_tile(tile).transpose(-3, -2) for tile in tiles)
+
+
+def _fused(
+    weights: Attention, queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None
+) -> Tensor:
+    """The kernel takes exactly four axes."""
+    q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (queries, keys, values))
+    if seen is not None and seen.dim() > 2:
+        seen = seen.repeat(len(q) // len(seen), 1, 1, 1)
     mixed = functional.scaled_dot_product_attention(
         q, k, v, seen, is_causal=seen is None, scale=weights.scale
     )
-    return mixed.view(by_head.shape).transpose(-3, -2)
+    return mixed.view(queries.shape)
+
+
+def _hidden(weights: Attention, order: Order, back: Tensor) -> Tensor:
+    return (back < 0) | (back >= (weights.window or order.length))
 
 
 def raw_scores(
     weights: Attention,
     queries: Float[Tensor, "*batch head pos r"],
     keys: Float[Tensor, "*batch head pos r"],
-    rows: slice | Tensor,
-) -> Float[Tensor, "*batch head dst pos"]:
-    return (queries[..., rows, :] * weights.scale) @ keys.mT
+    tile: Tile,
+) -> Float[Tensor, "*batch head dst src"]:
+    return (queries[..., tile.rows, :] * weights.scale) @ keys[..., tile.columns, :].mT
 
 
 def softmax_inputs(
     weights: Attention,
     order: Order,
-    scores: Float[Tensor, "*batch head dst pos"],
-    rows: slice | Tensor,
+    scores: Float[Tensor, "*batch head dst src"],
+    tile: Tile,
+    hidden: float = -torch.inf,
 ) -> Float[Tensor, "*batch head dst _"]:
     """Raw scores, which may be overwritten, after the softcap, ALiBi and the mask. A sink comes last."""
     # In place where it can be: at long prompts, touching fresh memory costs more than the softmax.
-    back = order.distances(rows, scores.device)
-    scores = weights.capped(scores)
+    masked = scores = weights.capped(scores)
+    rows, columns, _ = tile
+    only_causal = not (order.forks or weights.slopes or weights.window or scores.requires_grad)
+    if only_causal and isinstance(rows, slice) and isinstance(columns, slice) and rows.start:
+        # Every row sees all that comes before the first.
+        masked, tile = scores[..., rows.start :], Tile(rows, slice(rows.start, columns.stop))
+    back = order.distances(tile, scores.device)
     if weights.slopes:
-        scores -= scores.new_tensor(weights.slopes)[:, None, None] * back
-    hidden = (back < 0) | (back >= (weights.window or order.length))
-    scores += scores.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        masked -= scores.new_tensor(weights.slopes)[:, None, None] * back
+    masked += scores.new_zeros(back.shape).masked_fill_(_hidden(weights, order, back), hidden)
     if weights.sinks is None:
         return scores
     return torch.cat([scores, weights.sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
 
 
-def given_rows(
-    given: Float[Tensor, "_ _"], order: Order, rows: slice | Tensor
-) -> Float[Tensor, "dst pos"]:
-    """Some rows of a pattern that replaces the softmax."""
-    return given[order.index][:, order.index][rows] * (order.distances(rows, given.device) >= 0)
+def put_given(weights: Attention, order: Order, tile: Tile, pattern: Tensor) -> None:
+    """Write the patterns that replace the softmax into a tile."""
+    for head, given in weights.given:
+        positions = order.rows_of(torch.arange(len(given), device=given.device)[:, None])
+        if positions.dim() > 2:
+            positions = positions[tile.prompts].unsqueeze(-3)
+        own = given[positions[..., tile.rows, :], positions[..., tile.columns, :].mT]
+        pattern[..., head : head + 1, :, :] = own * (order.distances(tile, given.device) >= 0)
 
 
 def find_pattern(
@@ -410,27 +470,22 @@ def find_pattern(
     order: Order,
     queries: Float[Tensor, "*batch head pos r"],
     keys: Float[Tensor, "*batch head pos r"],
-    rows: slice | Tensor = slice(None),
-) -> Float[Tensor, "*batch head dst pos"]:
-    return _softmax(weights, order, raw_scores(weights, queries, keys, rows), rows)
-
-
-def _softmax(
-    weights: Attention,
-    order: Order,
-    scores: Tensor,
-    rows: slice | Tensor,
-    rewrite: Rewrite | None = None,
-) -> Tensor:
-    length, scores = scores.shape[-1], softmax_inputs(weights, order, scores, rows)
-    if rewrite:
-        sources = rewrite(scores[..., :length].transpose(-3, -2), "scores").transpose(-3, -2)
-        sink = scores[..., length:].expand(*sources.shape[:-1], -1)
-        scores = torch.cat([sources, sink], -1)
+    tile: Tile,
+    blocked: Sequence[Blocked] = (),
+) -> Float[Tensor, "*rows head dst src"]:
+    """The queries and keys are those of the tile's prompts."""
+    scores = raw_scores(weights, queries, keys, tile)
+    sources, scores = scores.shape[-1], softmax_inputs(weights, order, scores, tile)
+    for heads, ignored in blocked:
+        rows = heads[..., tile.prompts, :, :][..., tile.rows, None]
+        columns = functional.pad(
+            ignored[tile.prompts][..., tile.columns], (0, scores.shape[-1] - sources)
+        )
+        scores = torch.where(rows & columns[..., None, None, :], -torch.inf, scores)
     if scores.requires_grad:
-        pattern = scores.softmax(-1).clone()
+        pattern = scores.softmax(-1).clone()[..., :sources]
     else:
-        pattern = torch.softmax(scores, -1, out=scores)
-    for head, given in weights.given:
-        pattern[..., head, :, :] = given_rows(given, order, rows)
-    return pattern[..., :length]
+        pattern = torch.softmax(scores, -1, out=scores)[..., :sources]
+    put_given(weights, order, tile, pattern)
+    # A row with every source blocked reads nothing.
+    return pattern.nan_to_num(0) if blocked else pattern

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -21,6 +21,7 @@ VIEWS = ("carry", "source", "step")
 METRICS = ("logit", "logprob", "prob", "kl")
 # Both stand in place of a token's id, for the mean of all tokens. Only other ghosts see a ghost.
 BLANK, GHOST = -1, -2
+_PADDED = 1.25  # the most tokens that a batch has for each of its prompts' own
 
 
 class Named(NamedTuple):
@@ -422,16 +423,27 @@ def shared_names(cases: Sequence[Case]) -> list[int | str] | None:
     return sorted(distances, key=lambda name: (name != 0, fmean(distances[name])))
 
 
-def batches(cases: Sequence[Case], rows: int) -> Iterator[Sequence[Case]]:
-    """Batches of about `rows` tokens. None is padded.
+def batches(
+    cases: Sequence[Case], rows: int, may_pad: Callable[[Case], bool] = lambda _: False
+) -> list[Sequence[Case]]:
+    """Batches of about `rows` tokens, as near to the order of the cases as they can be.
 
-    Each has one length, one order of its tokens, and the same positions read.
+    A case that may not be padded goes with those of its own length, order and positions read.
     """
     groups = defaultdict(list)
-    for case in cases:
+    for number, case in sorted(enumerate(cases), key=lambda each: each[1].size):
         ghosts = tuple(token == GHOST for token in case.ids + (case.contrast or ()) if case.slots)
-        groups[case.size, case.parents, tuple(case.reads), case.slots, ghosts].append(case)
-    for (length, *_), alike in groups.items():
-        size = max(1, rows // length)
-        for start in range(0, len(alike), size):
-            yield alike[start : start + size]
+        shape = case.size, case.parents, tuple(case.reads), case.slots, ghosts
+        kind = len(case.reads), bool(case.slots), case.metric
+        groups[kind, None if may_pad(case) else shape].append(number)
+    planned: list[list[int]] = []
+    for alike in groups.values():
+        tokens = 0
+        for number in alike:
+            size = cases[number].size
+            if not tokens or size * (len(planned[-1]) + 1) > min(rows, _PADDED * (tokens + size)):
+                planned.append([])
+                tokens = 0
+            planned[-1].append(number)
+            tokens += size
+    return [[cases[number] for number in batch] for batch in sorted(map(sorted, planned))]

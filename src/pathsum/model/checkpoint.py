@@ -11,8 +11,8 @@ from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from pathsum.budget import free_memory
 from pathsum.errors import PathsumError, check_choice
+from pathsum.model.precision import widens
 
 _SAMPLED = 16
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -98,7 +98,8 @@ class Checkpoint:
         self._taken: dict[object, Tensor] = {}
         self._copied_bytes = 0
         widened = sum(tensor.numel() for tensor in (tensors or {}).values()) * dtype.itemsize
-        self._widen = not live and widens(widened, device)
+        stored = {tensor.dtype for tensor in (tensors or {}).values()}
+        self._widen = widens(widened, stored, dtype, device) and not live
 
     @property
     def names(self) -> list[str]:
@@ -181,27 +182,6 @@ class Checkpoint:
             )
         self.stored.add(tensor.dtype)
         return tensor
-
-
-def widens(widened_bytes: int, device: torch.device) -> bool:
-    """Widening once is quicker than on every use, but the run needs room too."""
-    return widened_bytes < free_memory(device) / 4
-
-
-_DTYPES = {"float32": torch.float32, "float64": torch.float64}
-
-
-def dtype_of(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
-    name = str(dtype).removeprefix("torch.")
-    if name in ("float16", "bfloat16"):
-        raise PathsumError(
-            f"Paths would not add up in {name}. Use float32 or float64: weights stored in {name} "
-            "are widened for you."
-        )
-    check_choice("dtype", name, _DTYPES)
-    if device.type == "mps" and name == "float64":
-        raise PathsumError("The device mps has no float64. Use float32, or the device cpu.")
-    return _DTYPES[name]
 
 
 def device_of(device: str | torch.device) -> torch.device:

@@ -17,12 +17,12 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError
 from pathsum.model import loading
-from pathsum.model.checkpoint import widens
 from pathsum.model.fingerprint import fingerprint, tensors_of
 from pathsum.model.linear import Blend, Linear, Norm
 from pathsum.model.loading import Loaded
 from pathsum.model.mlp import Activation
 from pathsum.model.positions import Rotary
+from pathsum.model.precision import room_for_a_copy
 from pathsum.progress import track
 
 # These may differ as weights may. Any other setting is part of a model's shape.
@@ -117,7 +117,7 @@ def _beside(model: Loaded, other: Loaded) -> Loaded:
     revision = other.origin and other.origin[1]
     name = f"{other.name}@{revision}" if revision else other.name
     other = replace(other, name=name, weights=replace(weights, context=context), hashes=hashes)
-    has_room = widens(model.parameters * own.dtype.itemsize, own.device)
+    has_room = room_for_a_copy(model.parameters * own.dtype.itemsize, own.device)
     mean = _mean(own, weights, _multiplied_out if has_room else _blended)
     return replace(model, other=other, mean=mean)
 

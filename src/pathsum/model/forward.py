@@ -3,9 +3,9 @@
 Axes: any leading ones number the experiments or the runs, and then come prompt, pos and d.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float
@@ -15,7 +15,8 @@ from pathsum.budget import Cost
 from pathsum.model.attention import AttentionTrace, softmax_trace
 from pathsum.model.linear import FrozenNorm, Linear, Product
 from pathsum.model.maps import At
-from pathsum.model.mixer import Held, MixerTrace, Rewrite
+from pathsum.model.memory import Memo
+from pathsum.model.mixer import Held, MixerTrace, Reading, Rewrite
 from pathsum.model.mlp import ExpertsTrace, Neurons, NeuronsTrace
 from pathsum.model.positions import Order
 from pathsum.model.transformer import Mlp, Transformer
@@ -60,22 +61,28 @@ UnitValues = Float[Tensor, "*batch pos unit n"]
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """All that a run leaves behind."""
+    """All that a run leaves behind. A lean run works out each part when it is read."""
 
     weights: Transformer
     order: Order
     start: EndTrace
-    mixers: tuple[MixerTrace, ...]
-    mlps: dict[int, MlpTrace]
-    end: EndTrace
+    streams: Mapping[int, Float[Tensor, "*batch pos d"]]
+    mixers: Mapping[int, MixerTrace]
+    mlps: Mapping[int, MlpTrace]
+    finish: Callable[[], EndTrace]
+    memo: Memo
     # What an edit has made of parts that would otherwise be worked out again.
     rewritten: dict[Unit, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def end(self) -> EndTrace:
+        return self.finish()
 
     def stream(self, layer: int) -> Float[Tensor, "*batch pos d"]:
         """The stream that enters a layer. Before layer 0 come the token embeddings."""
         if layer < 0:
             return self.start.input
-        return self.mixers[layer].stream if layer < len(self.mixers) else self.end.input
+        return self.streams[layer] if layer < len(self.streams) else self.end.input
 
     def attention(self, layer: int) -> AttentionTrace:
         return softmax_trace(self.mixers[layer])
@@ -105,17 +112,12 @@ class Trace:
 class Hooks:
     """What an experiment changes or watches. These change nothing."""
 
-    def read(self, sublayer: Unit, stream: Tensor) -> Float[Tensor, "receiver *batch pos d"]:
-        """The stream as the sublayer sees it: one for all, or one for each head of each port."""
-        return stream[None]
+    def read(self, sublayer: Unit, stream: Tensor) -> Reading:
+        return Reading(stream)
 
     def write(self, part: Unit, inner: UnitValues) -> Tensor:
         """What each unit writes: a vector as wide as the stream, or a part of a head or an MLP."""
         return inner
-
-    def looks_inside(self, sublayer: Unit) -> bool:
-        """Whether `write` may change this layer's keys, scores or pattern."""
-        return False
 
     def product(self, linear: Linear, x: Float[Tensor, "*batch pos m"]) -> Tensor:
         return linear.affine(x)
@@ -139,40 +141,65 @@ def forward(
     of the run that is held, or in the one that is given, or else in one line.
     """
     order = held.order if held else order or Order(x.shape[-2])
-    patterns, divisors, gates = (held if kind in hold else None for kind in HOLDS)
+    _, divisors, _ = kept = tuple(held if kind in hold else None for kind in HOLDS)
     if first_layer < 0:
-        stream, norm = weights.embed_norm.apply(x, divisors.start.norm if divisors else None)
-        if (positions := weights.embed_positions(order)) is not None:
-            stream = stream + positions
-        start = EndTrace(x, norm, _written(hooks, INPUT, stream))
-        hooks.ran(INPUT, start)
-        x = start.output
+        x = run_start(weights, x, order, hooks, divisors).output
     for layer in track(range(max(first_layer, 0), len(weights.blocks)), "Running the model"):
-        block, here = weights.blocks[layer], Unit("head", layer)
-        x = _written(hooks, Unit("stream", layer), x)
-        kept = Held(*(run.mixers[layer] if run else None for run in (patterns, divisors, gates)))
-        rewrite, inside = partial(_rewritten, hooks, here), hooks.looks_inside(here)
-        written, heads = block.mixer.mix(
-            order, hooks.read(here, x), rewrite, hooks.product, kept, inside=inside
-        )
-        hooks.ran(here, heads)
-        after = x + _written(hooks, here.at(ADDED), written)
-        if block.mlp:
-            here, after = Unit("mlp", layer), _written(hooks, Unit(MIDDLE, layer), after)
-            read = hooks.read(here, x if block.parallel else after)[0]
-            kept_mlps = (run.mlps[layer] if run else None for run in (divisors, gates))
-            mlp = feed_forward(
-                block.mlp, read, partial(_rewritten, hooks, here), hooks.product, *kept_mlps
-            )
-            mlp = replace(mlp, output=_written(hooks, here, mlp.output))
-            hooks.ran(here, mlp)
-            after = after + mlp.output
-        x = after
-    x = _written(hooks, Unit("stream", len(weights.blocks)), x)
-    x = hooks.read(LOGITS, x)[0]
+        x = run_layer(weights, layer, entering(hooks, layer, x), order, hooks, kept)
+    return run_end(weights, entering(hooks, len(weights.blocks), x), hooks, divisors).output
+
+
+def run_start(
+    weights: Transformer, x: Tensor, order: Order, hooks: Hooks, divisors: Trace | None = None
+) -> EndTrace:
+    stream, norm = weights.embed_norm.apply(x, divisors.start.norm if divisors else None)
+    if (positions := weights.embed_positions(order)) is not None:
+        stream = stream + positions
+    start = EndTrace(x, norm, _written(hooks, INPUT, stream))
+    hooks.ran(INPUT, start)
+    return start
+
+
+def entering(hooks: Hooks, layer: int, x: Tensor) -> Tensor:
+    """The stream that a layer gets, after any edit of the stream itself."""
+    return _written(hooks, Unit("stream", layer), x)
+
+
+def run_layer(
+    weights: Transformer,
+    layer: int,
+    x: Float[Tensor, "*batch pos d"],
+    order: Order,
+    hooks: Hooks,
+    held: tuple[Trace | None, ...] = (None,) * len(HOLDS),
+) -> Tensor:
+    """`held` has the run that each of HOLDS is taken from."""
+    block, here = weights.blocks[layer], Unit("head", layer)
+    kept = Held(*(run.mixers[layer] if run else None for run in held))
+    written, heads = block.mixer.mix(
+        order, hooks.read(here, x), partial(_rewritten, hooks, here), hooks.product, kept
+    )
+    hooks.ran(here, heads)
+    after = x + _written(hooks, here.at(ADDED), written)
+    if block.mlp is None:
+        return after
+    here, after = Unit("mlp", layer), _written(hooks, Unit(MIDDLE, layer), after)
+    read = hooks.read(here, x if block.parallel else after).stream
+    kept_mlps = (run.mlps[layer] if run else None for run in held[1:])
+    mlp = feed_forward(block.mlp, read, partial(_rewritten, hooks, here), hooks.product, *kept_mlps)
+    mlp = replace(mlp, output=_written(hooks, here, mlp.output))
+    hooks.ran(here, mlp)
+    return after + mlp.output
+
+
+def run_end(
+    weights: Transformer, x: Tensor, hooks: Hooks, divisors: Trace | None = None
+) -> EndTrace:
+    x = hooks.read(LOGITS, x).stream
     normed, norm = weights.final_norm.apply(x, divisors.end.norm if divisors else None)
-    hooks.ran(LOGITS, EndTrace(x, norm, normed))
-    return normed
+    end = EndTrace(x, norm, normed)
+    hooks.ran(LOGITS, end)
+    return end
 
 
 def _written(hooks: Hooks, part: Unit, x: Tensor) -> Tensor:
@@ -220,58 +247,6 @@ def held_logits(
         return weights.capped(logits)
     before = weights.unembed.affine(held.end.output)
     return logits * torch.where(before == 0, 1, weights.capped(before) / before)
-
-
-class _Recorder(Hooks):
-    """Passes everything on to the edits, and keeps what each sublayer leaves behind."""
-
-    def __init__(self, edits: Hooks) -> None:
-        self.edits = edits
-        self.mixers: list[MixerTrace] = []
-        self.mlps: dict[int, MlpTrace] = {}
-        self.ends: list[EndTrace] = []
-
-    def read(self, sublayer: Unit, stream: Tensor) -> Tensor:
-        return self.edits.read(sublayer, stream)
-
-    def write(self, part: Unit, inner: UnitValues) -> Tensor:
-        return self.edits.write(part, inner)
-
-    def looks_inside(self, sublayer: Unit) -> bool:
-        return self.edits.looks_inside(sublayer)
-
-    def product(self, linear: Linear, x: Tensor) -> Tensor:
-        return self.edits.product(linear, x)
-
-    def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
-        self.edits.ran(sublayer, trace)
-        if isinstance(trace, MixerTrace):
-            self.mixers.append(trace)
-        elif isinstance(trace, MlpTrace):
-            self.mlps[sublayer.layer] = trace
-        else:
-            self.ends.append(trace)
-
-
-def record(
-    weights: Transformer,
-    embeddings: Float[Tensor, "*batch pos d"],
-    order: Order | None = None,
-    edits: Hooks | None = None,
-) -> Trace:
-    """Run the model, and keep everything."""
-    seen, order = _Recorder(edits or Hooks()), order or Order(embeddings.shape[-2])
-    forward(weights, embeddings, seen, order=order)
-    return Trace(weights, order, seen.ends[0], tuple(seen.mixers), seen.mlps, seen.ends[1])
-
-
-def record_from(plain: Trace, first_layer: int, edits: Hooks) -> Trace:
-    """The same run under edits that begin at a layer. It shares all that comes before."""
-    seen = _Recorder(edits)
-    forward(plain.weights, plain.stream(first_layer), seen, plain, (), first_layer)
-    mixers = (*plain.mixers[: max(first_layer, 0)], *seen.mixers)
-    *_, start, end = plain.start, *seen.ends
-    return Trace(plain.weights, plain.order, start, mixers, plain.mlps | seen.mlps, end)
 
 
 def activation(trace: Trace, unit: Unit) -> UnitValues:

@@ -8,7 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.model.maps import EVERYWHERE, At, Map, matmul
+from pathsum.model.maps import EVERYWHERE, At, Map
+from pathsum.model.precision import matmul
 
 
 def clamp_gate(x: Float[Tensor, "*shape"], limit: float) -> Float[Tensor, "*shape"]:

@@ -19,9 +19,9 @@ from torch import Tensor
 
 from pathsum.budget import free_memory
 from pathsum.errors import PathsumError
-from pathsum.model.forward import record
 from pathsum.model.lora import Adapter, without_adapters
 from pathsum.model.maps import At
+from pathsum.model.recording import record
 from pathsum.model.transformer import Transformer
 from pathsum.model.watching import hooked_modules
 from pathsum.text import byte_size, some_of

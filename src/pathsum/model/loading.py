@@ -15,13 +15,14 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError, did_you_mean
 from pathsum.model import live
-from pathsum.model.checkpoint import Checkpoint, device_of, dtype_of, read_tensors, widens
+from pathsum.model.checkpoint import Checkpoint, device_of, read_tensors
 from pathsum.model.config import Config, read_json
 from pathsum.model.families import ALIASES, assemble, family_of
 from pathsum.model.families.adapting import adapted, resized
 from pathsum.model.hub import Hub
 from pathsum.model.live import check_not_offloaded, main_device, notes_on_copying
 from pathsum.model.lora_files import SETTINGS, SavedAdapter
+from pathsum.model.precision import dtype_of, widens
 from pathsum.model.repository import (
     Directory,
     Repository,
@@ -105,7 +106,7 @@ class Loaded:
         """Changes if the model is trained further or replaced: a hash of a row of each layer."""
         weights = self.weights
         matrices = [weights.embed, *(block.mixer.output.weight for block in weights.blocks)]
-        rows = b"".join(matrix[0].float().cpu().numpy().tobytes() for matrix in matrices)
+        rows = torch.cat([matrix[0].float() for matrix in matrices]).cpu().numpy().tobytes()
         return hashlib.sha256(rows).hexdigest()[:16]
 
 
@@ -140,8 +141,9 @@ def load(
     homes = [source] if base is source else [source, base]
     vocabulary, notes = _tokens(tokenizer, homes, values, len(weights.embed))
     held, stored = checkpoint.parameters * precision.itemsize, set()
-    narrow = "16" in str(values.get("dtype") or values.get("torch_dtype"))
-    widened = narrow and widens(held, place)
+    said = str(values.get("dtype") or values.get("torch_dtype"))
+    narrow = [each for each in (torch.bfloat16, torch.float16) if str(each) == f"torch.{said}"]
+    widened = bool(narrow) and widens(held, narrow, precision, place)
     if narrow and not widened:
         held = checkpoint.parameters * 2
     adapter_is_read = adapter is not None or saved is None

@@ -21,9 +21,7 @@ from torch import Tensor
 
 from pathsum.budget import room_to_keep
 
-# A CPU wants each widened piece to stay in its cache. A GPU wants few pieces.
-_WIDENED_ON_CPU, _WIDENED_ON_GPU = 1 << 20, 1 << 26
-_FEW_ROWS, _LARGE_WEIGHT = 128, 1 << 16
+_ROWS_AT_ONCE = 256
 
 
 class At(NamedTuple):
@@ -149,7 +147,7 @@ class Scale(Map):
 
 
 class Deferred:
-    """Tensors over the rows of a run, worked out when they are read: many questions need one row.
+    """Vectors at the rows of a run, worked out when they are read: many questions need one row.
 
     They are kept once as many positions have been asked for as there are `rows`, if there is room.
     """
@@ -164,53 +162,15 @@ class Deferred:
             many = isinstance(at.positions, Tensor) and at.positions.numel() >= self._rows
             if not (at.every_position or many):
                 return self._compute(at)
-            whole = self._compute(EVERYWHERE)
+            whole = self._everywhere()
             if room_to_keep(sum(tensor.nbytes for tensor in whole), whole[0].device):
                 self._whole = whole
         return whole if at.every_row else tuple(tensor[at] for tensor in whole)
 
-
-def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "*batch n"]:
-    """x @ weight in the precision of x. The weight may be stored in a lower one."""
-    if weight.dtype == x.dtype:
-        few = 0 < x.numel() <= _FEW_ROWS * len(weight) and weight.numel() >= _LARGE_WEIGHT
-        if few and x.is_cpu and torch.get_num_threads() > 1:
-            return _by_thread(x.reshape(-1, len(weight)), weight).view(*x.shape[:-1], -1)
-        return x @ weight
-    return _widened(x, weight)
-
-
-def _widened(
-    x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]
-) -> Float[Tensor, "*batch n"]:
-    """The weight is widened a piece at a time."""
-    at_once = _WIDENED_ON_CPU if x.is_cpu else _WIDENED_ON_GPU
-    if weight.numel() <= at_once:
-        return matmul(x, weight.to(x.dtype))
-    # Cut across the axis that is outermost in memory, so that each piece is contiguous.
-    if weight.stride(0) == 1:
-        pieces = weight.split(max(1, at_once // weight.shape[0]), 1)
-        return torch.cat([matmul(x, piece.to(x.dtype)) for piece in pieces], -1)
-    step = max(1, at_once // weight.shape[1])
-    total = x.new_zeros(*x.shape[:-1], weight.shape[1])
-    for part, piece in zip(x.split(step, -1), weight.split(step), strict=True):
-        total += matmul(part, piece.to(x.dtype))
-    return total
-
-
-def _by_thread(x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "rows n"]:
-    """Each thread takes one stretch of the weight's memory.
-
-    With few rows, the time goes on reading the weight, and the BLAS does not share that out well.
-    """
-    threads = torch.get_num_threads()
-    if weight.stride(0) != 1:
-        # Each thread leaves a partial sum, and together those must be small beside the weight.
-        if len(weight) % threads or 2 * threads * len(x) > len(weight):
-            return x @ weight
-        parts = x.unflatten(1, (threads, -1)).transpose(0, 1)
-        return torch.bmm(parts, weight.unflatten(0, (threads, -1))).sum(0)
-    even = weight.shape[1] - weight.shape[1] % threads
-    slabs = weight[:, :even].unflatten(1, (threads, even // threads)).transpose(0, 1)
-    parts = torch.bmm(x.expand(threads, -1, -1), slabs)
-    return torch.cat([*parts, x @ weight[:, even:]], 1)
+    def _everywhere(self) -> tuple[Tensor, ...]:
+        """The work takes many times the room of its result, so it is done for some rows at a time."""
+        if self._rows <= _ROWS_AT_ONCE:
+            return self._compute(EVERYWHERE)
+        starts = range(0, self._rows, _ROWS_AT_ONCE)
+        pieces = (self._compute(At(positions=slice(n, n + _ROWS_AT_ONCE))) for n in starts)
+        return tuple(torch.cat(parts, -2) for parts in zip(*pieces, strict=True))

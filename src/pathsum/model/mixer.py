@@ -6,11 +6,11 @@ Graphs, experiments and counts of paths need no more than this. Softmax attentio
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from pathsum.model.linear import FrozenNorm, Linear, Norm, Product
@@ -20,6 +20,20 @@ from pathsum.model.units import Units
 
 # May change a part of a sublayer, laid out as [..., pos, unit, n], and is given the part's name.
 Rewrite = Callable[[Tensor, str], Tensor]
+
+
+# Some heads at some positions, and the sources that they are not to see.
+Blocked = tuple[Bool[Tensor, "*batch head pos"], Bool[Tensor, "prompt pos"]]
+
+
+class Reading(NamedTuple):
+    """The stream that a sublayer reads. The rest is for a mixer, if an experiment reaches into it."""
+
+    stream: Float[Tensor, "*batch pos d"]
+    own: Mapping[int, Tensor] = {}  # by number, the receivers that read another stream
+    inside: Collection[str] = ()  # the parts, of "K" and "A", that it rewrites
+    blocked: Sequence[Blocked] = ()
+    mixed: Tensor | None = None  # if an earlier pass has kept them
 
 
 class Held(NamedTuple):
@@ -49,19 +63,11 @@ class Mixer(ABC):
 
     @abstractmethod
     def mix(
-        self,
-        order: Order,
-        streams: Float[Tensor, "receiver *batch pos d"],
-        rewrite: Rewrite,
-        product: Product,
-        held: Held,
-        *,
-        inside: bool,
+        self, order: Order, reading: Reading, rewrite: Rewrite, product: Product, held: Held
     ) -> tuple[Float[Tensor, "*rows d"], "MixerTrace"]:
-        """What it adds to the stream. There is one stream, or one for each head of each port.
+        """What it adds to the stream.
 
-        `rewrite` sees each port, and the mixed values under the names "" and "O". It sees what lies
-        between them only if it looks `inside`, which is slower.
+        `rewrite` sees each port, and the mixed values under the names "" and "O".
         """
 
     @property
@@ -83,10 +89,15 @@ class Mixer(ABC):
         return self.output.dense(dtype).unflatten(0, (self.heads, -1))
 
     def head_outputs(
-        self, mixed: Float[Tensor, "*rows head r"], out_norm: Map, at: At = EVERYWHERE
-    ) -> Float[Tensor, "*rows head d"]:
+        self,
+        mixed: Float[Tensor, "*rows head r"],
+        out_norm: Map,
+        at: At = EVERYWHERE,
+        heads: slice | list[int] = slice(None),
+    ) -> Float[Tensor, "*rows some d"]:
         """What each head adds to the stream, with the norm on their sum made linear."""
-        outputs = torch.einsum("...hr,hrd->h...d", mixed, self.output_by_head(mixed.dtype))
+        matrices = self.output_by_head(mixed.dtype)[heads]
+        outputs = torch.einsum("...hr,hrd->h...d", mixed[..., heads, :], matrices)
         return out_norm.forward(outputs, at).movedim(0, -2)
 
 

@@ -6,20 +6,25 @@ is exactly that of the prompt and that answer alone.
 
 Two prompts of unequal length share a pass in the same way. They stand on common *slots*, and each has
 a *ghost* where it has no token. Real tokens see no ghost, and have the positions of their own prompt.
+
+A batch is as long as its longest prompt. The others are padded at the end, where no token looks.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
-from pathsum.budget import room_to_keep
+from pathsum.model.maps import EVERYWHERE, At
 
-Table = tuple[Float[Tensor, "pos pair"], Float[Tensor, "pos pair"]]  # cosines and sines
+Table = tuple[Float[Tensor, "*rows pair"], Float[Tensor, "*rows pair"]]  # cosines and sines
 _TABLES_KEPT = 3  # for each of two prompts, and for their slots
+# Up to so many rows attend in one tile. A CPU wants more to stay in its cache, a GPU to be few.
+_ONE_TILE, _TILE_ON_CPU, _TILE_ON_GPU = 128, 64, 256
 
 
 @dataclass(frozen=True)
@@ -70,15 +75,18 @@ class Rotary:
         self,
         x: Float[Tensor, "*batch pos r"],
         order: "Order",
-        tokens: slice | Tensor = slice(None),
+        tokens: At = EVERYWHERE,
         *,
         back: bool = False,
     ) -> Float[Tensor, "*batch pos r"]:
         """Turn rows that belong to these tokens of a run. `back` gives the transpose."""
-        cos, sin = (half[tokens] for half in self._table_for(x, order))
-        pairs, axis = cos.shape[1], -1 if self.adjacent else -2
+        cos, sin = self._table_for(x, order)
+        if cos.dim() > 2:  # Each prompt has its own, for all of its heads.
+            cos, sin = (half[tokens.prompts].unsqueeze(-3) for half in (cos, sin))
+        cos, sin = (half[..., tokens.positions, :] for half in (cos, sin))
+        pairs, axis = cos.shape[-1], -1 if self.adjacent else -2
         sines = torch.stack([sin, -sin] if back else [-sin, sin], axis)
-        paired, still = x[..., : 2 * pairs].unflatten(-1, sines.shape[1:]), x[..., 2 * pairs :]
+        paired, still = x[..., : 2 * pairs].unflatten(-1, sines.shape[-2:]), x[..., 2 * pairs :]
         turned = (paired * cos.unsqueeze(axis)).addcmul_(paired.flip(axis), sines).flatten(-2)
         return torch.cat([turned, still], -1) if still.shape[-1] else turned
 
@@ -128,6 +136,18 @@ def _table(frequencies: tuple[float, ...], multiplier: float, length: int) -> Ta
     return turns.cos() * multiplier, turns.sin() * multiplier
 
 
+class Tile(NamedTuple):
+    """A part of an attention pattern: some tokens that attend, and those that they may look at."""
+
+    rows: slice | Tensor = slice(None)
+    columns: slice | Tensor = slice(None)
+    prompts: int | slice = slice(None)
+
+    @classmethod
+    def at(cls, at: At) -> "Tile":
+        return cls(at.positions, prompts=at.prompts)
+
+
 @dataclass(frozen=True)
 class Order:
     """The last of `length` tokens follow their `parents`, and each other one follows its neighbour.
@@ -136,6 +156,7 @@ class Order:
     moved to its slot. A ghost sees every slot up to its own, which is also its position.
 
     Two runs that share a pass have the order of their slots, with the order of each as its `sides`.
+    If the `prompts` of a batch have orders of their own, its tensors have an axis for them.
     """
 
     length: int
@@ -144,18 +165,31 @@ class Order:
     ghosts: frozenset[int] = frozenset()
     context: int | None = None  # the model's. Slots may run past it, and tables do not.
     sides: tuple["Order", ...] = ()
-    _kept: dict[torch.device, Tensor] = field(default_factory=dict, init=False, compare=False)
+    prompts: tuple["Order", ...] = ()
+    _kept: dict[object, Tensor] = field(default_factory=dict, init=False, compare=False)
+
+    @classmethod
+    def of_batch(cls, prompts: Sequence["Order"]) -> "Order":
+        if all(each == prompts[0] for each in prompts):
+            return prompts[0]
+        length = max(each.length for each in prompts)
+        if not any(each.parents or each.slots for each in prompts):
+            return cls(length)
+        return cls(length, prompts=tuple(prompts))
 
     @classmethod
     def of_both(cls, first: "Order", second: "Order") -> "Order":
-        if first == second:
-            return first
-        return replace(first, ghosts=frozenset(), sides=(first, second))
+        return first if first == second else replace(first.on_slots, sides=(first, second))
+
+    @property
+    def has_slots(self) -> bool:
+        return any(each.slots for each in self.prompts or [self])
 
     @cached_property
     def on_slots(self) -> "Order":
         """With ghosts seen, and slots as positions."""
-        return replace(self, ghosts=frozenset(), sides=())
+        prompts = tuple(each.on_slots for each in self.prompts)
+        return replace(self, ghosts=frozenset(), sides=(), prompts=prompts)
 
     def each(self, work: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Work that depends on the order. With `sides`, the inputs have them along their first axis."""
@@ -163,15 +197,18 @@ class Order:
             return work(self, *inputs)
         return torch.stack([work(*own) for own in zip(self.sides, *inputs, strict=True)])
 
-    def rows_of(self, table: Float[Tensor, "row n"]) -> Float[Tensor, "*runs pos n"]:
-        """Each token's row in a table of positions. With `sides`, it is the same for every prompt."""
+    def rows_of(self, table: Shaped[Tensor, "row n"]) -> Shaped[Tensor, "*runs pos n"]:
+        """Each token's row in a table of positions."""
         if not self.sides:
             return table[self.index]
-        return torch.stack([table[None, side.index] for side in self.sides])
+        each = (table[side.index].view(-1, self.length, table.shape[1]) for side in self.sides)
+        return torch.stack(torch.broadcast_tensors(*each))
 
     @cached_property
     def forks(self) -> bool:
         """Whether it is anything but one line of tokens."""
+        if self.prompts:
+            return any(each.forks for each in self.prompts)
         return bool(self.ghosts) or self._before != list(range(-1, self.length - 1))
 
     @cached_property
@@ -186,28 +223,47 @@ class Order:
     @cached_property
     def longest(self) -> int:
         """The length of the prompt with its longest answer."""
+        if self.prompts:
+            return max(each.longest for each in self.prompts)
         return max(at for token, at in enumerate(self.positions) if token not in self.ghosts) + 1
 
     @cached_property
     def reach(self) -> int:
         """How many rows of a table of positions it needs."""
+        if self.prompts:
+            return max(each.reach for each in self.prompts)
         return min(max(self.positions) + 1, self.context or self.length)
 
     @cached_property
-    def index(self) -> slice | list[int]:
+    def index(self) -> slice | Tensor:
         """Picks each token's row from a table of positions."""
         if not self.forks and self.reach == self.length:
             return slice(self.length)
-        return [min(position, self.reach - 1) for position in self.positions]
+        return self._table[0].clamp(max=self.reach - 1)
 
-    def distances(self, rows: slice | Tensor, device: torch.device) -> Int[Tensor, "dst src"]:
-        """How far back each token is from some of them. It is negative for one that is not seen."""
+    def tiles(self, rows: slice, window: int | None, device: torch.device) -> list[Tile]:
+        """They cover all that these rows can see, and none grows with the square of the length."""
+        first, stop, _ = rows.indices(self.length)
+        if stop - first <= _ONE_TILE:
+            return [Tile(rows)]
+        size = _TILE_ON_CPU if device.type == "cpu" else _TILE_ON_GPU
+        each = (slice(start, min(start + size, stop)) for start in range(first, stop, size))
+        return [Tile(some, self._within_sight(some, window, device)) for some in each]
+
+    def distances(self, tile: Tile, device: torch.device) -> Int[Tensor, "*prompt dst src"]:
+        """How far back each column is from each row. It is negative for one that is not seen.
+
+        Prompts with orders of their own get an axis for heads too.
+        """
         if not self.forks:
             positions = torch.arange(self.length, device=device)
-            return positions[rows, None] - positions
-        if device not in self._kept and room_to_keep(8 * self.length**2, device):
-            self._kept[device] = self._distances(slice(None), device)
-        return self._kept[device][rows] if device in self._kept else self._distances(rows, device)
+            return positions[tile.rows, None] - positions[tile.columns]
+        if self.length > _ONE_TILE:
+            return self._distances(tile, device)
+        if device not in self._kept:
+            self._kept[device] = self._distances(Tile(), device)
+        kept = self._kept[device][tile.prompts] if self.prompts else self._kept[device]
+        return kept[..., tile.rows, :][..., tile.columns]
 
     def seen_from(self, token: int, window: int | None) -> list[int]:
         """The tokens that it can attend to on the slots, itself last."""
@@ -216,15 +272,39 @@ class Order:
             seen.append(self._before[seen[-1]])
         return seen[::-1]
 
-    def _distances(self, rows: slice | Tensor, device: torch.device) -> Int[Tensor, "dst src"]:
-        ghosts = [token in self.ghosts for token in range(self.length)]
-        columns = self.positions, self._slots, self._ends, ghosts
-        positions, slots, ends, is_ghost = torch.tensor(columns, device=device)
-        seen = (slots[rows, None] >= slots) & (slots[rows, None] < ends) & (is_ghost == 0)
-        back = (positions[rows, None] - positions).where(seen, -1)
-        if not self.ghosts:
+    def _within_sight(
+        self, rows: slice, window: int | None, device: torch.device
+    ) -> slice | Tensor:
+        if not self.forks:
+            return slice(max(rows.start + 1 - (window or self.length), 0), rows.stop)
+        slots = self._table[1].view(-1, self.length)
+        seen = (slots <= slots[:, rows].amax(1, keepdim=True)).any(0).nonzero()[:, 0]
+        return slice(len(seen)) if seen[-1] < len(seen) else seen.to(device)
+
+    def _distances(self, tile: Tile, device: torch.device) -> Int[Tensor, "*prompt dst src"]:
+        if ("table", device) not in self._kept:
+            self._kept["table", device] = self._table.to(device)
+        table = self._kept["table", device]
+        table = table[:, tile.prompts].unsqueeze(-2) if self.prompts else table
+        position, slot, _, is_ghost = table[..., tile.rows, None]
+        positions, slots, ends, ghosts = table[..., None, tile.columns]
+        back = (position - positions).where((slot >= slots) & (slot < ends) & (ghosts == 0), -1)
+        if not any(each.ghosts for each in self.prompts or [self]):
             return back
-        return back.where(is_ghost[rows, None] == 0, self.on_slots.distances(rows, device))
+        return back.where(is_ghost == 0, self.on_slots.distances(tile, device))
+
+    @cached_property
+    def _table(self) -> Int[Tensor, "4 *prompt pos"]:
+        """Each token's position, slot and end, and whether it is a ghost. Padding sees only itself."""
+        if not self.prompts:
+            ghosts = [token in self.ghosts for token in range(self.length)]
+            return torch.tensor([self.positions, self._slots, self._ends, ghosts], device="cpu")
+        table = torch.zeros(4, len(self.prompts), self.length, dtype=torch.long, device="cpu")
+        table[1] = torch.arange(self.length, device="cpu")
+        table[2] = table[1] + 1
+        for number, each in enumerate(self.prompts):
+            table[:, number, : each.length] = each._table
+        return table
 
     @property
     def _slots(self) -> tuple[int, ...]:

@@ -1,8 +1,8 @@
 """A run is some weights on some tokens, under any edits. A contrast is of a pair of runs."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float
@@ -13,11 +13,13 @@ from pathsum.errors import PathsumError
 from pathsum.model.attention import AttentionTrace, PortTrace
 from pathsum.model.cases import Case
 from pathsum.model.comparing import mean_norm
-from pathsum.model.forward import EndTrace, Hooks, MlpTrace, Trace, forward, record
+from pathsum.model.forward import EndTrace, Hooks, MlpTrace, Trace, forward
 from pathsum.model.linear import FrozenNorm, Linear
 from pathsum.model.loading import Loaded
+from pathsum.model.memory import ByLayer, Keeping, Memo, keeping_for
 from pathsum.model.mlp import Experts, ExpertsTrace, Neurons, NeuronsTrace, Routed
 from pathsum.model.positions import Order
+from pathsum.model.recording import record
 from pathsum.model.transformer import Mlp, Transformer
 from pathsum.model.units import Unit
 
@@ -57,15 +59,21 @@ class Alignment:
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """A batch of cases, which have one length and one order of their tokens."""
+    """A batch of cases, padded to the longest."""
 
     model: Loaded
     cases: Sequence[Case]
-    edits: Hooks = field(default_factory=Hooks)
+    keeping: Keeping = Keeping.ALL
 
-    @property
+    @classmethod
+    def of(cls, model: Loaded, cases: Sequence[Case], runs: int) -> "Run":
+        """It keeps what there is room for, if so many `runs` like it are held at once."""
+        tokens = runs * len(cases) * max(case.size for case in cases)
+        return cls(model, cases, keeping_for(model.weights, tokens))
+
+    @cached_property
     def length(self) -> int:
-        return len(self.cases[0].ids)
+        return max(len(case.ids) for case in self.cases)
 
     @property
     def device(self) -> torch.device:
@@ -77,17 +85,16 @@ class Run:
 
     @cached_property
     def order(self) -> Order:
-        return self.cases[0].order(self.model.weights.context)
+        return Order.of_batch([case.order(self.model.weights.context) for case in self.cases])
 
     @property
     def embeddings(self) -> Float[Tensor, "prompt pos d"]:
-        return self.model.embed([case.ids for case in self.cases])
+        return self.model.embed([(*c.ids, *[0] * (self.length - len(c.ids))) for c in self.cases])
 
     @cached_property
     def trace(self) -> Trace:
-        return finite(
-            self.model, record(self.model.weights, self.embeddings, self.order, self.edits)
-        )
+        trace = record(self.model.weights, self.embeddings, self.order, keeping=self.keeping)
+        return finite(self.model, trace)
 
     def measure(self, read: Callable[[Trace], Tensor]) -> Tensor:
         return read(self.trace)
@@ -101,18 +108,15 @@ class Run:
         cases = [replace(case, ids=case.contrast or case.ids) for case in self.cases]
         return replace(self, model=self.model.other or self.model, cases=cases)
 
-    def edited(self, edits: Hooks) -> "Run":
-        return replace(self, edits=edits)
-
-    def output_from(
-        self, plain: "Run", hold: Collection[str] = (), first_layer: int = -1
+    def output_under(
+        self, edits: Hooks, hold: Collection[str] = (), first_layer: int = -1
     ) -> Float[Tensor, "*experiment prompt pos d"]:
         """Only the final normed stream, which is quicker than a trace.
 
-        The same tokens' `plain` run gives all before `first_layer`, and whatever `hold` names.
+        The run itself gives all before `first_layer`, and whatever `hold` names.
         """
-        x = plain.trace.stream(first_layer)
-        return forward(self.model.weights, x, self.edits, plain.trace, hold, first_layer)
+        x = self.trace.stream(first_layer)
+        return forward(self.model.weights, x, edits, self.trace, hold, first_layer)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,32 +135,47 @@ class Pair:
     def of_tokens(cls, run: Run) -> "Pair":
         """From one pass, in which the tokens that both begin with meet each weight only once."""
         weights, case, both = run.model.weights, run.cases[0], (run.filled(), run.on_contrasts())
-        first = min(case.position, *(each.first_change for each in run.cases))
+        first = min(min(each.position, each.first_change) for each in run.cases)
         if case.slots and not weights.begins_alike(*(side.order.longest for side in both)):
             first = 0
         embeddings = torch.stack([side.embeddings for side in both])
         order = Order.of_both(*(side.order for side in both))
-        trace = record(weights, embeddings, order, _Sharing(first))
-        return cls(finite(run.model, trace), Alignment(first, case.every_position))
+        trace = record(weights, embeddings, order, _Sharing(first), run.keeping)
+        every = range(order.length) if order.prompts else max(run.cases, key=_size).every_position
+        return cls(finite(run.model, trace), Alignment(first, every))
 
     @classmethod
     def of_traces(cls, weights: Transformer, own: Trace, other: Trace, first: int = 0) -> "Pair":
-        mixers = tuple(
-            _heads(replace(own.attention(n), weights=weights.attention(n)), other.attention(n))
-            for n in range(len(own.mixers))
+        memo = Memo(lean=own.memo.lean)
+
+        def heads(layer: int) -> AttentionTrace:
+            between = replace(own.attention(layer), weights=weights.attention(layer))
+            return _heads(between, other.attention(layer))
+
+        def mlp(layer: int) -> MlpTrace:
+            between = weights.blocks[layer].mlp
+            assert between is not None
+            return _mlp(between, own.mlps[layer], other.mlps[layer])
+
+        trace = Trace(
+            weights,
+            own.order,
+            _end(own.start, other.start),
+            ByLayer(list(own.streams), lambda n: _both(own.stream(n), other.stream(n))),
+            ByLayer(list(own.mixers), lambda n: memo(n, "heads", partial(heads, n))),
+            ByLayer(list(own.mlps), lambda n: memo(n, "mlp", partial(mlp, n))),
+            lambda: _end(own.end, other.end),
+            memo,
         )
-        mlps = {
-            layer: _mlp(block.mlp, own.mlps[layer], other.mlps[layer])
-            for layer, block in enumerate(weights.blocks)
-            if block.mlp
-        }
-        start, end = _end(own.start, other.start), _end(own.end, other.end)
-        trace = Trace(weights, own.order, start, mixers, mlps, end)
         return cls(trace, Alignment(first, range(own.order.length)), (own, other))
 
     def measure(self, read: Callable[[Trace], Tensor]) -> Float[Tensor, "2 ..."]:
         """Anything that is worked out from a trace, for both runs."""
         return torch.stack(list(map(read, self.sides))) if self.sides else read(self.trace)
+
+
+def _size(case: Case) -> int:
+    return case.size
 
 
 def _both(a: Tensor, b: Tensor) -> Tensor:
@@ -186,6 +205,8 @@ def _heads(a: AttentionTrace, b: AttentionTrace) -> AttentionTrace:
     x = _both(a.stream, b.stream)
     return replace(
         a,
+        blocked=(),
+        rewritten=None,
         stream=x,
         norm=_norm(a.norm, b.norm, x),
         ports=ports,
@@ -228,9 +249,20 @@ class _Sharing(Hooks):
 
 
 def finite(model: Loaded, trace: Trace) -> Trace:
-    # The mean column stands for the unembedding. Its bias may be minus infinity, to rule a token out.
-    parts, bias = [trace.end.output, model.weights.mean_unembed], model.weights.unembed.bias
-    finite = trace.end.input.isfinite().all() and all(part.isfinite().all() for part in parts)
-    if not finite or (bias is not None and bias.isnan().any()):
-        raise PathsumError(f"{model.name} gives numbers that are not finite. Check its weights.")
+    """A lean run is checked when it reaches its end."""
+    finish = partial(_checked_end, model, trace.finish)
+    if trace.memo.lean:
+        return replace(trace, finish=finish)
+    finish()
     return trace
+
+
+def _checked_end(model: Loaded, finish: Callable[[], EndTrace]) -> EndTrace:
+    # The mean column stands for the unembedding. Its bias may be minus infinity, to rule a token out.
+    end, bias = finish(), model.weights.unembed.bias
+    parts = end.input, end.output, model.weights.mean_unembed
+    if not all(part.isfinite().all() for part in parts) or (
+        bias is not None and bias.isnan().any()
+    ):
+        raise PathsumError(f"{model.name} gives numbers that are not finite. Check its weights.")
+    return end

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pathsum.errors import OUT_OF_MEMORY, PathsumError, is_out_of_memory
+
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 AnyClass = TypeVar("AnyClass", bound=type)
@@ -25,7 +27,7 @@ _DEVICES = ("cpu", "cuda", "mps")
 
 
 def shielded(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """The function, run with torch's own defaults."""
+    """The function, run with torch's own defaults. Running out of memory is our own error."""
     if getattr(function, "_shielded", False):
         return function
 
@@ -33,8 +35,14 @@ def shielded(function: Callable[Arguments, Returned]) -> Callable[Arguments, Ret
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
         if _thread.inside:
             return function(*arguments, **keywords)
-        with _defaults():
-            return function(*arguments, **keywords)
+        try:
+            with _defaults():
+                return function(*arguments, **keywords)
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+        # Out here no traceback holds the tensors, as a notebook's last error otherwise would.
+        raise PathsumError(OUT_OF_MEMORY)
 
     @wraps(function)
     def generate(*arguments: Any, **keywords: Any) -> Iterator[Any]:

@@ -8,7 +8,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.budget import room_to_keep
 from pathsum.errors import PathsumError
 from pathsum.model.attention import Attention
 from pathsum.model.linear import NO_NORM, Linear, Norm
@@ -112,18 +111,6 @@ class Transformer:
         pieces = (self.unembed.columns(slice(n, n + 1024)) for n in range(0, count, 1024))
         sums = torch.stack([piece.dense(self.dtype).sum(1) for piece in pieces])
         return sums.cpu().double().sum(0) / count
-
-    def run_bytes(self, length: int) -> int:
-        """About how much memory a run holds. It keeps its patterns and gates if there is room."""
-        total, row_bytes = 0, length * self.dtype.itemsize
-        for block in self.blocks:
-            mixer = block.mixer
-            neurons = block.mlp.neurons.size // self.width if block.mlp else 0
-            total += row_bytes * (4 * mixer.output.shape[0] + 4 * self.width + neurons)
-            kept = row_bytes * (mixer.heads * length + neurons)
-            if room_to_keep(kept, self.device):
-                total += kept
-        return total
 
     def embed_tokens(
         self, ids: Sequence[int] | Sequence[Sequence[int]]

@@ -337,7 +337,7 @@ class _Compiler:
         anywhere = sum(1 << bit for (_, where), bit in self.bits.items() if where is None)
         prompts = []
         for case in self.run.cases:
-            tests = [anywhere] * case.size
+            tests = [anywhere] * len(self.run.alignment.every)
             for (_, where), bit in self.bits.items():
                 for position in () if where is None else case.positions(where):
                     tests[position] |= 1 << bit

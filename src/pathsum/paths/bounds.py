@@ -10,6 +10,7 @@ which every beginning has a random sign. Both keep one C for each state of the a
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -45,7 +46,7 @@ class Bounds(Walk[None]):
         self.input_starts = (self.starts < automaton.states).nonzero()
         self.inputs = Inputs(run, automaton.layerless, self.input_starts).seen
         # What each step reads. It is missing where no beginning has arrived yet.
-        self.seen: dict[Branch, Tensor] = {}
+        self.seen: dict[Branch, Callable[[], Tensor]] = {}
         self.stream: Tensor | None = None
         stages = run.live_stages
         if any(stage.steps for stage in stages):
@@ -56,7 +57,7 @@ class Bounds(Walk[None]):
         self.stream = None
 
     def inputs_everywhere(self, branch: Branch | None) -> Float[Tensor, "source pos unit r"]:
-        some = self.inputs[branch]
+        some = self.inputs[branch]()
         if len(some) == self.starts.numel():
             return some.reshape(*self.starts.shape, *some.shape[1:])
         zeros = self.run.zeros(*self.starts.shape, *some.shape[1:])
@@ -88,7 +89,7 @@ class Bounds(Walk[None]):
     def _zeros(self) -> Tensor: ...
 
     @abstractmethod
-    def _read(self, branch: Branch, stream: Tensor) -> Tensor: ...
+    def _read(self, branch: Branch, stream: Tensor) -> Callable[[], Tensor]: ...
 
     @abstractmethod
     def _carry(self, wire: Branch, stream: Tensor) -> None: ...
@@ -128,13 +129,14 @@ class Probes(Bounds):
     @staticmethod
     def cost(run: LinearRun, automaton: Automaton) -> Cost:
         rows = (PROBES * automaton.states + len(automaton.layerless)) * run.length
-        read = sum(len(branch.units) * branch.width for branch in run.steps)
+        widths = (len(branch.units) * branch.width for branch in run.steps)
+        read = sum(min(width, run.width) if run.trace.memo.lean else width for width in widths)
         return run.cost(rows, rows * (read + 16 * run.width))
 
     def squares(
         self, branch: Branch, g: Float[Tensor, "tail unit r"], wanted: Bool[Tensor, "tail src"]
     ) -> Float[Tensor, "tail state src unit"]:
-        probes = self.seen[branch]
+        probes = self.seen[branch]()
         squares = torch.einsum("nhr,spjhr->nspjh", g, probes).square_().mean(2)
         # Beginnings may cancel along g by chance, but seldom in every direction. So what a random
         # direction of g's length would find is added.
@@ -144,9 +146,9 @@ class Probes(Bounds):
     def _zeros(self) -> Tensor:
         return self.run.zeros(self.automaton.states, PROBES, self.run.length, self.run.width)
 
-    def _read(self, branch: Branch, stream: Tensor) -> Tensor:
-        probes = branch.read(stream, self.at)
-        self._lengths[branch] = probes.square().sum(-1).mean(1)
+    def _read(self, branch: Branch, stream: Tensor) -> Callable[[], Tensor]:
+        probes = self.run.read_later(branch, stream, self.at)
+        self._lengths[branch] = torch.linalg.vector_norm(probes(), dim=-1).square().mean(1)
         return probes
 
     def _carry(self, wire: Branch, stream: Tensor) -> None:
@@ -157,7 +159,7 @@ class Probes(Bounds):
         first = self.inputs_everywhere(branch)[:, None] * signs
         arriving = self._route(first, self.starts[:, None])
         if branch in self.seen:
-            arriving += self.seen[branch]
+            arriving += self.seen[branch]()
         # A sign where a unit reads times one where it writes gives each edge a sign of its own.
         shape = (PROBES, self.run.length, len(branch.units), 1)
         mixed = branch.mixing.forward(arriving.mul_(self._signs(*shape)), self.at.prompts)
@@ -195,7 +197,7 @@ class Moments(Bounds):
     def squares(
         self, branch: Branch, g: Float[Tensor, "tail unit r"], wanted: Bool[Tensor, "tail src"]
     ) -> Float[Tensor, "tail state src unit"]:
-        moments = self.seen[branch]
+        moments = self.seen[branch]()
         squares = self.run.zeros(len(g), *moments.shape[:3])
         by_row = wanted.T.nonzero()[:, 1].split(wanted.sum(0).tolist())
         for row, tails in enumerate(by_row):
@@ -211,7 +213,7 @@ class Moments(Bounds):
             self.automaton.states, self.run.length, self.run.width, self.run.width
         )
 
-    def _read(self, branch: Branch, stream: Tensor) -> Tensor:
+    def _read(self, branch: Branch, stream: Tensor) -> Callable[[], Tensor]:
         found = self.run.zeros(*stream.shape[:2], len(branch.units), branch.width, branch.width)
         identity = self._identity(self.run.width)
         for row in range(self.run.length):
@@ -219,7 +221,7 @@ class Moments(Bounds):
             half = (stream[:, row] @ matrix).unflatten(-1, (-1, branch.width))
             by_unit = matrix.unflatten(-1, (-1, branch.width)).permute(1, 2, 0)
             found[:, row] = by_unit @ half.transpose(1, 2)
-        return found
+        return lambda: found
 
     def _carry(self, wire: Branch, stream: Tensor) -> None:
         identity = self._identity(self.run.width)
@@ -231,7 +233,7 @@ class Moments(Bounds):
         first = self.inputs_everywhere(branch)
         arriving = self._route(first[..., None] * first[..., None, :], self.starts)
         if branch in self.seen:
-            arriving += self.seen[branch]
+            arriving += self.seen[branch]()
         mixed = branch.mixing.moments(arriving, self.run.prompts.start or 0)
         routed = branch.merge_ports(self._route(mixed, onward), -3)
         identity = self._identity(branch.units.count * branch.width)

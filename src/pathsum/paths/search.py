@@ -31,7 +31,8 @@ MOST_PATHS = 100_000
 _CHEAP_PROOF_FLOPS = 3e10
 _MOST_FRONTIER_BYTES = 1e9
 _FIRST_ROUND, _LARGEST_ROUND = 32, 512
-_MOST_EXTENSIONS = 1 << 24
+_STREAMS_A_ROUND = 4
+_MOST_EXTENSIONS = 1 << 22
 
 States = Bool[Tensor, "state"]  # those in which a beginning may meet a tail, and match
 
@@ -205,10 +206,14 @@ class _Search:
         """The tails to open next. Many at once cost little more than one, which reads every weight."""
         tails, accepting = roots(self.run), self.run.index(self.automaton.accepts).bool()
         self._direct_paths(tails, accepting)
-        yield tails, accepting.expand(len(tails), -1)
         # A tail is tried with every unit at every position, and an MLP may have thousands.
         widest = max((len(branch.units) for branch in self.run.steps), default=1)
-        most = max(1, min(_LARGEST_ROUND, _MOST_EXTENSIONS // (widest * self.run.length)))
+        # In a long prompt, its tensors may be as large as a few streams.
+        room = max(_MOST_EXTENSIONS // self.run.length, _STREAMS_A_ROUND * self.run.width)
+        most = max(1, min(_LARGEST_ROUND, room // widest))
+        for start in range(0, len(tails), most):
+            some = tails[start : start + most]
+            yield some, accepting.expand(len(some), -1)
         size = min(_FIRST_ROUND, most)
         while self.frontier and self._within_limits():
             chosen = list(islice(self.frontier.best(self.threshold), size))
@@ -218,18 +223,14 @@ class _Search:
     def open(self, tails: list[Tail], states: Bool[Tensor, "tail state"]) -> None:
         self.opened += len(tails)
         states = functional.pad(states, (0, 1))  # the dead state
-        extensions = []
         for level in descend(self.run, tails):
             here, own_states = [tails[index] for index in level.tails], states[level.tails]
             self._source_paths(level, here, own_states)
             for branch in level.stage.steps:
                 extension = Extension(self.automaton, branch, level, here, own_states)
                 self._input_paths(extension)
-                extensions.append(extension)
-        # Bounds come last, when the threshold has risen as far as this round can take it.
-        for extension in extensions:
-            if extension.branch in self.bounds.seen:
-                self._longer_tails(extension)
+                if branch in self.bounds.seen:
+                    self._longer_tails(extension)
         self.frontier.prune(self.threshold)
 
     def found(self) -> list[Found]:
@@ -248,7 +249,7 @@ class _Search:
             parts = {}
             if source == INPUT and mixed:
                 values = (
-                    read[tail.branch][starts.index(tail.row) :: len(starts), tail.unit]
+                    read[tail.branch]()[starts.index(tail.row) :: len(starts), tail.unit]
                     @ tail.covector
                 )
                 token, position = values.tolist()
@@ -294,7 +295,7 @@ class _Search:
         return hopeful[values[*hopeful.T].abs().topk(min(self.k, len(hopeful))).indices]
 
     def _input_paths(self, extension: Extension) -> None:
-        (parts, rows), read = self.bounds.input_starts.T, self.bounds.inputs[extension.branch]
+        (parts, rows), read = self.bounds.input_starts.T, self.bounds.inputs[extension.branch]()
         values = torch.einsum("nhr,jhr->njh", extension.covectors, read)
         values *= extension.weights[:, rows] * extension.states[:, self.bounds.starts[parts, rows]]
         tails, starts, units = self._hopeful(values).T

@@ -6,6 +6,7 @@ its position. Every other key is a label on the streams.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from itertools import chain
 
 import numpy as np
@@ -115,6 +116,7 @@ def _any_step(paths: PathSet) -> str:
 Part = Unit | Term | int | str
 Values = NDArray[np.float64]  # one for each prompt
 Labelled = Iterator[tuple[Label, Values]]
+OnDevice = Iterator[tuple[list[Label], Float[Tensor, "label prompt"]]]
 
 
 def parse_keys(by: Sequence[object]) -> tuple[str, ...]:
@@ -143,9 +145,9 @@ def parse_keys(by: Sequence[object]) -> tuple[str, ...]:
 def sums_by(paths: PathSet, keys: tuple[str, ...]) -> dict[tuple[Part, ...], Values]:
     """The sum of the paths for each value of the keys."""
     if paths.is_measured and set(keys) in _OF_THE_WRITER:
-        shares = _measured_writers(_head_by_head(paths).run)
+        shares = _on_host(_measured_writers(_head_by_head(paths).run))
     elif set(keys) in ({"through"}, {"through", "port"}):
-        shares = _through(paths)
+        shares = _on_host(_through(paths))
     else:
         by_head = not {"head", "through", "path"}.isdisjoint(keys)
         shares = _labelled(_head_by_head(paths) if by_head else paths, keys)
@@ -269,7 +271,7 @@ def _labelled(paths: PathSet, keys: tuple[str, ...]) -> Labelled:
     if "path" in keys:
         check_terms(paths, plan)
     plan.cost.check(f"A split by {','.join(keys)}", "Use one key at a time, or a shorter prompt.")
-    return _sources(plan, labelling) if backward else _writers(plan)
+    return _sources(plan, labelling) if backward else _on_host(_writers(plan))
 
 
 def _sources(plan: Plan, labelling: _ByKeys) -> Labelled:
@@ -285,20 +287,26 @@ def _sources(plan: Plan, labelling: _ByKeys) -> Labelled:
                 sums[owned._replace(source=source.unit.merged)] += values
     if not sums:
         return
-    place = run.case.before_the_end
-    last = max(place(run.positions[row]) for row in run.target.rows.tolist())
+
+    @cache
+    def starts(source: Unit) -> set[int]:
+        found = set[int]()
+        for case in run.cases:
+            place, last = case.before_the_end, max(map(case.before_the_end, run.ends_of(case)))
+            found |= {j for j in run.starts(source, case) if j < case.size and place(j) <= last}
+        return found
+
     on_host = _values(torch.stack(list(sums.values())))
     for label, by_row in zip(sums, on_host, strict=True):
         if "token" in labelling.keys:
-            starts = {j for case in run.cases for j in run.starts(label.source or INPUT, case)}
             for position, shares in zip(run.positions, by_row.T, strict=True):
-                if position in starts and place(position) <= last:
+                if position in starts(label.source or INPUT):
                     yield label._replace(position=position), shares
         else:
             yield label, by_row.sum(1)
 
 
-def _writers(plan: Plan) -> Labelled:
+def _writers(plan: Plan) -> OnDevice:
     """Forwards: what each unit and source adds directly to the streams that match."""
     run, accepts = plan.run, plan.automaton.accepts
     for crossing in flow(plan):
@@ -312,23 +320,23 @@ def _writers(plan: Plan) -> Labelled:
                 for stream in dict.fromkeys(taker for _, taker in pairs):
                     state, label = planned.after[stream]
                     if accepts[state]:
-                        for unit, share in _merged(branch.units, numbers, values[stream]):
-                            yield label._replace(writer=unit), share
+                        units, shares = _merged(branch.units, numbers, values[stream])
+                        yield [label._replace(writer=unit) for unit in units], shares
         for source, stream in planned.entries:
             state, label = planned.after[stream]
             if accepts[state]:
                 vectors = entering(plan, source, state, run.read)
-                yield _from(label, source.unit), _read(run, planned.stage, vectors)
+                yield [_from(label, source.unit)], _read(run, planned.stage, vectors)
 
 
-def _measured_writers(run: LinearRun) -> Labelled:
+def _measured_writers(run: LinearRun) -> OnDevice:
     for stage in run.stages:
         for branch in stage.branches if stage.phase != Phase.EDITED else ():
             direct = _direct(run, stage, branch, run.measured[branch].mixed(run.read))
-            for unit, values in _merged(branch.units, range(len(direct)), direct):
-                yield Label(writer=unit), values
+            units, values = _merged(branch.units, range(len(direct)), direct)
+            yield [Label(writer=unit) for unit in units], values
         for source in stage.sources:
-            yield _from(Label(), source.unit), _read(run, stage, source.vectors(run.read))
+            yield [_from(Label(), source.unit)], _read(run, stage, source.vectors(run.read))
 
 
 def _from(label: Label, source: Unit) -> Label:
@@ -336,40 +344,51 @@ def _from(label: Label, source: Unit) -> Label:
     return label._replace(source=source.merged, writer=source.owner)
 
 
-def _through(paths: PathSet) -> Labelled:
+def _through(paths: PathSet) -> OnDevice:
+    """Neurons are added up, as their MLP."""
     found = list(through_with_weights(paths))
-    if not found:
-        return
-    # Neurons are added up, as their MLP. It all leaves the device at once.
-    sums = [each.values.sum(1) for each in found]
-    sums = [x.sum(1, True) if s.kind == "neuron" else x for s, x in zip(found, sums, strict=True)]
-    units = chain.from_iterable(
-        [Unit("mlp", each.layer)] if each.kind == "neuron" else each.units for each in found
-    )
-    for unit, values in zip(units, _values(torch.cat(sums, 1).T), strict=True):
-        yield Label(through=unit), values
+    listed = [each.numbers for each in found if each.kind != "neuron"]
+    numbers = iter(torch.cat(listed).tolist() if listed else ())
+    for kind, layer, _, values, port in found:
+        sums = values.sum(1).T
+        if kind == "neuron":
+            yield [Label(through=Unit("mlp", layer))], sums.sum(0, keepdim=True)
+        else:
+            yield (
+                [Label(through=Unit(kind, layer, next(numbers), port)) for _ in range(len(sums))],
+                sums,
+            )
 
 
-def _merged(units: Units, numbers: range, values: Values) -> Iterator[tuple[Unit, Values]]:
-    """Some units, each with its row of the values. Neurons are added up, as their MLP."""
+def _merged(units: Units, numbers: range, values: Tensor) -> tuple[list[Unit], Tensor]:
+    """Some units, and their rows of the values. Neurons are added up, as their MLP."""
+    own = values[numbers.start : numbers.stop]
     if units.kind == "neuron":
-        yield units[0].merged, values[numbers.start : numbers.stop].sum(0)
-    else:
-        yield from ((units[number], values[number]) for number in numbers)
+        return [units[0].merged], own.sum(0, keepdim=True)
+    return [units[number] for number in numbers], own
 
 
 def _direct(
     run: LinearRun, stage: Stage, branch: Branch, mixed: Float[Tensor, "*batch prompt read unit r"]
-) -> Values:
-    """What each unit adds straight to the target, as [..., unit, prompt]."""
+) -> Float[Tensor, "*batch unit prompt"]:
+    """What each unit adds straight to the target."""
     covectors = branch.write_transposed(run.direct[stage], run.read)
-    return _values(torch.einsum("...piur,piur->...up", mixed, covectors))
+    return torch.einsum("...piur,piur->...up", mixed, covectors)
 
 
-def _read(run: LinearRun, stage: Stage, vectors: Float[Tensor, "prompt read d"] | None) -> Values:
+def _read(
+    run: LinearRun, stage: Stage, vectors: Float[Tensor, "prompt read d"] | None
+) -> Float[Tensor, "1 prompt"]:
     if vectors is None:
-        return np.zeros(len(run.cases))
-    return _values((vectors * run.direct[stage]).sum((1, 2)))
+        return run.zeros(1, len(run.cases))
+    return (vectors * run.direct[stage]).sum((1, 2))[None]
+
+
+def _on_host(shares: OnDevice) -> Labelled:
+    """They all leave the device at once."""
+    if found := list(shares):
+        labels = chain.from_iterable(own for own, _ in found)
+        yield from zip(labels, _values(torch.cat([values for _, values in found])), strict=True)
 
 
 def _values(tensor: Tensor) -> Values:

@@ -4,8 +4,9 @@ A tail's value is one covector at one position, so following it back costs a sin
 All of this is for the first prompt of a run.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -114,16 +115,16 @@ class Inputs(Walk[None]):
         self.own = [slice(first, stop) for first, stop in pairwise([0, *ends])]
         self.x = run.zeros(len(starts), run.width)
         self.at = self._at(slice(0, len(starts))) if len(sources) == 1 else run.at(self.rows)
-        self.seen: dict[Branch | None, Float[Tensor, "start unit r"]] = {}
+        self.seen: dict[Branch | None, Callable[[], Float[Tensor, "start unit r"]]] = {}
         # If all of the input is one stream, the biases of the wires can travel with it.
         self.with_bias = (
             with_own_bias(run.stages) - set(run.steps) if sources == (INPUT,) else set()
         )
         self.walk(run.live_stages)
-        self.seen[None] = self.x.unsqueeze(-2)
+        self.seen[None] = partial(self.x.unsqueeze, -2)
 
     def read(self, branch: Branch) -> None:
-        self.seen[branch] = branch.read(self.x, self.at)
+        self.seen[branch] = self.run.read_later(branch, self.x, self.at)
 
     def carry(self, wire: Branch) -> None:
         if wire in self.with_bias:

@@ -100,9 +100,9 @@ class FoundCircuit(AboutExperiment[SenderRow]):
 
     def _list(self, experiment: Experiment, circuit: Circuit) -> None:
         senders, receivers = list(experiment.graph.senders), list(experiment.graph.receivers)
-        keep, scores = circuit.judged.keep, circuit.scores.sum(0)
+        keep, scores = circuit.judged.keep, circuit.scores.total
         self.edges: list[CircuitEdgeRow] = []
-        places = circuit.scores[:, keep].abs().argmax(0).tolist()
+        places = circuit.scores.by_edge.abs().argmax(0).tolist()
         for (r, s), score, place in zip(
             keep.nonzero().tolist(), scores[keep].tolist(), places, strict=True
         ):
@@ -115,7 +115,7 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         self.edges.sort(key=lambda edge: -abs(edge.value))
         used = {end.whole for edge in self.edges for end in edge._item}
         strengths, effects = scores.norm(dim=0).tolist(), scores.sum(0).tolist()
-        places = circuit.scores.norm(dim=1).argmax(0).tolist()
+        places = circuit.scores.by_sender.argmax(0).tolist()
         nodes = [
             SenderRow(
                 unit, strength, effect=effect, in_circuit=unit in used, **located(experiment, place)

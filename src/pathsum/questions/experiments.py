@@ -128,7 +128,7 @@ def patch(
         parsed = _swept(parsed, graph, cases)
     if keep is not None:
         parsed.append(_kept_site(model, graph, keep, read.notes, chosen.kind))
-    check_room(model, graph, cases, edges=any(s.edges or s.keep is not None for s in parsed))
+    check_room(model, cases, edges=any(s.edges or s.keep is not None for s in parsed))
     parts = replaced_parts(parsed)
     if keep is not None:
         parts |= _outputs(graph)
@@ -212,7 +212,7 @@ def circuit(
         check_cost(experiment, wanted.refine_steps)
         found = find_circuit(experiment, wanted)
         if file:
-            write_circuit(file, model.weights, graph, found.judged.keep, found.scores.sum(0))
+            write_circuit(file, model.weights, graph, found.judged.keep, found.scores.total)
         return FoundCircuit(experiment, rows.read, found)
 
 
@@ -248,7 +248,7 @@ def neurons(
     graph = Graph(model.weights)
     rows = _ExperimentRows(model, graph, prompts, Question(**options))
     cases = rows.with_contrasts(rows.cases((), paired=True))
-    check_room(model, graph, cases, edges=False)
+    check_room(model, cases, edges=False)
     parts = {Place(neurons_of(layer)) for layer in model.weights.neuron_counts()}
     with workers.spreading(model, client) as spread:
         experiment = rows.experiment(cases, Ablation(ablation), parts, spread)
@@ -319,7 +319,7 @@ class _ExperimentRows:
 def _circuit_cases(rows: _ExperimentRows, ablation: str) -> list[Case]:
     model, graph = rows.model, rows.graph
     cases = rows.cases((), paired=ablation == "contrast")
-    check_room(model, graph, cases, edges=True)
+    check_room(model, cases, edges=True)
     if rows.question.metric == "kl" and ablation != "contrast":
         raise PathsumError(
             "KL has no slope at the whole model, so it scores edges only against a contrast. Leave out "

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypedDict
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn import functional
 
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun
@@ -22,7 +23,7 @@ from pathsum.paths.sets import PathSet
 from pathsum.paths.through import Covectors, by_neuron
 from pathsum.questions.story import Weights, largest_shifts
 from pathsum.questions.two_runs import Difference
-from pathsum.questions.words import positions_read
+from pathsum.questions.words import position_of, positions_read
 from pathsum.text import quote
 
 GraphPlace = int | str
@@ -65,7 +66,9 @@ class NodeSizes:
 
     def add(self, covectors: Covectors) -> None:
         run = covectors.run
-        places = [place for case in run.cases for place in self._placing(case)[run.alignment.index]]
+        # No path passes a prompt's padding, so that may count as any place.
+        padded = ([*self._placing(case), *[0] * len(run.alignment.every)] for case in run.cases)
+        places = [place for own in padded for place in own[run.alignment.index]]
         distinct = {place: n for n, place in enumerate(dict.fromkeys(places))}
         pools = run.index([distinct[place] for place in places])
         for kind, layer, numbers, values, port in node_shares(covectors):
@@ -192,8 +195,7 @@ class Flows:
         attended = [Attended(position=places[n], weights=weights[n]) for n in read]
         return Reads(port=PORTS[port], attention=attended)
 
-    def add(self, covectors: Covectors, end: int) -> None:
-        """`end` is the position of the target."""
+    def add(self, covectors: Covectors) -> None:
         run = covectors.run
         self.contrasted, self.difference = run.contrasted, Difference.of(run)
         self.reads_several |= len(positions_read(run)) > 1
@@ -202,7 +204,7 @@ class Flows:
         self.labels = {vertex.unit: run.label(vertex.unit) for vertex in self.vertices}
         for prompt, case in enumerate(run.cases):
             places = self._placing(case)
-            self.ends.append(places[end])
+            self.ends.append(places[position_of(run.only(prompt))])
             self.contents.append(case.content)
             if case.has_bos:
                 self.bos.add(places[0])
@@ -236,7 +238,7 @@ class Flows:
 
 
 def membership(owners: Sequence[int], count: int) -> Float[Tensor, "member owner"]:
-    return torch.eye(count, dtype=torch.float64, device="cpu")[list(owners)]
+    return functional.one_hot(torch.tensor(owners, dtype=torch.long, device="cpu"), count).double()
 
 
 def pooled_edges(
@@ -276,5 +278,5 @@ def _attention(run: LinearRun, nodes: Sequence[Node]) -> Float[Tensor, "node run
     found = run.zeros(len(nodes), 2 if run.contrasted else 1, run.case.size)
     for n, (unit, position) in enumerate(nodes):
         if unit.kind == "head":
-            found[n] = attention_from(run, unit, position)
+            found[n] = attention_from(run, unit, position)[:, : run.case.size]
     return exact(found)

@@ -73,7 +73,7 @@ from pathsum.questions.groups import (
 )
 from pathsum.questions.result import INTERVAL, FigureKind, Row, largest_rows, without_folders
 from pathsum.questions.two_runs import remainder_sentence
-from pathsum.questions.words import metric_name, position_of
+from pathsum.questions.words import metric_name
 from pathsum.text import plural, quote
 
 TARGET = "target"
@@ -352,7 +352,7 @@ def flows_of(paths: PathSet, top: int, neurons: int = 0, groups: Groups | str = 
     covectors, sizes = covectors_of(paths, neurons), NodeSizes(own_positions)
     sizes.add(covectors)
     flows = Flows(chosen(sizes, top, neurons, groups), own_positions)
-    flows.add(covectors, position_of(paths.run))
+    flows.add(covectors)
     return flows
 
 

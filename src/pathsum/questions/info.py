@@ -6,6 +6,7 @@ from pathsum.draw.blocks import TextBlock, TextTable, heading, note
 from pathsum.errors import check_count
 from pathsum.model.cases import VIEWS
 from pathsum.model.loading import Loaded
+from pathsum.model.memory import run_bytes
 from pathsum.paths.total import model_path_count
 from pathsum.questions.about import AboutModel
 from pathsum.questions.result import Row
@@ -59,7 +60,7 @@ class Info(AboutModel[CountRow]):
         self.dtype = str(weights.dtype).removeprefix("torch.")
         self.length = length
         self.weights_bytes = model.weights_bytes
-        self.run_bytes = weights.run_bytes(length)
+        self.run_bytes = run_bytes(weights, length)
 
     def _blocks(self) -> Iterator[TextBlock]:
         yield heading(self._model_words())

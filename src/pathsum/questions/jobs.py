@@ -23,8 +23,8 @@ from pathsum.edits.edited import Edit
 from pathsum.edits.sites import Site
 from pathsum.errors import PathsumError
 from pathsum.linear.members import aimed_at_firing, with_dictionaries
-from pathsum.linear.run import LinearRun
-from pathsum.many.batches import usable_cases
+from pathsum.linear.run import LinearRun, runs_held
+from pathsum.many.batches import Batches, Skipped, tokens_at_once, usable_cases
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
 from pathsum.model.cases import Case
@@ -60,9 +60,19 @@ class Job:
         return bool(self.has_contrasts or self.site or model.other)
 
     def runs_held(self, model: Loaded, case: Case) -> int:
-        """How many runs' worth of memory it takes. Two that were run apart are also kept stacked."""
-        apart = bool(self.site or model.other)
-        return (4 if apart else 1) + (case.contrast is not None)
+        apart, has_contrast = bool(self.site or model.other), case.contrast is not None
+        replaced = bool(self.edit and self.edit.ablation.kind == "contrast")
+        return runs_held(contrasted=apart or has_contrast, apart=apart, replaced=replaced)
+
+    def batches(
+        self, model: Loaded, cases: Sequence[Case], skipped: Skipped, *, padded: bool = True
+    ) -> Batches:
+        # A head's attention is explained for one prompt at a time.
+        singly = self.query or self.key or not cases
+        tokens = 1 if singly else tokens_at_once(model, cases, self.runs_held(model, cases[0]))
+        # A neuron is read at one position of all prompts, and a dictionary is judged on every row.
+        padded &= self.measures_answers and not self.dictionaries
+        return Batches(model, cases, tokens, skipped, padded=padded)
 
     def with_edit(
         self, model: Loaded, cases: Callable[[], Sequence[Case]], *, has_contrast: bool

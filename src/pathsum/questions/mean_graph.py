@@ -10,7 +10,7 @@ from pathsum.asking.rows import Many
 from pathsum.budget import Cost
 from pathsum.dictionaries.fit import check_fit
 from pathsum.linear.run import LinearRun
-from pathsum.many.batches import Batches, usable_cases
+from pathsum.many.batches import usable_cases
 from pathsum.many.question import (
     MeanOptions,
     Question,
@@ -19,6 +19,7 @@ from pathsum.many.question import (
 from pathsum.model.cases import Case
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
+from pathsum.model.memory import run_bytes
 from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
 from pathsum.progress import announce
@@ -30,7 +31,6 @@ from pathsum.questions.jobs import contrast_text, job_of, read_for, sides_as_rea
 from pathsum.questions.words import prompt_text
 from pathsum.text import plural
 
-_TOKENS_AT_ONCE = 512
 # For each token, in forward passes: two runs and a pass back, twice over, and two passes forwards.
 _PASSES = 8
 
@@ -58,8 +58,8 @@ def graph(
         raise no_prompts(read.skipped)
     check_fit(model, job.dictionaries, cases[0].unanswered().ids)
     given = groups_of(groups, model.weights, job.dictionaries, cases[0], aligned_positions)
-    _check_cost(model, cases, 2 * top + neurons)
-    batches = Batches(model, cases, _TOKENS_AT_ONCE, read.skipped)
+    _check_cost(model, cases, 2 * top + neurons, job.runs_held(model, cases[0]))
+    batches = job.batches(model, cases, read.skipped)
 
     def runs(description: str) -> Iterator[LinearRun]:
         yield from batches.each(description, job.run)
@@ -73,7 +73,7 @@ def graph(
     lines, found = list[int](), []
     for run in runs("Summing edges"):
         paths, target = PathSet(run), run.target
-        flows.add(covectors_of(paths, neurons), run.case.position)
+        flows.add(covectors_of(paths, neurons))
         if not lines:
             first, contrast = _as_read(run)
             read.notes += [note for code in run.codes for note in code.notes]
@@ -87,7 +87,7 @@ def graph(
     return MeanGraph(model, measured, flows, given, read.notes)
 
 
-def _check_cost(model: Loaded, cases: Sequence[Case], nodes: int) -> None:
+def _check_cost(model: Loaded, cases: Sequence[Case], nodes: int, runs: int) -> None:
     weights, job = model.weights, f"A graph of {plural(len(cases), 'prompt')}"
     rows = sum(_PASSES * case.size + nodes for case in cases)
     announce(job, cost_of_passes(weights, rows).seconds)
@@ -95,7 +95,7 @@ def _check_cost(model: Loaded, cases: Sequence[Case], nodes: int) -> None:
     edges = 3 * 8 * len(cases) * nodes**2 * len(WAYS)
     Cost(0, edges, torch.device("cpu")).check(job, "Use fewer prompts, or a lower `top=`.")
     longest = max(case.size for case in cases)
-    Cost(0, 2 * weights.run_bytes(longest), weights.device).check(job, "Shorten the prompts.")
+    Cost(0, run_bytes(weights, longest, runs), weights.device).check(job, "Shorten the prompts.")
 
 
 def _as_read(run: LinearRun) -> tuple[First, str | None]:

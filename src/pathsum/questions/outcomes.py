@@ -124,11 +124,14 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[_RowValues]) -> Ten
             Bucket(by, parts, source): values for parts, values in sums_by(paths, by).items()
         }
     aligners = [case.aligned.__getitem__ if "token" in by else None for case in run.cases]
+    lasts = [max(run.ends_of(case)) for case in run.cases]
     for bucket, values in buckets.items():
-        key = _key_of(bucket)
-        for rows, aligner, value in zip(tables, aligners, values.tolist(), strict=True):
-            # A position may be changed in one prompt of the batch and not in another.
-            if value or not (aligner and run.contrasted):
+        key, position = _key_of(bucket), dict(zip(by, bucket.parts, strict=True)).get("token")
+        for rows, aligner, last, value in zip(
+            tables, aligners, lasts, values.tolist(), strict=True
+        ):
+            # Paths may start at a position in one prompt of the batch and not in another.
+            if value or not isinstance(position, int) or (position <= last and not run.contrasted):
                 rows[RowKey(SPLIT, bucket.spelt(aligner)) if aligner else key] += value
     if "through" in by:
         return through_any(paths, None)

@@ -20,7 +20,7 @@ from pathsum.asking.rows import Many
 from pathsum.errors import PathsumError, check_count
 from pathsum.grammar.parser import parse
 from pathsum.many import cluster, resuming, workers
-from pathsum.many.batches import Batches, Skipped, usable_cases
+from pathsum.many.batches import Skipped, usable_cases
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import (
     MeanOptions,
@@ -48,11 +48,8 @@ from pathsum.questions.words import prompt_text
 
 # Stored runs depend on this. A stopped one knows its chunks by their numbers.
 _CHUNK = 64
-# A batch has prompts of one length from one chunk. Larger chunks fill batches where lengths vary.
+# A batch has prompts from one chunk. In a larger chunk, more are of about one length.
 _UNSTORED_CHUNK = 512
-_TOKENS_AT_ONCE = 1024
-# A GPU spends a small batch waiting for the next operation, so it gets as much as fills this.
-_BYTES_AT_ONCE_ON_A_GPU = 4e9
 _MOST_NEURONS = 100_000
 _STORED_OPTIONS = ("target", "versus", "contrast", "at", "mlp", "raw", "bos", "chat")
 
@@ -497,21 +494,11 @@ def _outcomes_of(job: Job, breakdown: Breakdown, model: Loaded, chunk: _Chunk) -
 
     skipped: Skipped = []
     cases = usable_cases(chunk.rows, partial(job.case, model), skipped)
-    batches = Batches(model, cases, _tokens_at_once(model, job, cases), skipped)
+    # A search's random signs depend on the length of the batch.
+    batches = job.batches(model, cases, skipped, padded=not breakdown.top)
     outcomes = list(chain.from_iterable(batches.each("Batches", answer)))
     model.check_files()  # before these are stored
     return outcomes + [_skipped(empty, *skip) for skip in skipped]
-
-
-def _tokens_at_once(model: Loaded, job: Job, cases: Sequence[Case]) -> int:
-    if job.query or job.key or not cases:
-        return 1  # A head's attention is explained for one prompt at a time.
-    tokens, weights = _TOKENS_AT_ONCE, model.weights
-    if weights.device.type != "cpu":
-        longest = max(case.size for case in cases)
-        bytes_a_token = max(1, weights.run_bytes(longest) // longest)
-        tokens = max(tokens, int(_BYTES_AT_ONCE_ON_A_GPU // bytes_a_token))
-    return tokens // job.runs_held(model, cases[0])
 
 
 def _check_finite(model: Loaded, numbers: Iterable[float | None]) -> None:

@@ -223,7 +223,7 @@ def _change(run: LinearRun, real: LinearRun) -> PathSet:
     normed = end.norm.affine(end.input + PathSet(change).stream())[:, reads]
     logits = (
         run.model.weights.unembed.affine(normed),
-        uncapped_logits(run.rules, run.case, run.readout),
+        uncapped_logits(run.rules, run.cases, run.readout),
     )
     target = secant_target(run.rules, run.cases, run.readout, torch.stack(logits))
     return PathSet(change.aimed_at(target))

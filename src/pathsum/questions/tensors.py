@@ -20,6 +20,7 @@ from pathsum.linear.secants import change, mean
 from pathsum.linear.targets import exact, from_zero, logit_slopes
 from pathsum.model.cases import EACH, Aligned, Named, Span, Where
 from pathsum.model.forward import Trace, activation
+from pathsum.model.positions import Tile
 from pathsum.model.units import ADDED, INPUT, LOGITS, PORTS, Unit, neurons_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import Covectors
@@ -152,7 +153,7 @@ class Tensors:
             return mixed
         if part == "A":
             values = mean(trace.values) if run.contrasted else trace.values
-            seen = trace.order.distances(run.alignment.index, run.device) >= 0
+            seen = trace.order.distances(Tile(run.alignment.index), run.device) >= 0
             return torch.einsum("bihr,bjhr->bihj", mixed, values) * seen[:, None]
         if part != "V" and not run.contrasted:
             raise PathsumError(

@@ -1,0 +1,140 @@
+"""Precision: that of the computation, that of the stored weights, and the product of the two.
+
+Everything is computed in float32 or float64. Weights that are stored in 16 bits are widened once if
+there is room, and otherwise a piece at a time on each use.
+
+On CUDA that would leave the tensor cores idle. So there large bfloat16 weights stay as they are, and
+the stream is cut into two bfloat16 pieces, x = high + low. Each product of two bfloat16 numbers is
+exact in float32, so all that is lost is the last 8 of the 24 bits of x.
+"""
+
+from collections.abc import Collection
+from functools import cache
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from pathsum.budget import free_memory
+from pathsum.errors import PathsumError, check_choice, is_out_of_memory
+
+_DTYPES = {"float32": torch.float32, "float64": torch.float64}
+# A CPU wants each widened piece to stay in its cache. A GPU wants few pieces.
+_WIDENED_ON_CPU, _WIDENED_ON_GPU = 1 << 20, 1 << 26
+_FEW_ROWS, _LARGE_WEIGHT = 128, 1 << 16
+# A smaller model leaves a GPU waiting between products, and so may as well keep every digit.
+_WORTH_TWO_PIECES = 2e9
+# Two pieces miss by about 3e-6 of the largest entry, and one piece by 2e-3.
+_TRIAL_WIDTH, _AGREEMENT = 4096, 5e-5
+
+
+def dtype_of(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
+    name = str(dtype).removeprefix("torch.")
+    if name in ("float16", "bfloat16"):
+        raise PathsumError(
+            f"Paths would not add up in {name}. Use float32 or float64: weights stored in {name} "
+            "are widened for you."
+        )
+    check_choice("dtype", name, _DTYPES)
+    if device.type == "mps" and name == "float64":
+        raise PathsumError("The device mps has no float64. Use float32, or the device cpu.")
+    return _DTYPES[name]
+
+
+def widens(
+    widened_bytes: int, stored: Collection[torch.dtype], dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Whether a model's weights are widened as they are loaded. That is quicker than on every use."""
+    two_pieces = any(_multiplies_in_two_pieces(each, dtype, device) for each in stored)
+    if two_pieces and widened_bytes > _WORTH_TWO_PIECES:
+        return False
+    return room_for_a_copy(widened_bytes, device)
+
+
+def room_for_a_copy(size: int, device: torch.device) -> bool:
+    """Of a model's weights. The run needs room too."""
+    return size < free_memory(device) / 4
+
+
+def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "*batch n"]:
+    """x @ weight in the precision of x. The weight may be stored in a lower one."""
+    if weight.dtype == x.dtype:
+        few = 0 < x.numel() <= _FEW_ROWS * len(weight) and weight.numel() >= _LARGE_WEIGHT
+        if few and x.is_cpu and torch.get_num_threads() > 1:
+            return _by_thread(x.reshape(-1, len(weight)), weight).view(*x.shape[:-1], -1)
+        return x @ weight
+    if not x.requires_grad and _multiplies_in_two_pieces(weight.dtype, x.dtype, x.device):
+        return _in_two_pieces(x, weight)
+    return _widened(x, weight)
+
+
+def _multiplies_in_two_pieces(
+    stored: torch.dtype, dtype: torch.dtype, device: torch.device
+) -> bool:
+    suits = (stored, dtype, device.type) == (torch.bfloat16, torch.float32, "cuda")
+    return suits and _two_pieces_agree(torch.empty(0, device=device).device)
+
+
+def _in_two_pieces(
+    x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]
+) -> Float[Tensor, "*batch n"]:
+    rows = x.reshape(-1, len(weight))
+    high = rows.bfloat16()
+    pieces = torch.cat([high, (rows - high).bfloat16()])
+    both = torch.mm(pieces, weight, out_dtype=torch.float32)
+    return (both[: len(rows)] + both[len(rows) :]).view(*x.shape[:-1], weight.shape[1])
+
+
+@cache
+def _two_pieces_agree(device: torch.device) -> bool:
+    """With the plain product, on this card. An older one has no tensor cores for bfloat16."""
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    random = torch.Generator("cpu").manual_seed(0)
+    x, weight = (torch.randn(n, _TRIAL_WIDTH, generator=random, device="cpu") for n in (64, 256))
+    x, weight = x.to(device), weight.bfloat16().to(device).T
+    plain = x @ weight.float()
+    try:
+        # A matrix is used both ways round, and each may get another kernel.
+        found = torch.stack([_in_two_pieces(x, each) for each in (weight, weight.contiguous())])
+    except (TypeError, RuntimeError) as error:  # torch has had `out_dtype` since 2.8.
+        if is_out_of_memory(error):
+            raise
+        return False
+    return bool((found - plain).abs().max() < _AGREEMENT * plain.abs().max())
+
+
+def _widened(
+    x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]
+) -> Float[Tensor, "*batch n"]:
+    """The weight is widened a piece at a time."""
+    at_once = _WIDENED_ON_CPU if x.is_cpu else _WIDENED_ON_GPU
+    if weight.numel() <= at_once:
+        return matmul(x, weight.to(x.dtype))
+    # Cut across the axis that is outermost in memory, so that each piece is contiguous.
+    if weight.stride(0) == 1:
+        pieces = weight.split(max(1, at_once // weight.shape[0]), 1)
+        return torch.cat([matmul(x, piece.to(x.dtype)) for piece in pieces], -1)
+    step = max(1, at_once // weight.shape[1])
+    total = x.new_zeros(*x.shape[:-1], weight.shape[1])
+    for part, piece in zip(x.split(step, -1), weight.split(step), strict=True):
+        total += matmul(part, piece.to(x.dtype))
+    return total
+
+
+def _by_thread(x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "rows n"]:
+    """Each thread takes one stretch of the weight's memory.
+
+    With few rows, the time goes on reading the weight, and the BLAS does not share that out well.
+    """
+    threads = torch.get_num_threads()
+    if weight.stride(0) != 1:
+        # Each thread leaves a partial sum, and together those must be small beside the weight.
+        if len(weight) % threads or 2 * threads * len(x) > len(weight):
+            return x @ weight
+        parts = x.unflatten(1, (threads, -1)).transpose(0, 1)
+        return torch.bmm(parts, weight.unflatten(0, (threads, -1))).sum(0)
+    even = weight.shape[1] - weight.shape[1] % threads
+    slabs = weight[:, :even].unflatten(1, (threads, even // threads)).transpose(0, 1)
+    parts = torch.bmm(x.expand(threads, -1, -1), slabs)
+    return torch.cat([*parts, x @ weight[:, even:]], 1)
