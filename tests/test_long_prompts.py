@@ -31,7 +31,8 @@ def as_if_long(monkeypatch, keeping):
     monkeypatch.setattr(scores, "ROWS_AT_ONCE", 3)
     monkeypatch.setattr(edges, "_SHARE_OF_MEMORY", 0)
     monkeypatch.setattr(experiment, "_MOST_SCORES", 0)
-    monkeypatch.setattr("pathsum.linear.attention._ROWS_WORTH_SORTING", 0)
+    monkeypatch.setattr("pathsum.linear.attention._LENGTH_WORTH_SORTING", 0)
+    monkeypatch.setattr("pathsum.linear.attention._MOST_KEPT", 14)
 
 
 def cases():

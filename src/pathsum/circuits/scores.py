@@ -242,19 +242,22 @@ def _gradients(
 ) -> Iterator[tuple[Unit, Covectors]]:
     """For each sublayer, the gradient of the targets by the stream that each receiver sees.
 
-    The layers are run again from the last, so that only one has a stream for each of its receivers.
+    With no room for all of those streams, the layers are run one at a time, from the last.
     """
-    weights, order = run.model.weights, run.trace.order
-    trace = record(weights, run.trace.start.input, order, _From(start), Keeping.INPUTS)
-    streams, g = [*trace.streams.values(), trace.end.input], None
-    del trace
-    for layer in reversed(range(len(streams))):
+    weights, order, streams = run.model.weights, run.trace.order, [start.squeeze(-2)]
+    if not Sent.held(len(graph.receivers) * start.nbytes, run.device):
+        trace = record(weights, run.trace.start.input, order, _From(start), Keeping.INPUTS)
+        streams = [*trace.streams.values(), trace.end.input]
+        del trace
+    stop, g = len(weights.blocks), None
+    for first in reversed(range(len(streams))):
         hooks, x = _Differentiable(graph, apart=apart), streams.pop()
         with recording_gradients():
+            output = x
+            for layer in range(first, stop):
+                output = run_layer(weights, layer, output, order, hooks)
             if g is None:
-                output = targets(run, run_end(weights, x, hooks).output).sum()
-            else:
-                output = run_layer(weights, layer, x, order, hooks)
+                output = targets(run, run_end(weights, output, hooks).output).sum()
             if not output.requires_grad:
                 raise PathsumError(
                     "The metric has no gradient, and edges are scored by it. Work it out with torch, "
@@ -263,4 +266,5 @@ def _gradients(
             zeros = list(hooks.zeros.values())
             found = torch.autograd.grad(output, zeros, g, materialize_grads=True)
         g = sum((each.sum(0) for each in found), torch.zeros_like(x) if g is None else g)
+        stop = first
         yield from zip(hooks.zeros, found, strict=True)

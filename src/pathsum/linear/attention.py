@@ -13,6 +13,7 @@ among the j of u and k̄, but no change is read from them or written to them.
 Both kinds of attention take the rows i a tile at a time.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -35,7 +36,9 @@ from pathsum.model.maps import EVERYWHERE, At, Deferred, Map
 from pathsum.model.positions import Tile
 from pathsum.model.runs import Alignment
 
-_ROWS_WORTH_SORTING = 64
+_LENGTH_WORTH_SORTING = 128
+# So many numbers for each head are worth keeping, as most questions take several passes.
+_MOST_KEPT = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,8 +85,7 @@ def _moments(pattern: Float[Tensor, "head dst src"], moments: Tensor, tile: Tile
 
 def _distinct(at: At, length: int) -> tuple[At, slice | Tensor]:
     """Many tails stand at the same few rows, and in a long prompt a row is costly."""
-    many = isinstance(at.positions, Tensor) and len(at.positions) > _ROWS_WORTH_SORTING
-    if not many or length <= 2 * _ROWS_WORTH_SORTING:
+    if isinstance(at.positions, slice) or length <= _LENGTH_WORTH_SORTING:
         return at, slice(None)
     rows, places = torch.unique(at.positions, return_inverse=True)
     return At(at.prompts, rows), places
@@ -160,6 +162,8 @@ class SecantAttention(Mixing):
         self.trace, self.rows = trace, rows
         self._tiles = trace.order.tiles(rows, trace.weights.window, trace.keys.device)
         self._by_row = Deferred(partial(_secant_rows, trace, rows), rows.stop - rows.start)
+        small = (rows.stop - rows.start) * trace.order.length <= _MOST_KEPT
+        self._kept: dict[int, _Softmax] | None = {} if small else None
 
     @property
     def reaches(self) -> tuple[int, ...]:
@@ -175,7 +179,9 @@ class SecantAttention(Mixing):
         if at.every_position:
             return self.forward(x, at.prompts)
         tile = _tile_at(self.trace, self.rows, at)
-        return _mixed(self._softmax(at), tile, self._means(at.prompts), self._by_position(x))
+        return _mixed(
+            self._softmax(at), tile, self._means(at.prompts, once=True), self._by_position(x)
+        )
 
     def transpose(self, g: Inner, prompts: int | slice) -> Inner:
         means, (q, k, v) = self._means(prompts), self._by_position(g).chunk(3, -2)
@@ -197,7 +203,7 @@ class SecantAttention(Mixing):
         (q, k, v), length = g.chunk(3, -2), self.rows.stop - self.rows.start
         distinct, places = _distinct(at, length)
         softmax = _Softmax(*(x[:, places] for x in self._softmax(distinct) if x is not None))
-        means = self._means(at.prompts).of(_tile_at(self.trace, self.rows, at))
+        means = self._means(at.prompts, once=True).of(_tile_at(self.trace, self.rows, at))
         on_queries = _to_rows(softmax.transpose(_products(q, means.values)), means.keys)
         on_keys = softmax.transpose(_products(k, means.values))
         by_key, by_value = (x[..., self.rows].permute(1, 2, 0) for x in (on_keys, softmax.pattern))
@@ -219,13 +225,13 @@ class SecantAttention(Mixing):
     def _by_position(self, x: Inner) -> Tensor:
         return functional.pad(x, (0, 0, 0, 0, self.rows.start, 0)) if self.rows.start else x
 
-    def _means(self, prompts: int | slice) -> _Means:
+    def _means(self, prompts: int | slice, *, once: bool = False) -> _Means:
         trace = self.trace
         queries, keys = (
             mean(x[:, prompts]).mul_(trace.weights.scale) for x in (trace.queries, trace.keys)
         )
         values = mean(trace.values[:, prompts])
-        if len(self._tiles) > 1:  # Each is read again for every tile, and by head.
+        if len(self._tiles) > 1 and not once:  # Each is read again for every tile, and by head.
             queries, keys = queries.contiguous(), keys.contiguous()
             values = values.transpose(-3, -2).contiguous().transpose(-3, -2)
         return _Means(queries.transpose(-3, -2), keys.transpose(-3, -2), values)
@@ -234,8 +240,13 @@ class SecantAttention(Mixing):
         if len(self._tiles) == 1:
             yield self._tiles[0], self._softmax(At(prompts))
             return
-        for tile in self._tiles:
-            yield tile, _secant(self.trace, tile._replace(prompts=prompts))
+        for number, tile in enumerate(self._tiles):
+            if self._kept is None:
+                yield tile, _secant(self.trace, tile._replace(prompts=prompts))
+                continue
+            if number not in self._kept:
+                self._kept[number] = _secant(self.trace, tile)
+            yield tile, _Softmax(*(x[prompts] for x in self._kept[number] if x is not None))
 
     def _softmax(self, at: At) -> _Softmax:
         """Over all columns. A single tile is kept."""
@@ -290,7 +301,8 @@ def _secant(trace: AttentionTrace, tile: Tile) -> _Softmax:
     scores = softmax_inputs(weights, trace.order, scores, tile, torch.finfo(scores.dtype).min / 4)
     log_patterns = torch.log_softmax(scores, -1, out=scores)
     shares = logarithmic_share(change(log_patterns))
-    pattern = mean(log_patterns.exp_())
+    # On a CPU, exp is thirty times slower where its result is too small to hold. exp2 is not.
+    pattern = mean(log_patterns.mul_(math.log2(math.e)).exp2_())
     # A sink takes its share of the weights, and has no value and no score that can change.
     totals = shares.mul_(pattern).sum(-1, keepdim=True)
     pattern, shares = pattern[..., :sources], shares[..., :sources]
