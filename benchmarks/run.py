@@ -19,6 +19,8 @@ NAMES = (
     "files",
     "page",
     "memory",
+    "long_prompts",
+    "scaled",
     "large",
     "gpu",
 )

@@ -96,17 +96,18 @@ class Contrast(Rules):
 
     def mlp(self, layer: int) -> Linearised:
         trace = self.trace.mlps[layer]
-        out_norm, output = self.norm(trace.out_norm), self.explained(trace.output)
+        out_norm, routing = self.norm(trace.out_norm), None
         sources: tuple[Source, ...] = ()
         if isinstance(trace.neurons, ExpertsTrace):
             neurons, routing = self._experts(trace, trace.neurons)
             routing = out_norm.forward(routing)
-            sources, output = (Source.of(ROUTING, routing),), output - routing
+            sources = (Source.of(ROUTING, routing),)
         else:
             neurons = Chain(self.activations(layer), trace.neurons.weights.output)
 
         def written(at: At) -> Tensor:
-            return output[at].unsqueeze(-2)
+            output = change(trace.output[:, :, self._rows][:, *at])
+            return (output if routing is None else output - routing[at]).unsqueeze(-2)
 
         whole = Chain(self.norm(trace.norm), neurons, out_norm)
         branch = mlp_branch(layer, whole, len(self.positions), self.trace.weights.width)

@@ -238,9 +238,10 @@ class _Sharing(Hooks):
         self.shared = shared
 
     def product(self, linear: Linear, x: Float[Tensor, "2 prompt pos m"]) -> Tensor:
-        if not self.shared:
-            return linear.affine(x)
         length, shared = x.shape[-2], self.shared
+        # Putting the rows together again costs about as much as multiplying an eighth of them.
+        if shared <= length // 8:
+            return linear.affine(x)
         rows = linear.affine(torch.cat([x[0], x[1, :, shared:]], -2))
         first, second = rows[:, :length], rows[:, length:]
         both = first.new_empty(2, *first.shape)
