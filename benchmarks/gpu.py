@@ -79,7 +79,7 @@ def main() -> None:
             torch.cuda.reset_peak_memory_stats()
             try:
                 time = timed(job)
-            except (pathsum.PathsumError, torch.OutOfMemoryError) as refusal:
+            except pathsum.PathsumError as refusal:
                 report(f"{length:,} tokens: {name}", f"refused: {refusal}")
                 continue
             peak = torch.cuda.max_memory_allocated() / 1e9

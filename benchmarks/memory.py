@@ -17,5 +17,6 @@ def main() -> None:
         ids = " ".join(map(str, prompt_ids("openai-community/gpt2", length)))
         elapsed, peak, _ = pathsum_process(*words, "gpt2", ids, "--ids")
         info = model.info(length)
-        stated = f"(weights and run: {(info.weights_bytes + info.run_bytes) / 1e9:.2f} GB)"
+        run = info.contrast_bytes if "--blank" in words else info.run_bytes
+        stated = f"(weights and run: {(info.weights_bytes + run) / 1e9:.2f} GB)"
         report(f"{' '.join(words)}, {length} tokens", f"{elapsed:5.1f} s", f"{peak:.2f} GB", stated)

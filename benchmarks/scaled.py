@@ -1,8 +1,4 @@
-"""the memory that an 8B Llama would need on a GPU of 80 GB, from a narrower one on a shorter prompt
-
-It has the same layers and heads. What a run holds is in proportion to its width and its tokens, so the
-peak of its tensors is scaled up by both. The free memory that it sees is scaled down likewise.
-"""
+"""the memory that an 8B Llama would need on a GPU of 80 GB, from a narrower one on a shorter prompt"""
 
 import tempfile
 from collections.abc import Callable
@@ -17,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import pathsum
 from pathsum.circuits.experiment import experiment_bytes
 from pathsum.model.memory import run_bytes
+from pathsum.paths.bounds import Probes
 
 from harness import report
 
@@ -43,12 +40,13 @@ def narrower(times: int) -> pathsum.Model:
 
 
 def measure(job: str, length: int, narrow: int, short: int) -> None:
+    """A run holds in proportion to its width and its tokens, so its peak is scaled up by both."""
     model, scale = narrower(narrow), narrow * short
     ids = torch.randint(1000, (length // short,), generator=torch.manual_seed(0)).tolist()
     asked = {"target": 1, "versus": 2, "contrast": [*ids[:2], ids[2] + 1, *ids[3:]]}
     jobs: dict[str, Callable[[], object]] = {
         "a contrast split by token": lambda: model.expand(ids, **asked).split("token"),
-        "a contrast's top 20": lambda: model.expand(ids, **asked).top(20),
+        "a contrast's top 20": lambda: (paths := model.expand(ids, **asked)).top(20) and paths,
         "circuit of 100 edges": lambda: model.circuit(ids, **asked, edges=100),
     }
     with ExitStack() as stack, Allocations() as made:
@@ -64,12 +62,14 @@ def measure(job: str, length: int, narrow: int, short: int) -> None:
         estimate = run_bytes(model._loaded.weights, len(ids), 2)
         if "circuit" in job:
             estimate = experiment_bytes(model._loaded, len(ids), edges=True)
-        jobs[job]()
+        paths = jobs[job]()
+        if isinstance(paths, pathsum.Expansion):
+            estimate += Probes.cost(paths._run, paths._paths.automaton).memory
     report(
         f"{length:,} tokens: {job}",
         f"{made.peak * scale / 1e9:4.1f} GB beyond the weights",
         f"{(made.peak * scale + WEIGHTS) / 1e9:4.1f} GB with them",
-        f"(the estimate of the run is {estimate / made.peak:.2f} of that peak)",
+        f"(the estimate is {estimate / made.peak:.2f} of that peak)",
     )
 
 

@@ -33,6 +33,7 @@ def as_if_long(monkeypatch, keeping):
     monkeypatch.setattr(experiment, "_MOST_SCORES", 0)
     monkeypatch.setattr("pathsum.linear.attention._LENGTH_WORTH_SORTING", 0)
     monkeypatch.setattr("pathsum.linear.attention._MOST_KEPT", 14)
+    monkeypatch.setattr("pathsum.linear.attention._COLUMNS_IN_A_CACHE", 1)
 
 
 def cases():

@@ -34,11 +34,13 @@ from pathsum.many.question import (
 )
 from pathsum.model import loading, matrices
 from pathsum.model.cases import Case
+from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
 from pathsum.model.memory import run_bytes
 from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
 from pathsum.model.torch_settings import Arguments, Returned
 from pathsum.paths.sets import PathSet
+from pathsum.progress import announce
 from pathsum.questions import experiments, heads, info, mean_graph, runs, tables
 from pathsum.questions.jobs import Job, job_of
 from pathsum.text import quote
@@ -217,10 +219,13 @@ def _run(model: Loaded, job: Job, case: Case) -> LinearRun:
     job = job.with_edit(model, lambda: [case], has_contrast=False)
     if job.site:
         check_in_the_run([job.site], case)
-    cost = Cost(
-        0, run_bytes(model.weights, case.size, job.runs_held(model, case)), model.weights.device
+    weights, runs, work = (
+        model.weights,
+        job.runs_held(model, case),
+        f"A run of {case.size:,} tokens",
     )
-    cost.check(f"A run of {case.size:,} tokens", "Shorten the prompt.")
+    Cost(0, run_bytes(weights, case.size, runs), weights.device).check(work, "Shorten the prompt.")
+    announce(work, cost_of_passes(weights, min(runs, 2) * case.size, length=case.size).seconds)
     check_fit(model, job.dictionaries, case.ids[: case.length])
     if job.edit and job.edit.ablation.kind == "contrast":
         case = replace(case, notes=(*case.notes, *notes_on_patching([case])))

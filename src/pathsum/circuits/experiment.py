@@ -56,23 +56,32 @@ class Scores(NamedTuple):
     by_edge: Float[Tensor, "place some"]
 
 
-def check_room(model: Loaded, cases: Sequence[Case], *, edges: bool) -> None:
+def check_room(
+    model: Loaded, cases: Sequence[Case], *, edges: bool, gradients: bool = False
+) -> None:
     """Batches shrink to fit, down to one prompt."""
     longest = max(case.size for case in cases)
-    Cost(0, experiment_bytes(model, longest, edges=edges), model.weights.device).check(
+    memory = experiment_bytes(model, longest, edges=edges, gradients=gradients)
+    Cost(0, memory, model.weights.device).check(
         f"This experiment on {longest:,} tokens", "Use shorter prompts."
     )
 
 
-def experiment_bytes(model: Loaded, length: int, *, edges: bool) -> int:
+def experiment_bytes(model: Loaded, length: int, *, edges: bool, gradients: bool = False) -> int:
+    """Exact scores take a layer's receivers at some rows at a time, and gradients at all rows."""
     weights = model.weights
     if not edges:
         return run_bytes(weights, length, _RUNS // 2)
-    stream = length * weights.width * weights.dtype.itemsize
+    row = weights.width * weights.dtype.itemsize
     receivers = max((len(block.mixer.receivers(0)) for block in weights.blocks), default=1)
+    received = (
+        _COPIES * receivers * row * (length if gradients else min(length, scores.ROWS_AT_ONCE))
+    )
     senders = 1 + sum(block.mixer.heads + 1 for block in weights.blocks)
-    sent = Sent.held(senders * stream, weights.device) or 2 * len(weights.blocks) * stream
-    return run_bytes(weights, length, _RUNS) + _COPIES * receivers * stream + sent
+    sent = (
+        Sent.held(senders * length * row, weights.device) or 2 * len(weights.blocks) * length * row
+    )
+    return run_bytes(weights, length, _RUNS) + received + sent
 
 
 class Batch:
@@ -267,14 +276,15 @@ class Experiment:
         # Each site runs its later layers twice. Each token that it generates takes three runs.
         passes = sum(2 * (1 - max(site.first_layer, 0) / layers) + 3 * generated for site in sites)
         job = f"Patching {plural(len(sites), 'site')}"
-        cost = cost_of_passes(weights, passes * longest)
+        cost = cost_of_passes(weights, passes * longest, length=longest)
         cost.check(f"{job} on {longest:,} tokens", "Name fewer, or shorten the prompt.")
         self.announce(f"{job} in", passes * self.prompts)
 
     def announce(self, job: str, passes: float, edges: int = 0) -> None:
         """Say if a job will take minutes. It is so many forward passes of one average prompt."""
         tokens = passes * sum(len(case.ids) for case in self.cases) / self.prompts
-        cost = cost_of_passes(self.model.weights, tokens, edges=edges)
+        length = sum(case.size for case in self.cases) // len(self.cases)
+        cost = cost_of_passes(self.model.weights, tokens, length=length, edges=edges)
         announce(f"{job} {plural(self.prompts, 'prompt')}", cost.seconds)
 
     def each(self, job: str, work: Callable[[Batch], Done]) -> Iterator[Done]:

@@ -24,7 +24,7 @@ from pathsum.model.mixer import Reading
 from pathsum.model.runs import Run
 from pathsum.model.units import Unit
 
-_SHARE_OF_MEMORY = 1 / 16
+_SHARE_OF_MEMORY = 1 / 32
 
 
 class EdgeCuts(NamedTuple):

@@ -14,8 +14,8 @@ Both kinds of attention take the rows i a tile at a time.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -35,10 +35,12 @@ from pathsum.model.attention import AttentionTrace, by_rows, put_given, raw_scor
 from pathsum.model.maps import EVERYWHERE, At, Deferred, Map
 from pathsum.model.positions import Tile
 from pathsum.model.runs import Alignment
+from pathsum.model.units import PORTS
 
 _LENGTH_WORTH_SORTING = 128
 # So many numbers for each head are worth keeping, as most questions take several passes.
 _MOST_KEPT = 1 << 18
+_COLUMNS_IN_A_CACHE = 8192  # of a tile, over all of its heads
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,6 +152,14 @@ class _Means(NamedTuple):
     keys: Float[Tensor, "*prompt pos head r"]
     values: Float[Tensor, "*prompt pos head r"]
 
+    @classmethod
+    def between(cls, trace: AttentionTrace, prompts: int | slice) -> "_Means":
+        scaled = (
+            mean(x[:, prompts]).mul_(trace.weights.scale) for x in (trace.queries, trace.keys)
+        )
+        queries, keys = (x.transpose(-3, -2) for x in scaled)
+        return cls(queries, keys, mean(trace.values[:, prompts]))
+
     def of(self, tile: Tile) -> "_Means":
         seen = (x[..., tile.columns, :, :] for x in self[1:])
         return _Means(self.queries[..., tile.rows, :, :], *seen)
@@ -159,11 +169,10 @@ class SecantAttention(Mixing):
     """Its units are every head's Q, then every head's K, then every head's V."""
 
     def __init__(self, trace: AttentionTrace, rows: slice) -> None:
-        self.trace, self.rows = trace, rows
+        self.trace, self.rows, self._length = trace, rows, rows.stop - rows.start
         self._tiles = trace.order.tiles(rows, trace.weights.window, trace.keys.device)
-        self._by_row = Deferred(partial(_secant_rows, trace, rows), rows.stop - rows.start)
-        small = (rows.stop - rows.start) * trace.order.length <= _MOST_KEPT
-        self._kept: dict[int, _Softmax] | None = {} if small else None
+        self._by_row = Deferred(partial(_secant_rows, trace, rows), self._length)
+        self._kept: list[_Softmax] = []
 
     @property
     def reaches(self) -> tuple[int, ...]:
@@ -171,82 +180,105 @@ class SecantAttention(Mixing):
         return 1, reach, reach
 
     def forward(self, x: Inner, prompts: int | slice) -> Inner:
-        means, x = self._means(prompts), self._by_position(x)
-        return by_rows(_mixed(softmax, tile, means, x) for tile, softmax in self._each(prompts))
+        found = x.new_empty(x.shape)
+        for heads, means, tiles in self._passes(prompts):
+            own = list(map(self._by_position, _ports(x, heads)))
+            for tile, softmax in tiles:
+                assert isinstance(tile.rows, slice)
+                rows = slice(tile.rows.start - self.rows.start, tile.rows.stop - self.rows.start)
+                for port, mixed in zip(
+                    _ports(found, heads), _mixed(softmax, tile, means, own), strict=True
+                ):
+                    port[..., rows, :, :] = mixed
+        return found
 
     def forward_at(self, x: Inner, at: At) -> Float[Tensor, "*rows unit r"]:
         """Only some rows of the result."""
         if at.every_position:
             return self.forward(x, at.prompts)
-        tile = _tile_at(self.trace, self.rows, at)
-        return _mixed(
-            self._softmax(at), tile, self._means(at.prompts, once=True), self._by_position(x)
-        )
+        tile, means = _tile_at(self.trace, self.rows, at), _Means.between(self.trace, at.prompts)
+        return torch.cat(_mixed(self._softmax(at), tile, means, _ports(self._by_position(x))), -2)
 
     def transpose(self, g: Inner, prompts: int | slice) -> Inner:
-        means, (q, k, v) = self._means(prompts), self._by_position(g).chunk(3, -2)
-        found = g.new_zeros(*g.shape[:-3], self.trace.order.length, *g.shape[-2:])
-        on_queries, on_keys, on_values = found.chunk(3, -2)
-        # Unless a pattern tells the ports apart, they have one covector. A GPU would wait to be asked.
-        same = g.is_cpu and torch.equal(q, k)
-        for tile, softmax in self._each(prompts):
-            (rows, columns, _), own = tile, means.of(tile)
-            on_scores = softmax.transpose(_products(q[..., rows, :, :], own.values))
-            on_queries[..., rows, :, :] = _to_rows(on_scores, own.keys)
-            if not same:
-                on_scores = softmax.transpose(_products(k[..., rows, :, :], own.values))
-            on_keys[..., columns, :, :] += _to_sources(on_scores, own.queries)
-            on_values[..., columns, :, :] += _to_sources(softmax.pattern, v[..., rows, :, :])
-        return found[..., self.rows, :, :]
+        found = g.new_empty(g.shape)
+        for heads, means, tiles in self._passes(prompts):
+            q, k, v = map(self._by_position, _ports(g, heads))
+            on_queries, on_keys, on_values = sums = [torch.zeros_like(q) for _ in PORTS]
+            # Unless a pattern tells the ports apart, they have one covector. A GPU is not asked.
+            same = g.is_cpu and torch.equal(q, k)
+            for tile, softmax in tiles:
+                (rows, columns, _), own = tile, means.of(tile)
+                on_scores = softmax.transpose(_products(q[..., rows, :, :], own.values))
+                on_queries[..., rows, :, :] = _to_rows(on_scores, own.keys)
+                if not same:
+                    on_scores = softmax.transpose(_products(k[..., rows, :, :], own.values))
+                on_keys[..., columns, :, :] += _to_sources(on_scores, own.queries)
+                on_values[..., columns, :, :] += _to_sources(softmax.pattern, v[..., rows, :, :])
+            for port, own_sums in zip(_ports(found, heads), sums, strict=True):
+                port.copy_(own_sums[..., self.rows, :, :])
+        return found
 
     def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
-        (q, k, v), length = g.chunk(3, -2), self.rows.stop - self.rows.start
-        distinct, places = _distinct(at, length)
+        (q, k, v), (distinct, places) = _ports(g), _distinct(at, self._length)
         softmax = _Softmax(*(x[:, places] for x in self._softmax(distinct) if x is not None))
-        means = self._means(at.prompts, once=True).of(_tile_at(self.trace, self.rows, at))
+        means = _Means.between(self.trace, at.prompts).of(_tile_at(self.trace, self.rows, at))
         on_queries = _to_rows(softmax.transpose(_products(q, means.values)), means.keys)
         on_keys = softmax.transpose(_products(k, means.values))
         by_key, by_value = (x[..., self.rows].permute(1, 2, 0) for x in (on_keys, softmax.pattern))
-        rows = torch.arange(length, device=g.device)
+        rows = torch.arange(self._length, device=g.device)
         own_row = (rows[at.positions, None] == rows)[..., None].expand_as(by_value)
         weights = torch.cat([own_row, by_key, by_value], -1)
         return Pulled(weights, torch.cat([on_queries, means.queries, v], -2))
 
     def moments(self, moments: SecondMoments, prompt: int) -> SecondMoments:
-        means, moments = (
-            self._means(prompt),
-            functional.pad(moments, (*[0] * 6, self.rows.start, 0)),
-        )
-        tiles = self._each(prompt)
-        return by_rows(
-            (_mixed_moments(softmax, tile, means, moments) for tile, softmax in tiles), 1
-        )
+        moments = functional.pad(moments, (*[0] * 6, self.rows.start, 0))
+        found = torch.empty_like(moments)
+        for heads, means, tiles in self._passes(prompt):
+            for tile, softmax in tiles:
+                mixed = _mixed_moments(softmax, tile, means, _ports(moments, heads, -3))
+                for port, own in zip(_ports(found, heads, -3), mixed, strict=True):
+                    port[:, tile.rows] = own
+        return found[:, self.rows]
 
-    def _by_position(self, x: Inner) -> Tensor:
+    def _by_position(self, x: Tensor) -> Tensor:
         return functional.pad(x, (0, 0, 0, 0, self.rows.start, 0)) if self.rows.start else x
 
-    def _means(self, prompts: int | slice, *, once: bool = False) -> _Means:
-        trace = self.trace
-        queries, keys = (
-            mean(x[:, prompts]).mul_(trace.weights.scale) for x in (trace.queries, trace.keys)
-        )
-        values = mean(trace.values[:, prompts])
-        if len(self._tiles) > 1 and not once:  # Each is read again for every tile, and by head.
-            queries, keys = queries.contiguous(), keys.contiguous()
-            values = values.transpose(-3, -2).contiguous().transpose(-3, -2)
-        return _Means(queries.transpose(-3, -2), keys.transpose(-3, -2), values)
-
-    def _each(self, prompts: int | slice) -> Iterator[tuple[Tile, _Softmax]]:
+    def _passes(
+        self, prompts: int | slice
+    ) -> Iterator[tuple[slice, _Means, Iterable[tuple[Tile, _Softmax]]]]:
+        """Some heads at a time, with their tiles."""
+        trace, length = self.trace, self.trace.order.length
         if len(self._tiles) == 1:
-            yield self._tiles[0], self._softmax(At(prompts))
-            return
-        for number, tile in enumerate(self._tiles):
-            if self._kept is None:
-                yield tile, _secant(self.trace, tile._replace(prompts=prompts))
-                continue
-            if number not in self._kept:
-                self._kept[number] = _secant(self.trace, tile)
-            yield tile, _Softmax(*(x[prompts] for x in self._kept[number] if x is not None))
+            yield (
+                slice(None),
+                _Means.between(trace, prompts),
+                [(self._tiles[0], self._softmax(At(prompts)))],
+            )
+        elif self._length * length <= _MOST_KEPT:
+            self._kept = self._kept or [softmax for _, softmax in self._secants(trace, slice(None))]
+            own = (_Softmax(*(x[prompts] for x in each if x is not None)) for each in self._kept)
+            yield slice(None), _Means.between(trace, prompts), zip(self._tiles, own, strict=True)
+        else:
+            count = (
+                max(1, _COLUMNS_IN_A_CACHE // length) if trace.keys.is_cpu else trace.weights.heads
+            )
+            for heads in (slice(n, n + count) for n in range(0, trace.weights.heads, count)):
+                some = replace(
+                    trace,
+                    weights=trace.weights.scoring_of(heads),
+                    queries=trace.queries[..., heads, :, :].contiguous(),
+                    keys=trace.keys[..., heads, :, :].contiguous(),
+                    values=trace.values[..., heads, :]
+                    .transpose(-3, -2)
+                    .contiguous()
+                    .transpose(-3, -2),
+                )
+                yield heads, _Means.between(some, prompts), self._secants(some, prompts)
+
+    def _secants(
+        self, trace: AttentionTrace, prompts: int | slice
+    ) -> Iterator[tuple[Tile, _Softmax]]:
+        return ((tile, _secant(trace, tile._replace(prompts=prompts))) for tile in self._tiles)
 
     def _softmax(self, at: At) -> _Softmax:
         """Over all columns. A single tile is kept."""
@@ -255,17 +287,24 @@ class SecantAttention(Mixing):
         return _Softmax(*(x.transpose(-3, -2) for x in self._by_row[at]))
 
 
-def _mixed(softmax: _Softmax, tile: Tile, means: _Means, x: Tensor) -> Tensor:
-    (q, k, v), own = x.chunk(3, -2), means.of(tile)
+def _ports(x: Tensor, heads: slice = slice(None), axis: int = -2) -> list[Tensor]:
+    """The Q, the K and the V of some heads, from an axis of units."""
+    return [port.movedim(axis, 0)[heads].movedim(0, axis) for port in x.chunk(len(PORTS), axis)]
+
+
+def _mixed(softmax: _Softmax, tile: Tile, means: _Means, ports: list[Tensor]) -> list[Tensor]:
+    (q, k, v), own = ports, means.of(tile)
     by_query = _products(q[..., tile.rows, :, :], own.keys)
     by_query = _to_rows(softmax.forward(by_query), own.values)
     by_key = _products(own.queries, k[..., tile.columns, :, :])
     by_key = _to_rows(softmax.forward(by_key), own.values)
-    return torch.cat([by_query, by_key, _to_rows(softmax.pattern, v[..., tile.columns, :, :])], -2)
+    return [by_query, by_key, _to_rows(softmax.pattern, v[..., tile.columns, :, :])]
 
 
-def _mixed_moments(softmax: _Softmax, tile: Tile, means: _Means, moments: Tensor) -> Tensor:
-    (q, k, v), own = moments.chunk(3, -3), means.of(tile)
+def _mixed_moments(
+    softmax: _Softmax, tile: Tile, means: _Means, ports: list[Tensor]
+) -> list[Tensor]:
+    (q, k, v), own = ports, means.of(tile)
     by_query, by_key = (torch.empty_like(q[:, tile.rows]) for _ in "QK")
     centres = _to_rows(softmax.shares / softmax.totals, own.values)
     slopes = softmax.shares if softmax.gains is None else softmax.shares * softmax.gains
@@ -277,7 +316,7 @@ def _mixed_moments(softmax: _Softmax, tile: Tile, means: _Means, moments: Tensor
         by_query[:, :, head] = from_query.mT @ q[:, tile.rows, head] @ from_query
         squares = torch.einsum("ia,sjab,ib->sij", queries, k[:, tile.columns, head], queries)
         by_key[:, :, head] = (u * squares.clamp_(min=0)[..., None]).mT @ u
-    return torch.cat([by_query, by_key, _moments(softmax.pattern, v, tile)], -3)
+    return [by_query, by_key, _moments(softmax.pattern, v, tile)]
 
 
 def _tile_at(trace: AttentionTrace, rows: slice, at: At) -> Tile:

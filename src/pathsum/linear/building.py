@@ -7,6 +7,7 @@ their sizes, and make the sublayer linear again whenever they are used.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 
 from torch import Tensor
 
@@ -60,12 +61,13 @@ class Lineariser:
     """Applies a rule to a layer, and in a lean run gives stand-ins for the result."""
 
     def __init__(self, rules: Rules) -> None:
-        self._memo = Memo(lean=rules.trace.memo.lean)
+        # To the memo each sublayer is a layer of its own, so that only one is held.
+        self._memo, self._numbers = Memo(lean=rules.trace.memo.lean), count()
 
     def __call__(self, rule: Callable[[int], Linearised], layer: int) -> Linearised:
         if not self._memo.lean:
             return rule(layer)
-        made = partial(self._memo, layer, rule, partial(rule, layer))
+        made = partial(self._memo, next(self._numbers), rule, partial(rule, layer))
         real, sources, _ = made()
         branch = replace(
             real,

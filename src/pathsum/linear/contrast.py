@@ -6,6 +6,7 @@ and the stream starts there.
 """
 
 from collections.abc import Collection
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -60,8 +61,8 @@ class Contrast(Rules):
 
     def activations(self, layer: int) -> Map:
         # A secant is costly, and serves both the whole MLP and its neurons.
-        neurons = self.trace.neurons(layer)
-        return self.trace.memo(layer, "activations", lambda: neurons_secant(neurons, self._rows))
+        find = partial(neurons_secant, self.trace.neurons(layer), self._rows)
+        return find() if self.trace.memo.lean else self.trace.memo(layer, "activations", find)
 
     def offset(self, affine: Map, at: At) -> None:
         return None

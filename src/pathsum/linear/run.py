@@ -28,7 +28,7 @@ from pathsum.linear.targets import (
 )
 from pathsum.linear.weights import Weights
 from pathsum.model.cases import Case
-from pathsum.model.forward import Trace
+from pathsum.model.forward import Trace, cost_of_passes
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
 from pathsum.model.positions import Tile
@@ -170,10 +170,19 @@ class LinearRun:
     def _flops_of_a_vector(self) -> float:
         return 2.0 * sum(branch.size for stage in self.stages for branch in stage.branches)
 
-    def cost(self, vectors: int, numbers: int = 0) -> Cost:
+    @property
+    def flops_again(self) -> float:
+        """What each pass spends on working out a lean run's layers again."""
+        if not self.trace.memo.lean:
+            return 0
+        tokens, length = self.trace.start.input.shape[:-1].numel(), self.trace.order.length
+        return cost_of_passes(self.model.weights, tokens, length=length).flops
+
+    def cost(self, vectors: int, numbers: int = 0, passes: int = 1) -> Cost:
         """Of carrying so many vectors through every stage, while so many numbers are held."""
         memory = numbers * self.model.weights.dtype.itemsize
-        return Cost(vectors * self._flops_of_a_vector, memory, self.device)
+        flops = vectors * self._flops_of_a_vector + passes * self.flops_again
+        return Cost(flops, memory, self.device)
 
     @property
     def dictionaries(self) -> list[Dictionary]:

@@ -120,6 +120,16 @@ class Attention(Mixer):
         """A sink or a clamp lets a different share of the value bias through at each position."""
         return self.value_bias is not None and (self.sinks is not None or bool(self.clamp))
 
+    def scoring_of(self, heads: slice) -> "Attention":
+        """Only for the scores of some heads, which it numbers from 0."""
+        own = range(self.heads)[heads]
+        return replace(
+            self,
+            slopes=self.slopes and self.slopes[heads],
+            sinks=None if self.sinks is None else self.sinks[heads],
+            given=tuple((head - own.start, given) for head, given in self.given if head in own),
+        )
+
     def capped(self, scores: Tensor) -> Tensor:
         return torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
 
@@ -235,8 +245,10 @@ class AttentionTrace(MixerTrace):
         if self._whole is not None:
             yield Tile(), self._whole[..., prompts, :, :, :]
             return
+        # Each tile would copy keys that are laid out by position.
+        by_head = replace(self, keys=self.keys.contiguous())
         for tile in self._tiles:
-            yield tile, self._tile(tile._replace(prompts=prompts))
+            yield tile, by_head._tile(tile._replace(prompts=prompts))
 
     def weighted(
         self, values: Float[Tensor, "*batch pos head r"], prompts: int | slice = slice(None)
@@ -402,6 +414,8 @@ def _mix(
     if in_tiles and not (windowed or other_scores or blocked or order.forks):
         return _fused(weights, queries, keys, values, None).transpose(-3, -2)
     tiles = order.tiles(slice(None), weights.window, keys.device)
+    if len(tiles) > 1:
+        keys, values = keys.contiguous(), values.contiguous()
     return by_rows(of_tile(tile).transpose(-3, -2) for tile in tiles)
 
 

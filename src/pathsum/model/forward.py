@@ -283,8 +283,13 @@ def _in_mlp(trace: MlpTrace, part: str) -> UnitValues:
 
 
 def cost_of_passes(
-    weights: Transformer, tokens: float, *, edges: float = 0, memory: float = 0
+    weights: Transformer, tokens: float, *, length: int = 0, edges: float = 0, memory: float = 0
 ) -> Cost:
-    """Forward passes of so many tokens in all. Each token also sends a vector along `edges` edges."""
-    products = len(weights.blocks) * weights.layer_size + edges * weights.width
+    """Forward passes of so many tokens in all, in prompts of any `length` that is long enough to count.
+
+    Each token also sends a vector along `edges` edges.
+    """
+    mixers = (block.mixer for block in weights.blocks)
+    mixed = sum(min(length, 2 * (each.window or length)) * each.output.shape[0] for each in mixers)
+    products = len(weights.blocks) * weights.layer_size + mixed + edges * weights.width
     return Cost(2 * tokens * products, memory, weights.device)

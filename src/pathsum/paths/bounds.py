@@ -128,10 +128,11 @@ class Probes(Bounds):
 
     @staticmethod
     def cost(run: LinearRun, automaton: Automaton) -> Cost:
-        rows = (PROBES * automaton.states + len(automaton.layerless)) * run.length
+        starts = sum(len(run.starts(source, run.case)) for source in automaton.layerless)
+        rows = PROBES * automaton.states * run.length + starts
         widths = (len(branch.units) * branch.width for branch in run.steps)
         read = sum(min(width, run.width) if run.trace.memo.lean else width for width in widths)
-        return run.cost(rows, rows * (read + 16 * run.width))
+        return run.cost(rows, rows * (read + 16 * run.width), passes=2)
 
     def squares(
         self, branch: Branch, g: Float[Tensor, "tail unit r"], wanted: Bool[Tensor, "tail src"]

@@ -128,7 +128,8 @@ class Plan:
         streams = max(max(len(each.before), len(each.after)) for each in self.stages)
         ports = max((len(branch.units.ports) for branch in run.steps), default=1)
         numbers = (3 + 3 * ports) * streams * rows * run.width
-        return Cost(2.0 * rows * weights, numbers * run.model.weights.dtype.itemsize, run.device)
+        flops = 2.0 * rows * weights + run.flops_again
+        return Cost(flops, numbers * run.model.weights.dtype.itemsize, run.device)
 
     def _planned(self, stage: Stage, steps: list[Branch], allowed: set[int]) -> StagePlan:
         before = self.before[stage]
@@ -269,6 +270,7 @@ def _cross(
         givers = sorted({giver for pairs in moves.values() for giver, _ in pairs})
         given = _in_pieces(enter, taken[branch][givers])
         handed[branch] = _hand_over(plan, planned, branch, givers, given)
+        del given
         takers, inner = handed[branch]
         after.index_add_(0, run.index(takers), _in_pieces(leave, inner))
     if not plan.backward:

@@ -195,7 +195,7 @@ class _Search:
         self.run, self.bounds, self.automaton, self.k = run, bounds, bounds.automaton, k
         self.best: list[tuple[float, int, float, Unit, Tail]] = []
         self.frontier = Frontier()
-        self.opened = 0
+        self.opened = self.passes = 0
         self.order = count()
 
     @property
@@ -221,7 +221,7 @@ class _Search:
             size = min(2 * size, most)
 
     def open(self, tails: list[Tail], states: Bool[Tensor, "tail state"]) -> None:
-        self.opened += len(tails)
+        self.opened, self.passes = self.opened + len(tails), self.passes + 1
         states = functional.pad(states, (0, 1))  # the dead state
         for level in descend(self.run, tails):
             here, own_states = [tails[index] for index in level.tails], states[level.tails]
@@ -260,7 +260,7 @@ class _Search:
         return found
 
     def _within_limits(self) -> bool:
-        seconds = self.run.cost(self.opened).seconds
+        seconds = self.run.cost(self.opened, passes=self.passes).seconds
         return seconds < max_seconds() and self.frontier.bytes < _MOST_FRONTIER_BYTES
 
     def _offer(self, value: float, source: Unit, tail: Tail) -> None:

@@ -319,7 +319,7 @@ class _ExperimentRows:
 def _circuit_cases(rows: _ExperimentRows, ablation: str) -> list[Case]:
     model, graph = rows.model, rows.graph
     cases = rows.cases((), paired=ablation == "contrast")
-    check_room(model, cases, edges=True)
+    check_room(model, cases, edges=True, gradients=ablation != "contrast")
     if rows.question.metric == "kl" and ablation != "contrast":
         raise PathsumError(
             "KL has no slope at the whole model, so it scores edges only against a contrast. Leave out "

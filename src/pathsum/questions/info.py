@@ -60,7 +60,7 @@ class Info(AboutModel[CountRow]):
         self.dtype = str(weights.dtype).removeprefix("torch.")
         self.length = length
         self.weights_bytes = model.weights_bytes
-        self.run_bytes = run_bytes(weights, length)
+        self.run_bytes, self.contrast_bytes = (run_bytes(weights, length, runs) for runs in (1, 2))
 
     def _blocks(self) -> Iterator[TextBlock]:
         yield heading(self._model_words())
@@ -78,8 +78,9 @@ class Info(AboutModel[CountRow]):
             "positions": f"{', '.join(self.positions) or 'none'}; up to {self.context:,} tokens",
             "tokens": f"{self.vocabulary:,}{padded}",
             "BOS": "none" if self.bos is None else quote(self.bos),
-            "memory": f"{byte_size(self.weights_bytes)} for the weights, and "
-            f"{byte_size(self.run_bytes)} for a run of {self.length:,} tokens (estimated)",
+            "memory": f"{byte_size(self.weights_bytes)} for the weights, "
+            f"{byte_size(self.run_bytes)} for a run of {self.length:,} tokens, and "
+            f"{byte_size(self.contrast_bytes)} for a contrast (estimated)",
         }
         yield TextTable(["trait", "as read"], list(described.items()))
         yield heading(f"Paths to the last of {plural(self.length, 'token')} (exact)")
