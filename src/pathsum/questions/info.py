@@ -78,9 +78,8 @@ class Info(AboutModel[CountRow]):
             "positions": f"{', '.join(self.positions) or 'none'}; up to {self.context:,} tokens",
             "tokens": f"{self.vocabulary:,}{padded}",
             "BOS": "none" if self.bos is None else quote(self.bos),
-            "memory": f"{byte_size(self.weights_bytes)} for the weights, "
-            f"{byte_size(self.run_bytes)} for a run of {self.length:,} tokens, and "
-            f"{byte_size(self.contrast_bytes)} for a contrast (estimated)",
+            "memory": f"{byte_size(self.weights_bytes)} of weights; {self.length:,} tokens take "
+            f"{byte_size(self.run_bytes)}, or {byte_size(self.contrast_bytes)} in a contrast (estimated)",
         }
         yield TextTable(["trait", "as read"], list(described.items()))
         yield heading(f"Paths to the last of {plural(self.length, 'token')} (exact)")
