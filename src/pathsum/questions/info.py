@@ -79,7 +79,8 @@ class Info(AboutModel[CountRow]):
             "tokens": f"{self.vocabulary:,}{padded}",
             "BOS": "none" if self.bos is None else quote(self.bos),
             "memory": f"{byte_size(self.weights_bytes)} of weights; {self.length:,} tokens take "
-            f"{byte_size(self.run_bytes)}, or {byte_size(self.contrast_bytes)} in a contrast (estimated)",
+            f"{byte_size(self.run_bytes)}, or {byte_size(self.contrast_bytes)} in a contrast "
+            "(estimated)",
         }
         yield TextTable(["trait", "as read"], list(described.items()))
         yield heading(f"Paths to the last of {plural(self.length, 'token')} (exact)")
