@@ -80,16 +80,19 @@ def questions(model, length):
     yield "blocked", lambda: model.expand(ids, 7, edit="head ignores @1").split("through,port")
     yield "graph", lambda: model.expand(ids, **asked).graph(3)
     yield "keys", lambda: model.expand(ids, **asked).key("L1H0").split("token")
+    yield "tree of keys", lambda: model.expand(ids, **asked).key("L1H0").tree(2)
+    yield "path", lambda: str(model.expand(ids, 7).path("L0H0 > L1H1"))
     yield "patch", lambda: model.patch(ids, "L0H1:K", "L0H0@2 -> L1H1", "L1H0 ignores @1", **asked)
     yield "circuit", lambda: model.circuit(ids, **asked, edges=5)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
-def test_no_tensor_grows_with_the_square_of_the_length(tmp_path, name):
+def test_no_tensor_grows_with_the_square_of_the_length(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("pathsum.paths.tails._MOST_TAILS", 100)
     longer = {"max_position_embeddings": 1000, "head_dim": 4}
     model = pathsum.load(tiny.save(name, tmp_path, **longer))
     largest = {}
-    for length in (200, 600):
+    for length in (140, 420):
         for question, ask in questions(model, length):
             with Allocations() as made:
                 ask()
@@ -98,8 +101,8 @@ def test_no_tensor_grows_with_the_square_of_the_length(tmp_path, name):
         question: sizes for question, sizes in largest.items() if sizes[1] > 3.6 * sizes[0]
     } == {}
     with Allocations() as made:
-        model.expand(ids_of(600), 7).activation("L0H*:A")
-    assert made.largest >= 2 * 600**2 * 4
+        model.expand(ids_of(420), 7).activation("L0H*:A")
+    assert made.largest >= 2 * 420**2 * 4
 
 
 @pytest.fixture(scope="module")
@@ -169,6 +172,7 @@ def test_running_out_of_memory_is_our_own_error_and_a_batch_is_halved(tiny_model
     expected = model.run(rows).total
     monkeypatch.setattr(attention, "_mix", one_prompt_fits)
     assert model.run(rows).total == pytest.approx(expected)
+    assert model.graph(rows).total == pytest.approx(expected)
     for ask in (lambda: model.expand(tiny.IDS, blank=1), lambda: model.run(rows, blank=1)):
         with pytest.raises(PathsumError, match="Memory ran out") as caught:
             ask()

@@ -91,3 +91,16 @@ def test_every_case_is_in_one_batch_with_little_padding(lengths, tokens):
     for batch in planned:
         size = len(batch) * max(case.size for case in batch)
         assert len(batch) == 1 or size <= min(tokens, 1.25 * sum(case.size for case in batch))
+
+
+def test_a_continuation_keeps_its_own_angles(tiny_model):
+    model = tiny_model("phi3-longrope")
+    rows = [{"prompt": [3, 20, 8, 9, 13]}, {"prompt": [14, 1, 6, 13, 19, 18]}]
+    alone = [model.patch([row], "M0", generate=2).generated[0] for row in rows]
+    assert model.patch(rows, "M0", generate=2).generated == alone
+
+
+def test_a_row_with_a_bad_position_is_skipped(tiny_model):
+    model, rows = tiny_model("gpt2"), [ROWS[0] | {"at_word": 1}, ROWS[1] | {"at_word": 9}]
+    for result in (model.graph(rows, top=2), model.patch(rows, "M0")):
+        assert [skip["line"] for skip in result.skipped] == [2]

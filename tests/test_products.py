@@ -2,6 +2,7 @@ from itertools import product
 
 import pytest
 import torch
+from allocations import Allocations
 from jaxtyping import TypeCheckError
 
 import pathsum
@@ -83,3 +84,20 @@ def test_only_a_large_bfloat16_model_stays_narrow_for_tensor_cores(monkeypatch):
         assert precision.widens(10**10, [torch.float16], wide, CUDA)
         assert precision.widens(10**10, narrow, torch.float64, CUDA)
         assert precision.widens(10**10, narrow, wide, torch.device("cpu"))
+
+
+def test_a_gradient_keeps_no_widened_weight():
+    weight, x = torch.randn(300, 200).bfloat16(), torch.randn(2, 300, requires_grad=True)
+    with Allocations() as made:
+        y = precision.matmul(x, weight)
+    assert made.held < weight.nbytes / 10
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0][0], weight.float().sum(1))
+
+
+def test_two_pieces_invent_no_source_of_an_edit(tmp_path, monkeypatch):
+    narrow_llama().save_pretrained(tmp_path)
+    monkeypatch.setattr(precision, "_WORTH_TWO_PIECES", 0)
+    ids = [11, 8, 2, 15, 20, 4, 9, 3, 7, 5]
+    with simulated_gpu():
+        paths = pathsum.load(tmp_path).expand(ids, 7, edit="mlp@2", contrast=[11, 8, 0, *ids[3:]])
+        assert [row.name for row in paths.split("token")] == ["edit@2"]

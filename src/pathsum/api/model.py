@@ -36,7 +36,6 @@ from pathsum.model import loading, matrices
 from pathsum.model.cases import Case
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
-from pathsum.model.memory import run_bytes
 from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
 from pathsum.model.torch_settings import Arguments, Returned
 from pathsum.paths.sets import PathSet
@@ -224,7 +223,7 @@ def _run(model: Loaded, job: Job, case: Case) -> LinearRun:
         job.runs_held(model, case),
         f"A run of {case.size:,} tokens",
     )
-    Cost(0, run_bytes(weights, case.size, runs), weights.device).check(work, "Shorten the prompt.")
+    Cost(0, job.run_bytes(model, case), weights.device).check(work, "Shorten the prompt.")
     announce(work, cost_of_passes(weights, min(runs, 2) * case.size, length=case.size).seconds)
     check_fit(model, job.dictionaries, case.ids[: case.length])
     if job.edit and job.edit.ablation.kind == "contrast":

@@ -314,6 +314,15 @@ def _tallied(batch: Batch, each: Iterable[Scored], edges: Int[Tensor, "some 2"])
     return [total, by_sender, by_edge]
 
 
+def check_room_for_neurons(model: Loaded, cases: Sequence[Case]) -> None:
+    """Each has a score at every position, by layer, then all together, and then by place."""
+    weights, longest = model.weights, max(case.size for case in cases)
+    scored = 3 * longest * sum(weights.neuron_counts().values()) * weights.dtype.itemsize
+    Cost(0, run_bytes(weights, longest, 2) + scored, weights.device).check(
+        f"Scoring every neuron at {longest:,} tokens", "Use shorter prompts."
+    )
+
+
 def means_over(
     model: Loaded, texts: Iterable[Sequence[int]], parts: Iterable[Place]
 ) -> dict[Place, Tensor]:

@@ -144,7 +144,10 @@ def generate(
     count: int,
 ) -> list[tuple[int, ...]]:
     """Each prompt's next tokens. A contrast is continued by the same ones."""
-    cases = [case.unanswered() for case in cases]
+    cases, longest = [case.unanswered() for case in cases], max(case.size for case in cases) + count
+    if len(cases) > 1 and not model.weights.begins_alike(longest, 1):
+        # Each prompt changes its angles when it grows long, and not when another does.
+        return [generate(model, [case], graph, ablation, site, count)[0] for case in cases]
     for _ in range(count):
         run = freeze(model, cases, runs=2)
         normed = run.trace.end.output

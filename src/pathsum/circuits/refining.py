@@ -41,9 +41,10 @@ def check_cost(experiment: Experiment, steps: int) -> None:
     tokens = steps * _PROMPTS_A_STEP * sum(len(case.ids) for case in cases) / len(cases)
     rows = min(_PROMPTS_A_STEP, len(cases)) * max(len(case.ids) for case in cases)
     graph, weights = experiment.graph, experiment.model.weights
-    # A gradient needs the whole run, with the stream of each receiver that has a candidate edge.
+    # A gradient needs the whole run, with a stream and some weights for each end of a candidate.
     streams = _COPIES * min(len(graph.receivers) + len(graph.senders), 2 * _FEWEST_CANDIDATES)
-    memory = rows * streams * weights.width * weights.dtype.itemsize
+    columns = max((block.mixer.head_width for block in weights.blocks), default=0) // _COPIES
+    memory = (rows + columns) * streams * weights.width * weights.dtype.itemsize
     # A step is two plain passes, and one there and back. Three of those four carry every edge.
     cost = cost_of_passes(weights, 4 * tokens, edges=edges * 3 / 4, memory=memory)
     cost.check(f"Refining for {steps:,} steps", "Give fewer `steps=`, or shorter prompts.")

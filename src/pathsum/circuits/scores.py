@@ -245,7 +245,9 @@ def _gradients(
     With no room for all of those streams, the layers are run one at a time, from the last.
     """
     weights, order, streams = run.model.weights, run.trace.order, [start.squeeze(-2)]
-    if not Sent.held(len(graph.receivers) * start.nbytes, run.device):
+    # Each receiver has its stream, and a head's also its own columns of a matrix.
+    columns = weights.width * max((block.mixer.head_width for block in weights.blocks), default=0)
+    if not Sent.held(len(graph.receivers) * (start.numel() + columns) * start.itemsize, run.device):
         trace = record(weights, run.trace.start.input, order, _From(start), Keeping.INPUTS)
         streams = [*trace.streams.values(), trace.end.input]
         del trace

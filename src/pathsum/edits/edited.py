@@ -22,6 +22,7 @@ from pathsum.model.forward import (
 from pathsum.model.maps import EVERYWHERE, At, Map
 from pathsum.model.memory import ByLayer
 from pathsum.model.mixer import MixerTrace, Reading
+from pathsum.model.precision import rounding_of
 from pathsum.model.recording import record_from
 from pathsum.model.runs import Pair, Run, finite
 from pathsum.model.units import ADDED, LOGITS, MIDDLE, NEURONS, Unit
@@ -104,7 +105,7 @@ def beyond_rounding(
 ) -> Bool[Tensor, "*rows"]:
     """The rows at which a change in x is more than its rounding."""
     sizes = x.nan_to_num(neginf=0).abs().amax(-1)
-    return change.nan_to_num().abs().amax(-1) > _ROUNDINGS * torch.finfo(x.dtype).eps * sizes
+    return change.nan_to_num().abs().amax(-1) > _ROUNDINGS * rounding_of(x) * sizes
 
 
 def _moved(before: Tensor, after: Tensor) -> Bool[Tensor, "pos"]:

@@ -174,7 +174,7 @@ class LinearRun:
     def flops_again(self) -> float:
         """What each pass spends on working out a lean run's layers again."""
         if not self.trace.memo.lean:
-            return 0
+            return 0.0
         tokens, length = self.trace.start.input.shape[:-1].numel(), self.trace.order.length
         return cost_of_passes(self.model.weights, tokens, length=length).flops
 

@@ -260,6 +260,11 @@ class Case:
             named.setdefault(ANSWER.name, frozenset(range(self.length, self.shown)))
         return named
 
+    def with_names(self) -> "Case":
+        """Itself, once the names that its row gives to positions are known to be good."""
+        _ = self.named
+        return self
+
     @cached_property
     def aligned(self) -> list[int | str]:
         """What each position is called among many prompts, so that they can be compared.

@@ -33,12 +33,13 @@ def keeping_for(weights: Transformer, tokens: int) -> Keeping:
     return Keeping.MIXED if fits else Keeping.INPUTS
 
 
-def run_bytes(weights: Transformer, length: int, runs: int = 1) -> int:
-    """The peak of a question about so many runs."""
-    tokens = length * runs
+def run_bytes(weights: Transformer, length: int, runs: int = 1, stacked: int = 0) -> int:
+    """The peak of a question about so many runs. Those that are `stacked` are copies of the others."""
+    keeping = keeping_for(weights, length * runs)
+    held = runs if keeping == Keeping.ALL else runs - stacked
     layer = max((_numbers(weights, block) for block in weights.blocks), default=0)
-    working = 2 * layer * tokens * weights.dtype.itemsize
-    return _held_bytes(weights, tokens, keeping_for(weights, tokens)) + working
+    working = (2 * runs - stacked) * layer * length * weights.dtype.itemsize
+    return _held_bytes(weights, length * held, keeping) + working
 
 
 def _held_bytes(weights: Transformer, tokens: int, keeping: Keeping) -> int:

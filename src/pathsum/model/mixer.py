@@ -23,7 +23,7 @@ Rewrite = Callable[[Tensor, str], Tensor]
 
 
 # Some heads at some positions, and the sources that they are not to see.
-Blocked = tuple[Bool[Tensor, "*batch head pos"], Bool[Tensor, "prompt pos"]]
+Blocked = tuple[Bool[Tensor, "... head pos"], Bool[Tensor, "_ pos"]]
 
 
 class Reading(NamedTuple):

@@ -10,6 +10,7 @@ exact in float32, so all that is lost is the last 8 of the 24 bits of x.
 
 from collections.abc import Collection
 from functools import cache
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -26,6 +27,7 @@ _FEW_ROWS, _LARGE_WEIGHT = 128, 1 << 16
 _WORTH_TWO_PIECES = 2e9
 # Two pieces miss by about 3e-6 of the largest entry, and one piece by 2e-3.
 _TRIAL_WIDTH, _AGREEMENT = 4096, 5e-5
+_LOST_IN_TWO_PIECES = 16
 
 
 def dtype_of(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
@@ -63,9 +65,31 @@ def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[
         if few and x.is_cpu and torch.get_num_threads() > 1:
             return _by_thread(x.reshape(-1, len(weight)), weight).view(*x.shape[:-1], -1)
         return x @ weight
-    if not x.requires_grad and _multiplies_in_two_pieces(weight.dtype, x.dtype, x.device):
+    if x.requires_grad and torch.is_grad_enabled():
+        return _NarrowProduct.apply(x, weight)  # type: ignore[no-untyped-call]
+    if _multiplies_in_two_pieces(weight.dtype, x.dtype, x.device):
         return _in_two_pieces(x, weight)
     return _widened(x, weight)
+
+
+def rounding_of(x: Tensor) -> float:
+    """The relative error that one product may leave in a tensor like this."""
+    two_pieces = _multiplies_in_two_pieces(torch.bfloat16, x.dtype, x.device)
+    return torch.finfo(x.dtype).eps * (_LOST_IN_TWO_PIECES if two_pieces else 1)
+
+
+class _NarrowProduct(torch.autograd.Function):
+    """Left to itself, autograd would keep a widened copy of every weight."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.weight = weight
+        # A bias is added in place, which autograd allows of no view that is made in here.
+        return matmul(x, weight).clone()
+
+    @staticmethod
+    def backward(context: Any, g: Tensor) -> tuple[Tensor, None]:
+        return matmul(g, context.weight.T), None
 
 
 def _multiplies_in_two_pieces(

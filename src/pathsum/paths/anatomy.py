@@ -7,7 +7,6 @@ source would add if that weight were one: an entry of the OV table, with this ru
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -54,16 +53,16 @@ class Route:
             nodes.append(Node(units[0], positions[0]))
         return Path(nodes)
 
-    def attention(self) -> Float[Tensor, "pos pos"]:
-        """In a frozen run, the product of the steps' patterns: from each source to each destination."""
-        run, product = self.run, torch.diag(self._mask(self.items[0]))
-        for item, unit in zip(self.items[1:], self.steps, strict=True):
+    def attention(self, to: Float[Tensor, "some pos"]) -> Float[Tensor, "some pos"]:
+        """In a frozen run, some mixtures of the rows of the product of the steps' patterns."""
+        run, weights = self.run, to.T
+        for item, unit in reversed(list(zip(self.items[1:], self.steps, strict=True))):
             branch = next(branch for branch in run.steps if unit in branch.units)
-            # The weights of values are the same whatever covector is pulled back.
-            anything = run.zeros(run.length, len(branch.units), branch.width)
-            pattern = branch.mixing.pull(anything, run.at()).weights[..., branch.units.index(unit)]
-            product = self._mask(item)[:, None] * pattern @ product
-        return product
+            weights = weights * self._mask(item)[:, None]
+            if unit.kind == "head":
+                for_every_head = weights[:, None].expand(-1, len(branch.units), -1)
+                weights = branch.mixing.transpose(for_every_head, run.at().prompts)[:, unit.number]
+        return (weights * self._mask(self.items[0])[:, None]).T
 
     def contributions(self) -> dict[int, float]:
         """What the route adds to the target from each source position that it may start at."""

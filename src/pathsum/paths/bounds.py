@@ -22,6 +22,7 @@ from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Walk
 from pathsum.model.maps import At
+from pathsum.model.precision import rounding_of
 from pathsum.paths.automaton import Automaton
 from pathsum.paths.tails import Inputs
 
@@ -206,7 +207,7 @@ class Moments(Bounds):
                 some = g[tails].transpose(0, 1)
                 squares[tails, :, row] = (some @ moments[:, row] * some).sum(-1).permute(2, 0, 1)
         traces = moments.diagonal(dim1=-2, dim2=-1).sum(-1)
-        rounding = _ROUNDINGS * torch.finfo(g.dtype).eps * g.square().sum(-1)
+        rounding = _ROUNDINGS * rounding_of(g) * g.square().sum(-1)
         return squares.clamp_(min=0) + rounding[:, None, None] * traces
 
     def _zeros(self) -> Tensor:

@@ -24,15 +24,13 @@ from pathsum.linear.run import LinearRun
 from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, TOKEN, Path, Unit
 from pathsum.paths.automaton import Automaton
 from pathsum.paths.bounds import Bounds, Moments, Probes
-from pathsum.paths.tails import Inputs, Level, Tail, descend, roots
+from pathsum.paths.tails import Inputs, Level, Tail, descend, roots, tails_at_once
 from pathsum.progress import track
 
 MOST_PATHS = 100_000
 _CHEAP_PROOF_FLOPS = 3e10
 _MOST_FRONTIER_BYTES = 1e9
-_FIRST_ROUND, _LARGEST_ROUND = 32, 512
-_STREAMS_A_ROUND = 4
-_MOST_EXTENSIONS = 1 << 22
+_FIRST_ROUND = 32
 
 States = Bool[Tensor, "state"]  # those in which a beginning may meet a tail, and match
 
@@ -206,14 +204,8 @@ class _Search:
         """The tails to open next. Many at once cost little more than one, which reads every weight."""
         tails, accepting = roots(self.run), self.run.index(self.automaton.accepts).bool()
         self._direct_paths(tails, accepting)
-        # A tail is tried with every unit at every position, and an MLP may have thousands.
-        widest = max((len(branch.units) for branch in self.run.steps), default=1)
-        # In a long prompt, its tensors may be as large as a few streams.
-        room = max(_MOST_EXTENSIONS // self.run.length, _STREAMS_A_ROUND * self.run.width)
-        most = max(1, min(_LARGEST_ROUND, room // widest))
-        for start in range(0, len(tails), most):
-            some = tails[start : start + most]
-            yield some, accepting.expand(len(some), -1)
+        yield tails, accepting.expand(len(tails), -1)
+        most = tails_at_once(self.run)
         size = min(_FIRST_ROUND, most)
         while self.frontier and self._within_limits():
             chosen = list(islice(self.frontier.best(self.threshold), size))

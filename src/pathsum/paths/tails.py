@@ -19,6 +19,8 @@ from pathsum.linear.stages import Source, Stage, Walk, readers_of, with_own_bias
 from pathsum.model.maps import At
 from pathsum.model.units import INPUT, Node, Path, Unit
 
+_MOST_TAILS, _MOST_EXTENSIONS, _STREAMS_AT_ONCE = 512, 1 << 22, 4
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Tail:
@@ -70,11 +72,27 @@ def roots(run: LinearRun) -> list[Tail]:
     return [Tail((), row, covector) for row, covector in ends]
 
 
+def tails_at_once(run: LinearRun) -> int:
+    """A tail is tried with every unit at every position, and an MLP may have thousands.
+
+    In a long prompt, that may take as much room as a few streams.
+    """
+    widest = max((len(branch.units) for branch in run.steps), default=1)
+    room = max(_MOST_EXTENSIONS // run.length, _STREAMS_AT_ONCE * run.width)
+    return max(1, min(_MOST_TAILS, room // widest))
+
+
 def descend(run: LinearRun, tails: Sequence[Tail]) -> Iterator[Level]:
-    """Carry the tails back along the wire to the first stage, all together."""
+    """Carry the tails back along the wire to the first stage, as many together as there is room for."""
+    most = tails_at_once(run)
+    for start in range(0, len(tails), most):
+        yield from _descend(run, tails, range(len(tails))[start : start + most])
+
+
+def _descend(run: LinearRun, tails: Sequence[Tail], numbers: range) -> Iterator[Level]:
     waiting: dict[Branch | None, list[int]] = {}
-    for index, tail in enumerate(tails):
-        waiting.setdefault(tail.branch, []).append(index)
+    for index in numbers:
+        waiting.setdefault(tails[index].branch, []).append(index)
     active: list[int] = []
     rows, g = run.index([]), run.zeros(0, run.width)
 

@@ -1,6 +1,7 @@
 """One path or term, taken apart."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TypedDict
 
 import torch
@@ -56,8 +57,8 @@ class Anatomy(AboutTarget[SourceRow]):
     def __init__(self, paths: PathSet, route: Route) -> None:
         run = route.run
         # In a contrast, a query or a key has no weight of its own to set apart.
-        attention = None if run.contrasted else route.attention()
-        weights = None if attention is None else attention[run.target.rows].sum(0).tolist()
+        at_target = run.zeros(1, run.length).index_fill_(1, run.target.rows, 1)
+        weights = None if run.contrasted else route.attention(at_target)[0].tolist()
         read = {run.positions[row] for row in run.target.rows.tolist()}
         rows = []
         for position, value in route.contributions().items():
@@ -69,7 +70,7 @@ class Anatomy(AboutTarget[SourceRow]):
         super().__init__(paths, rows)
         self.path = str(route.pattern)
         self.value: float = sum(row.value for row in rows)
-        self.pattern: list[list[float]] | None = None if attention is None else attention.tolist()
+        self._items = route.items
         path = route.path if run.contrasted and self.value else None
         self._story = stories_of(run, [(path, self.value)])[0] if path else None
         self.up: list[TokenRow] = []
@@ -80,6 +81,15 @@ class Anatomy(AboutTarget[SourceRow]):
             vector = route.vector()
             self.up, self.down = up_and_down(run, vector, _PUSHES)
             self.ov = _ov_table(route, rows, vector)
+
+    @cached_property
+    def pattern(self) -> list[list[float]] | None:
+        """It has the square of the length, so it waits to be read."""
+        if self._contrasted:
+            return None
+        run = PathSet(self._paths.run, Route(self._paths.run, self._items).pattern).run
+        every_row = run.zeros(run.length, run.length).fill_diagonal_(1)
+        return Route(run, self._items).attention(every_row).tolist()
 
     def _blocks(self) -> Iterator[TextBlock]:
         yield from self._preamble()
@@ -103,8 +113,8 @@ class Anatomy(AboutTarget[SourceRow]):
             yield from pushed(self.up, self.down)
         if self._story:
             yield from story_blocks(self._story, "The path", self._difference)
-        if self.pattern and self._heads > 1 and len(self) > 1:
-            yield from self._pattern_blocks(self.pattern)
+        if not self._contrasted and self._heads > 1 and len(self) > 1:
+            yield from self._pattern_blocks()
         if self.ov["rows"]:
             yield heading(
                 "What each source would add to some tokens' logits at a weight of 1 (the OV table)"
@@ -116,8 +126,8 @@ class Anatomy(AboutTarget[SourceRow]):
             yield TextTable(["source", *map(quote, self.ov["tokens"]), "pushes up most"], lines)
         yield from self._closing()
 
-    def _pattern_blocks(self, pattern: list[list[float]]) -> Iterator[TextBlock]:
-        length = len(pattern)
+    def _pattern_blocks(self) -> Iterator[TextBlock]:
+        length = len(self.tokens)
         if length > _LONGEST_PATTERN_SHOWN:
             yield note(
                 "The JSON has these heads' combined attention from every position, under pattern."
@@ -126,7 +136,7 @@ class Anatomy(AboutTarget[SourceRow]):
         yield heading("The heads' combined attention, in per cent: the product of their patterns")
         lines: list[list[Cell]] = [
             [self._at(to), *(Formatted(100 * weight, ".0f") for weight in row[: to + 1])]
-            for to, row in enumerate(pattern)
+            for to, row in enumerate(self.pattern or ())
         ]
         yield TextTable(["to \\ from", *map(str, range(length))], lines)
 

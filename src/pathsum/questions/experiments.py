@@ -25,7 +25,7 @@ from pathsum.asking.cases import NO_FUNCTIONS, case_of
 from pathsum.asking.dictionaries import dictionaries_of, notes_on
 from pathsum.asking.rows import Many, read_many
 from pathsum.circuits.circuit_file import read_circuit, write_circuit, written_circuit
-from pathsum.circuits.experiment import Experiment, check_room
+from pathsum.circuits.experiment import Experiment, check_room, check_room_for_neurons
 from pathsum.circuits.patching import MOST_TOKENS
 from pathsum.circuits.refining import STEPS, check_cost
 from pathsum.circuits.scores import own_contrasts
@@ -248,7 +248,7 @@ def neurons(
     graph = Graph(model.weights)
     rows = _ExperimentRows(model, graph, prompts, Question(**options))
     cases = rows.with_contrasts(rows.cases((), paired=True))
-    check_room(model, cases, edges=False)
+    check_room_for_neurons(model, cases)
     parts = {Place(neurons_of(layer)) for layer in model.weights.neuron_counts()}
     with workers.spreading(model, client) as spread:
         experiment = rows.experiment(cases, Ablation(ablation), parts, spread)
@@ -275,7 +275,7 @@ class _ExperimentRows:
         }
 
         def with_sites(row: Question) -> Case:
-            case = case_of(self.model, row)
+            case = case_of(self.model, row).with_names()
             for where in wheres:
                 case.positions(where)
             return case

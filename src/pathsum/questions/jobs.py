@@ -29,6 +29,7 @@ from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
 from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
+from pathsum.model.memory import run_bytes
 from pathsum.model.units import Unit
 from pathsum.questions.attention import margin_of
 from pathsum.questions.words import prompt_text, sides_in_words, target_words
@@ -63,6 +64,10 @@ class Job:
         apart, has_contrast = bool(self.site or model.other), case.contrast is not None
         replaced = bool(self.edit and self.edit.ablation.kind == "contrast")
         return runs_held(contrasted=apart or has_contrast, apart=apart, replaced=replaced)
+
+    def run_bytes(self, model: Loaded, case: Case) -> int:
+        stacked = 2 if self.site or model.other else 0
+        return run_bytes(model.weights, case.size, self.runs_held(model, case), stacked)
 
     def batches(
         self, model: Loaded, cases: Sequence[Case], skipped: Skipped, *, padded: bool = True

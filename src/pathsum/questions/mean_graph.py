@@ -1,7 +1,6 @@
 """The mean graph of many prompts. One pass over them chooses the nodes, and another joins them."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Unpack
 
 import torch
@@ -19,15 +18,15 @@ from pathsum.many.question import (
 from pathsum.model.cases import Case
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
-from pathsum.model.memory import run_bytes
 from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
+from pathsum.paths.through import Covectors
 from pathsum.progress import announce
 from pathsum.questions.about import First, length_of, no_prompts
 from pathsum.questions.flows import Flows, NodeSizes, aligned_positions, covectors_of
 from pathsum.questions.graph import MeanGraph, PromptTotals, check_sizes, chosen
 from pathsum.questions.groups import GroupsLike, groups_of
-from pathsum.questions.jobs import contrast_text, job_of, read_for, sides_as_read
+from pathsum.questions.jobs import Job, contrast_text, job_of, read_for, sides_as_read
 from pathsum.questions.words import prompt_text
 from pathsum.text import plural
 
@@ -53,27 +52,33 @@ def graph(
     check_sizes(top, neurons)
     model, job = job_of(model, Question(**options))
     job, read = read_for(model, job, prompts)
-    cases = usable_cases(read.questions, partial(job.case, model), read.skipped)
+    cases = usable_cases(
+        read.questions, lambda row: job.case(model, row).with_names(), read.skipped
+    )
     if not cases:
         raise no_prompts(read.skipped)
     check_fit(model, job.dictionaries, cases[0].unanswered().ids)
     given = groups_of(groups, model.weights, job.dictionaries, cases[0], aligned_positions)
-    _check_cost(model, cases, 2 * top + neurons, job.runs_held(model, cases[0]))
+    _check_cost(model, cases, 2 * top + neurons, job)
     batches = job.batches(model, cases, read.skipped)
 
-    def runs(description: str) -> Iterator[LinearRun]:
-        yield from batches.each(description, job.run)
+    def both_ways(model: Loaded, cases: Sequence[Case]) -> tuple[PathSet, Covectors]:
+        paths = PathSet(job.run(model, cases))
+        return paths, covectors_of(paths, neurons)
+
+    def runs(description: str) -> Iterator[tuple[PathSet, Covectors]]:
+        yield from batches.each(description, both_ways)
         if not batches.cases:
             raise no_prompts(read.skipped)
 
     sizes = NodeSizes(aligned_positions)
-    for run in runs("Choosing nodes"):
-        sizes.add(covectors_of(PathSet(run), neurons))
+    for _, covectors in runs("Choosing nodes"):
+        sizes.add(covectors)
     flows = Flows(chosen(sizes, top, neurons, given), aligned_positions)
     lines, found = list[int](), []
-    for run in runs("Summing edges"):
-        paths, target = PathSet(run), run.target
-        flows.add(covectors_of(paths, neurons))
+    for paths, covectors in runs("Summing edges"):
+        run, target = paths.run, paths.run.target
+        flows.add(covectors)
         if not lines:
             first, contrast = _as_read(run)
             read.notes += [note for code in run.codes for note in code.notes]
@@ -87,15 +92,15 @@ def graph(
     return MeanGraph(model, measured, flows, given, read.notes)
 
 
-def _check_cost(model: Loaded, cases: Sequence[Case], nodes: int, runs: int) -> None:
-    weights, job = model.weights, f"A graph of {plural(len(cases), 'prompt')}"
+def _check_cost(model: Loaded, cases: Sequence[Case], nodes: int, job: Job) -> None:
+    memory = job.run_bytes(model, max(cases, key=lambda case: case.size))
+    weights, work = model.weights, f"A graph of {plural(len(cases), 'prompt')}"
     rows = sum(_PASSES * case.size + nodes for case in cases)
-    announce(job, cost_of_passes(weights, rows).seconds)
+    announce(work, cost_of_passes(weights, rows).seconds)
     # Each prompt's edges are kept in float64, for the intervals of groups, and copied twice.
     edges = 3 * 8 * len(cases) * nodes**2 * len(WAYS)
-    Cost(0, edges, torch.device("cpu")).check(job, "Use fewer prompts, or a lower `top=`.")
-    longest = max(case.size for case in cases)
-    Cost(0, run_bytes(weights, longest, runs), weights.device).check(job, "Shorten the prompts.")
+    Cost(0, edges, torch.device("cpu")).check(work, "Use fewer prompts, or a lower `top=`.")
+    Cost(0, memory, weights.device).check(work, "Shorten the prompts.")
 
 
 def _as_read(run: LinearRun) -> tuple[First, str | None]:
