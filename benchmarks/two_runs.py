@@ -10,7 +10,7 @@ import pathsum
 from contrast import NAMES, changed
 from harness import pathsum_process, prompt_ids, ratio, reference, report
 
-ROUNDS = {15: 7, 128: 3, 512: 3}
+ROUNDS = {15: 5, 128: 3, 512: 2}
 QUESTIONS: dict[str, Callable[[pathsum.Expansion], object]] = {
     "through,port": lambda paths: paths.split("through,port"),
     "top 20": lambda paths: paths.top(20, prove=False),

@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.model import maps
 
 import tiny
 from enumeration import assert_same, values_of
@@ -83,7 +82,7 @@ def test_narrow_weights_are_computed_in_float32_whenever_they_are_widened(
     proven = values_of(pathsum.load(tmp_path).expand(tiny.IDS, 7).top(prove=True))
     assert_same(table(tmp_path), exact, 1e-4)
     monkeypatch.setattr("pathsum.model.precision.free_memory", lambda device: 0)
-    monkeypatch.setattr(maps, "_WIDENED_ON_CPU", 50)
+    monkeypatch.setattr("pathsum.model.precision._WIDENED_ON_CPU", 50)
     model = pathsum.load(tmp_path)
     assert model._loaded.weights.blocks[0].mixer.value.weight.dtype == stored
     assert_same(table(tmp_path), exact, 1e-4)

@@ -11,7 +11,6 @@ from typing import NamedTuple, TypedDict
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn import functional
 
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun
@@ -238,7 +237,8 @@ class Flows:
 
 
 def membership(owners: Sequence[int], count: int) -> Float[Tensor, "member owner"]:
-    return functional.one_hot(torch.tensor(owners, dtype=torch.long, device="cpu"), count).double()
+    members = torch.tensor(owners, dtype=torch.long, device="cpu")
+    return (members[:, None] == torch.arange(count, device="cpu")).double()
 
 
 def pooled_edges(
