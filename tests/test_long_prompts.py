@@ -17,14 +17,14 @@ from pathsum.model import attention, maps, memory, positions, runs
 import tiny
 
 
-def keep_only(monkeypatch, keeping):
-    monkeypatch.setattr(runs, "keeping_for", lambda *_: keeping)
-    monkeypatch.setattr(memory, "keeping_for", lambda *_: keeping)
+def make_lean(monkeypatch, lean=True):
+    monkeypatch.setattr(runs, "is_lean", lambda *_: lean)
+    monkeypatch.setattr(memory, "is_lean", lambda *_: lean)
 
 
-def as_if_long(monkeypatch, keeping):
+def as_if_long(monkeypatch):
     """Four tokens take every way that thousands do."""
-    keep_only(monkeypatch, keeping)
+    make_lean(monkeypatch)
     monkeypatch.setattr(positions, "_ONE_TILE", 1)
     monkeypatch.setattr(positions, "_TILE_ON_CPU", 2)
     monkeypatch.setattr(maps, "_ROWS_AT_ONCE", 3)
@@ -47,7 +47,7 @@ def cases():
 @pytest.mark.parametrize(("name", "group"), list(cases()))
 def test_tiles_and_lean_runs_give_the_same_answers(tiny_model, monkeypatch, name, group):
     expected = answers(tiny_model(name), group)
-    as_if_long(monkeypatch, memory.Keeping.MIXED if name == "gpt2" else memory.Keeping.INPUTS)
+    as_if_long(monkeypatch)
     assert not differences(answers(tiny_model(name), group), expected, 1e-9)
 
 
@@ -112,9 +112,9 @@ def deep(tmp_path_factory):
     return pathsum.load(tiny.save("llama", folder, **sizes, max_position_embeddings=1000))
 
 
-@pytest.mark.parametrize("keeping", list(memory.Keeping))
-def test_the_estimate_is_within_a_quarter_of_the_peak(deep, monkeypatch, keeping):
-    keep_only(monkeypatch, keeping)
+@pytest.mark.parametrize("lean", [False, True])
+def test_the_estimate_is_within_a_quarter_of_the_peak(deep, monkeypatch, lean):
+    make_lean(monkeypatch, lean)
     ids = ids_of(300)
     for runs_held, asked in ((1, {}), (2, {"blank": 2})):
         with Allocations() as made:
@@ -135,9 +135,9 @@ def test_a_run_keeps_less_when_it_does_not_fit(deep, monkeypatch):
 
 
 @pytest.mark.parametrize("asked", [{}, {"contrast": [3, 9, 9, 5, 11]}, {"edit": "M0 -> L1H0"}])
-@pytest.mark.parametrize("keeping", [memory.Keeping.ALL, memory.Keeping.INPUTS])
-def test_a_run_is_freed_as_soon_as_it_is_dropped(tiny_model, monkeypatch, asked, keeping):
-    keep_only(monkeypatch, keeping)
+@pytest.mark.parametrize("lean", [False, True])
+def test_a_run_is_freed_as_soon_as_it_is_dropped(tiny_model, monkeypatch, asked, lean):
+    make_lean(monkeypatch, lean)
     gc.disable()
     try:
         paths = tiny_model("gpt2").expand(tiny.IDS, 7, **asked)

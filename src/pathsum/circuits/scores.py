@@ -29,7 +29,6 @@ from pathsum.model.cases import Case, batches
 from pathsum.model.forward import Hooks, run_end, run_layer
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
-from pathsum.model.memory import Keeping
 from pathsum.model.mixer import Reading
 from pathsum.model.recording import record
 from pathsum.model.torch_settings import recording_gradients
@@ -248,7 +247,7 @@ def _gradients(
     # Each receiver has its stream, and a head's also its own columns of a matrix.
     columns = weights.width * max((block.mixer.head_width for block in weights.blocks), default=0)
     if not Sent.held(len(graph.receivers) * (start.numel() + columns) * start.itemsize, run.device):
-        trace = record(weights, run.trace.start.input, order, _From(start), Keeping.INPUTS)
+        trace = record(weights, run.trace.start.input, order, _From(start), lean=True)
         streams = [*trace.streams.values(), trace.end.input]
         del trace
     stop, g = len(weights.blocks), None

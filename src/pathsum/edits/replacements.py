@@ -153,7 +153,7 @@ class FromContrast(Replacement):
         other = run.on_contrasts()
         if layers is not None:
             weights = replace(other.model.weights, blocks=other.model.weights.blocks[:layers])
-            self.trace = record(weights, other.embeddings, other.order, keeping=run.keeping)
+            self.trace = record(weights, other.embeddings, other.order, lean=run.lean)
         else:
             self.trace = other.trace
         self._own = slice(run.length)

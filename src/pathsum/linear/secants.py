@@ -75,7 +75,7 @@ class SecantNorm(Map):
         x: Float[Tensor, "2 prompt pos n"],
         divisors: Float[Tensor, "2 prompt pos #n"],
     ) -> None:
-        self.norm, self.middle = norm, norm.centred(mean(x))
+        self.norm, self.x = norm, x
         self.diagonal = mean(1 / divisors)
         self.shrinking = 2 / (divisors.prod(0) * divisors.sum(0))
 
@@ -86,8 +86,9 @@ class SecantNorm(Map):
         return self.norm.centred(self._divided(self._gained(g), at))
 
     def _divided(self, x: Tensor, at: At) -> Tensor:
-        along = self.norm.mean(x * self.middle[at]) * self.shrinking[at]
-        return (x * self.diagonal[at]).addcmul_(along, self.middle[at], value=-1)
+        middle = self.norm.centred(mean(self.x[:, *at]))
+        along = self.norm.mean(x * middle) * self.shrinking[at]
+        return (x * self.diagonal[at]).addcmul_(along, middle, value=-1)
 
     def _gained(self, x: Tensor) -> Tensor:
         return x if self.norm.gain is None else x * self.norm.gain

@@ -184,11 +184,9 @@ class Attention(Mixer):
                 pattern = find_pattern(self, order, queries, keys, Tile(), reading.blocked)
                 pattern = rewrite(pattern.transpose(-3, -2), "A").transpose(-3, -2)
                 mixed = (pattern @ by_head).transpose(-3, -2)
-            elif reading.mixed is None:
+            else:
                 mix = partial(_mix, self, blocked=reading.blocked)
                 mixed = order.each(mix, queries, keys, by_head)
-            else:
-                mixed = reading.mixed
         mixed = rewrite(rewrite(mixed, ""), "O")
         output = product(self.output, mixed.flatten(-2))
         output = rewrite(output.unsqueeze(-2), UNNORMED).squeeze(-2)

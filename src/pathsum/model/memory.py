@@ -5,7 +5,6 @@ works one layer at a time out again from that. The answers are the same.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from enum import Enum, auto
 from typing import Any, TypeVar
 
 from pathsum.budget import free_memory
@@ -13,41 +12,25 @@ from pathsum.model.transformer import Block, Transformer
 
 Found = TypeVar("Found")
 
-# Of the free memory. The question that is asked needs room too.
-_SHARE_FOR_ALL, _SHARE_FOR_MIXED = 1 / 3, 1 / 4
+_SHARE_OF_MEMORY = 1 / 3  # The question that is asked needs room too.
 _ALWAYS_FITS = 1 << 24
 
 
-class Keeping(Enum):
-    ALL = auto()
-    MIXED = auto()  # Beside the inputs: in a long prompt, mixing is most of a layer's work.
-    INPUTS = auto()
-
-
-def keeping_for(weights: Transformer, tokens: int) -> Keeping:
+def is_lean(weights: Transformer, tokens: int) -> bool:
     """For so many tokens in all the runs that are held at once."""
-    whole = _held_bytes(weights, tokens, Keeping.ALL)
-    if whole < _ALWAYS_FITS or whole < _SHARE_FOR_ALL * (free := free_memory(weights.device)):
-        return Keeping.ALL
-    fits = _held_bytes(weights, tokens, Keeping.MIXED) < _SHARE_FOR_MIXED * free
-    return Keeping.MIXED if fits else Keeping.INPUTS
+    numbers = sum(_numbers(weights, block) for block in weights.blocks)
+    whole = numbers * tokens * weights.dtype.itemsize
+    return whole > _ALWAYS_FITS and whole > _SHARE_OF_MEMORY * free_memory(weights.device)
 
 
 def run_bytes(weights: Transformer, length: int, runs: int = 1, stacked: int = 0) -> int:
     """The peak of a question about so many runs. Those that are `stacked` are copies of the others."""
-    keeping = keeping_for(weights, length * runs)
-    held = runs if keeping == Keeping.ALL else runs - stacked
-    layer = max((_numbers(weights, block) for block in weights.blocks), default=0)
-    working = (2 * runs - stacked) * layer * length * weights.dtype.itemsize
-    return _held_bytes(weights, length * held, keeping) + working
-
-
-def _held_bytes(weights: Transformer, tokens: int, keeping: Keeping) -> int:
-    numbers = 0
-    for block in weights.blocks:
-        mixed = block.mixer.output.shape[0] if keeping == Keeping.MIXED else 0
-        numbers += _numbers(weights, block) if keeping == Keeping.ALL else weights.width + mixed
-    return numbers * tokens * weights.dtype.itemsize
+    by_layer = [_numbers(weights, block) for block in weights.blocks]
+    held = runs * sum(by_layer)
+    if is_lean(weights, length * runs):
+        held = (runs - stacked) * len(by_layer) * weights.width
+    working = (2 * runs - stacked) * max(by_layer, default=0)
+    return (held + working) * length * weights.dtype.itemsize
 
 
 def _numbers(weights: Transformer, block: Block) -> int:

@@ -33,7 +33,6 @@ class Reading(NamedTuple):
     own: Mapping[int, Tensor] = {}  # by number, the receivers that read another stream
     inside: Collection[str] = ()  # the parts, of "K" and "A", that it rewrites
     blocked: Sequence[Blocked] = ()
-    mixed: Tensor | None = None  # if an earlier pass has kept them
 
 
 class Held(NamedTuple):

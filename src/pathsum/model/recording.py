@@ -1,8 +1,7 @@
 """A forward pass that leaves a trace. A lean one runs each layer when something of it is read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
 
 from jaxtyping import Float
 from torch import Tensor
@@ -20,7 +19,7 @@ from pathsum.model.forward import (
     run_start,
 )
 from pathsum.model.linear import Linear
-from pathsum.model.memory import ByLayer, Found, Keeping, Memo, keeping_for
+from pathsum.model.memory import ByLayer, Found, Memo, is_lean
 from pathsum.model.mixer import MixerTrace, Reading
 from pathsum.model.positions import Order
 from pathsum.model.transformer import Transformer
@@ -33,23 +32,23 @@ def record(
     embeddings: Float[Tensor, "*batch pos d"],
     order: Order | None = None,
     edits: Hooks | None = None,
-    keeping: Keeping | None = None,
+    *,
+    lean: bool | None = None,
 ) -> Trace:
     """In a lean run, the edits must do the same each time that a layer is run."""
     order, edits = order or Order(embeddings.shape[-2]), edits or Hooks()
-    keeping = keeping or keeping_for(weights, embeddings.shape[:-1].numel())
+    lean = is_lean(weights, embeddings.shape[:-1].numel()) if lean is None else lean
     start = run_start(weights, embeddings, order, edits)
-    return _Recording(weights, order, edits, keeping, 0, start.output).trace(start)
+    return _Recording(weights, order, edits, Memo(lean=lean), 0, start.output).trace(start)
 
 
 def record_from(plain: Trace, first_layer: int, edits: Hooks) -> Trace:
     """The same run under edits that begin at a layer. It shares all that comes before."""
-    weights, order = plain.weights, plain.order
-    keeping = Keeping.INPUTS if plain.memo.lean else Keeping.ALL
+    weights, order, lean = plain.weights, plain.order, plain.memo.lean
     if first_layer < 0:
-        return record(weights, plain.start.input, order, edits, keeping)
+        return record(weights, plain.start.input, order, edits, lean=lean)
     x = plain.stream(first_layer)
-    own = _Recording(weights, order, edits, keeping, first_layer, x).trace(plain.start)
+    own = _Recording(weights, order, edits, Memo(lean=lean), first_layer, x).trace(plain.start)
 
     def joined(before: Mapping[int, Found], after: Mapping[int, Found]) -> ByLayer[Found]:
         return ByLayer(list(before), lambda n: (before if n < first_layer else after)[n])
@@ -59,25 +58,18 @@ def record_from(plain: Trace, first_layer: int, edits: Hooks) -> Trace:
     return Trace(weights, order, plain.start, streams, mixers, mlps, own.finish, own.memo)
 
 
-class _Layer(NamedTuple):
-    mixer: MixerTrace
-    mlp: MlpTrace | None = None
-
-
 class _Recording:
     def __init__(
         self,
         weights: Transformer,
         order: Order,
         edits: Hooks,
-        keeping: Keeping,
+        memo: Memo,
         first_layer: int,
         x: Tensor,
     ) -> None:
-        self.weights, self.order, self.edits, self.keeping = weights, order, edits, keeping
-        self.memo = Memo(lean=keeping != Keeping.ALL)
+        self.weights, self.order, self.edits, self.memo = weights, order, edits, memo
         self._streams = {first_layer: entering(edits, first_layer, x)}
-        self._mixed: dict[int, Tensor] = {}
         self._end: EndTrace | None = None
 
     def trace(self, start: EndTrace) -> Trace:
@@ -85,7 +77,9 @@ class _Recording:
             self.end()
         layers = range(len(self.weights.blocks))
         mixers = ByLayer(layers, lambda layer: self._layer(layer).mixer)
-        mlps = ByLayer([n for n in layers if self.weights.blocks[n].mlp], self._mlp)
+        mlps = ByLayer(
+            [n for n in layers if self.weights.blocks[n].mlp], lambda n: self._layer(n).mlp
+        )
         streams = ByLayer(layers, self._stream)
         return Trace(self.weights, self.order, start, streams, mixers, mlps, self.end, self.memo)
 
@@ -100,36 +94,28 @@ class _Recording:
                 self._layer(earlier)
         return self._streams[layer]
 
-    def _mlp(self, layer: int) -> MlpTrace:
-        mlp = self._layer(layer).mlp
-        assert mlp is not None
-        return mlp
-
-    def _layer(self, layer: int) -> _Layer:
+    def _layer(self, layer: int) -> "_Layer":
         return self.memo(layer, "trace", partial(self._run, layer, self._stream(layer)))
 
-    def _run(self, layer: int, x: Tensor) -> _Layer:
-        left: list[SublayerTrace] = []
-        hooks = _Keeper(self.edits, left.append, self._mixed.get(layer))
-        after = run_layer(self.weights, layer, x, self.order, hooks)
-        found = _Layer(*left)  # type: ignore[arg-type]
+    def _run(self, layer: int, x: Tensor) -> "_Layer":
+        found = _Layer(self.edits)
+        after = run_layer(self.weights, layer, x, self.order, found)
         if layer + 1 not in self._streams:
             self._streams[layer + 1] = entering(self.edits, layer + 1, after)
-        if self.keeping == Keeping.MIXED:
-            self._mixed[layer] = found.mixer.mixed
         return found
 
 
-class _Keeper(Hooks):
+class _Layer(Hooks):
     """Passes everything on to the edits, and keeps what each sublayer leaves behind."""
 
-    def __init__(
-        self, edits: Hooks, keep: Callable[[SublayerTrace], None], mixed: Tensor | None
-    ) -> None:
-        self.edits, self.keep, self.mixed = edits, keep, mixed
+    mixer: MixerTrace
+    mlp: MlpTrace
+
+    def __init__(self, edits: Hooks) -> None:
+        self.edits = edits
 
     def read(self, sublayer: Unit, stream: Tensor) -> Reading:
-        return self.edits.read(sublayer, stream)._replace(mixed=self.mixed)
+        return self.edits.read(sublayer, stream)
 
     def write(self, part: Unit, inner: UnitValues) -> Tensor:
         return self.edits.write(part, inner)
@@ -139,4 +125,7 @@ class _Keeper(Hooks):
 
     def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
         self.edits.ran(sublayer, trace)
-        self.keep(trace)
+        if isinstance(trace, MlpTrace):
+            self.mlp = trace
+        elif isinstance(trace, MixerTrace):
+            self.mixer = trace

@@ -16,7 +16,7 @@ from pathsum.model.comparing import mean_norm
 from pathsum.model.forward import EndTrace, Hooks, MlpTrace, Trace, forward
 from pathsum.model.linear import FrozenNorm, Linear
 from pathsum.model.loading import Loaded
-from pathsum.model.memory import ByLayer, Keeping, Memo, keeping_for
+from pathsum.model.memory import ByLayer, Memo, is_lean
 from pathsum.model.mlp import Experts, ExpertsTrace, Neurons, NeuronsTrace, Routed
 from pathsum.model.positions import Order
 from pathsum.model.recording import record
@@ -63,13 +63,13 @@ class Run:
 
     model: Loaded
     cases: Sequence[Case]
-    keeping: Keeping = Keeping.ALL
+    lean: bool = False
 
     @classmethod
     def of(cls, model: Loaded, cases: Sequence[Case], runs: int) -> "Run":
-        """It keeps what there is room for, if so many `runs` like it are held at once."""
+        """It is lean if there is no room for so many `runs` like it at once."""
         tokens = runs * len(cases) * max(case.size for case in cases)
-        return cls(model, cases, keeping_for(model.weights, tokens))
+        return cls(model, cases, is_lean(model.weights, tokens))
 
     @cached_property
     def length(self) -> int:
@@ -93,7 +93,7 @@ class Run:
 
     @cached_property
     def trace(self) -> Trace:
-        trace = record(self.model.weights, self.embeddings, self.order, keeping=self.keeping)
+        trace = record(self.model.weights, self.embeddings, self.order, lean=self.lean)
         return finite(self.model, trace)
 
     def measure(self, read: Callable[[Trace], Tensor]) -> Tensor:
@@ -140,7 +140,7 @@ class Pair:
             first = 0
         embeddings = torch.stack([side.embeddings for side in both])
         order = Order.of_both(*(side.order for side in both))
-        trace = record(weights, embeddings, order, _Sharing(first), run.keeping)
+        trace = record(weights, embeddings, order, _Sharing(first), lean=run.lean)
         every = range(order.length) if order.prompts else max(run.cases, key=_size).every_position
         return cls(finite(run.model, trace), Alignment(first, every))
 
