@@ -14,8 +14,8 @@ from pathsum.circuits.search import Wanted, ladder, trials
 from pathsum.edits.graph import Graph, grown
 from pathsum.edits.replacements import Ablation, FromContrast
 from pathsum.linear.run import freeze
+from pathsum.many.batches import batches
 from pathsum.many.question import Question
-from pathsum.model.cases import batches
 
 import tasks
 from harness import report, seconds

@@ -13,6 +13,7 @@ from pathsum import PathsumError
 from pathsum.circuits import experiment, scores
 from pathsum.edits import edges
 from pathsum.model import attention, maps, memory, positions, runs
+from pathsum.model.softmax import Softmax
 
 import tiny
 
@@ -161,7 +162,7 @@ def test_only_receivers_that_differ_get_a_stream(tiny_model, monkeypatch):
 
 
 def test_running_out_of_memory_is_our_own_error_and_a_batch_is_halved(tiny_model, monkeypatch):
-    mix = attention._mix
+    mix = Softmax.mix
 
     def one_prompt_fits(weights, order, queries, *others, **named):
         if queries.shape[:-3].numel() > 1:
@@ -170,7 +171,7 @@ def test_running_out_of_memory_is_our_own_error_and_a_batch_is_halved(tiny_model
 
     model, rows = tiny_model("gpt2"), [{"prompt": ids} for ids in (tiny.IDS, tiny.CONTRAST)]
     expected = model.run(rows).total
-    monkeypatch.setattr(attention, "_mix", one_prompt_fits)
+    monkeypatch.setattr(Softmax, "mix", one_prompt_fits)
     assert model.run(rows).total == pytest.approx(expected)
     assert model.graph(rows).total == pytest.approx(expected)
     for ask in (lambda: model.expand(tiny.IDS, blank=1), lambda: model.run(rows, blank=1)):

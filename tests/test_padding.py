@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pathsum.many import batches as many
-from pathsum.model import cases as planning
+from pathsum.many.batches import batches
 from pathsum.model import positions
-from pathsum.model.cases import Case, batches
+from pathsum.model.cases import Case
 
 import tiny
 
@@ -69,7 +69,7 @@ def test_a_padded_batch_gives_what_each_prompt_gives_alone(
         return dict(flattened(found)), any(len({case.size for case in b}) > 1 for b in planned)
 
     expected, _ = answers(1)
-    monkeypatch.setattr(planning, "_PADDED", 10)
+    monkeypatch.setattr(many, "_PADDED", 10)
     monkeypatch.setattr(positions, "_ONE_TILE", tile)
     monkeypatch.setattr(positions, "_TILE_ON_CPU", tile)
     found, padded = answers(1000)

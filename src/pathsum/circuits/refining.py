@@ -19,7 +19,8 @@ from pathsum.circuits import patching
 from pathsum.circuits.experiment import Experiment
 from pathsum.edits.graph import grown
 from pathsum.linear.run import freeze
-from pathsum.model.cases import Case, batches
+from pathsum.many.batches import batches
+from pathsum.model.cases import Case
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.torch_settings import recording_gradients
 from pathsum.progress import announce, track

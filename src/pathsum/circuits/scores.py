@@ -25,7 +25,8 @@ from pathsum.linear.branches import Branch
 from pathsum.linear.contrast import Contrast
 from pathsum.linear.lengths import Lengths
 from pathsum.linear.run import LinearRun, freeze
-from pathsum.model.cases import Case, batches
+from pathsum.many.batches import batches
+from pathsum.model.cases import Case
 from pathsum.model.forward import Hooks, run_end, run_layer
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At

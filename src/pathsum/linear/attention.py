@@ -31,10 +31,11 @@ from pathsum.linear.secants import (
     mean,
     secant,
 )
-from pathsum.model.attention import AttentionTrace, by_rows, put_given, raw_scores, softmax_inputs
+from pathsum.model.attention import AttentionTrace
 from pathsum.model.maps import EVERYWHERE, At, Deferred, Map
 from pathsum.model.positions import Tile
 from pathsum.model.runs import Alignment
+from pathsum.model.softmax import Softmax, by_rows
 from pathsum.model.units import PORTS
 
 _LENGTH_WORTH_SORTING = 128
@@ -122,7 +123,7 @@ class ToHeads(Map):
         return turned.transpose(-3, -2)
 
 
-class _Softmax(NamedTuple):
+class _Secant(NamedTuple):
     """The secant of a tile. L is `shares`, which with a sink's adds up to `totals`.
 
     `gains` are the slopes of any softcap.
@@ -172,7 +173,7 @@ class SecantAttention(Mixing):
         self.trace, self.rows, self._length = trace, rows, rows.stop - rows.start
         self._tiles = trace.order.tiles(rows, trace.weights.window, trace.keys.device)
         self._by_row = Deferred(partial(_secant_rows, trace, rows), self._length)
-        self._kept: list[_Softmax] = []
+        self._kept: list[_Secant] = []
 
     @property
     def reaches(self) -> tuple[int, ...]:
@@ -220,7 +221,7 @@ class SecantAttention(Mixing):
 
     def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
         (q, k, v), (distinct, places) = _ports(g), _distinct(at, self._length)
-        softmax = _Softmax(*(x[:, places] for x in self._softmax(distinct) if x is not None))
+        softmax = _Secant(*(x[:, places] for x in self._softmax(distinct) if x is not None))
         means = _Means.between(self.trace, at.prompts).of(_tile_at(self.trace, self.rows, at))
         on_queries = _to_rows(softmax.transpose(_products(q, means.values)), means.keys)
         on_keys = softmax.transpose(_products(k, means.values))
@@ -245,7 +246,7 @@ class SecantAttention(Mixing):
 
     def _passes(
         self, prompts: int | slice
-    ) -> Iterator[tuple[slice, _Means, Iterable[tuple[Tile, _Softmax]]]]:
+    ) -> Iterator[tuple[slice, _Means, Iterable[tuple[Tile, _Secant]]]]:
         """Some heads at a time, with their tiles."""
         trace, length = self.trace, self.trace.order.length
         if len(self._tiles) == 1:
@@ -255,8 +256,8 @@ class SecantAttention(Mixing):
                 [(self._tiles[0], self._softmax(At(prompts)))],
             )
         elif self._length * length <= _MOST_KEPT:
-            self._kept = self._kept or [softmax for _, softmax in self._secants(trace, slice(None))]
-            own = (_Softmax(*(x[prompts] for x in each if x is not None)) for each in self._kept)
+            self._kept = self._kept or [_secant(trace, tile) for tile in self._tiles]
+            own = (_Secant(*(x[prompts] for x in each if x is not None)) for each in self._kept)
             yield slice(None), _Means.between(trace, prompts), zip(self._tiles, own, strict=True)
         else:
             count = (
@@ -265,7 +266,6 @@ class SecantAttention(Mixing):
             for heads in (slice(n, n + count) for n in range(0, trace.weights.heads, count)):
                 some = replace(
                     trace,
-                    weights=trace.weights.scoring_of(heads),
                     queries=trace.queries[..., heads, :, :].contiguous(),
                     keys=trace.keys[..., heads, :, :].contiguous(),
                     values=trace.values[..., heads, :]
@@ -273,18 +273,15 @@ class SecantAttention(Mixing):
                     .contiguous()
                     .transpose(-3, -2),
                 )
-                yield heads, _Means.between(some, prompts), self._secants(some, prompts)
+                softmax, tiles = trace.weights.softmax.of(heads), self._tiles
+                secants = (_secant(some, tile._replace(prompts=prompts), softmax) for tile in tiles)
+                yield heads, _Means.between(some, prompts), zip(tiles, secants, strict=True)
 
-    def _secants(
-        self, trace: AttentionTrace, prompts: int | slice
-    ) -> Iterator[tuple[Tile, _Softmax]]:
-        return ((tile, _secant(trace, tile._replace(prompts=prompts))) for tile in self._tiles)
-
-    def _softmax(self, at: At) -> _Softmax:
+    def _softmax(self, at: At) -> _Secant:
         """Over all columns. A single tile is kept."""
         if len(self._tiles) > 1:
             return _secant(self.trace, _tile_at(self.trace, self.rows, at))
-        return _Softmax(*(x.transpose(-3, -2) for x in self._by_row[at]))
+        return _Secant(*(x.transpose(-3, -2) for x in self._by_row[at]))
 
 
 def _ports(x: Tensor, heads: slice = slice(None), axis: int = -2) -> list[Tensor]:
@@ -292,7 +289,7 @@ def _ports(x: Tensor, heads: slice = slice(None), axis: int = -2) -> list[Tensor
     return [port.movedim(axis, 0)[heads].movedim(0, axis) for port in x.chunk(len(PORTS), axis)]
 
 
-def _mixed(softmax: _Softmax, tile: Tile, means: _Means, ports: list[Tensor]) -> list[Tensor]:
+def _mixed(softmax: _Secant, tile: Tile, means: _Means, ports: list[Tensor]) -> list[Tensor]:
     (q, k, v), own = ports, means.of(tile)
     by_query = _products(q[..., tile.rows, :, :], own.keys)
     by_query = _to_rows(softmax.forward(by_query), own.values)
@@ -302,7 +299,7 @@ def _mixed(softmax: _Softmax, tile: Tile, means: _Means, ports: list[Tensor]) ->
 
 
 def _mixed_moments(
-    softmax: _Softmax, tile: Tile, means: _Means, ports: list[Tensor]
+    softmax: _Secant, tile: Tile, means: _Means, ports: list[Tensor]
 ) -> list[Tensor]:
     (q, k, v), own = ports, means.of(tile)
     by_query, by_key = (torch.empty_like(q[:, tile.rows]) for _ in "QK")
@@ -332,12 +329,13 @@ def _secant_rows(trace: AttentionTrace, rows: slice, at: At) -> tuple[Tensor, ..
     return tuple(x.transpose(-3, -2) for x in softmax if x is not None)
 
 
-def _secant(trace: AttentionTrace, tile: Tile) -> _Softmax:
-    weights = trace.weights
-    scores = raw_scores(weights, trace.queries[:, tile.prompts], trace.keys[:, tile.prompts], tile)
-    gains, sources = secant(weights.capped, scores) if weights.softcap else None, scores.shape[-1]
+def _secant(trace: AttentionTrace, tile: Tile, softmax: Softmax | None = None) -> _Secant:
+    """A trace of only some heads comes with their `softmax`."""
+    softmax = softmax or trace.weights.softmax
+    scores = softmax.scores(trace.queries[:, tile.prompts], trace.keys[:, tile.prompts], tile)
+    gains, sources = secant(softmax.capped, scores) if softmax.softcap else None, scores.shape[-1]
     # Minus infinity in both runs would leave their difference undefined.
-    scores = softmax_inputs(weights, trace.order, scores, tile, torch.finfo(scores.dtype).min / 4)
+    scores = softmax.inputs(trace.order, scores, tile, torch.finfo(scores.dtype).min / 4)
     log_patterns = torch.log_softmax(scores, -1, out=scores)
     shares = logarithmic_share(change(log_patterns))
     # On a CPU, exp is thirty times slower where its result is too small to hold. exp2 is not.
@@ -345,7 +343,7 @@ def _secant(trace: AttentionTrace, tile: Tile) -> _Softmax:
     # A sink takes its share of the weights, and has no value and no score that can change.
     totals = shares.mul_(pattern).sum(-1, keepdim=True)
     pattern, shares = pattern[..., :sources], shares[..., :sources]
-    put_given(weights, trace.order, tile, pattern)
-    for head, _ in weights.given:
+    softmax.put_given(trace.order, tile, pattern)
+    for head, _ in softmax.given:
         shares[..., head, :, :] = 0
-    return _Softmax(pattern, shares, totals, gains)
+    return _Secant(pattern, shares, totals, gains)

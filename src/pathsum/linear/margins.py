@@ -22,7 +22,6 @@ from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.secants import change, logsumexp_slopes, mean, secant
 from pathsum.linear.targets import Attending, Target, exact
-from pathsum.model.attention import raw_scores, softmax_inputs
 from pathsum.model.maps import At, Chain
 from pathsum.model.positions import Tile
 from pathsum.model.units import Unit
@@ -51,9 +50,9 @@ class Margin:
                 "Pick a later position."
             )
         row = Tile(slice(to, to + 1))
-        raw = raw_scores(self.weights, self.trace.queries, self.trace.keys, row)
+        raw = self.weights.softmax.scores(self.trace.queries, self.trace.keys, row)
         self.scores: Float[Tensor, "*runs pos"] = raw[..., self.prompt, head.number, 0, :]
-        inputs = softmax_inputs(self.weights, self.trace.order, raw.clone(), row)
+        inputs = self.weights.softmax.inputs(self.trace.order, raw.clone(), row)
         self.inputs = inputs[..., self.prompt, head.number, 0, :]
 
     @property
@@ -204,7 +203,9 @@ class MarginChange(Margin):
         coefficients = -logsumexp_slopes(others)
         coefficients[self.source] = 1
         if self.weights.softcap:
-            coefficients[: self.scores.shape[-1]] *= secant(self.weights.capped, self.scores)
+            coefficients[: self.scores.shape[-1]] *= secant(
+                self.weights.softmax.capped, self.scores
+            )
         return coefficients
 
     def target(self, port: str) -> Target:

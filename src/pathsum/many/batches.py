@@ -1,5 +1,6 @@
 """The one way that many rows are run: as cases, in batches, less those that cannot be used."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 from pathsum.budget import free_memory
 from pathsum.errors import PathsumError, is_out_of_memory
 from pathsum.many.question import Question
-from pathsum.model.cases import Case, batches
+from pathsum.model.cases import GHOST, Case
 from pathsum.model.loading import Loaded
 from pathsum.model.memory import run_bytes
 from pathsum.progress import track
 
 Done = TypeVar("Done")
 
+_PADDED = 1.25  # the most tokens that a batch has for each of its prompts' own
 _TOKENS_AT_ONCE = 1024
 # A GPU spends a small batch waiting for the next operation, so it gets as much as fills this.
 _BYTES_AT_ONCE_ON_A_GPU = 4_000_000_000
@@ -37,6 +39,32 @@ def usable_cases(
         except PathsumError as refusal:
             skipped.append((row.line, str(refusal)))
     return cases
+
+
+def batches(
+    cases: Sequence[Case], rows: int, may_pad: Callable[[Case], bool] = lambda _: False
+) -> list[Sequence[Case]]:
+    """Batches of about `rows` tokens, as near to the order of the cases as they can be.
+
+    A case that may not be padded goes with those of its own length, order and positions read.
+    """
+    groups = defaultdict(list)
+    for number, case in sorted(enumerate(cases), key=lambda each: each[1].size):
+        ghosts = tuple(token == GHOST for token in case.ids + (case.contrast or ()) if case.slots)
+        shape = case.size, case.parents, tuple(case.reads), case.slots, ghosts
+        kind = len(case.reads), bool(case.slots), case.metric
+        groups[kind, None if may_pad(case) else shape].append(number)
+    planned: list[list[int]] = []
+    for alike in groups.values():
+        tokens = 0
+        for number in alike:
+            size = cases[number].size
+            if not tokens or size * (len(planned[-1]) + 1) > min(rows, _PADDED * (tokens + size)):
+                planned.append([])
+                tokens = 0
+            planned[-1].append(number)
+            tokens += size
+    return [[cases[number] for number in batch] for batch in sorted(map(sorted, planned))]
 
 
 def tokens_at_once(model: Loaded, cases: Sequence[Case], runs: int) -> int:

@@ -1,21 +1,18 @@
-"""One layer of softmax attention: its weights, and what a run leaves behind.
+"""One layer of softmax attention: its weights, and what a run leaves behind."""
 
-A pattern is worked out a tile at a time, and is whole only where it is asked for or is small.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn import functional
 
 from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, Product, clamp_gate
 from pathsum.model.maps import At, Chain, Map, Scale
 from pathsum.model.mixer import Blocked, Held, Mixer, MixerTrace, Reading, Rewrite
 from pathsum.model.positions import Order, QueryGrowth, Rotary, Tile
+from pathsum.model.softmax import Softmax, by_rows
 from pathsum.model.units import PORTS, UNNORMED
 
 
@@ -120,18 +117,9 @@ class Attention(Mixer):
         """A sink or a clamp lets a different share of the value bias through at each position."""
         return self.value_bias is not None and (self.sinks is not None or bool(self.clamp))
 
-    def scoring_of(self, heads: slice) -> "Attention":
-        """Only for the scores of some heads, which it numbers from 0."""
-        own = range(self.heads)[heads]
-        return replace(
-            self,
-            slopes=self.slopes and self.slopes[heads],
-            sinks=None if self.sinks is None else self.sinks[heads],
-            given=tuple((head - own.start, given) for head, given in self.given if head in own),
-        )
-
-    def capped(self, scores: Tensor) -> Tensor:
-        return torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
+    @cached_property
+    def softmax(self) -> Softmax:
+        return Softmax(self.scale, self.window, self.softcap, self.slopes, self.sinks, self.given)
 
     def clamped(self, x: Tensor) -> Tensor:
         return x if self.clamp is None else x.clamp(-self.clamp, self.clamp)
@@ -181,11 +169,11 @@ class Attention(Mixer):
                 *(x.transpose(-3, -2) for x in (queries, keys, values))
             )
             if "A" in reading.inside:
-                pattern = find_pattern(self, order, queries, keys, Tile(), reading.blocked)
+                pattern = self.softmax.pattern(order, queries, keys, Tile(), reading.blocked)
                 pattern = rewrite(pattern.transpose(-3, -2), "A").transpose(-3, -2)
                 mixed = (pattern @ by_head).transpose(-3, -2)
             else:
-                mix = partial(_mix, self, blocked=reading.blocked)
+                mix = partial(self.softmax.mix, blocked=reading.blocked)
                 mixed = order.each(mix, queries, keys, by_head)
         mixed = rewrite(rewrite(mixed, ""), "O")
         output = product(self.output, mixed.flatten(-2))
@@ -270,7 +258,7 @@ class AttentionTrace(MixerTrace):
         if self.rewritten is not None:
             return self.rewritten[..., tile.prompts, :, :, :][..., tile.rows, :]
         queries, keys = (x[..., tile.prompts, :, :, :] for x in (self.queries, self.keys))
-        find = partial(find_pattern, self.weights, tile=tile, blocked=self.blocked)
+        find = partial(self.weights.softmax.pattern, tile=tile, blocked=self.blocked)
         return self.order.each(find, queries, keys)
 
     def in_order(self, order: Order) -> "AttentionTrace":
@@ -291,9 +279,8 @@ class AttentionTrace(MixerTrace):
 
     def mixed_again(self) -> Float[Tensor, "*batch pos head r"]:
         """From its queries, keys and values alone."""
-        return _mix(
-            self.weights, self.order, self.queries, self.keys, self.values.transpose(-3, -2)
-        )
+        values = self.values.transpose(-3, -2)
+        return self.weights.softmax.mix(self.order, self.queries, self.keys, values)
 
     def inner(self, part: str) -> Float[Tensor, "*batch pos head n"]:
         if part == "V":
@@ -377,127 +364,3 @@ def _turned(
     if weights.rotary is None:
         return x
     return weights.rotary.turn(x.transpose(-3, -2), order).transpose(-3, -2)
-
-
-def by_rows(parts: Iterable[Tensor], axis: int = -3) -> Tensor:
-    """What each tile gave its own rows, put together."""
-    first, *others = parts
-    return torch.cat([first, *others], axis) if others else first
-
-
-def _mix(
-    weights: Attention,
-    order: Order,
-    queries: Float[Tensor, "*batch head pos r"],
-    keys: Float[Tensor, "*batch head pos r"],
-    values: Float[Tensor, "*batch head pos r"],
-    blocked: Sequence[Blocked] = (),
-) -> Float[Tensor, "*rows pos head r"]:
-    """The values, weighted by attention. A plain softmax needs no pattern to be built."""
-
-    other_scores = weights.softcap or weights.slopes or weights.given or weights.sinks is not None
-
-    def of_tile(tile: Tile) -> Tensor:
-        seen = values[..., tile.columns, :]
-        if other_scores or blocked:
-            return find_pattern(weights, order, queries, keys, tile, blocked) @ seen
-        hidden = _hidden(weights, order, order.distances(tile, keys.device))
-        return _fused(
-            weights, queries[..., tile.rows, :], keys[..., tile.columns, :], seen, ~hidden
-        )
-
-    windowed = weights.window is not None and weights.window < order.length
-    # Elsewhere, torch's kernel would build the whole pattern.
-    in_tiles = keys.is_cpu or (keys.is_cuda and keys.dtype == torch.float32)
-    if in_tiles and not (windowed or other_scores or blocked or order.forks):
-        return _fused(weights, queries, keys, values, None).transpose(-3, -2)
-    tiles = order.tiles(slice(None), weights.window, keys.device)
-    if len(tiles) > 1:
-        keys, values = keys.contiguous(), values.contiguous()
-    return by_rows(of_tile(tile).transpose(-3, -2) for tile in tiles)
-
-
-def _fused(
-    weights: Attention, queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None
-) -> Tensor:
-    """The kernel takes exactly four axes."""
-    q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (queries, keys, values))
-    if seen is not None and seen.dim() > 2:
-        seen = seen.repeat(len(q) // len(seen), 1, 1, 1)
-    mixed = functional.scaled_dot_product_attention(
-        q, k, v, seen, is_causal=seen is None, scale=weights.scale
-    )
-    return mixed.view(queries.shape)
-
-
-def _hidden(weights: Attention, order: Order, back: Tensor) -> Tensor:
-    return (back < 0) | (back >= (weights.window or order.length))
-
-
-def raw_scores(
-    weights: Attention,
-    queries: Float[Tensor, "*batch head pos r"],
-    keys: Float[Tensor, "*batch head pos r"],
-    tile: Tile,
-) -> Float[Tensor, "*batch head dst src"]:
-    return (queries[..., tile.rows, :] * weights.scale) @ keys[..., tile.columns, :].mT
-
-
-def softmax_inputs(
-    weights: Attention,
-    order: Order,
-    scores: Float[Tensor, "*batch head dst src"],
-    tile: Tile,
-    hidden: float = -torch.inf,
-) -> Float[Tensor, "*batch head dst _"]:
-    """Raw scores, which may be overwritten, after the softcap, ALiBi and the mask. A sink comes last."""
-    # In place where it can be: at long prompts, touching fresh memory costs more than the softmax.
-    masked = scores = weights.capped(scores)
-    rows, columns, _ = tile
-    only_causal = not (order.forks or weights.slopes or weights.window or scores.requires_grad)
-    if only_causal and isinstance(rows, slice) and isinstance(columns, slice) and rows.start:
-        # Every row sees all that comes before the first.
-        masked, tile = scores[..., rows.start :], Tile(rows, slice(rows.start, columns.stop))
-    back = order.distances(tile, scores.device)
-    if weights.slopes:
-        masked -= scores.new_tensor(weights.slopes)[:, None, None] * back
-    masked += scores.new_zeros(back.shape).masked_fill_(_hidden(weights, order, back), hidden)
-    if weights.sinks is None:
-        return scores
-    return torch.cat([scores, weights.sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
-
-
-def put_given(weights: Attention, order: Order, tile: Tile, pattern: Tensor) -> None:
-    """Write the patterns that replace the softmax into a tile."""
-    for head, given in weights.given:
-        positions = order.rows_of(torch.arange(len(given), device=given.device)[:, None])
-        if positions.dim() > 2:
-            positions = positions[tile.prompts].unsqueeze(-3)
-        own = given[positions[..., tile.rows, :], positions[..., tile.columns, :].mT]
-        pattern[..., head : head + 1, :, :] = own * (order.distances(tile, given.device) >= 0)
-
-
-def find_pattern(
-    weights: Attention,
-    order: Order,
-    queries: Float[Tensor, "*batch head pos r"],
-    keys: Float[Tensor, "*batch head pos r"],
-    tile: Tile,
-    blocked: Sequence[Blocked] = (),
-) -> Float[Tensor, "*rows head dst src"]:
-    """The queries and keys are those of the tile's prompts."""
-    scores = raw_scores(weights, queries, keys, tile)
-    sources, scores = scores.shape[-1], softmax_inputs(weights, order, scores, tile)
-    for heads, ignored in blocked:
-        rows = heads[..., tile.prompts, :, :][..., tile.rows, None]
-        columns = functional.pad(
-            ignored[tile.prompts][..., tile.columns], (0, scores.shape[-1] - sources)
-        )
-        scores = torch.where(rows & columns[..., None, None, :], -torch.inf, scores)
-    if scores.requires_grad:
-        pattern = scores.softmax(-1).clone()[..., :sources]
-    else:
-        pattern = torch.softmax(scores, -1, out=scores)[..., :sources]
-    put_given(weights, order, tile, pattern)
-    # A row with every source blocked reads nothing.
-    return pattern.nan_to_num(0) if blocked else pattern

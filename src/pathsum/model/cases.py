@@ -21,7 +21,6 @@ VIEWS = ("carry", "source", "step")
 METRICS = ("logit", "logprob", "prob", "kl")
 # Both stand in place of a token's id, for the mean of all tokens. Only other ghosts see a ghost.
 BLANK, GHOST = -1, -2
-_PADDED = 1.25  # the most tokens that a batch has for each of its prompts' own
 
 
 class Named(NamedTuple):
@@ -426,29 +425,3 @@ def shared_names(cases: Sequence[Case]) -> list[int | str] | None:
         for position, name in enumerate(case.aligned):
             distances[name].append(case.before_the_end(position))
     return sorted(distances, key=lambda name: (name != 0, fmean(distances[name])))
-
-
-def batches(
-    cases: Sequence[Case], rows: int, may_pad: Callable[[Case], bool] = lambda _: False
-) -> list[Sequence[Case]]:
-    """Batches of about `rows` tokens, as near to the order of the cases as they can be.
-
-    A case that may not be padded goes with those of its own length, order and positions read.
-    """
-    groups = defaultdict(list)
-    for number, case in sorted(enumerate(cases), key=lambda each: each[1].size):
-        ghosts = tuple(token == GHOST for token in case.ids + (case.contrast or ()) if case.slots)
-        shape = case.size, case.parents, tuple(case.reads), case.slots, ghosts
-        kind = len(case.reads), bool(case.slots), case.metric
-        groups[kind, None if may_pad(case) else shape].append(number)
-    planned: list[list[int]] = []
-    for alike in groups.values():
-        tokens = 0
-        for number in alike:
-            size = cases[number].size
-            if not tokens or size * (len(planned[-1]) + 1) > min(rows, _PADDED * (tokens + size)):
-                planned.append([])
-                tokens = 0
-            planned[-1].append(number)
-            tokens += size
-    return [[cases[number] for number in batch] for batch in sorted(map(sorted, planned))]
