@@ -632,5 +632,6 @@ def test_every_pattern_on_a_page_of_two_runs_sums_to_its_value(page, tiny_model,
             item.dispatch_event("click")
             seen |= set(map(tuple, details.locator(".pattern-sum").evaluate_all(SUMS)))
     assert len(seen) > 12
+    assert any(pattern.startswith("... > length@") for _, pattern in seen) == (kind == "lengths")
     for value, pattern in seen:
         assert unsigned(value) == pytest.approx(float(paths.sum(pattern)), abs=6e-4), pattern

@@ -236,7 +236,8 @@ class _Weaver:
         yield label(4, 16, "token", _SMALL, tone="quiet")
         yield label(_LEFT - 8, 16, "layer", _SMALL, "end", "quiet")
         for (layer, is_mlp), x in list(self.xs.items())[1:]:
-            yield label(x, 16, f"{'M' if is_mlp else 'L'}{layer}", _SMALL, "middle", "quiet")
+            if layer >= 0:  # `length` enters at every layer.
+                yield label(x, 16, f"{'M' if is_mlp else 'L'}{layer}", _SMALL, "middle", "quiet")
         for token, top, height in self.bands:
             if token:
                 yield label(4, top + height / 2, str(token.position), _SMALL, tone="quiet")

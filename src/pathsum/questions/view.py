@@ -141,7 +141,12 @@ class View:
         """The largest paths, or those that match a pattern, with what a click on each one shows."""
         paths = self.paths if pattern is None else self.paths.matching(pattern)
         top = self.explained if pattern is None else Top(paths, self.most, None)
-        nodes = {node: None for row in top for node in row.path if node.unit.layer >= 0}
+        nodes = {
+            node: None
+            for row in top
+            for node in row.path
+            if node.unit.layer >= 0 or node.unit == LENGTH
+        }
         through = self._through_nodes(list(nodes), PathSet(paths.run))
         tokens = self.explained._token_lines()
         return {
@@ -233,7 +238,7 @@ class View:
         """All paths through each head and MLP, at every port and position."""
         sums: dict[Unit, float] = {}
         for unit, by_row in self._through.items():
-            if not unit.owner:
+            if not unit.owner and unit != LENGTH:
                 sums[unit.whole] = sums.get(unit.whole, 0.0) + float(by_row.sum())
         return sums
 
@@ -242,7 +247,7 @@ class View:
         layers = range(len(self.run.model.weights.blocks))
         paths = PathSet(in_detail(self.run, Detail(steps=layers)))
         found: dict[Unit, Tensor] = {}
-        for shares in through_each_unit(paths, ["head", "mlp", *OWN_WEIGHTS]):
+        for shares in through_each_unit(paths, ["head", "mlp", LENGTH.kind, *OWN_WEIGHTS]):
             for unit, values in zip(shares.units, shares.values[0].cpu().T, strict=True):
                 for each in filter(None, (unit, unit.owner)):
                     found[each] = values + found.get(each, 0)
