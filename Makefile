@@ -46,7 +46,7 @@ test-firefox: .venv/installed
 	FIREFOX=$$(command -v firefox-esr || command -v firefox || echo firefox) PYTHONPATH=.venv-firefox $(BIN)/pytest tests/test_page.py
 
 # All of the benchmarks, or some: make bench ONLY="speed recall"
-bench: .venv/installed $(PEERS)
+bench: .venv/installed $(PEERS) .venv-peerscontextcite/installed
 	$(BIN)/python benchmarks/run.py $(ONLY)
 
 # The package alone, and then the development tools as well.

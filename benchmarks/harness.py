@@ -85,8 +85,8 @@ def pathsum_process(*arguments: str | Path) -> tuple[float, float, str]:
     return process(sys.executable, "-m", "pathsum", *arguments)
 
 
-def peer_process(version: int, script: str, *arguments: str) -> tuple[float, float, str]:
-    """A script in `peers`, under that major version of TransformerLens."""
+def peer_process(version: int | str, script: str, *arguments: str) -> tuple[float, float, str]:
+    """A script in `peers`, under that major version of TransformerLens, or under another peer."""
     python = HERE.parent / f".venv-peers{version}" / "bin" / "python"
     return process(python, HERE / "peers" / script, *arguments)
 

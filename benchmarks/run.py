@@ -9,6 +9,8 @@ NAMES = (
     "contrast",
     "two_runs",
     "lengths",
+    "sources",
+    "replies",
     "threads",
     "graph",
     "recall",

@@ -112,6 +112,13 @@ class Asker:
         )
         yield "answer", self.model.expand_answer(self.prompt, [4, 5])[1].split("head")
 
+    def replies(self):
+        yield "reply", torch.tensor(self.model.generate(self.prompt, 4).ids)
+        yield "stretch", self.model.expand_answer(self.prompt, [4, 5, 6])[1:].split("through")
+        first, *others = (f"{token} " for token in self.prompt)
+        pieces = [first, "".join(others)]
+        yield "sources", self.model.sources("1 {context} 2", pieces, [4, 5, 6])
+
     def frozen_only(self):
         paths = self.frozen()
         yield "attention", paths.attention("L1H0")

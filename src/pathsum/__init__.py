@@ -11,10 +11,21 @@ from typing import TYPE_CHECKING
 from pathsum.errors import PathsumError
 
 if TYPE_CHECKING:
-    from pathsum.api import Expansion, LowRank, Model, Result, Row, from_matrices, load, open_run
+    from pathsum.api import (
+        AnswerExpansion,
+        Expansion,
+        LowRank,
+        Model,
+        Result,
+        Row,
+        from_matrices,
+        load,
+        open_run,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
+    "AnswerExpansion",
     "Expansion",
     "LowRank",
     "Model",

@@ -11,6 +11,11 @@ def visible(text: str) -> str:
     return "".join(map(_visible_character, text))
 
 
+def visible_lines(text: str) -> str:
+    """The same, but with its line breaks."""
+    return "\n".join(map(visible, text.split("\n")))
+
+
 def _visible_character(character: str) -> str:
     if character == " " or unicodedata.category(character)[0] not in "CZ":
         return character
@@ -21,6 +26,11 @@ def _visible_character(character: str) -> str:
 def quote(text: str) -> str:
     """A token in double quotes, in the form that a pattern accepts after @."""
     return '"' + visible(text.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+
+
+def clipped(text: str, most: int) -> str:
+    """A long text's start and end."""
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-(most // 2) :]}"
 
 
 def plural(count: int, noun: str) -> str:

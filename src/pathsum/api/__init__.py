@@ -3,14 +3,24 @@
 import inspect
 import sys
 
-from pathsum.api.expansion import Expansion
+from pathsum.api.expansion import AnswerExpansion, Expansion
 from pathsum.api.model import Model, from_matrices, load
 from pathsum.model.torch_settings import shield, shielded
 from pathsum.questions.result import Result, Row
 from pathsum.questions.runs import open_run
 from pathsum.weights.low_rank import LowRank
 
-__all__ = ["Expansion", "LowRank", "Model", "Result", "Row", "from_matrices", "load", "open_run"]
+__all__ = [
+    "AnswerExpansion",
+    "Expansion",
+    "LowRank",
+    "Model",
+    "Result",
+    "Row",
+    "from_matrices",
+    "load",
+    "open_run",
+]
 
 
 def _shield_what_is_public() -> None:

@@ -1,7 +1,8 @@
 """One linear run, and the questions that can be asked of it."""
 
-from collections.abc import Callable, Collection
-from typing import Concatenate
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Concatenate, overload
 
 import torch
 from jaxtyping import Float
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from pathsum.api.methods import method_of, refuse_changes
 from pathsum.asking import arguments
+from pathsum.asking.stretches import stretch_named, with_stretch, with_token
 from pathsum.errors import PathsumError, check_choice
 from pathsum.linear.margins import Margin
 from pathsum.many.question import Prompt
+from pathsum.model.cases import Case
 from pathsum.model.forward import HOLDS, held_logits
 from pathsum.model.torch_settings import Arguments, Returned
 from pathsum.paths.sets import PathSet
@@ -164,3 +167,68 @@ class Expansion:
         if self._run.case.metric != "logit":
             raise PathsumError("A head's attention has no metric. Leave out `metric=`.")
         return Expansion(self._paths.on(margin.aimed(port)))
+
+
+@refuse_changes
+class AnswerExpansion(Expansion, Sequence[Expansion]):
+    """An answer as one target. Get one from `Model.expand_answer`.
+
+    It is also a sequence, with an expansion for each token. Index it by some of its text, or by a
+    slice, for that stretch as one target. All of them share one run of the model.
+    """
+
+    def __init__(
+        self, paths: PathSet, case: Case, by_token: dict[int, Expansion] | None = None
+    ) -> None:
+        super().__init__(paths)
+        assert case.stretch
+        self._case, first = case, case.length - 1
+        self._numbers = range(case.stretch.start - first, case.stretch.stop - first)
+        self._by_token = {} if by_token is None else by_token
+        if any(model.watch for model in self._run.model.both):
+            list(self)  # Their totals must outlast a change in the weights, as its own does.
+
+    @property
+    def answer(self) -> str:
+        """The text whose paths these are."""
+        ids = [self._case.ids[self._case.length + number] for number in self._numbers]
+        return self._run.model.vocabulary.text(ids)
+
+    def stretch(self, text: str) -> "AnswerExpansion":
+        """Some of the answer, by its text or by positions such as "@21..23". It is whole tokens."""
+        return self._of(stretch_named(self._run.model.vocabulary, self._case, text, self._numbers))
+
+    @overload
+    def __getitem__(self, key: int) -> Expansion: ...
+
+    @overload
+    def __getitem__(self, key: str) -> "AnswerExpansion": ...
+
+    @overload
+    def __getitem__(self, key: slice) -> Sequence[Expansion]: ...
+
+    def __getitem__(self, key: int | str | slice) -> Expansion | Sequence[Expansion]:
+        if isinstance(key, str):
+            return self.stretch(key)
+        if not isinstance(key, slice):
+            return self._token(self._numbers[key])
+        numbers = self._numbers[key]
+        return (
+            self._of(numbers) if numbers and numbers.step == 1 else list(map(self._token, numbers))
+        )
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def _of(self, numbers: range) -> "AnswerExpansion":
+        case = with_stretch(self._case, numbers)
+        return AnswerExpansion(self._asking(case), case, self._by_token)
+
+    def _token(self, number: int) -> Expansion:
+        if number not in self._by_token:
+            self._by_token[number] = Expansion(self._asking(with_token(self._case, number)))
+        return self._by_token[number]
+
+    def _asking(self, case: Case) -> PathSet:
+        self._run.model.check_unchanged("this expansion")
+        return self._paths.on(self._run.asking(replace(case, notes=self._run.case.notes)))

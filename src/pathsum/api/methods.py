@@ -18,7 +18,7 @@ from pathsum.questions.result import Result
 PublicClass = TypeVar("PublicClass", bound=type)
 
 # What an expansion keeps from its forward pass, and so can always give.
-_MEASURED = ("tokens", "contrast", "total", "ends", "constant")
+_MEASURED = ("tokens", "contrast", "total", "ends", "constant", "answer")
 
 
 def method_of(question: Callable[..., Any], subject: str) -> Callable[..., Any]:
@@ -86,12 +86,5 @@ def _checking(method: Callable[..., Any], check: Callable[[Any], Loaded]) -> Cal
 
 def _intact(expansion: Any) -> Loaded:
     model: Loaded = expansion._run.model
-    model.check_files()
-    for each in model.both:
-        if each.watch and each.watch.overwritten():
-            raise PathsumError(
-                f"The weights of {each.name} have changed since this expansion was made. Expand the "
-                "prompt again. To keep expansions from before a change, load a copy.deepcopy of the "
-                "model."
-            )
+    model.check_unchanged("this expansion")
     return model

@@ -9,20 +9,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from pathsum.api.expansion import Expansion
+from pathsum.api.expansion import AnswerExpansion, Expansion
 from pathsum.api.methods import follow_changes, method_of
 from pathsum.asking import arguments
-from pathsum.asking.ablations import check_in_the_run, notes_on_patching
-from pathsum.asking.cases import case_of, check_contrast, check_edit_acts
-from pathsum.asking.rows import names_a_file
+from pathsum.asking.cases import case_of, check_contrast
+from pathsum.asking.contexts import Context
+from pathsum.asking.pieces import ContextLike, pieces_of
+from pathsum.asking.rows import check_no_file
 from pathsum.asking.spaces import check_spaces
-from pathsum.budget import Cost
+from pathsum.asking.stretches import with_answer
 from pathsum.dictionaries.dictionary import Dictionary
-from pathsum.dictionaries.fit import check_fit
 from pathsum.dictionaries.labels import Labels
 from pathsum.dictionaries.reading import Options, dictionary_of
 from pathsum.errors import PathsumError
-from pathsum.linear.run import LinearRun
 from pathsum.many.question import (
     AnswerOptions,
     ExpandOptions,
@@ -34,15 +33,11 @@ from pathsum.many.question import (
 )
 from pathsum.model import loading, matrices
 from pathsum.model.cases import Case
-from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
-from pathsum.model.tokens import MOST_IN_AN_ANSWER, is_written_id
 from pathsum.model.torch_settings import Arguments, Returned
 from pathsum.paths.sets import PathSet
-from pathsum.progress import announce
-from pathsum.questions import experiments, heads, info, mean_graph, runs, tables
+from pathsum.questions import experiments, heads, info, mean_graph, reply, runs, sources, tables
 from pathsum.questions.jobs import Job, job_of
-from pathsum.text import quote
 
 
 def _method(
@@ -106,51 +101,40 @@ class Model:
         question = Question(prompt, target, versus, **options)
         model, job = job_of(self._loaded, question)
         case = _case(model, job, job.question)
-        run = _run(model, job, case)
-        check_edit_acts(run, case.reads)
-        return Expansion(PathSet(run))
+        return Expansion(PathSet(job.run_one(model, case)))
 
     @takes_options
     def expand_answer(
         self,
         prompt: Prompt,
-        answer: str | Sequence[int],
+        answer: str | Sequence[int] | None = None,
+        *,
+        context: ContextLike | None = None,
+        max_tokens: int = reply.MAX_TOKENS,
         **options: Unpack[AnswerOptions],
-    ) -> list[Expansion]:
-        """One expansion for each token of an answer, predicted from the prompt and the tokens before.
+    ) -> AnswerExpansion:
+        """Write a whole answer's log-probability as a sum of paths. Index it for a part of the answer.
 
-        By default each is of a log-probability, so that they add up to the whole answer's. The other
-        arguments are as in `expand`. Give a contrast without the answer, which is added to both prompts.
+        The other arguments are as in `expand`. Give a contrast without the answer, which is added to
+        both prompts.
+
+        Args:
+            answer: A text or token ids. The default is the model's own reply, of up to `max_tokens`.
+            context: A text for the prompt, as in `sources`. The contrast is the prompt without it.
         """
         if not options.get("metric"):
             options["metric"] = "logit" if options.get("raw") else "logprob"
         model, job = job_of(self._loaded, Question(prompt, **options))
-        question = job.question
-        case = _case(model, job, question)
-        pieces = model.vocabulary.pieces(answer) if isinstance(answer, str) else list(answer)
-        if not pieces:
-            raise PathsumError("The answer is empty. Give at least one token.")
-        if isinstance(answer, str):
-            pieces = list(model.vocabulary.answer(answer)) if is_written_id(answer) else pieces
-            check_spaces(
-                model, replace(question, target=answer[: MOST_IN_AN_ANSWER // 2], metric=None)
-            )
-        ids = tuple(arguments.prompt_ids(model, [*case.ids, *pieces], bos=False)[0])
-        added = ids[case.length :]
-        if case.slots:
-            arguments.prompt_ids(model, [*case.contrast_ids, *added], bos=False, role="contrast")
-        whole = case.followed_by(added, list(map(model.vocabulary.label, added)))
-        if job.site:  # Its positions and its means are those of the prompt.
-            whole = replace(whole, original=case)
-            job = job.with_edit(model, lambda: [case], has_contrast=False)
-        each = [
-            replace(whole, position=at, target=(ids[at + 1],))
-            for at in range(case.position, len(ids) - 1)
-        ]
-        paths = PathSet(_run(model, job, each[0]))
-        check_edit_acts(paths.run, [one.position for one in each])
-        return [Expansion(paths.on(paths.run.asking(one))) for one in each]
+        if context is None:
+            case = _case(model, job, job.question)
+        else:
+            case = Context(model, job.question, pieces_of(model, context, None)).case
+        ids, notes = reply.answer_to(model, job.question, case, answer, max_tokens)
+        whole = with_answer(model, replace(case, notes=(*case.notes, *notes)), ids)
+        return AnswerExpansion(PathSet(job.run_one(model, whole)), whole)
 
+    generate = _method(reply.generate)
+    sources = _method(sources.sources)
     run = _method(runs.run)
     graph = _method(mean_graph.graph)
     patch = _method(experiments.patch)
@@ -202,33 +186,11 @@ class Model:
 
 
 def _case(model: Loaded, job: Job, question: Question) -> Case:
-    for role, text in (("prompt", question.prompt), ("contrast", question.contrast)):
-        if names_a_file(text):
-            raise PathsumError(
-                f"The {role} {quote(text)} is the name of a file, but this takes the text itself. "
-                "`run`, `graph`, `patch`, `circuit` and `neurons` read a file of prompts."
-            )
+    check_no_file(question)
     case = case_of(model, question)
     check_contrast(case, by_tokens=job.site is None and model.other is None)
     check_spaces(model, question)
     return case
-
-
-def _run(model: Loaded, job: Job, case: Case) -> LinearRun:
-    job = job.with_edit(model, lambda: [case], has_contrast=False)
-    if job.site:
-        check_in_the_run([job.site], case)
-    weights, runs, work = (
-        model.weights,
-        job.runs_held(model, case),
-        f"A run of {case.size:,} tokens",
-    )
-    Cost(0, job.run_bytes(model, case), weights.device).check(work, "Shorten the prompt.")
-    announce(work, cost_of_passes(weights, min(runs, 2) * case.size, length=case.size).seconds)
-    check_fit(model, job.dictionaries, case.ids[: case.length])
-    if job.edit and job.edit.ablation.kind == "contrast":
-        case = replace(case, notes=(*case.notes, *notes_on_patching([case])))
-    return job.run(model, [case])
 
 
 def load(

@@ -200,10 +200,9 @@ def _continued(
         raise PathsumError(
             f"With its answer the prompt is past this model's {model.context:,} tokens. Shorten it."
         )
-    starts = list(dict.fromkeys(ids[: n + 1] for ids in texts for n in range(len(ids))))
-    came = {start: number for number, start in enumerate(starts)}
+    came = {start: number for number, start in enumerate(_starts(texts))}
     # All that continues a start must stand right after it.
-    starts.sort(key=lambda start: [came[start[: n + 1]] for n in range(len(start))])
+    starts = _starts(sorted(texts, key=lambda ids: [came[start] for start in _starts([ids])]))
     reads = {start: number for number, start in enumerate([(), *starts])}
     positions = [case.position, *range(len(case.ids), len(case.ids) + len(starts))]
     added = tuple(start[-1] for start in starts)
@@ -214,3 +213,7 @@ def _continued(
         shared=sum(shared[: len(start)] == start for start in starts),
     )
     return longer, reads
+
+
+def _starts(texts: Sequence[Ids]) -> list[Ids]:
+    return list(dict.fromkeys(ids[: n + 1] for ids in texts for n in range(len(ids))))

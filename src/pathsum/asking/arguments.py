@@ -19,7 +19,7 @@ from pathsum.text import quote
 
 # No tokenizer packs more into a token, so a longer text is refused without being tokenized.
 _MOST_CHARACTERS_A_TOKEN = 256
-_MESSAGES = ("system", "contrast_system", "opening")
+_MESSAGES = ("system", "contrast_system", "opening", "opening_ids")
 
 
 def prompt_ids(
@@ -29,14 +29,10 @@ def prompt_ids(
     vocabulary, context = model.vocabulary, model.context
     notes: list[str] = []
     if is_chat(chat):
-        # A template writes the BOS that the model was tuned with, or none.
-        (prompt, more), bos = _chat_text(model, prompt, chat), False
-        notes += more
+        prompt, notes = chat_text(model, prompt, chat)
     if isinstance(prompt, str):
-        if len(prompt) > context * _MOST_CHARACTERS_A_TOKEN:
-            raise _too_long(f"{len(prompt):,} characters", role, context)
-        ids = vocabulary.encode(prompt)
-        first = vocabulary.bos if bos and vocabulary.adds_bos else None
+        check_characters(model, len(prompt), role)
+        ids, first = vocabulary.encode(prompt), bos_for(model, bos=bos, chat=chat)
         if ids and first is not None and ids[0] != first:
             ids.insert(0, first)
             if not vocabulary.adds_bos_itself:
@@ -55,11 +51,23 @@ def prompt_ids(
             raise PathsumError(f"The {role} is a list of messages. Give `chat=True` with it.")
     else:
         raise PathsumError(f"A {role} is text or a list of token ids, not {type(prompt).__name__}.")
+    if isinstance(chat, Mapping):
+        ids += listed_tokens(chat.get("opening_ids", ()))
     if not ids:
         raise PathsumError(f"The {role} is empty. Give at least one token.")
     if len(ids) > context:
         raise _too_long(f"{len(ids):,} tokens", role, context)
     return [vocabulary.checked_id(token) for token in ids], notes
+
+
+def bos_for(model: Loaded, *, bos: bool, chat: Chat) -> int | None:
+    """What is put before a text. A template writes the BOS that the model was tuned with, or none."""
+    return model.vocabulary.bos if bos and model.vocabulary.adds_bos and not is_chat(chat) else None
+
+
+def check_characters(model: Loaded, count: int, role: str) -> None:
+    if count > model.context * _MOST_CHARACTERS_A_TOKEN:
+        raise _too_long(f"{count:,} characters", role, model.context)
 
 
 def ends_in_a_space(role: str) -> str:
@@ -183,7 +191,7 @@ def last_text(prompt: object, chat: Chat) -> str:
     """The user's own text that an answer directly follows. In a chat, that is the reply's opening."""
     if not is_chat(chat):
         return prompt if isinstance(prompt, str) else ""
-    last = _messages(prompt, chat)[-1]
+    last = messages_of(prompt, chat)[-1]
     return str(last["content"]) if last["role"] == "assistant" else ""
 
 
@@ -199,7 +207,7 @@ def without_last_space(prompt: Any, chat: Chat) -> tuple[Any, Chat]:
     return [*earlier, {**last, "content": last["content"][:-1]}], chat
 
 
-def _chat_text(model: Loaded, prompt: object, chat: Chat) -> tuple[str, list[str]]:
+def chat_text(model: Loaded, prompt: object, chat: Chat) -> tuple[str, list[str]]:
     """The conversation in the model's template, and any notes."""
     template, options = _template(model), _options(chat)
     # One script may serve several models, so an option that this one lacks is no fault. A slip is.
@@ -211,13 +219,18 @@ def _chat_text(model: Loaded, prompt: object, chat: Chat) -> tuple[str, list[str
         f"This model's chat template has no option {name[:80]}, so that changes nothing."
         for name in lacking
     ]
-    return template.render(_messages(prompt, chat), options), notes
+    return template.render(messages_of(prompt, chat), options), notes
 
 
-def role_positions(model: Loaded, prompt: object, chat: Chat) -> dict[str, frozenset[int]]:
-    """The tokens of each role's own words, without the template's tags."""
-    template, messages, options = _template(model), _messages(prompt, chat), _options(chat)
-    offsets = model.vocabulary.offsets(template.render(messages, options))
+def role_positions(
+    model: Loaded, prompt: object, chat: Chat, offsets: Sequence[tuple[int, int]] = ()
+) -> dict[str, frozenset[int]]:
+    """The tokens of each role's own words, without the template's tags.
+
+    `offsets` are needed only if the text was not cut into its usual tokens.
+    """
+    template, messages, options = _template(model), messages_of(prompt, chat), _options(chat)
+    offsets = offsets or model.vocabulary.offsets(template.render(messages, options))
     positions: dict[str, set[int]] = defaultdict(set)
     for role, start, end in template.turns(messages, options):
         inside = (n for n, (first, last) in enumerate(offsets) if first < end and last > start)
@@ -246,7 +259,7 @@ def _options(chat: Chat) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in _MESSAGES}
 
 
-def _messages(prompt: object, chat: Chat) -> Messages:
+def messages_of(prompt: object, chat: Chat) -> Messages:
     given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(given, Sequence) or not given or not all(map(_is_message, given)):
         raise PathsumError(

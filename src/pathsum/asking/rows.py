@@ -24,7 +24,7 @@ from pathsum.many.records import SUFFIXES
 from pathsum.model.cases import Case
 from pathsum.model.forward import Hooks, forward
 from pathsum.model.loading import Loaded
-from pathsum.text import plural
+from pathsum.text import plural, quote
 
 _MOST_ROWS, _MOST_TOKENS = 9, 512
 # A toy's few tokens are not a tokenizer's, and none of them is far down a ranking.
@@ -73,6 +73,15 @@ def read_many(
 
 def names_a_file(prompt: object) -> bool:
     return isinstance(prompt, str) and prompt.lower().endswith(SUFFIXES) and os.path.isfile(prompt)
+
+
+def check_no_file(question: Question) -> None:
+    for role, text in (("prompt", question.prompt), ("contrast", question.contrast)):
+        if names_a_file(text):
+            raise PathsumError(
+                f"The {role} {quote(text)} is the name of a file, but this takes the text itself. "
+                "`run`, `graph`, `patch`, `circuit` and `neurons` read a file of prompts."
+            )
 
 
 def _read(prompts: Many, reading: ReadingRules) -> tuple[Prompts, bool]:

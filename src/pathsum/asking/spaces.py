@@ -191,6 +191,7 @@ def _bare_by_kind(vocabulary: Vocabulary, question: Question) -> list[tuple[list
             not isinstance(text, str)
             or text[0].isspace()
             or is_written_id(text)
+            or vocabulary.wrote(text)
             or parse_unit(text)
         ):
             return False

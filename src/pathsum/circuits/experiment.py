@@ -22,6 +22,7 @@ from pathsum.linear.targets import uncapped_target
 from pathsum.many.batches import Batches, Done, Spread, tokens_at_once
 from pathsum.model.cases import Case, shared_names
 from pathsum.model.forward import Trace, cost_of_passes
+from pathsum.model.generating import rows_to_generate
 from pathsum.model.loading import Loaded
 from pathsum.model.memory import run_bytes
 from pathsum.model.recording import record
@@ -273,8 +274,10 @@ class Experiment:
         """A file may take long, but no one prompt of it."""
         weights, longest = self.model.weights, max(case.size for case in self.cases)
         layers = max(len(weights.blocks), 1)
-        # Each site runs its later layers twice. Each token that it generates takes three runs.
-        passes = sum(2 * (1 - max(site.first_layer, 0) / layers) + 3 * generated for site in sites)
+        # Each site runs its later layers twice, and generates in up to three runs side by side.
+        passes = sum(2 * (1 - max(site.first_layer, 0) / layers) for site in sites)
+        if generated:
+            passes += 3 * len(sites) * rows_to_generate(longest, generated) / longest
         job = f"Patching {plural(len(sites), 'site')}"
         cost = cost_of_passes(weights, passes * longest, length=longest)
         cost.check(f"{job} on {longest:,} tokens", "Name fewer, or shorten the prompt.")

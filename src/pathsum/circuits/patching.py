@@ -12,11 +12,13 @@ from pathsum.edits.graph import Graph
 from pathsum.edits.hooks import Along, Cuts, Patch, change_alone
 from pathsum.edits.replacements import Ablation, Replacement, Written
 from pathsum.edits.sites import Site
-from pathsum.linear.run import LinearRun, freeze
+from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import at_reads, exact, metric_values, reads_of
+from pathsum.model import generating
 from pathsum.model.cases import Case
 from pathsum.model.forward import HOLDS, Hooks
 from pathsum.model.loading import Loaded
+from pathsum.model.runs import Run
 from pathsum.progress import track
 
 _ROWS_AT_ONCE = 1024
@@ -44,7 +46,7 @@ def targets(
 
 
 def hooks_for(
-    run: LinearRun,
+    run: Run,
     graph: Graph,
     sites: Sequence[Site],
     replacement: Replacement,
@@ -52,8 +54,8 @@ def hooks_for(
     frozen: bool = False,
 ) -> Hooks:
     if sites[0].path:
-        return Along(run.real, sites[0].path, replacement, frozen=frozen)
-    return Patch(graph, replacement, Cuts.of(run.real, graph, sites), frozen=frozen)
+        return Along(run, sites[0].path, replacement, frozen=frozen)
+    return Patch(graph, replacement, Cuts.of(run, graph, sites), frozen=frozen)
 
 
 def effects(
@@ -65,7 +67,7 @@ def effects(
         some = [sites[number] for number in numbers]
         changes = [exact(torch.stack([_direct(run, graph, site, replacement) for site in some]))]
         for hold in (HOLDS, ()):
-            hooks = hooks_for(run, graph, some, replacement, frozen=bool(hold))
+            hooks = hooks_for(run.real, graph, some, replacement, frozen=bool(hold))
             normed = rerun(run, hooks, hold, some[0].first_layer)
             changes.append((targets(run, normed) - before).expand_as(changes[0]))
         found |= zip(numbers, torch.stack(changes, 1), strict=True)
@@ -143,19 +145,15 @@ def generate(
     site: Site | None,
     count: int,
 ) -> list[tuple[int, ...]]:
-    """Each prompt's next tokens. A contrast is continued by the same ones."""
-    cases, longest = [case.unanswered() for case in cases], max(case.size for case in cases) + count
-    if len(cases) > 1 and not model.weights.begins_alike(longest, 1):
-        # Each prompt changes its angles when it grows long, and not when another does.
-        return [generate(model, [case], graph, ablation, site, count)[0] for case in cases]
-    for _ in range(count):
-        run = freeze(model, cases, runs=2)
-        normed = run.trace.end.output
-        if site:
-            hooks = hooks_for(run, graph, [site], ablation.on(run.real))
-            normed = rerun(run, hooks, first_layer=site.first_layer)
-        last = at_reads(normed, [[case.length - 1] for case in cases])
-        logits = model.weights.logits(last).reshape(len(cases), -1)
-        tokens = logits[:, : model.vocabulary.size].argmax(-1).tolist()
-        cases = [case.followed_by((n,), [""]) for case, n in zip(cases, tokens, strict=True)]
-    return [case.ids[case.length - count : case.length] for case in cases]
+    """Each prompt's next tokens, with the site replaced at the new ones too."""
+    cases = [case.unanswered() for case in cases]
+    if site is None:
+        return generating.generate(model, cases, count)
+
+    def output(run: Run) -> Tensor:
+        hooks = hooks_for(run, graph, [site], ablation.on(run))
+        return run.output_under(hooks, first_layer=site.first_layer)
+
+    # Between prompts of unequal length, these go by slots, which a cache does not have.
+    by_slot = any(set(place.ports) & set("QKA") or place.ignores for place in site.replaced)
+    return generating.generate(model, cases, count, output, cached=not (cases[0].slots and by_slot))

@@ -10,10 +10,10 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 import pathsum
-from pathsum.cli import experiments, models, pages, paths, runs
+from pathsum.cli import experiments, models, pages, paths, replies, runs
 from pathsum.cli.arguments import with_flags
 from pathsum.errors import OUT_OF_MEMORY, PathsumError, is_out_of_memory
-from pathsum.text import visible
+from pathsum.text import visible_lines
 
 _HELP = """A transformer's prediction as an exact sum of end-to-end paths.
 
@@ -28,6 +28,9 @@ frozen run. It cannot show what works by changing those.
 Add --contrast, the prompt with some words changed, to see why the prediction depends on those words.
 Nothing is held, so paths also show what steers attention. What the two prompts share is on no path.
 In the same way, --edit explains what an ablation changes, and --contrast-model what a fine-tune does.
+
+For a whole reply, sources shows which sentences of a context it came from, and --reply makes it the
+target of the other commands.
 
 A path's value is an exact share of what was measured. To see what the model would do without it,
 use patch. The error under a table shows that the paths add up to the total. It does not show how
@@ -45,6 +48,7 @@ _CONTRAST_FLAGS = ("--contrast", "--blank", "--metric", "--edit", "--contrast-mo
 _COMMANDS: tuple[Callable[..., None], ...] = (
     *paths.COMMANDS,
     *pages.COMMANDS,
+    *replies.COMMANDS,
     *experiments.COMMANDS,
     *runs.COMMANDS,
     *models.COMMANDS,
@@ -95,6 +99,11 @@ def _usage_message(error: CycloptsError) -> str:
             return (
                 "patch takes its sites with no flag. To explain one, give it to explain as --edit."
             )
+        if command == "sources" and flag in (*_CONTRAST_FLAGS, "--target"):
+            return (
+                f"sources takes no {flag}. It explains the log-probability of the reply, or of "
+                "--answer, against the same prompt with no context."
+            )
         if flag in _CONTRAST_FLAGS and command in ("circuit", "neurons"):
             return f"{command} takes no {flag}. It compares prompts: give --contrast or --blank."
         if flag in _CONTRAST_FLAGS:
@@ -107,5 +116,5 @@ def _usage_message(error: CycloptsError) -> str:
 
 
 def _fail(message: str) -> int:
-    print("pathsum:", "\n".join(map(visible, message.split("\n"))), file=sys.stderr)
+    print("pathsum:", visible_lines(message), file=sys.stderr)
     return 2

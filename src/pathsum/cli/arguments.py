@@ -16,9 +16,9 @@ from pathsum.many.records import SUFFIXES
 
 _MOST_INPUT_BYTES = 1 << 24
 _OPTIONS = (
-    "ablation|any_model|at|blank|chat|columns|contrast|contrast_model|dictionary|each|edges|edit|"
+    "ablation|any_model|at|blank|chat|check|columns|contrast|contrast_model|dictionary|each|edges|edit|"
     "faithfulness|groups|holdout|key|neurons|reverse|"
-    "layer|matching|metric|mlp|multi_token|pairs|prove|query|raw|refine|scale|seed|site|steps|top|vector"
+    "layer|matching|max_tokens|metric|mlp|multi_token|pairs|pieces|prove|query|raw|refine|scale|seed|site|steps|top|vector"
 )
 _OTHERS = {"`bos=False`": "--no-bos", "`pairs=False`": "--no-pairs"}
 # `prove=True`, `mlp="step"`, `matching=` and `key("L9H9")`
@@ -101,12 +101,25 @@ def standard_input() -> str:
     if not data:
         raise PathsumError(
             "- stands for standard input, which is empty. It can be read only once, so give - for "
-            "the prompt or for the contrast, and not for both."
+            "the prompt, the contrast or the context, and not for two of them."
         )
     if len(data) > _MOST_INPUT_BYTES:
         raise PathsumError("Standard input holds over 16 MB, far more than any prompt. Shorten it.")
     # The last line break belongs to the file, not to the prompt.
     return decoded(data, "Standard input").removesuffix("\n")
+
+
+def context_of(names: Sequence[str]) -> Any:
+    """Files, or else the text of standard input."""
+    if list(names) == ["-"]:
+        return {"standard input": standard_input().strip()}
+    for name in names:
+        if not os.path.exists(name):
+            raise PathsumError(
+                f"--context is {name[:80]!r}, and there is no such file. Give text files, or - alone "
+                "to read the text from standard input."
+            )
+    return list(map(Path, names))
 
 
 def is_file(prompt: str) -> bool:

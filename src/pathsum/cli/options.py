@@ -18,6 +18,7 @@ from pathsum.cli.arguments import (
     Repeated,
     Text,
     Words,
+    context_of,
     is_file,
     place,
     standard_input,
@@ -312,6 +313,62 @@ class PathFlags(ContrastFlags):
         return self.options | {"layer": self.layer, "dictionary": dictionaries}
 
 
+@Parameter(name="*", group=Group("A whole answer", sort_key=1.2))
+@dataclass(frozen=True, kw_only=True)
+class ReplyFlags:
+    """
+    Parameters
+    ----------
+    reply
+        In place of --target: explain the log-probability of the model's own reply, as a whole.
+    stretch
+        Only this part of the reply, or of the target: some of its text, or positions such as @21..23.
+    context
+        A text file to put in the prompt, as in sources. The contrast is then the prompt without it.
+    max_tokens
+        The longest reply. The default is 128.
+    """
+
+    reply: Flag = False
+    stretch: Text = None
+    context: Annotated[Repeated, Parameter(allow_leading_hyphen=True)] = ()
+    max_tokens: Integer | None = None
+
+    @property
+    def given(self) -> bool:
+        return self != ReplyFlags()
+
+    def expand(
+        self,
+        model: "pathsum.Model",
+        prompt: Any,
+        options: dict[str, Any],
+        answer: str | None = None,
+    ) -> "pathsum.AnswerExpansion":
+        """`options` are those of `Model.expand`, whose target may be the answer."""
+        options = dict(options)
+        answers = [*(options.pop("target") or ()), *([] if answer is None else [answer])]
+        if options.pop("versus") or answers[1:] or options.pop("at") != -1:
+            raise PathsumError(
+                "A whole answer is one text that follows the prompt. Give at most one --target, and "
+                "leave out --versus and --at."
+            )
+        if answers and (self.reply or self.max_tokens is not None):
+            raise PathsumError(
+                "--reply and --max-tokens are for the model's own answer, and another was given. "
+                "Leave out one or the other."
+            )
+        if self.context:
+            options["context"] = context_of(self.context)
+        if self.max_tokens is not None:
+            options["max_tokens"] = self.max_tokens
+        whole = model.expand_answer(prompt, *answers, **options)
+        return whole if self.stretch is None else whole[self.stretch]
+
+
+REPLY_FLAGS = ReplyFlags()
+
+
 @Parameter(name="*", group=_EXPLAINED)
 @dataclass(frozen=True, kw_only=True)
 class ExpandFlags(PathFlags):
@@ -323,6 +380,7 @@ class ExpandFlags(PathFlags):
     """
 
     answer: Text = None
+    whole: ReplyFlags = REPLY_FLAGS
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -332,6 +390,11 @@ class ExpandFlags(PathFlags):
             "--query": self.query is not None,
             "--key": self.key is not None,
         }
+        if self.whole.given and (self.query or self.key):
+            raise PathsumError(
+                "--query and --key are about the prompt alone. Leave out --reply, --stretch, --context "
+                "and --max-tokens."
+            )
         aims = [flag for flag, is_given in given.items() if is_given]
         if len(aims) > 1:
             raise PathsumError(f"{' and '.join(aims)} each say what is explained. Give only one.")
@@ -346,10 +409,9 @@ class ExpandFlags(PathFlags):
         from pathsum.questions.largest import Pieces
 
         options = self.path_options(model)
-        if self.answer is not None:
-            del options["target"], options["versus"], options["at"]
-            each = model.expand_answer(self.prompt(prompt), self.answer, **options)
-            return Pieces(list(map(ask, each)))
+        if self.answer is not None or self.whole.given:
+            whole = self.whole.expand(model, self.prompt(prompt), options, self.answer)
+            return ask(whole) if self.answer is None else Pieces(list(map(ask, whole)))
         paths = model.expand(self.prompt(prompt), **options)
         if self.query:
             return ask(paths.query(self.query, source=place(self.source)))
@@ -379,6 +441,7 @@ class RowFlags:
         return {"columns": ",".join(self.columns) or None, "multi_token": self.multi_token}
 
 
+PROMPT_FLAGS = PromptFlags()
 PAIR_FLAGS = PairFlags()
 PATCH_FLAGS = PatchFlags()
 VIEW_FLAGS = ViewFlags()

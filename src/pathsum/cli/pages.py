@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pathsum.cli.arguments import Flag, Integer, ModelName, Output, PromptText
 from pathsum.cli.common import COMMON, Common
-from pathsum.cli.options import CONTRAST_FLAGS, ContrastFlags
+from pathsum.cli.options import CONTRAST_FLAGS, REPLY_FLAGS, ContrastFlags, ReplyFlags
 from pathsum.errors import PathsumError, check_count, need_extra
 from pathsum.files import check_output, start_of
 
@@ -24,6 +24,7 @@ def view(
     port: Integer = 0,
     top: Integer = 30,
     flags: ContrastFlags = CONTRAST_FLAGS,
+    whole: ReplyFlags = REPLY_FLAGS,
     common: Common = COMMON,
 ) -> None:
     """Make an interactive page of the paths: a file that works offline, or live with --serve.
@@ -41,7 +42,10 @@ def view(
     """
     if not serve:
         file = check_output(output or _default_output(), ".html")
-        result = flags.expand(common.load(model), prompt).view(top)
+        if whole.given:
+            result = whole.expand(common.load(model), flags.prompt(prompt), flags.options).view(top)
+        else:
+            result = flags.expand(common.load(model), prompt).view(top)
         result.save(file)
         print(f"Wrote {file}. Open it in a browser.", file=sys.stderr)
         if common.json or common.figure:
@@ -49,6 +53,11 @@ def view(
         return
     if output or flags.ids or flags.target[1:] or flags.versus[1:]:
         raise PathsumError("--serve takes text, one target and one versus, and writes no file.")
+    if whole.given:
+        raise PathsumError(
+            "--serve shows a chat's reply by itself, and explains the token that you click. Give "
+            "--chat, and leave out --reply, --stretch, --context and --max-tokens."
+        )
     for module in ("starlette", "uvicorn"):
         need_extra(module, "serve", "Live mode")
     from pathsum.cli import server
@@ -68,6 +77,8 @@ def view(
     others = options["contrast"], blank, flags.metric, options["edit"]
     first = server.PageForm(text, target, versus, flags.mlp, *(each or "" for each in others))
     fixed = {key: value for key, value in options.items() if key not in server.PageForm._fields}
+    if isinstance(chat := fixed["chat"], dict):
+        first = first._replace(system=chat.pop("system", ""), opening=chat.pop("opening", ""))
     if os.path.isdir(name := fixed["contrast_model"] or ""):  # It would be read for each question.
         fixed["contrast_model"] = replace(common, revision=()).load(name)
     server.serve(lambda: server.Session(loaded, first, top, fixed), port)

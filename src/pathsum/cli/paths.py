@@ -109,8 +109,10 @@ def graph(
         )
     result: Any
     if is_file(prompt):
-        if flags.answer is not None or flags.query or flags.key:
-            raise PathsumError("--answer, --query, --key and --from are for one prompt.")
+        if flags.answer is not None or flags.whole.given or flags.query or flags.key:
+            raise PathsumError(
+                "--reply, --stretch, --context, --answer, --query, --key and --from are for one prompt."
+            )
         file, loaded = file_of(prompt, flags), common.load(model)
         options = flags.path_options(loaded) | rows.options
         result = loaded.graph(file, pairs=pairs, **asked, **options)

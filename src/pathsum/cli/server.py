@@ -27,11 +27,14 @@ from starlette.routing import Route
 
 from pathsum.api import Expansion, Model
 from pathsum.asking.ablations import OF_AN_EDIT
+from pathsum.asking.arguments import is_chat
 from pathsum.draw.page import for_page, page
 from pathsum.errors import OUT_OF_MEMORY, PathsumError, check_count, is_out_of_memory
+from pathsum.model.tokens import Reply
 from pathsum.progress import until
 from pathsum.questions.result import Result, plain
 from pathsum.questions.view import View, table_html
+from pathsum.text import visible_lines
 
 MOST_BYTES = 1 << 16
 
@@ -57,6 +60,7 @@ _DETAILS: dict[str, dict[str, type]] = {
     "ablate": {"site": str},
 }
 _MOST_MEMBERS = 10_000
+_LONGEST_REPLY = 64  # tokens. Every new prompt waits for it.
 _POSITIONS = re.compile(r"[-0-9.]*[0-9]([, ]+[-0-9.]*[0-9])*[, ]*")
 
 
@@ -71,6 +75,9 @@ class PageForm(NamedTuple):
     blank: str = ""
     metric: str = ""
     edit: str = ""
+    system: str = ""
+    opening: str = ""
+    token: str = ""  # the number of the token of the reply that is explained, if not the first
 
     @property
     def sides(self) -> dict[str, Any]:
@@ -105,6 +112,7 @@ class Session:
         # A run is large and its page is small, so Back and Forward reach further than the runs kept.
         self._expand = lru_cache(maxsize=2)(self._expanded)
         self._explain = lru_cache(maxsize=8)(self._explained)
+        self._reply = lru_cache(maxsize=32)(self._replied)
         self.page = page(self._explain(first))
 
     def answer(self, action: str, asked: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +139,7 @@ class Session:
         return {"html": table_html(swapped, live=True), "notes": notes}
 
     def _expanded(self, question: PageForm) -> tuple[Expansion, View]:
-        options = question.sides | question.other_run | self.options
+        options = self._options(question)
         if question.edit.strip():
             options["edit"] = question.edit
         else:
@@ -141,7 +149,8 @@ class Session:
 
     def _explained(self, question: PageForm) -> dict[str, Any]:
         _, view = self._expand(question)
-        return view.data(live=True) | {"live": question._asdict(), "test": self._test(question)}
+        own = {"test": self._test(question), "reply": self._reply_data(question)}
+        return view.data(live=True) | own | {"live": question._asdict()}
 
     def _test(self, question: PageForm) -> str:
         """What the button that patches a site says."""
@@ -153,8 +162,41 @@ class Session:
         return "Zero {}" if ablation in (None, "zero") else "Patch {}"
 
     def _ablation(self, question: PageForm, site: str) -> Result:
+        return self.model.patch(question.prompt, site, mlp=question.mlp, **self._options(question))
+
+    def _options(self, question: PageForm) -> dict[str, Any]:
         options = question.sides | question.other_run | self.options
-        return self.model.patch(question.prompt, site, mlp=question.mlp, **options)
+        if not is_chat(self.options.get("chat", False)):
+            return options
+        chat = self._chat(question.system, question.opening)
+        if question.token:
+            ids = self._reply(question.prompt, question.system, question.opening).ids
+            if question.token not in map(str, range(len(ids))):
+                raise PathsumError(
+                    f"The reply has no token {question.token[:20]}. Click one that it has."
+                )
+            # As ids, since a template may trim an opening, and its text may be cut in other tokens.
+            chat["opening_ids"] = ids[: int(question.token)]
+        return options | {"chat": chat}
+
+    def _chat(self, system: str, opening: str) -> dict[str, Any]:
+        fixed = self.options["chat"] if isinstance(self.options["chat"], dict) else {}
+        return fixed | {"system": system or None, "opening": opening or None}
+
+    def _replied(self, prompt: str, system: str, opening: str) -> Reply:
+        return self.model.generate(prompt, _LONGEST_REPLY, chat=self._chat(system, opening))
+
+    def _reply_data(self, question: PageForm) -> dict[str, Any] | None:
+        if not is_chat(self.options.get("chat", False)):
+            return None
+        reply = self._reply(question.prompt, question.system, question.opening)
+        texts = self.model._loaded.vocabulary.texts(reply.ids)
+        return {
+            "opening": visible_lines(question.opening),
+            "tokens": list(map(visible_lines, texts)),
+            "explained": None if question.target else int(question.token or 0),
+            "finished": reply.finished,
+        }
 
 
 def application(

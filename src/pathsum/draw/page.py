@@ -2,22 +2,14 @@
 
 import json
 import re
+from html import escape
 from importlib import resources
 from typing import Any
 
-_SCRIPTS = (
-    "dom",
-    "picture",
-    "graph",
-    "ribbons",
-    "overview",
-    "attention",
-    "details",
-    "saving",
-    "asking",
-    "live",
-    "main",
-)
+_SCRIPTS = {
+    "page": "dom picture graph ribbons overview attention details saving asking live main",
+    "sources": "dom sources",
+}
 _FIELDS = {
     "target": "Target",
     "versus": "Versus",
@@ -33,15 +25,25 @@ _OPTION = re.compile(r'`(\w+)(?:="([^"`]+)"|=\w*|\("\w+"\))`')
 _SENTENCE_END = re.compile(r"(?<=\.)(?=\s+[A-Z`])")
 
 
-def page(data: dict[str, Any]) -> str:
+def page(data: dict[str, Any], kind: str = "page") -> str:
     def read(name: str) -> str:
         return resources.files(__package__).joinpath("web", name).read_text("utf-8")
 
     # With no "<" left in it, no token can end the script element that holds the data.
     held = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    text = read("page.html").replace("/* style */", read("page.css"))
-    text = text.replace("/* script */", "\n".join(read(f"{name}.js") for name in _SCRIPTS))
+    text = read(f"{kind}.html").replace("/* style */", read("page.css"))
+    text = text.replace(
+        "/* script */", "\n".join(read(f"{name}.js") for name in _SCRIPTS[kind].split())
+    )
     return text.replace('"data goes here"', held, 1)
+
+
+def in_a_frame(text: str) -> str:
+    """A page in a frame of its own, so that several can share a notebook."""
+    return (
+        '<iframe title="pathsum" style="width:100%;height:720px;border:0" allow="clipboard-write" '
+        f'sandbox="allow-scripts allow-downloads" srcdoc="{escape(text)}"></iframe>'
+    )
 
 
 def for_page(text: str, *, live: bool) -> str:

@@ -48,7 +48,7 @@ class EdgeCuts(NamedTuple):
         rows = (len(run.cases), run.length) if placed else ()
         mask = graph.edges.new_zeros(*rows, len(graph.receivers), len(senders))
         for place, receivers in site.edges:
-            where = place.mask(run.cases, run.device)[..., None] if placed else True
+            where = place.mask(run)[..., None] if placed else True
             mask[..., receivers, bisect_left(senders, graph.senders[place.unit])] |= where
         return cls(senders, mask)
 

@@ -43,11 +43,11 @@ class Cuts:
         shape = len(sites), len(run.cases), run.length
         for number, site in enumerate(sites):
             for place in site.nodes:
-                where, units = place.mask(run.cases, run.device), _count_beside(run, place)
+                where, units = place.mask(run), _count_beside(run, place)
                 if place.ignores is not None:
                     blocked = cuts.blocked.setdefault(place.unit.sublayer, {})
                     if place.ignores not in blocked:
-                        sources = Place(place.unit, (place.ignores,)).mask(run.cases, run.device)
+                        sources = Place(place.unit, (place.ignores,)).mask(run.seen)
                         blocked[place.ignores] = where.new_zeros(*shape, units).mT, sources
                     blocked[place.ignores][0][number, :, place.unit.number] |= where
                 if place.dictionary:
@@ -152,7 +152,7 @@ class Patch(Hooks):
         for sender in self.neuron_edges.senders_in(sublayer):
             if not sender.is_member:
                 (change,) = vectors_of(self._change(sublayer, trace), [sender.units.start])
-                where = sender.mask(run.cases, run.device)
+                where = sender.mask(run)
                 self.neuron_edges.sent[sender] = change * where[..., None]
         if self.edges and self.edges.wants(sublayer):
             self.edges.send(sublayer, self._change(sublayer, trace))
@@ -222,7 +222,7 @@ class Along(Hooks):
     def _change_at(self, place: Place, written: Written) -> Float[Tensor, "prompt pos d"]:
         terms = written.less(self._clean(place.unit.sublayer))
         (change,) = vectors_of(terms, [0 if place.is_member else place.units.start])
-        return change * place.mask(self.run.cases, self.run.device)[..., None]
+        return change * place.mask(self.run)[..., None]
 
 
 def feature_change(
@@ -251,7 +251,7 @@ def neuron_change(
     moved = (replacement.value(Place(part), now) - now).squeeze(-1)
     chosen = torch.zeros_like(moved)
     chosen[..., place.units] = moved[..., place.units]
-    chosen = chosen * place.mask(run.cases, run.device)[..., None]
+    chosen = chosen * place.mask(run)[..., None]
     return _in_stream(run, part, now.squeeze(-1), chosen, frozen=frozen)
 
 
@@ -263,7 +263,7 @@ def change_alone(
         now = activation(run.trace, neurons_of(place.unit.layer))
         return neuron_change(run, place, replacement, now, frozen=frozen)
     code = replacement.untouched.code(dictionary)
-    cut = place.numbers, place.mask(run.cases, run.device)
+    cut = place.numbers, place.mask(run)
     change = feature_change(code, [cut], replacement)
     return _in_stream(run, dictionary.writes, code.vectors, change, frozen=frozen)
 

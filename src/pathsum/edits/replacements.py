@@ -238,8 +238,8 @@ class _Means(Replacement):
         self.means = ablation.means
 
     def value(self, place: Place, now: UnitValues) -> UnitValues:
-        first, later = self._mean(place).to(now.device)
-        return torch.cat([first[None], later.expand(self.run.length - 1, -1, -1)])
+        later = [int(position > 0) for position in self.run.positions(self.run.cases[0])]
+        return self._mean(place).to(now.device)[later]
 
     def _mean(self, place: Place) -> Float[Tensor, "2 unit n"]:
         if place.dictionary is None or place in self.means:
@@ -289,7 +289,7 @@ class _Changed(Replacement):
         if place.dictionary:
             shape, units = (place.dictionary.size, 1), place.units
         for case in self.run.cases:
-            for position in range(self.run.length):
+            for position in self.run.positions(case):
                 name = f"{self.ablation.seed} {case.line or 1} {position} {(kind, layer)} {port}"
                 random.manual_seed(zlib.crc32(name.encode()))
                 rows.append(torch.randn(shape, generator=random, device="cpu")[units].clone())

@@ -36,7 +36,8 @@ from pathsum.grammar.patterns import (
     named_dictionaries,
     spell_where,
 )
-from pathsum.model.cases import EACH, Case, Where
+from pathsum.model.cases import EACH, Where
+from pathsum.model.runs import Run
 from pathsum.model.transformer import Transformer
 from pathsum.model.units import INPUT, LOGITS, MIDDLE, PORTS, Unit, neurons_of
 
@@ -99,12 +100,12 @@ class Place(NamedTuple):
         """The first that must be run again if it is changed."""
         return self.dictionary.reads.layer if self.dictionary else self.unit.layer
 
-    def mask(self, cases: Sequence[Case], device: torch.device) -> Bool[Tensor, "prompt pos"]:
-        rows, length = [], max(len(case.ids) for case in cases)
-        for case in cases:
+    def mask(self, run: Run) -> Bool[Tensor, "prompt pos"]:
+        rows = []
+        for case in run.cases:
             allowed = set(range(len(case.ids))).intersection(*map(case.positions, self.where))
-            rows.append([j in allowed for j in range(length)])
-        return torch.tensor(rows, device=device)
+            rows.append([j in allowed for j in run.positions(case)])
+        return torch.tensor(rows, device=run.device)
 
     def overlaps(self, other: "Place") -> bool:
         """Whether they share a unit and a port, at whatever positions."""

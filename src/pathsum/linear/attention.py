@@ -194,7 +194,6 @@ class SecantAttention(Mixing):
         return found
 
     def forward_at(self, x: Inner, at: At) -> Float[Tensor, "*rows unit r"]:
-        """Only some rows of the result."""
         if at.every_position:
             return self.forward(x, at.prompts)
         tile, means = _tile_at(self.trace, self.rows, at), _Means.between(self.trace, at.prompts)

@@ -40,6 +40,10 @@ class Mixing(ABC):
     @abstractmethod
     def forward(self, x: Inner, prompts: int | slice) -> Inner: ...
 
+    def forward_at(self, x: Inner, at: At) -> Float[Tensor, "*rows unit r"]:
+        """Only some rows of the result."""
+        return self.forward(x, at.prompts)[..., at.positions, :, :]
+
     @abstractmethod
     def transpose(self, g: Inner, prompts: int | slice) -> Inner: ...
 

@@ -127,6 +127,9 @@ class _MixingAgain(Mixing):
     def forward(self, x: Tensor, prompts: int | slice) -> Tensor:
         return self.made().forward(x, prompts)
 
+    def forward_at(self, x: Tensor, at: At) -> Tensor:
+        return self.made().forward_at(x, at)
+
     def transpose(self, g: Tensor, prompts: int | slice) -> Tensor:
         return self.made().transpose(g, prompts)
 

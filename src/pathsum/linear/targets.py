@@ -224,7 +224,7 @@ Logits = Float[Tensor, "2 read vocab"]
 
 def frozen_target(rules: Rules, cases: Sequence[Case], readout: Readout) -> Target:
     """An experiment may have a metric that no frozen run can. Its target is then the logit."""
-    if cases[0].metric not in OF_PROBABILITIES:
+    if cases[0].metric not in OF_PROBABILITIES and not cases[0].stretch:
         return readout.frozen_target(rules)
     logits = uncapped_logits(rules, cases, readout)
     ends, slopes = _between(rules, cases, readout, from_zero(logits))
@@ -268,7 +268,7 @@ def weights_target(rules: Weights, cases: Sequence[Case], own: Readout, other: R
 def _is_linear(rules: Rules, case: Case) -> bool:
     """Whether the target is a direction in the normed stream."""
     return case.direction is not None or (
-        case.metric == "logit" and not rules.trace.weights.softcap
+        case.metric == "logit" and not case.stretch and not rules.trace.weights.softcap
     )
 
 

@@ -107,13 +107,16 @@ class Question:
         )
 
 
-class _PromptOptions(TypedDict, total=False):
+class TextOptions(TypedDict, total=False):
+    bos: bool
+    chat: Chat
+
+
+class _PromptOptions(TextOptions, total=False):
     contrast: Prompt | None
     blank: Blank | None
     metric: Metric | None
     raw: bool
-    bos: bool
-    chat: Chat
 
 
 class _PositionOptions(TypedDict, total=False):

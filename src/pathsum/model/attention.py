@@ -168,6 +168,9 @@ class Attention(Mixer):
             queries, keys, by_head = torch.broadcast_tensors(
                 *(x.transpose(-3, -2) for x in (queries, keys, values))
             )
+            if order.cache:
+                keys = order.cache.extended((self, "K"), keys, order.columns)
+                by_head = order.cache.extended((self, "V"), by_head, order.columns)
             if "A" in reading.inside:
                 pattern = self.softmax.pattern(order, queries, keys, Tile(), reading.blocked)
                 pattern = rewrite(pattern.transpose(-3, -2), "A").transpose(-3, -2)
@@ -207,16 +210,16 @@ class AttentionTrace(MixerTrace):
     norm: FrozenNorm
     ports: dict[str, PortTrace]
     queries: Float[Tensor, "*#batch head pos r"]
-    keys: Float[Tensor, "*#batch head pos r"]
+    keys: Float[Tensor, "*#batch head src r"]
     values: Float[Tensor, "*#batch pos head r"]
     mixed: Float[Tensor, "*#batch pos head r"]
     out_norm: FrozenNorm
     unturned: dict[str, Float[Tensor, "*#batch pos head r"]]  # only of a run that is on slots
     blocked: Sequence[Blocked] = ()
-    rewritten: Float[Tensor, "*batch head pos pos"] | None = None  # the pattern, by an experiment
+    rewritten: Float[Tensor, "*batch head pos src"] | None = None  # the pattern, by an experiment
 
     @property
-    def pattern(self) -> Float[Tensor, "*batch head pos pos"]:
+    def pattern(self) -> Float[Tensor, "*batch head pos src"]:
         return self._tile(Tile()) if self._whole is None else self._whole
 
     def pattern_rows(self, at: At) -> Float[Tensor, "*prompt head dst src"]:
@@ -250,7 +253,7 @@ class AttentionTrace(MixerTrace):
         return self.order.tiles(slice(None), self.weights.window, self.keys.device)
 
     @cached_property
-    def _whole(self) -> Float[Tensor, "*batch head pos pos"] | None:
+    def _whole(self) -> Float[Tensor, "*batch head pos src"] | None:
         small = len(self._tiles) == 1 and self.rewritten is None
         return self._tile(Tile()) if small else self.rewritten
 
@@ -286,7 +289,8 @@ class AttentionTrace(MixerTrace):
         if part == "V":
             return self.values
         if part == "K":
-            return self.weights.whole_keys(self.keys.transpose(-3, -2))
+            own = self.keys[..., -self.order.length :, :]  # Any others are from a cache.
+            return self.weights.whole_keys(own.transpose(-3, -2))
         return (self.pattern if part == "A" else self.queries).transpose(-3, -2)
 
 

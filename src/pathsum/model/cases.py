@@ -41,6 +41,7 @@ CHANGED = "changed"  # the name of the positions at which a contrast differs
 IN_CONTRAST = "_contrast"  # ends the name of a file's span, as it stands in the contrast
 CONTRASTS_OWN = re.compile(r"c([0-9]{1,9})(?:\.\.c([0-9]{1,9}))?")  # its positions: c4, or c4..c6
 ANSWER = Named("answer")  # the tokens of a whole answer, as they follow the prompt
+CONTEXT = "context"  # the name of a context's tokens
 
 Item = TypeVar("Item")
 Metric = str | Callable[[Tensor], object]  # A function takes the logits at the position read.
@@ -89,6 +90,9 @@ class Case:
     answers: Answers | None = None
     parents: tuple[int, ...] = ()
     shared: int = 0  # how many of those every answer begins with
+    stretch: range | None = (
+        None  # the positions read, if one answer stands there with its last token
+    )
     has_bos: bool = False
     line: int = 0
     places: Mapping[str, str] = field(default_factory=dict)  # a file's own names for positions
@@ -200,6 +204,8 @@ class Case:
     @property
     def reads(self) -> list[int]:
         """The positions whose predictions count."""
+        if self.stretch:
+            return list(self.stretch)
         return [self.position, *(range(self.length, self.shown) if self.answers else ())]
 
     @property
@@ -223,6 +229,7 @@ class Case:
             position=self.parents[0] if self.parents else self.position,
             parents=(),
             shared=0,
+            stretch=None,
         )
         original = self.original.unanswered() if self.original else alone
         return replace(alone, answers=None, versus=(), weights=(), original=original)
@@ -406,6 +413,8 @@ def _advice(name: str) -> str:
         return "That names the tokens that a contrast changes, and there is no contrast."
     if name == ANSWER.name:
         return "That names the tokens of an answer that has several."
+    if name == CONTEXT:
+        return "That names the tokens of a context, and none was given."
     if name in ("system", "user", "assistant"):
         return (
             "That names the words of a role in a chat, if it has any. Give `chat=True`, and for the "

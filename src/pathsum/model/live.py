@@ -40,6 +40,7 @@ class State:
     notes: tuple[str, ...]
     wrapped: bool = False
     adapter: Adapter = field(default_factory=Adapter)  # what is still to be merged
+    generation: dict[str, Any] = field(default_factory=dict)  # its generation config
 
 
 def state_of(model: torch.nn.Module) -> State:
@@ -58,7 +59,8 @@ def state_of(model: torch.nn.Module) -> State:
         if in_use is not None:
             notes.append(f"LoRA adapters in use: {', '.join(in_use) or 'none'}.")
         name = config.get("_name_or_path") or type(inner).__name__
-        return State(name, config, tensors, tuple(notes), inner is not model, adapter)
+        generation = dict(getattr(getattr(inner, "generation_config", None), "__dict__", {}))
+        return State(name, config, tensors, tuple(notes), inner is not model, adapter, generation)
     if not hasattr(getattr(model, "cfg", None), "d_model"):
         raise PathsumError(
             f"A {type(model).__name__} is not a model that pathsum knows. Give a causal language "

@@ -3,9 +3,10 @@
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,12 @@ from pathsum.model.repository import (
     weights_at_hand,
     weights_files,
 )
-from pathsum.model.tokenizer_files import live_tokens, read_tokens
-from pathsum.model.tokens import Vocabulary
+from pathsum.model.tokenizer_files import end_tokens, live_tokens, read_tokens
+from pathsum.model.tokens import Reply, Vocabulary
 from pathsum.model.transformer import Transformer
 from pathsum.model.watching import FileWatch, Watch, memory_of, within
+
+_GENERATION = "generation_config.json"
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +65,13 @@ class Loaded:
     other: "Loaded | None" = None
     mean: Transformer | None = None
     hashes: tuple[str, str, str] | None = None  # if its weights are no longer kept as they came
+    end_tokens: Callable[[], frozenset[int]] = frozenset  # They may have to be fetched.
+
+    def reply(self, ids: Sequence[int]) -> Reply:
+        """From generated tokens, of which the last may be an end token."""
+        finished = bool(ids) and ids[-1] in self.end_tokens()
+        own = ids[: len(ids) - finished]
+        return Reply(self.vocabulary.text(own), own, finished)
 
     @property
     def both(self) -> list["Loaded"]:
@@ -75,6 +85,16 @@ class Loaded:
         for model in self.both:
             if model.mapped_files:
                 model.mapped_files.check()
+
+    def check_unchanged(self, made: str) -> None:
+        """For what holds one run's activations, and shares the weights."""
+        self.check_files()
+        for model in self.both:
+            if model.watch and model.watch.overwritten():
+                raise PathsumError(
+                    f"The weights of {model.name} have changed since {made} was made. Ask again. To "
+                    "keep one from before a change, load a copy.deepcopy of the model."
+                )
 
     def current(self) -> "Loaded":
         """This, or else the model in memory as it is now, if it has changed."""
@@ -147,7 +167,7 @@ def load(
     if narrow and not widened:
         held = checkpoint.parameters * 2
     adapter_is_read = adapter is not None or saved is None
-    mapped_files = None
+    mapped_files, connected = None, download_weights and not weights_at_hand(base)
     if download_weights or (adapter_is_read and weights_at_hand(base)):
         files = weights_files(base)
         maps = not (widened or sharing)
@@ -183,6 +203,7 @@ def load(
         origin=None if tokenizer else (place_name, revision, str(device), str(precision)),
         mapped_files=mapped_files,
         adapter_rank=adapter.rank if adapter else 0,
+        end_tokens=_end_tokens(base, values, vocabulary, connected=connected),
     )
 
 
@@ -224,7 +245,26 @@ def _adopt(
         watch=Watch(model, checkpoint.taken),
         tokenizer=tokenizer,
         adapter_rank=state.adapter.rank,
+        end_tokens=partial(end_tokens, [state.generation, state.config], vocabulary),
     )
+
+
+def _end_tokens(
+    home: Repository, config: dict[str, Any], vocabulary: Vocabulary, *, connected: bool
+) -> Callable[[], frozenset[int]]:
+    """Only a reply needs their file. So if it is not at hand, or is damaged, the model still loads."""
+    if connected or _GENERATION in home.at_hand or isinstance(home, Directory):
+        with suppress(PathsumError):
+            return partial(frozenset, _read_end_tokens(home, config, vocabulary))
+    afresh = Hub(home.repo, home.revision) if isinstance(home, Hub) else home
+    return partial(_read_end_tokens, afresh, config, vocabulary)
+
+
+def _read_end_tokens(
+    home: Repository, config: dict[str, Any], vocabulary: Vocabulary
+) -> frozenset[int]:
+    has_own = home.has(_GENERATION, optional=True)
+    return end_tokens([read_json(home.file(_GENERATION)) if has_own else {}, config], vocabulary)
 
 
 def _base_of(adapter: SavedAdapter) -> Repository:

@@ -13,12 +13,14 @@ A batch is as long as its longest prompt. The others are padded at the end, wher
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
 
+from pathsum.model.cache import UNSEEN, Cache
 from pathsum.model.maps import EVERYWHERE, At
 
 Table = tuple[Float[Tensor, "*rows pair"], Float[Tensor, "*rows pair"]]  # cosines and sines
@@ -80,15 +82,18 @@ class Rotary:
         back: bool = False,
     ) -> Float[Tensor, "*batch pos r"]:
         """Turn rows that belong to these tokens of a run. `back` gives the transpose."""
-        cos, sin = self._table_for(x, order)
-        if cos.dim() > 2:  # Each prompt has its own, for all of its heads.
-            cos, sin = (half[tokens.prompts].unsqueeze(-3) for half in (cos, sin))
-        cos, sin = (half[..., tokens.positions, :] for half in (cos, sin))
-        pairs, axis = cos.shape[-1], -1 if self.adjacent else -2
-        sines = torch.stack([sin, -sin] if back else [-sin, sin], axis)
-        paired, still = x[..., : 2 * pairs].unflatten(-1, sines.shape[-2:]), x[..., 2 * pairs :]
-        turned = (paired * cos.unsqueeze(axis)).addcmul_(paired.flip(axis), sines).flatten(-2)
-        return torch.cat([turned, still], -1) if still.shape[-1] else turned
+        cos, sines = self._table_for(x, order)
+        if tokens is not EVERYWHERE:
+            own = (half[tokens.prompts] if half.dim() > 2 else half for half in (cos, sines))
+            cos, sines = (half[..., tokens.positions, :] for half in own)
+        width = cos.shape[-1]
+        paired = x if width == x.shape[-1] else x[..., :width]
+        if self.adjacent:
+            partners = paired.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        else:
+            partners = paired.roll(width // 2, -1)
+        turned = (paired * cos).addcmul_(partners, sines, value=-1 if back else 1)
+        return turned if paired is x else torch.cat([turned, x[..., width:]], -1)
 
     def turns_alike(self, length: int, other: int) -> bool:
         """Whether a position has the same angles in prompts of these two lengths."""
@@ -97,13 +102,20 @@ class Rotary:
             (length > table.original) == (other > table.original)
         )
 
-    def _table_for(self, x: Tensor, order: "Order") -> Table:
-        """In the precision of x and on its device, where copying it each time would hold a GPU up."""
+    def _table_for(self, x: Tensor, order: "Order") -> tuple[Tensor, Tensor]:
+        """What multiplies each entry, and what multiplies its partner.
+
+        They are in the precision of x and on its device, as copying each time would hold a GPU up.
+        """
         key = order, x.dtype, x.device
         table = self._latest.get(key)
         if table is None:
             halves = self.table(order.longest, order.reach)
             cos, sin = (half[order.index].to(x.dtype).to(x.device) for half in halves)
+            if cos.dim() > 2:  # Each prompt has its own, for all of its heads.
+                cos, sin = cos[:, None], sin[:, None]
+            axis = -1 if self.adjacent else -2
+            cos, sin = (torch.stack(two, axis).flatten(-2) for two in ([cos, cos], [-sin, sin]))
             if len(self._latest) >= _TABLES_KEPT:
                 self._latest.clear()
             table = self._latest[key] = cos, sin
@@ -166,6 +178,7 @@ class Order:
     context: int | None = None  # the model's. Slots may run past it, and tables do not.
     sides: tuple["Order", ...] = ()
     prompts: tuple["Order", ...] = ()
+    cache: Cache | None = field(default=None, compare=False)  # if later tokens are to be generated
     _kept: dict[object, Tensor] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
@@ -180,6 +193,15 @@ class Order:
     @classmethod
     def of_both(cls, first: "Order", second: "Order") -> "Order":
         return first if first == second else replace(first.on_slots, sides=(first, second))
+
+    @property
+    def columns(self) -> int:
+        """How many tokens there are to look at."""
+        return self.length
+
+    def sees_all(self, window: int | None) -> bool:
+        """Whether no row has anything hidden from it."""
+        return False
 
     @property
     def has_slots(self) -> bool:
@@ -203,6 +225,10 @@ class Order:
             return table[self.index]
         each = (table[side.index].view(-1, self.length, table.shape[1]) for side in self.sides)
         return torch.stack(torch.broadcast_tensors(*each))
+
+    def columns_of(self, table: Shaped[Tensor, "row n"]) -> Shaped[Tensor, "*runs column n"]:
+        """The same for the tokens that are looked at."""
+        return self.rows_of(table)
 
     @cached_property
     def forks(self) -> bool:
@@ -240,6 +266,16 @@ class Order:
         if not self.forks and self.reach == self.length:
             return slice(self.length)
         return self._table[0].clamp(max=self.reach - 1)
+
+    def lines(self, device: torch.device) -> list[Tensor]:
+        """If only ghosts make it fork: every token by its slot, and then the real ones alone.
+
+        Each token sees those before it in the last line that it is in.
+        """
+        for number, line in enumerate(self._lines):
+            if (number, device) not in self._kept:
+                self._kept[number, device] = torch.tensor(line, device=device)
+        return [self._kept[number, device] for number in range(len(self._lines))]
 
     def tiles(self, rows: slice, window: int | None, device: torch.device) -> list[Tile]:
         """They cover all that these rows can see, and none grows with the square of the length."""
@@ -306,6 +342,13 @@ class Order:
             table[:, number, : each.length] = each._table
         return table
 
+    @cached_property
+    def _lines(self) -> list[list[int]]:
+        tokens = self._by_slot
+        if not self.ghosts or any(self._before[b] != a for a, b in pairwise(tokens)):
+            return []
+        return [tokens, [token for token in tokens if token not in self.ghosts]]
+
     @property
     def _slots(self) -> tuple[int, ...]:
         return self.slots or tuple(range(self.length))
@@ -329,3 +372,46 @@ class Order:
             parent = self._before[token]
             ends[parent] = max(ends[parent], ends[token])
         return ends
+
+
+@dataclass(frozen=True, kw_only=True)
+class NextToken(Order):
+    """One row for each prompt: the token of this `number`, from 1, that is added to a cache."""
+
+    cache: Cache = field(compare=True)
+    number: int
+
+    @property
+    def columns(self) -> int:
+        return self.cache.first_new + self.number
+
+    def sees_all(self, window: int | None) -> bool:
+        return min(self.cache.lengths) + self.number == self.columns <= (window or self.columns)
+
+    def columns_of(self, table: Shaped[Tensor, "row n"]) -> Shaped[Tensor, "prompt column n"]:
+        return table[self.cache.positions[:, : self.columns]]
+
+    @cached_property
+    def forks(self) -> bool:
+        return True
+
+    @cached_property
+    def longest(self) -> int:
+        return max(self.cache.lengths) + self.number
+
+    @cached_property
+    def reach(self) -> int:
+        # The same for every token, so that one table serves them all.
+        return max(self.cache.lengths) + self.cache.room
+
+    @cached_property
+    def index(self) -> slice | Tensor:
+        return torch.tensor(self.cache.lengths, device="cpu")[:, None] + (self.number - 1)
+
+    def distances(self, tile: Tile, device: torch.device) -> Int[Tensor, "*prompt dst src"]:
+        return self._back[tile.prompts][..., tile.columns]
+
+    @cached_property
+    def _back(self) -> Int[Tensor, "prompt 1 1 column"]:
+        positions = self.cache.positions[:, None, None, : self.columns]
+        return (positions[..., -1:] - positions).where(positions != UNSEEN, -1)

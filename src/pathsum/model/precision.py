@@ -61,9 +61,12 @@ def room_for_a_copy(size: int, device: torch.device) -> bool:
 def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "*batch n"]:
     """x @ weight in the precision of x. The weight may be stored in a lower one."""
     if weight.dtype == x.dtype:
-        few = 0 < x.numel() <= _FEW_ROWS * len(weight) and weight.numel() >= _LARGE_WEIGHT
+        m, n = weight.shape
+        few = 0 < x.numel() <= _FEW_ROWS * m and m * n >= _LARGE_WEIGHT
+        # The BLAS does share out one row's products with columns that each lie together.
+        few = few and not (x.numel() == m and weight.stride(0) == 1)
         if few and x.is_cpu and torch.get_num_threads() > 1:
-            return _by_thread(x.reshape(-1, len(weight)), weight).view(*x.shape[:-1], -1)
+            return _by_thread(x.reshape(-1, m), weight).view(*x.shape[:-1], n)
         return x @ weight
     if x.requires_grad and torch.is_grad_enabled():
         return _NarrowProduct.apply(x, weight)  # type: ignore[no-untyped-call]
@@ -158,7 +161,10 @@ def _by_thread(x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"]) -> Floa
             return x @ weight
         parts = x.unflatten(1, (threads, -1)).transpose(0, 1)
         return torch.bmm(parts, weight.unflatten(0, (threads, -1))).sum(0)
-    even = weight.shape[1] - weight.shape[1] % threads
-    slabs = weight[:, :even].unflatten(1, (threads, even // threads)).transpose(0, 1)
+    rows, width = weight.shape
+    each, apart = width // threads, weight.stride(1)
+    slabs = weight.as_strided((threads, rows, each), (each * apart, 1, apart))
     parts = torch.bmm(x.expand(threads, -1, -1), slabs)
-    return torch.cat([*parts, x @ weight[:, even:]], 1)
+    if width % threads:
+        return torch.cat([*parts, x @ weight[:, each * threads :]], 1)
+    return parts.transpose(0, 1).reshape(-1, width)

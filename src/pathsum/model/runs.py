@@ -80,6 +80,15 @@ class Run:
         return self.model.weights.device
 
     @property
+    def seen(self) -> "Run":
+        """Of all the tokens that its rows can attend to."""
+        return self
+
+    def positions(self, case: Case) -> Sequence[int]:
+        """Those of one prompt's rows, padding included."""
+        return range(self.length)
+
+    @property
     def alignment(self) -> Alignment:
         return Alignment(0, range(self.length))
 
@@ -265,5 +274,9 @@ def _checked_end(model: Loaded, finish: Callable[[], EndTrace]) -> EndTrace:
     if not all(part.isfinite().all() for part in parts) or (
         bias is not None and bias.isnan().any()
     ):
-        raise PathsumError(f"{model.name} gives numbers that are not finite. Check its weights.")
+        raise not_finite(model)
     return end
+
+
+def not_finite(model: Loaded) -> PathsumError:
+    return PathsumError(f"{model.name} gives numbers that are not finite. Check its weights.")

@@ -14,7 +14,7 @@ from torch.nn import functional
 from pathsum.model.mixer import Blocked
 from pathsum.model.positions import Order, Tile
 
-ByHead = Float[Tensor, "*batch head pos r"]
+ByHead = Float[Tensor, "*batch head _ r"]  # for the tokens that look, or for those looked at
 
 
 def by_rows(parts: Iterable[Tensor], axis: int = -3) -> Tensor:
@@ -78,10 +78,11 @@ class Softmax:
     def put_given(self, order: Order, tile: Tile, pattern: Tensor) -> None:
         """Write the patterns that replace the softmax into a tile."""
         for head, given in self.given:
-            positions = order.rows_of(torch.arange(len(given), device=given.device)[:, None])
-            if positions.dim() > 2:
-                positions = positions[tile.prompts].unsqueeze(-3)
-            own = given[positions[..., tile.rows, :], positions[..., tile.columns, :].mT]
+            positions = torch.arange(len(given), device=given.device)[:, None]
+            rows, columns = order.rows_of(positions), order.columns_of(positions)
+            if rows.dim() > 2:
+                rows, columns = (each[tile.prompts].unsqueeze(-3) for each in (rows, columns))
+            own = given[rows[..., tile.rows, :], columns[..., tile.columns, :].mT]
             pattern[..., head : head + 1, :, :] = own * (order.distances(tile, given.device) >= 0)
 
     def pattern(
@@ -118,12 +119,20 @@ class Softmax:
     ) -> Float[Tensor, "*rows pos head r"]:
         """The values, weighted by attention. A plain softmax needs no pattern to be built."""
         plain = not (self.softcap or self.slopes or self.given or blocked) and self.sinks is None
-        causal = not order.forks and (self.window or order.length) >= order.length
+        no_window = (self.window or order.length) >= order.length
+        causal = no_window and not order.forks
         # Elsewhere, torch's kernel would build the whole pattern.
         tiles_itself = keys.is_cpu or (keys.is_cuda and keys.dtype == torch.float32)
-        if plain and causal and tiles_itself:
-            return self._fused(queries, keys, values, None).transpose(-3, -2)
+        if plain and (order.sees_all(self.window) or (causal and tiles_itself)):
+            return self._fused(queries, keys, values, causal=causal).transpose(-3, -2)
         tiles = order.tiles(slice(None), self.window, keys.device)
+        if len(tiles) > 1 and plain and no_window and tiles_itself and order.lines(keys.device):
+            # The kernel is several times slower with a mask.
+            mixed = torch.empty_like(values)
+            for line in order.lines(keys.device):
+                own = (x.index_select(-2, line) for x in (queries, keys, values))
+                mixed = mixed.index_copy(-2, line, self._fused(*own, causal=True))
+            return mixed.transpose(-3, -2)
         if len(tiles) > 1:
             keys, values = keys.contiguous(), values.contiguous()
 
@@ -136,15 +145,23 @@ class Softmax:
 
         return by_rows(of_tile(tile).transpose(-3, -2) for tile in tiles)
 
-    def _fused(self, queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor | None) -> Tensor:
+    def _fused(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        seen: Tensor | None = None,
+        *,
+        causal: bool = False,
+    ) -> Tensor:
         """The kernel takes exactly four axes."""
         q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (queries, keys, values))
         if seen is not None and seen.dim() > 2:
             seen = seen.repeat(len(q) // len(seen), 1, 1, 1)
         mixed = functional.scaled_dot_product_attention(
-            q, k, v, seen, is_causal=seen is None, scale=self.scale
+            q, k, v, seen, is_causal=causal, scale=self.scale
         )
         return mixed.view(queries.shape)
 
     def _hidden(self, order: Order, back: Tensor) -> Tensor:
-        return (back < 0) | (back >= (self.window or order.length))
+        return (back < 0) | (back >= (self.window or order.columns))

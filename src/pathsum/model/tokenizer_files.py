@@ -265,6 +265,18 @@ def _token(token: str | Mapping[str, Any], *, special: bool) -> AddedToken:
     return AddedToken(token["content"], **{"special": special} | flags)
 
 
+def end_tokens(settings: Sequence[Mapping[str, Any]], vocabulary: Vocabulary) -> frozenset[int]:
+    """As in transformers, from the generation config, or else from the model's config.
+
+    A chat's turn also ends at the tokenizer's own end token, which some models' files leave out.
+    """
+    named = next((ids for each in settings if (ids := _configured(each, "eos")) is not None), None)
+    ends = named if isinstance(named, list) else [named]
+    if vocabulary.template or named is None:
+        ends = [*ends, vocabulary.eos]
+    return frozenset(token for token in ends if type(token) is int)
+
+
 def _configured(config: Mapping[str, Any], role: str) -> object:
     key, text = f"{role}_token_id", config.get("text_config")
     return config.get(key, text.get(key) if isinstance(text, dict) else None)
@@ -296,6 +308,7 @@ def _subwords(
     # Texts were joined by the end-of-text token in training, so it stood before each. Published
     # circuits and dictionaries put it there, as TransformerLens does with its own models' BOS.
     eos = id_of("eos")
+    vocabulary.eos = _within(eos, vocabulary.size)
     ends_texts = bos in (eos if isinstance(eos, list) else [eos])
     by_transformer_lens = config.get("model_type") is None and "d_model" in config
     customary = by_transformer_lens or (ends_texts and not settings.get("chat_template"))

@@ -3,7 +3,8 @@
 import operator
 import re
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeGuard
 
 from tokenizers import Tokenizer
 
@@ -18,7 +19,22 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
     for index, byte in enumerate(byte for byte in range(256) if byte not in _PRINTABLE)
 }
 
-MOST_IN_AN_ANSWER = 1000  # characters
+MOST_IN_AN_ANSWER = 10_000  # characters
+
+
+class Reply(str):
+    """Text that a model wrote. It keeps its `ids`, as the same text might be cut in other tokens.
+
+    It is `finished` if the model then gave an end token, which is in neither.
+    """
+
+    ids: tuple[int, ...]
+    finished: bool
+
+    def __new__(cls, text: str, ids: Sequence[int] = (), finished: bool = False) -> "Reply":
+        made = super().__new__(cls, text)
+        made.ids, made.finished = tuple(ids), finished
+        return made
 
 
 class Vocabulary:
@@ -28,6 +44,7 @@ class Vocabulary:
     """
 
     template: ChatTemplate | None = None
+    eos: int | None = None  # the tokenizer's own
     reads_text = False
     adds_bos = True  # whether a text gets BOS before it
     adds_bos_itself = True  # whether the model's own tokenizer would put it there
@@ -44,6 +61,16 @@ class Vocabulary:
     def text(self, tokens: Sequence[int]) -> str:
         """What some tokens add to the text before them."""
         return " ".join(map(self.label, tokens))
+
+    def texts(self, tokens: Sequence[int]) -> list[str]:
+        """What each token adds to their `text`. Several that spell one character give it at the last."""
+        return [
+            f" {self.label(token)}" if n else self.label(token) for n, token in enumerate(tokens)
+        ]
+
+    def as_plain_text(self, token: int, spelling: str) -> list[int] | None:
+        """If it is a control token that was written out: ordinary tokens that spell the same."""
+        return None
 
     def labels(self, tokens: Sequence[int], most: int = 5, between: str = " ") -> str:
         """Some tokens in quotes. Ids are shown decoded, as a file's may be another tokenizer's."""
@@ -73,6 +100,8 @@ class Vocabulary:
         """The tokens of a text, of one id, or of ids that are written like "#123" or "#12#3"."""
         if not isinstance(given, str):
             return (self.checked_id(given),)
+        if self.wrote(given):
+            return given.ids
         if len(given) >= MOST_IN_AN_ANSWER:
             raise PathsumError(f"An answer is under {MOST_IN_AN_ANSWER:,} characters. Shorten it.")
         if given not in self._answers:
@@ -81,6 +110,12 @@ class Vocabulary:
         if not self._answers[given]:
             raise PathsumError(f"{quote(given[:80])} is not a token. Give at least one.")
         return self._answers[given]
+
+    def wrote(self, text: object) -> TypeGuard[Reply]:
+        """Whether it is a reply in these tokens, and not in another model's."""
+        if not isinstance(text, Reply) or not text.ids or max(text.ids) >= self.size:
+            return False
+        return self.text(text.ids) == text
 
     def token(self, token: object, role: str) -> int:
         """The id of one token, given as an `answer` is."""
@@ -145,6 +180,33 @@ class Subwords(Vocabulary):
 
     def text(self, tokens: Sequence[int]) -> str:
         return self._decode([*self._lead, *tokens]).removeprefix(self._lead_text)
+
+    def texts(self, tokens: Sequence[int]) -> list[str]:
+        texts, first = [], 0
+        for stop in range(1, len(tokens) + 1):
+            text = self.text(tokens[first:stop])
+            is_whole = not text.endswith("\ufffd") or stop == len(tokens)
+            texts.append(text if is_whole else "")
+            first = stop if is_whole else first
+        return texts
+
+    def as_plain_text(self, token: int, spelling: str) -> list[int] | None:
+        name = self._controls.get(token)
+        if name is None or name not in spelling:  # It may stand for a character that has no token.
+            return None
+        # Neither half is that token, and the tokenizer can match it only as a whole.
+        middle = spelling.index(name) + 1
+        return self.pieces(spelling[:middle]) + self.pieces(spelling[middle:])
+
+    @cached_property
+    def _controls(self) -> dict[int, str]:
+        """The special tokens, and any other added one that the chat template knows."""
+        source = self.template.source if self.template else ""
+        return {
+            token: added.content
+            for token, added in self._tokenizer.get_added_tokens_decoder().items()
+            if added.content.strip() and (added.special or added.content in source)
+        }
 
     def encode(self, text: str) -> list[int]:
         try:

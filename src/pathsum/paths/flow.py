@@ -38,6 +38,7 @@ class Label(NamedTuple):
     through: Unit | None = None
     writer: Unit | None = None
     port: str = ""  # of the last head
+    target: int = 0
 
 
 class Key(NamedTuple):
@@ -81,7 +82,10 @@ class StagePlan:
 
 
 class Plan:
-    """If more than MOST_STREAMS are needed the plan stops short, and its cost is infinite."""
+    """If more than MOST_STREAMS are needed the plan stops short, and its cost is infinite.
+
+    A pass back may carry several `targets` side by side, which are read at the same rows.
+    """
 
     def __init__(
         self,
@@ -90,6 +94,7 @@ class Plan:
         labelling: Labelling = UNLABELLED,
         *,
         backward: bool = False,
+        targets: int = 1,
     ) -> None:
         self.run, self.automaton = run, automaton
         self.labelling, self.backward = labelling, backward
@@ -102,7 +107,9 @@ class Plan:
         self.before: dict[Stage, list[Key]] = {}
         self.stages: list[StagePlan] = []
         if backward:
-            keys = [Key(state, Label()) for state in sorted(useful[-1])]
+            keys = [
+                Key(state, Label(target=n)) for state in sorted(useful[-1]) for n in range(targets)
+            ]
             route = list(zip(run.stages, useful[:-1], strict=True))[::-1]
         else:
             keys, route = [], list(zip(run.stages, useful[1:], strict=True))
@@ -221,11 +228,13 @@ class Crossing:
     handed: dict[Branch, Handed]
 
 
-def flow(plan: Plan) -> Iterator[Crossing]:
+def flow(
+    plan: Plan, covectors: Float[Tensor, "target prompt read d"] | None = None
+) -> Iterator[Crossing]:
     run = plan.run
     streams = run.zeros(len(plan.stages[0].before), len(run.cases), run.length, run.width)
     if plan.backward:
-        streams[:, :, run.target.rows] = run.target.covectors
+        streams[:, :, run.target.rows] = run.target.covectors if covectors is None else covectors
     # Streams are kept past their stage only for a branch that delivers at another.
     waiting: dict[Branch, Tensor] = {}
     for planned in track(plan.stages, "Summing paths"):

@@ -106,10 +106,12 @@ class _Counter(Walk[Counts]):
     def __init__(self, run: LinearRun, automaton: Automaton) -> None:
         self.automaton, self.rows = automaton, np.arange(run.length)
         self.counts: Counts = np.zeros((automaton.states + 1, run.length), dtype=object)
-        # The prompt's own rows see every row before them, and an answer's may not.
+        # The prompt's own rows see every row before them, and one of several answers' may not.
         case, first = run.case, run.alignment.first
         self.line = [position - first for position in case.in_line[first:]]
-        self.answers = slice(case.length - first, case.shown - first)
+        self.answers = slice(
+            case.length - first, (case.length if case.stretch else case.shown) - first
+        )
         self.back = run.distances(self.answers).cpu().numpy()
         self.entered: set[Unit] = set()
 

@@ -17,6 +17,7 @@ from pathsum.errors import PathsumError
 from pathsum.grammar.patterns import EVERYTHING, InOrder, Name
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact, metric_values
+from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary
 from pathsum.model.units import LENGTH
@@ -36,7 +37,7 @@ from pathsum.questions.words import (
     positions_read,
     target_words,
 )
-from pathsum.text import plural, quote, some_of
+from pathsum.text import clipped, plural, quote, some_of
 
 VECTORS_AT_ONCE = 256  # Each makes a row as long as the vocabulary.
 _VIEWS = {
@@ -170,6 +171,7 @@ class AboutPrompt(AboutModel[AnyRow]):
         self.tokens = list(case.tokens[: case.shown])
         self.mlp = case.view
         self._words, self._length, self._sides = case.words, case.length, answer_sides(case)
+        self._answers, self._answers_line = answers_sentence(case), list(answers_line(case))
         self._positions, self._line = case.every_position, case.in_line
         self._contrasted, self._difference = run.contrasted, Difference.of(run)
         self._contrast_tokens = contrast_tokens(run)
@@ -197,7 +199,7 @@ class AboutPrompt(AboutModel[AnyRow]):
                 more = " …" if len(changes) > _LISTED else ""
                 yield f"It differs at {', '.join(changes[:_LISTED])}{more}"
         if self._sides:
-            yield answers_sentence(self._words, self._sides)
+            yield self._answers
 
     def _prompt_words(self, tokens: Sequence[str]) -> str:
         bos = self._words[0] == "BOS"
@@ -302,7 +304,7 @@ class AboutTarget(AboutPrompt[AnyRow]):
 
     def _preamble(self) -> Iterator[TextBlock]:
         yield token_line(self.tokens)
-        yield from answers_line(self._length, len(self.tokens))
+        yield from self._answers_line
         after = f"After {self._words[self.position]} at {self.position}, {self.model} predicts"
         first, second = self.prediction, self.contrast_prediction
         if not (self.ends and second):
@@ -509,7 +511,7 @@ def capped_target(run: LinearRun) -> float | None:
         return run.target.attending.capped
     if not run.model.weights.softcap or case.direction is not None or run.contrasted:
         return None
-    if run.target.firing or case.metric != "logit":
+    if run.target.firing or case.metric != "logit" or case.stretch:
         return None
     logits = exact(run.model.weights.logits(run.readout.stream(run.trace)[0, case.reads]))
     return float(metric_values(case, run.readout.tokens[0], logits, logits))
@@ -519,11 +521,13 @@ def token_line(tokens: Sequence[str]) -> Line:
     return Line([f"{index}:{quote(token)}" for index, token in enumerate(tokens)])
 
 
-def answers_line(length: int, with_answers: int) -> Iterator[TextBlock]:
-    if length < with_answers:
+def answers_line(case: Case) -> Iterator[TextBlock]:
+    if case.stretch:
+        yield Line(answers_sentence(case))
+    elif case.parents:
         yield Line(
-            f"The prompt ends at {length - 1}. The rest is the answers without their last tokens, and "
-            "no answer sees another."
+            f"The prompt ends at {case.length - 1}. The rest is the answers without their last tokens, "
+            "and no answer sees another."
         )
 
 
@@ -535,8 +539,7 @@ def picture_rows(
 
 
 def _clipped(text: str) -> str:
-    half = _LONGEST_PROMPT // 2
-    return quote(text if len(text) <= _LONGEST_PROMPT else f"{text[:half]} … {text[-half:]}")
+    return quote(clipped(text, _LONGEST_PROMPT))
 
 
 def _dictionary_line(facts: DictionaryFacts) -> Line:

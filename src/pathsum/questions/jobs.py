@@ -8,15 +8,24 @@ from pathlib import Path
 from pathsum.asking import arguments
 from pathsum.asking.ablations import (
     ablation_for,
+    check_in_the_run,
     notes_on_patching,
     replaced_parts,
     site_to_edit,
     with_contrast_model,
     with_means,
 )
-from pathsum.asking.cases import KL_NEEDS_TWO, NO_FUNCTIONS, case_of, check_contrast, linear_run
+from pathsum.asking.cases import (
+    KL_NEEDS_TWO,
+    NO_FUNCTIONS,
+    case_of,
+    check_contrast,
+    check_edit_acts,
+    linear_run,
+)
 from pathsum.asking.dictionaries import dictionaries_of, target_unit
 from pathsum.asking.rows import Many, read_many
+from pathsum.budget import Cost
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.dictionaries.fit import check_fit
 from pathsum.edits.edited import Edit
@@ -28,9 +37,11 @@ from pathsum.many.batches import Batches, Skipped, tokens_at_once, usable_cases
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
 from pathsum.model.cases import Case
+from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
 from pathsum.model.memory import run_bytes
 from pathsum.model.units import Unit
+from pathsum.progress import announce
 from pathsum.questions.attention import margin_of
 from pathsum.questions.words import prompt_text, sides_in_words, target_words
 
@@ -114,6 +125,22 @@ class Job:
             return aimed_at_firing(run, self.unit, run.case.position)
         if head := self.query or self.key:
             return margin_of(run, head, None, self.source).aimed("Q" if self.query else "K")
+        return run
+
+    def run_one(self, model: Loaded, case: Case) -> LinearRun:
+        """Of a prompt that was given alone."""
+        job = self.with_edit(model, lambda: [case], has_contrast=False)
+        if job.site:
+            check_in_the_run([job.site], case)
+        weights, work = model.weights, f"A run of {case.size:,} tokens"
+        Cost(0, job.run_bytes(model, case), weights.device).check(work, "Shorten the prompt.")
+        rows = min(job.runs_held(model, case), 2) * case.size
+        announce(work, cost_of_passes(weights, rows, length=case.size).seconds)
+        check_fit(model, job.dictionaries, case.ids[: case.length])
+        if job.edit and job.edit.ablation.kind == "contrast":
+            case = replace(case, notes=(*case.notes, *notes_on_patching([case])))
+        run = job.run(model, [case])
+        check_edit_acts(run, case.reads)
         return run
 
 

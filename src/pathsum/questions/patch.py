@@ -53,13 +53,14 @@ class AboutExperiment(AboutPrompts[AnyRow]):
         super().__init__(experiment.model, rows, read.notes)
         model, case = experiment.model, experiment.cases[0]
         self.metric = metric_name(case.metric)
-        self.tokens, self._length = list(case.tokens[: case.shown]), case.length
+        self.tokens = list(case.tokens[: case.shown])
         self.prompts = experiment.prompts
         target, versus = sides_in_words(model, case, experiment.first_target)
         asked = case.original or case
         prompt = prompt_text(model, asked.ids[: asked.length])
         self.first = First(line=case.line, prompt=prompt, target=target, versus=versus)
         self._words, self._sides = list(map(quote, case.tokens)), answer_sides(case)
+        self._answers, self._answers_line = answers_sentence(case), list(answers_line(case))
         self._contrast_text = prompt_text(model, asked.contrast_ids)
         self._line = case.in_line
         self._changes = TokenChanges(model, asked) if asked.slots else None
@@ -76,7 +77,7 @@ class AboutExperiment(AboutPrompts[AnyRow]):
             yield from super()._preamble()
         else:
             yield token_line(self.tokens)
-            yield from answers_line(self._length, len(self.tokens))
+            yield from self._answers_line
             yield from self._changes.blocks() if self._changes else ()
             yield Line(f"{self.model}. Target: {self._first_target()}.")
         yield from map(Line, self._difference.sentences)
@@ -85,8 +86,8 @@ class AboutExperiment(AboutPrompts[AnyRow]):
         return [f"ablation: {self.ablation}"]
 
     def _how_run(self) -> Iterator[str]:
-        if self._sides and self.prompts == 1:
-            yield answers_sentence(self._words, self._sides)
+        if self._answers and self.prompts == 1:
+            yield self._answers
 
 
 class SiteName(NamedTuple):
@@ -143,8 +144,8 @@ class Patches(AboutExperiment[PatchRow]):
         def generated(site: Site | None) -> list[str] | None:
             if not generate:
                 return None
-            found, vocabulary = experiment.generate(site, generate), experiment.model.vocabulary
-            return [vocabulary.text(found[n]) for n in order]
+            found = experiment.generate(site, generate)
+            return [str(experiment.model.reply(found[n])) for n in order]
 
         rows = []
         for site, (direct, frozen, measured) in zip(sites, changes, strict=True):

@@ -4,7 +4,6 @@ import re
 from base64 import b64encode
 from collections.abc import Sequence
 from functools import cached_property, partial
-from html import escape
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from pathsum.draw.blocks import Line, as_html, reworded
 from pathsum.draw.graph_layout import graph_layout
-from pathsum.draw.page import for_page, page
+from pathsum.draw.page import for_page, in_a_frame, page
 from pathsum.errors import PathsumError, check_count
 from pathsum.linear.branches import Branch
 from pathsum.linear.margins import Margin
@@ -64,11 +63,7 @@ class PagedExplanation(Explanation):
         return self._page
 
     def _repr_html_(self) -> str:
-        # In a frame of its own, so that several pages can share a notebook.
-        return (
-            '<iframe title="pathsum" style="width:100%;height:720px;border:0" allow="clipboard-write" '
-            f'sandbox="allow-scripts allow-downloads" srcdoc="{escape(self._page)}"></iframe>'
-        )
+        return in_a_frame(self._page)
 
 
 def view(paths: PathSet, top: int = 30) -> Explanation:
@@ -120,7 +115,7 @@ class View:
                 "length": length_sentence(explained.length or 0) if explained.alignment else "",
                 "reads": positions_read(run),
                 "sides": {str(j): side for j, side in self._sides.items()},
-                "answers": answers_sentence(words, self._sides) if self._sides else "",
+                "answers": answers_sentence(run.case),
                 "texts": list(map(visible, self._texts())),
                 "is_margin": run.target.attending is not None,
                 "has_mlps": run.model.weights.has_mlps,

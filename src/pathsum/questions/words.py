@@ -1,6 +1,6 @@
 """A run's prompt, target and answers in words, for results and for refusals."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from pathsum.errors import PathsumError
 from pathsum.linear.margins import SIDES
@@ -114,21 +114,30 @@ def token_labels(model: Loaded, ids: Sequence[int]) -> list[str]:
 
 def _side_words(model: Loaded, answers: Sequence[Answer], metric: str) -> str:
     noun = "mean logit" if metric == "logit" and len(answers) > 1 else _NOUNS[metric]
+    if metric == "logit" and answers[0].tokens[1:]:
+        noun = "sum of each token's logit, for the tokens"
     return f"the {noun} of {answer_words(model, answers, 8, ', ')}"
 
 
 def answer_sides(case: Case) -> dict[int, str]:
     """Whose each token after the prompt is. Answers that begin alike share theirs."""
     sides, reads = dict[int, str](), case.reads
+    if case.stretch:
+        own = range(case.length, case.shown)
+        return {j: "of the target" if j - 1 in case.stretch else "of the answer" for j in own}
     for name, answers in zip(("the target", "the versus"), case.answers or ((), ()), strict=True):
         for position in {reads[number] for answer in answers for number in answer.reads[1:]}:
             sides[position] = "of both" if position in sides else f"of {name}"
     return dict(sorted(sides.items()))
 
 
-def answers_sentence(words: Sequence[str], sides: Mapping[int, str]) -> str:
-    tokens = some_of([f"{j}:{words[j]} {side}" for j, side in sides.items()], _LISTED)
-    return (
+def answers_sentence(case: Case) -> str:
+    """Nothing, if no answer stands after the prompt."""
+    if case.stretch:
+        return f"The prompt ends at {case.length - 1}, and the rest is the answer."
+    sides = answer_sides(case).items()
+    tokens = some_of([f"{j}:{case.words[j]} {side}" for j, side in sides], _LISTED)
+    return tokens and (
         f"After the prompt stand the answers, less their last tokens: {tokens}. None sees another."
     )
 

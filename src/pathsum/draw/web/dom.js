@@ -72,7 +72,7 @@ function rove(items, columns = 1) {
         next.setAttribute("tabindex", 0);
         next.focus();
       } else if (event.key === "Enter" || event.key === " ") {
-        item.dispatchEvent(new MouseEvent("click"));
+        item.dispatchEvent(new MouseEvent("click", { shiftKey: event.shiftKey }));
       } else return;
       event.preventDefault();
     });

@@ -4,6 +4,7 @@
 let first; // the question that the server started with, which fills in what an address lacks
 let turn = 0; // counts visits to an address, so that only the latest one draws
 let lastPattern = "";
+let openingIsFor = ""; // the prompt as it was when the opening was given
 let progress = null; // "working", or what kept the address from being answered
 
 const keys = () => Object.keys(first);
@@ -33,6 +34,7 @@ function fillForms() {
   const [question, pattern] = addressed();
   for (const key of keys()) field(key).value = question[key];
   patternField().value = pattern;
+  openingIsFor = question.prompt;
 }
 
 async function follow() {
@@ -110,6 +112,45 @@ function toggleBlank(position) {
   goTo({ ...data.live, contrast: "", blank, metric });
 }
 
+function drawReply() {
+  byId("replying").hidden = !data.reply;
+  if (!data.reply) return;
+  const { opening, tokens, finished, explained } = data.reply;
+  // Tokens that spell one character together are shown as one, which stands for the first of them.
+  const shownTokens = tokens.flatMap((text, n) => {
+    if (!text) return [];
+    const number = tokens.slice(0, n).findLastIndex(Boolean) + 1;
+    const asked = { token: `${number}`, target: "", versus: "" };
+    const onclick = () => data.live && goTo({ ...typed(), ...replyTo(data.live), ...asked });
+    const attributes = { role: "button", "aria-pressed": number === explained, onclick };
+    return [element("span", attributes, text.replaceAll("\n", "↵\n"))];
+  });
+  const hadFocus = byId("reply").contains(document.activeElement);
+  const hint = data.live ? " Click a token to explain it." : "";
+  fill(byId("reply-hint"), `The reply, always taking the likeliest token (measured).${hint}`);
+  fill(
+    byId("reply"),
+    opening && element("span", { class: "quiet" }, opening),
+    ...rove(shownTokens),
+    !finished && element("span", { class: "quiet" }, " …"),
+  );
+  if (hadFocus) byId("reply").querySelector('[aria-pressed="true"]')?.focus();
+}
+
+const replyTo = ({ prompt, system, opening }) => ({ prompt, system, opening });
+
+// A clicked token belongs to one reply, and an opening to one question, even if that is reworded.
+function forgetWhatIsOutdated({ target }) {
+  if (!data?.reply || !(target.name in replyTo({}))) return;
+  field("token").value = "";
+  if (target.name === "opening") openingIsFor = field("prompt").value;
+  const words = (text) => text.toLowerCase().match(/\p{L}+|\d+/gu) ?? [];
+  const now = new Set(words(field("prompt").value));
+  const before = words(openingIsFor);
+  if (2 * before.filter((each) => now.has(each)).length < before.length)
+    field("opening").value = "";
+}
+
 function goTo(question) {
   for (const key of keys()) field(key).value = question[key];
   go(question);
@@ -119,6 +160,8 @@ function goLive(expansion) {
   first = expansion.live;
   for (const id of ["question", "pattern", "blanking", "keep"]) byId(id).hidden = false;
   const [question, pattern] = [byId("question"), byId("pattern")];
+  for (const each of question.querySelectorAll(".chat")) each.hidden = !expansion.reply;
+  question.addEventListener("input", forgetWhatIsOutdated);
   question.oninput = pattern.oninput = markStale;
   question.onchange = ({ target }) => target.matches("select") && question.requestSubmit();
   question.onkeydown = (event) => {

@@ -68,6 +68,7 @@ function drawShown(ribbons) {
 function drawAll(expansion) {
   data = expansion;
   byId("results").hidden = false;
+  drawReply();
   drawHeading();
   drawTokens();
   fitTokens();
