@@ -3,6 +3,7 @@
 They run in Chromium, or in the Firefox that FIREFOX names.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -364,16 +365,25 @@ def test_odd_tokens_are_text(page, gpt2, tmp_path):
     ]
 
 
-@pytest.fixture(scope="module")
-def address(folder_of):
-    options = ["--serve", "--dtype", "float64", "--top", "8"]
-    command = [sys.executable, "-m", "pathsum", "view", folder_of("gpt2-deep"), "1 2", *options]
+@contextlib.contextmanager
+def serving(*arguments):
+    command = [sys.executable, "-m", "pathsum", "view", *arguments]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as server:
-        yield server.stdout.readline().strip()
-        server.send_signal(signal.SIGINT)
+        try:
+            yield server.stdout.readline().strip()
+        finally:
+            server.send_signal(signal.SIGINT)
         assert "Traceback" not in server.communicate(timeout=30)[1]
+
+
+@pytest.fixture(scope="module")
+def address(folder_of):
+    with serving(
+        folder_of("gpt2-deep"), "1 2", "--serve", "--dtype", "float64", "--top", "8"
+    ) as url:
+        yield url
 
 
 @pytest.fixture
@@ -635,3 +645,80 @@ def test_every_pattern_on_a_page_of_two_runs_sums_to_its_value(page, tiny_model,
     assert any(pattern.startswith("... > length@") for _, pattern in seen) == (kind == "lengths")
     for value, pattern in seen:
         assert unsigned(value) == pytest.approx(float(paths.sum(pattern)), abs=6e-4), pattern
+
+
+def test_choosing_words_shades_the_context_and_a_source_shows_its_heads(page, gpt2, tmp_path):
+    forged = "</script><img src=x onerror=alert(1)>\N{RIGHT-TO-LEFT OVERRIDE}."
+    asked = "Q: Who sells what?\nA:", " Ann sells pears. Bo sells figs."
+    context = {"<b>a</b>": "Ann sells pears. It rains.", "b": f"Bo sells figs. {forged}"}
+    found = gpt2.sources(asked[0], context, asked[1])
+    paths = gpt2.expand_answer(*asked, context=context)
+    opened(page, found, tmp_path)
+    words, pieces = (page.locator(f"#{name} > span") for name in ("answer", "context"))
+
+    def expect_shares(stretch):
+        titles = [piece.get_attribute("title") for piece in pieces.all()]
+        shares = [row.value for row in stretch.sum(*(row.pattern for row in found))]
+        assert [unsigned(text.split()[-1]) for text in titles] == pytest.approx(shares, abs=2e-3)
+        assert unsigned(re.search(r"difference of (\S+)", page.inner_text("#sum"))[1]) == (
+            pytest.approx(stretch.total, abs=2e-3)
+        )
+
+    expect_shares(paths)
+    assert page.locator("main img, main h2 b").count() == 0
+    expect(pieces.last).to_contain_text("</script><img src=x onerror=alert(1)>\\u202e.")
+    words.nth(2).click()
+    expect_shares(paths["pears."])
+    words.nth(1).click(modifiers=["Shift"])
+    expect_shares(paths["sells pears."])
+    words.nth(4).dblclick()
+    expect_shares(paths["Bo sells figs."])
+    words.nth(4).drag_to(words.nth(5))
+    expect_shares(paths["sells figs."])
+    page.keyboard.press("Escape")
+    expect_shares(paths)
+    words.first.focus()
+    for key in ("Enter", "ArrowRight", "Shift+Enter"):
+        page.keyboard.press(key)
+    expect_shares(paths["Ann sells"])
+
+    pieces.first.click()
+    cells = page.locator("#heads > span").all_inner_texts()
+    head = next(row for row in found.heads if (row.piece, row.name) == (0, cells[1]))
+    assert unsigned(cells[0]) == pytest.approx(
+        float(paths["Ann sells"].sum(head.pattern)), abs=2e-3
+    )
+    share = float(paths["Ann sells"].sum(found[0].pattern))
+    assert sum(map(unsigned, cells[::3])) == pytest.approx(share, abs=6e-3)
+
+    page.set_content(found._repr_html_())
+    expect(page.frame_locator("iframe").locator("#largest")).to_contain_text("sells")
+
+
+def test_live_mode_shows_a_chats_reply_and_explains_any_of_its_tokens(page, real_model):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, france = real_model(name), "What is the capital of France?"
+    options = ["--serve", "--top", "3", "--opening", "The capital of France is"]
+    with serving(name, france, *options) as url:
+        page.goto(url)
+        page.set_default_timeout(90_000)
+        tokens, title = page.locator("#reply > [role=button]"), page.locator("#title")
+        expect(page.locator("#reply")).to_have_text("The capital of France is Paris.")
+        expect(page.locator("#opening")).to_have_value("The capital of France is")
+        page.fill("#prompt", "What is the capital city of France?")
+        expect(page.locator("#opening")).to_have_value("The capital of France is")
+        system = "Answer in a few words."
+        enter(page, system=system, prompt="Who wrote Hamlet?")
+        expect(page.locator("#opening")).to_have_value("")
+        reply = model.generate("Who wrote Hamlet?", 64, chat={"system": system})
+        expect(page.locator("#reply")).to_contain_text(reply[:20], timeout=90_000)
+        tokens.nth(2).click()
+        asked = model.expand_answer(
+            "Who wrote Hamlet?", reply, metric="logit", chat={"system": system}
+        )
+        expect(title).to_contain_text(f'predicts "{tokens.nth(2).text_content()}"', timeout=90_000)
+        shown = re.search(r" is (\S+) \(measured", page.inner_text("#sum"))[1]
+        assert unsigned(shown) == pytest.approx(asked[2].total, abs=2e-3)
+        expect(tokens.nth(2)).to_have_attribute("aria-pressed", "true")
+        page.fill("#prompt", "Who wrote Emma?")
+        expect(page.locator("[name=token]")).to_have_value("")

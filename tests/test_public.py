@@ -42,6 +42,8 @@ COMMANDS = [
     "split MODEL PROMPT --by feature,position --dictionary FOLDER/directions.npy --site R1",
     "unit MODEL PROMPT M0N1 --blank 1",
     "neurons MODEL PROMPT --contrast '3 9 5 11' --top 2",
+    "generate MODEL PROMPT",
+    "sources MODEL PROMPT --context FOLDER/context.txt --answer '4 5'",
     "swap MODEL PROMPT 2 9",
     "importance MODEL PROMPT",
     "attention MODEL PROMPT L1H0",
@@ -92,6 +94,7 @@ def keys(value, prefix=""):
 
 def json_keys(model, folder):
     (folder / "prompts.txt").write_text("3 17 5\nwords\n")
+    (folder / "context.txt").write_text("6 7")
     np.save(folder / "directions.npy", np.eye(12)[:2])
     pathsum.load(model).run(folder / "prompts.txt", output=folder / "run.csv")
     for command in COMMANDS:

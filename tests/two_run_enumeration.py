@@ -16,7 +16,7 @@ from enumeration import Path, read_by, sources, through_heads
 from secant_enumeration import Listing, norm_change
 
 
-def list_lengths(model, own, other, target, view="carry"):
+def list_lengths(model, own, other, target, view="carry", metric="logit"):
     """The prompts are given on their slots, with None for a ghost."""
     weights = model._loaded.weights
     a, b = (_with_ghosts(weights, ids) for ids in (own, other))
@@ -35,7 +35,7 @@ def list_lengths(model, own, other, target, view="carry"):
         paths = _past_mlp(
             block, layer, a, b, view, paths, written + sources("length", left, later), later
         )
-    listing = _read(weights, a, b, paths, target)
+    listing = _read(weights, a, b, paths, target, metric)
     # A position is the prompt's own, or else is named by the contrast's.
     names = [
         _count(own[:j]) if token is not None else f"c{_count(other[:j])}"
@@ -115,9 +115,9 @@ def _past_mlp(block, layer, a, b, view, paths, written, later, changed=lambda fo
     return paths + written
 
 
-def _read(weights, a, b, paths, target):
+def _read(weights, a, b, paths, target, metric="logit"):
     at = len(a.final) - 1
-    ends, covector = secants._metric(weights, a, b, at, "logit", [target], [], raw=True)
+    ends, covector = secants._metric(weights, a, b, at, metric, [target], [], raw=metric == "logit")
     return Listing(read_by(paths, {at: covector}), ends)
 
 

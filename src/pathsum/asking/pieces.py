@@ -71,7 +71,8 @@ def cut(text: str, kind: str) -> list[str]:
         ends = [sentence["end_index"] for sentence in found]
     else:
         ends = [match.end() for match in re.finditer(_BREAKS[kind], text)]
-    starts = [n for n, stop in pairwise([0, *ends, len(text)]) if text[n:stop].strip()]
+    trimmed = ((stop, text[start:stop].lstrip()) for start, stop in pairwise([0, *ends, len(text)]))
+    starts = [stop - len(own) for stop, own in trimmed if own]
     return [text[start:stop] for start, stop in pairwise([0, *starts[1:], len(text)])]
 
 

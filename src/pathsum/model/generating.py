@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pathsum.budget import Cost
 from pathsum.model.cache import UNSEEN, Cache
-from pathsum.model.cases import Case
+from pathsum.model.cases import GHOST, Case
 from pathsum.model.forward import Hooks, Trace, cost_of_passes, forward
 from pathsum.model.loading import Loaded
 from pathsum.model.positions import NextToken, Order
@@ -132,7 +132,7 @@ def cost_of_generating(weights: Transformer, length: int, count: int) -> Cost:
 
 def _keys_hold(model: Loaded, case: Case) -> bool:
     """Some models turn every key by other angles once a prompt passes some length."""
-    lengths = [case.length, *([len(case.contrast_ids)] if case.slots else [])]
+    lengths = [len(ids) - ids.count(GHOST) for ids in (case.ids, case.contrast or case.ids)]
     return all(each.weights.begins_alike(n - 1, n) for each in model.both for n in lengths)
 
 
