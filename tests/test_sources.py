@@ -167,6 +167,13 @@ def test_a_fact_that_is_said_twice_is_needed_in_neither_place(model):
     assert "Pieces 1 and 3 stand in for each other" in str(found)
 
 
+def test_what_stands_in_is_found_even_if_its_own_share_is_small(model):
+    twice = [*MUSEUM[:3], "The museum's director is Ingrid Valdemar."]
+    found = model.sources(ASK, twice, SAID, chat=True, check=1)
+    assert [backup["pieces"] for backup in found.backups] == [[1, 3]]
+    assert [row.fall is not None for row in found] == [False, True, False, True]
+
+
 def test_an_answer_that_did_not_use_the_context_says_so_first(model):
     found = model.sources(
         f"{CITING}Why is the sky blue?",

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from pathsum.asking.arguments import is_chat
 from pathsum.asking.contexts import Context
-from pathsum.asking.pieces import ContextLike, cut, owners, pieces_of
+from pathsum.asking.pieces import ContextLike, Piece, cut, owners, pieces_of
 from pathsum.asking.stretches import with_answer
 from pathsum.draw.blocks import Cell, Line, TextBlock, TextTable, heading, note
 from pathsum.draw.figures import Bar, Bars, Chart
@@ -34,7 +34,7 @@ from pathsum.paths.sets import PathSet
 from pathsum.paths.stretches import cost_of_shares, read_straight_from, shares_of
 from pathsum.progress import announce, track
 from pathsum.questions.about import DIFFERENCE, AboutModel
-from pathsum.questions.jobs import job_of
+from pathsum.questions.jobs import Job, job_of
 from pathsum.questions.reply import MAX_TOKENS, answer_to
 from pathsum.questions.result import FigureKind, Row, by_size, plain, without_folders
 from pathsum.text import clipped, plural, quote, visible, visible_lines
@@ -42,7 +42,8 @@ from pathsum.text import clipped, plural, quote, visible, visible_lines
 # How many times likelier a context makes an answer that uses it, in nats: the whole, and also either
 # one of its tokens or the average one.
 _LITTLE, _JUMP, _ON_AVERAGE = math.log(2), math.log(10), math.log(1.5)
-_MOST_CHECKED, _MOST_TOGETHER = 1000, 5
+_MOST_CHECKED, _MOST_TOGETHER = 1000, 3
+_PASSES = 6  # What two runs and the pass back come to.
 _SHOWN, _SHOWN_FOR_A_SENTENCE = 5, 2
 _HEADS_KEPT, _HEADS_SHOWN = 8, 4
 _FOLLOWED_ON_A_PAGE = 30
@@ -84,14 +85,11 @@ def sources(
     ids, notes = answer_to(model, job.question, given.case, answer, max_tokens)
     if model.vocabulary.template and not is_chat(job.question.chat):
         notes.append("This model has a chat template, which was not used. `chat=True` uses it.")
-    case = with_answer(model, given.case, ids)
-    # Two runs, the pass back, the heads, and the checks.
-    passes = (5 + min(check, len(given.pieces)) * 2) * case.size
-    work = f"Finding the sources in {case.size:,} tokens"
-    announce(work, cost_of_passes(model.weights, passes, length=case.size).seconds)
-    return Sources(
-        _Study(given, PathSet(job.run_one(model, case))), check, notes, own=answer is None
-    )
+    length = given.case.size + len(ids)
+    rows = (_PASSES + min(check, len(given.pieces))) * length
+    cost = cost_of_passes(model.weights, rows, length=length)
+    announce(f"Finding the sources in {length:,} tokens", cost.seconds)
+    return Sources(_Study(job, given, ids), check, notes, own=answer is None)
 
 
 class Traced(NamedTuple):
@@ -105,10 +103,10 @@ class Traced(NamedTuple):
 class _Study:
     """The run, and the removals that have been measured so far."""
 
-    def __init__(self, context: Context, paths: PathSet) -> None:
-        self.context, self.paths, self.run = context, paths, paths.run
-        case = self.run.case
-        self.ids = case.ids[case.length :]
+    def __init__(self, job: Job, context: Context, ids: tuple[int, ...]) -> None:
+        self.job, self.context, self.ids = job, context, ids
+        self.run = job.run_one(context.model, with_answer(context.model, context.case, ids))
+        self.paths = PathSet(self.run)
         self.texts = self.run.model.vocabulary.texts(self.ids)
         self._removed: dict[frozenset[int], Float[Tensor, "token"]] = {}
 
@@ -145,6 +143,14 @@ class _Study:
         values = torch.stack([by_source[TOKEN][:, own].sum(1) for own in self.context.positions], 1)
         routing = by_source.get(ROUTING)
         return Traced(values, None if routing is None else routing.sum(1), on_heads)
+
+    def shares_without(self, removed: Collection[int]) -> list[float] | None:
+        """Each piece's share when some are gone, unless nothing is left."""
+        pieces = [Piece("") if n in removed else each for n, each in enumerate(self.context.pieces)]
+        if not any(piece.text.strip() for piece in pieces):
+            return None
+        shorter = _Study(self.job, Context(self.context.model, self.job.question, pieces), self.ids)
+        return shorter.trace([range(len(self.ids))]).values[0].tolist()
 
     def heads(self, traced: Traced, most: int) -> dict[int, dict[Unit, list[float]]]:
         """For the pieces that give any stretch most: what each head brought to each stretch."""
@@ -235,7 +241,12 @@ class Sources(AboutModel[SourceRow]):
         traced = study.trace([range(len(study.ids))])
         values = traced.values[0].tolist()
         checked = sorted(range(len(pieces)), key=lambda n: -values[n])[:check]
-        falls = {n: study.fall(n) for n in track(checked, "Removing sources")}
+        used, backups = study.used(range(len(study.ids))), list[Backup]()
+        for piece in track(checked, "Removing sources"):
+            is_spare = values[piece] > max(2 * study.fall(piece), _JUMP)
+            if used and is_spare and not any(piece in backup["pieces"] for backup in backups):
+                backups += _backups(study, piece, values)
+        falls = {n: float(by_token.sum()) for n, by_token in study.known_falls().items()}
         rows = [
             SourceRow(
                 text.strip(),
@@ -256,8 +267,8 @@ class Sources(AboutModel[SourceRow]):
         self.total = float(run.target.totals)
         self.routing = None if traced.routing is None else float(traced.routing)
         self.length = self.total - sum(values) - (self.routing or 0)
-        self.used = study.used(range(len(study.ids)))
-        self.backups = list(_backups(study, checked[:_MOST_TOGETHER] if self.used else []))
+        self.used = used
+        self.backups = backups
         self._paths, self._paths_study, self._paths_traced = study.paths, study, traced
         self._own, self._checks = own, bool(check)
 
@@ -473,22 +484,21 @@ class Sources(AboutModel[SourceRow]):
         }
 
 
-def _backups(study: _Study, checked: Sequence[int]) -> Iterator[Backup]:
-    """The largest pieces are removed together, one more each time, to see if the fall ever jumps."""
-
-    def jumps(together: Sequence[int]) -> bool:
-        *others, last = together
-        alone = study.fall(last)
-        apart = sum(map(study.fall, together))
-        return study.fall(*together) - study.fall(*others) - alone > max(_JUMP, apart)
-
-    for count in range(2, len(checked) + 1):
-        together = list(checked[:count])
-        if jumps(together):
-            for piece in together[:-1]:
-                fewer = [n for n in together if n != piece]
-                together = fewer if fewer[1:] and jumps(fewer) else together
-            yield Backup(pieces=sorted(together), fall=study.fall(*together))
+def _backups(study: _Study, piece: int, shares: Sequence[float]) -> Iterator[Backup]:
+    """For a piece with a large share that is hardly missed. Whichever takes its share over goes too."""
+    together = [piece]
+    while len(together) < _MOST_TOGETHER and (now := study.shares_without(together)):
+        gains = {n: now[n] - shares[n] for n in range(len(now)) if n not in together}
+        heir = max(gains, key=gains.__getitem__)
+        if gains[heir] < _LITTLE:
+            return
+        together, shares = [*together, heir], now
+        apart, joint = sum(max(study.fall(n), 0) for n in together), study.fall(*together)
+        if joint - apart > max(_JUMP, apart):
+            # The others may stand in only for each other.
+            if all(joint - study.fall(*{*together} - {n}) > _JUMP for n in together):
+                yield Backup(pieces=sorted(together), fall=joint)
+            return
 
 
 def _largest_heads(heads: dict[Unit, list[float]] | None) -> dict[str, Any] | None:
