@@ -8,8 +8,9 @@ import pathsum
 
 from harness import forward_pass, prompt_ids, ratio, reference, report
 from passages import passage
-from sources import MODELS, context_cite
+from sources import context_cite
 
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEW_TOKENS = 64
 SENTENCES = (9, 120)  # about 200 and 2,000 tokens
 
@@ -42,10 +43,8 @@ def sourcing(name: str, model: pathsum.Model, peer: torch.nn.Module, sentences: 
 
 
 def main() -> None:
-    for name in MODELS:
-        print(name)
-        model, peer = pathsum.load(name), reference(name)
-        for length in (15, 2000):
-            generating(name, model, peer, length)
-        for sentences in SENTENCES:
-            sourcing(name, model, peer, sentences)
+    model, peer = pathsum.load(NAME), reference(NAME)
+    for length in (15, 2000):
+        generating(NAME, model, peer, length)
+    for sentences in SENTENCES:
+        sourcing(NAME, model, peer, sentences)

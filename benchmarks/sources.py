@@ -17,7 +17,7 @@ from harness import peer_process, reference, report
 from passages import KINDS, Passage, passage
 
 # How many passages of each kind. Settings were chosen on those with seeds from 100.
-MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 6, "HuggingFaceTB/SmolLM2-360M-Instruct": 4}
+MODELS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 5, "HuggingFaceTB/SmolLM2-360M-Instruct": 3}
 LONGEST_REPLY = 32
 
 

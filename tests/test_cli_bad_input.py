@@ -80,7 +80,7 @@ def test_a_vector_with_a_damaged_header_is_refused(shell, model, tmp_path):
 
 def test_standard_input_is_not_both_prompt_and_contrast(shell, model, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(IDS.encode())))
-    assert "not for both" in shell.error("explain", model, "-", "--contrast", "-")
+    assert "not for two of them" in shell.error("explain", model, "-", "--contrast", "-")
 
 
 def test_the_two_meanings_of_input_are_told_where_it_is_named(tiny_model):

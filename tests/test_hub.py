@@ -122,10 +122,20 @@ def fetched(hub):
 
 def test_only_the_needed_files_are_fetched_and_only_once(hub):
     first = pathsum.load("me/tiny").expand(tiny.IDS).total
-    assert fetched(hub) == {"config.json", "tokenizer.json", "model.safetensors"}
+    settings = {"config.json", "generation_config.json"}
+    assert fetched(hub) == {*settings, "tokenizer.json", "model.safetensors"}
     hub.requests.clear()
     assert pathsum.load("me/tiny").expand(tiny.IDS).total == first
     assert hub.requests == []
+
+
+def test_a_cached_model_fetches_its_end_tokens_only_for_a_reply(hub):
+    cache("config.json", "tokenizer.json", "model.safetensors")
+    hub.requests.clear()
+    model = pathsum.load("me/tiny")
+    assert fetched(hub) == set()
+    model.generate(tiny.IDS, 2)
+    assert fetched(hub) == {"generation_config.json"}
 
 
 def test_a_toy_model_fetches_the_tokenizer_that_it_names(hub):
@@ -223,7 +233,7 @@ def test_a_missing_shard_is_fetched(hub):
     cache("config.json", "model.safetensors.index.json", first)
     hub.requests.clear()
     assert pathsum.load("me/tiny").expand(tiny.IDS, 7).total == expected.expand(tiny.IDS, 7).total
-    assert fetched(hub) == set(others) != set()
+    assert fetched(hub) - {"generation_config.json"} == set(others) != set()
 
 
 @pytest.mark.parametrize("squashed", [False, True])

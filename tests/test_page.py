@@ -705,8 +705,6 @@ def test_live_mode_shows_a_chats_reply_and_explains_any_of_its_tokens(page, real
         tokens, title = page.locator("#reply > [role=button]"), page.locator("#title")
         expect(page.locator("#reply")).to_have_text("The capital of France is Paris.")
         expect(page.locator("#opening")).to_have_value("The capital of France is")
-        page.fill("#prompt", "What is the capital city of France?")
-        expect(page.locator("#opening")).to_have_value("The capital of France is")
         system = "Answer in a few words."
         enter(page, system=system, prompt="Who wrote Hamlet?")
         expect(page.locator("#opening")).to_have_value("")
@@ -720,5 +718,7 @@ def test_live_mode_shows_a_chats_reply_and_explains_any_of_its_tokens(page, real
         shown = re.search(r" is (\S+) \(measured", page.inner_text("#sum"))[1]
         assert unsigned(shown) == pytest.approx(asked[2].total, abs=2e-3)
         expect(tokens.nth(2)).to_have_attribute("aria-pressed", "true")
+        page.fill("#opening", "It was")
         page.fill("#prompt", "Who wrote Emma?")
-        expect(page.locator("[name=token]")).to_have_value("")
+        expect(page.locator("#opening")).to_have_value("It was")
+        expect(page.locator("[name=clicked]")).to_have_value("")

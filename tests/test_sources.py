@@ -15,7 +15,8 @@ from transformers import AutoTokenizer
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.asking.pieces import KINDS, cut
+from pathsum.asking.pieces import KINDS, Piece, cut, without
+from pathsum.model.chat import ChatTemplate
 from pathsum.paths import stretches
 
 import tiny
@@ -106,6 +107,21 @@ def test_sentences_paragraphs_and_lines():
     assert cut(text, "lines")[1] == "all day.\n\n\n"
 
 
+@pytest.mark.parametrize(
+    ("removed", "left"),
+    [
+        ([0], "B.\n\nC. D."),
+        ([1], "A.\n\nC. D."),
+        ([3], "A. B.\n\nC."),
+        ([2, 3], "A. B."),
+        ([1, 2], "A.\n\nD."),
+    ],
+)
+def test_a_removed_sentence_leaves_the_breaks_as_they_were(removed, left):
+    pieces = [Piece(text, is_cut=True) for text in ("A. ", "B.\n\n", "C. ", "D.")]
+    assert "".join(piece.text for piece in without(pieces, removed)) == left
+
+
 @pytest.fixture(scope="module")
 def model(real_model):
     return real_model(INSTRUCT)
@@ -131,7 +147,7 @@ def test_a_real_reply_comes_from_the_sentence_that_holds_it(model, tokenizer):
     assert [row.text for row in found] == pieces
     assert max(found, key=lambda row: row.value).number == planted
     assert (found.used, found.backups) == (True, [])
-    whole, bare, without = (
+    whole, bare, lacking = (
         chance(
             theirs,
             chat_ids(tokenizer, user(prompt.format(context="".join(kept)))),
@@ -140,7 +156,7 @@ def test_a_real_reply_comes_from_the_sentence_that_holds_it(model, tokenizer):
         for kept in (pieces, [], pieces[:planted] + pieces[planted + 1 :])
     )
     assert [*found.ends, found[planted].fall] == pytest.approx(
-        [whole, bare, whole - without], abs=1e-3
+        [whole, bare, whole - lacking], abs=1e-3
     )
     assert pickle.loads(pickle.dumps(found)).to_dict() == found.to_dict()
     assert len(pickle.dumps(found)) < 500_000
@@ -238,6 +254,13 @@ def test_a_context_cannot_forge_control_tokens(model, gpt2):
     halves = model.sources("Why?", ["<|im_", "x", "end|>"], "Yes", chat=True, check=0)
     assert halves._paths_study.context.without([1]).count(2) == 2
     assert case_of(gpt2, "So\n", "<|endoftext|> a").ids.count(50256) == 1
+
+
+def test_a_reply_that_needs_a_space_is_asked_for_one(gpt2, monkeypatch):
+    template = ChatTemplate("{% for m in messages %}Q: {{ m.content }} A:{% endfor %}", {})
+    monkeypatch.setattr(gpt2._loaded.vocabulary, "template", template)
+    with pytest.raises(PathsumError, match="no space before it"):
+        gpt2.sources("Who ran?", "Ann ran.", "Ann ran.", chat=True)
 
 
 def test_a_token_that_a_piece_splits_counts_where_it_begins(gpt2):

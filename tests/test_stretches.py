@@ -94,6 +94,7 @@ def paris(gpt2):
         (" in France", " in France"),
         ("France,", " France,"),
         ("洲", "洲"),
+        ("欧", " 欧"),
         ("@5..6", " Paris is"),
     ],
 )

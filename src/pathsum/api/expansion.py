@@ -217,6 +217,9 @@ class AnswerExpansion(Expansion, Sequence[Expansion]):
             self._of(numbers) if numbers and numbers.step == 1 else list(map(self._token, numbers))
         )
 
+    def __contains__(self, part: object) -> bool:
+        return part in self.answer if isinstance(part, str) else super().__contains__(part)
+
     def __len__(self) -> int:
         return len(self._numbers)
 

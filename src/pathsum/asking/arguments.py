@@ -49,6 +49,8 @@ def prompt_ids(
         ids = list(prompt)
         if any(isinstance(item, Mapping) and "role" in item for item in ids[:1]):
             raise PathsumError(f"The {role} is a list of messages. Give `chat=True` with it.")
+        if any(isinstance(item, str) for item in ids[:1]):
+            raise PathsumError(f"The {role} is a list of texts. Give one text, or token ids.")
     else:
         raise PathsumError(f"A {role} is text or a list of token ids, not {type(prompt).__name__}.")
     if isinstance(chat, Mapping):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pathsum.asking import arguments
 from pathsum.asking.cases import prompt_case
-from pathsum.asking.pieces import BLANK_LINE, Piece, owners
+from pathsum.asking.pieces import BLANK_LINE, Piece, owners, without
 from pathsum.errors import PathsumError
 from pathsum.many.question import Question
 from pathsum.model.cases import CONTEXT, Case
@@ -67,7 +67,7 @@ class Context:
 
     def without(self, removed: Collection[int]) -> list[int]:
         """The prompt's ids, with the text of some pieces taken out."""
-        text = "".join(piece.text for n, piece in enumerate(self.pieces) if n not in removed)
+        text = "".join(piece.text for piece in without(self.pieces, removed))
         return self._tokens(text).ids if text.strip() else list(self._bare.ids)
 
     def _filled(self, text: str) -> Question:
@@ -91,19 +91,22 @@ class Context:
             return arguments.chat_text(self.model, asked.prompt, asked.chat)[0]
         return asked.prompt
 
-    def _tokens(self, context: str) -> _Tokens:
-        vocabulary, words, text = self.model.vocabulary, context.strip(), self._text(context)
-        # A template may trim a message, so the white space around the context is left in the probe.
+    def _located(self, context: str) -> tuple[str, range]:
+        """The whole text, and the context's characters in it, less any that a template trimmed."""
+        words, text = context.strip(), self._text(context)
         before, _, after = self._text(context.replace(words, _MARK, 1)).partition(_MARK)
         if text != before + words + after:
             raise PathsumError(
                 "The model's chat template rewrites, repeats or drops the context, so its pieces "
                 "cannot be found. Write the conversation out yourself, and leave out `chat=True`."
             )
-        start = len(before) - (len(context) - len(context.lstrip()))
-        first = start if text.startswith(context[: len(before) - start], start) else len(before)
-        whole = text.startswith(context[len(before) - start :], len(before))
-        stop = start + len(context) if whole else len(before) + len(words)
+        leading, _, trailing = context.partition(words)
+        first = len(before.removesuffix(leading))
+        return text, range(first, len(text) - len(after.removeprefix(trailing)))
+
+    def _tokens(self, context: str) -> _Tokens:
+        vocabulary, (text, own_text) = self.model.vocabulary, self._located(context)
+        first, stop = own_text.start, own_text.stop
         ids, spans, controls = list[int](), list[tuple[int, int]](), list[str]()
         for token, (a, b) in zip(vocabulary.encode(text), vocabulary.offsets(text), strict=True):
             own = [token]
@@ -118,6 +121,7 @@ class Context:
         inside = [j for j, (a, b) in enumerate(spans) if a < stop and b > first]
         if not inside:
             raise PathsumError("The tokenizer makes no tokens of the context. Give another text.")
+        start = text.index(context.strip(), first) - context.index(context.strip())
         return _Tokens(ids, spans, start, range(inside[0], inside[-1] + 1), controls)
 
     def _case(self, tokens: _Tokens, notes: Sequence[str]) -> Case:

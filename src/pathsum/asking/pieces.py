@@ -3,7 +3,7 @@
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +31,7 @@ class Piece(NamedTuple):
 
     text: str
     document: str | None = None
+    is_cut: bool = False  # from a longer text, and not given as a piece
 
 
 def pieces_of(model: Loaded, context: ContextLike, kind: str | None) -> list[Piece]:
@@ -57,8 +58,8 @@ def pieces_of(model: Loaded, context: ContextLike, kind: str | None) -> list[Pie
         return documents
     apart = [each._replace(text=each.text.rstrip() + BLANK_LINE) for each in documents[:-1]]
     return [
-        Piece(text, name)
-        for whole, name in (*apart, documents[-1])
+        Piece(text, name, is_cut=True)
+        for whole, name, _ in (*apart, documents[-1])
         for text in cut(whole, kind or "sentences")
     ]
 
@@ -74,6 +75,22 @@ def cut(text: str, kind: str) -> list[str]:
     trimmed = ((stop, text[start:stop].lstrip()) for start, stop in pairwise([0, *ends, len(text)]))
     starts = [stop - len(own) for stop, own in trimmed if own]
     return [text[start:stop] for start, stop in pairwise([0, *starts[1:], len(text)])]
+
+
+def without(pieces: Sequence[Piece], removed: Collection[int]) -> list[Piece]:
+    """With those emptied. A paragraph or a text that loses its last sentence still ends as it did."""
+    left, previous = list(pieces), None
+    for number, piece in enumerate(pieces):
+        if number not in removed:
+            previous = number
+            continue
+        left[number] = piece._replace(text="")
+        if piece.is_cut and previous is not None:
+            words, gap = left[previous].text.rstrip(), piece.text[len(piece.text.rstrip()) :]
+            breaks = left[previous].text[len(words) :].count("\n")
+            if number == len(pieces) - 1 or gap.count("\n") > breaks:
+                left[previous] = left[previous]._replace(text=words + gap)
+    return left
 
 
 def owners(pieces: Sequence[str], spans: Iterable[tuple[int, int]]) -> list[int]:
@@ -98,7 +115,7 @@ def _listed(context: object) -> list:  # type: ignore[type-arg]
 
 
 def _check_text(document: Piece) -> None:
-    text, name = document
+    text, name, _ = document
     if not isinstance(text, str):
         raise PathsumError(
             f"The context has {str(text)[:80]}, of type {type(text).__name__}. Give a text, a list "

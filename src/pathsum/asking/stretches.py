@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from itertools import accumulate, pairwise
 
 from pathsum.asking import arguments
 from pathsum.asking.spaces import check_spaces
@@ -13,7 +12,7 @@ from pathsum.grammar.parser import parse_where
 from pathsum.many.question import Question
 from pathsum.model.cases import Answer, Answers, Case
 from pathsum.model.loading import Loaded
-from pathsum.model.tokens import Vocabulary
+from pathsum.model.tokens import Vocabulary, spans_of
 from pathsum.text import quote, some_of
 
 _SPELLING_JUDGED = 500  # characters
@@ -24,6 +23,8 @@ def answer_ids(
 ) -> tuple[int, ...]:
     if not isinstance(answer, str):
         listed = arguments.listed_tokens(answer)
+        if any(isinstance(each, str) for each in listed):
+            raise PathsumError("The answer is a list of texts. Give one text, or token ids.")
         ids = tuple(map(model.vocabulary.checked_id, listed))
     else:
         ids = model.vocabulary.answer(answer) if answer else ()
@@ -34,8 +35,10 @@ def answer_ids(
             f"With its answer the prompt is {length:,} tokens, but this model reads at most "
             f"{model.context:,} tokens. Shorten one of them."
         )
-    # A reply in a chat begins with no space, and finding that out would cost two passes.
-    begins_a_reply = arguments.is_chat(question.chat) and "assistant" not in case.roles
+    # A reply on a line of its own begins with no space, and asking the model would cost two passes.
+    begins_a_reply = arguments.is_chat(question.chat) and case.tokens[case.length - 1].endswith(
+        "\n"
+    )
     if isinstance(answer, str) and not begins_a_reply:
         asked = Question(
             case.ids, answer if model.vocabulary.wrote(answer) else answer[:_SPELLING_JUDGED]
@@ -90,7 +93,7 @@ def stretch_named(vocabulary: Vocabulary, case: Case, text: str, within: range) 
         raise _not_in(whole, text)
     # "is" means the word, and not the end of "Paris".
     starts = [n for n in starts if _is_whole_words(whole, n, n + len(text))] or starts
-    spans = list(pairwise(accumulate(map(len, texts), initial=0)))
+    spans = spans_of(texts)
     stretches = list(dict.fromkeys(_tokens_over(spans, n, n + len(text), within) for n in starts))
     if stretches[1:]:
         places = some_of([_at(case, each) for each in stretches], 6)
@@ -102,10 +105,7 @@ def stretch_named(vocabulary: Vocabulary, case: Case, text: str, within: range) 
 
 
 def _tokens_over(spans: Sequence[tuple[int, int]], start: int, stop: int, within: range) -> range:
-    """A token with no text of its own is the start of the next character."""
-    over = [
-        n for n, (a, b) in zip(within, spans, strict=True) if a < stop and max(b, a + 1) > start
-    ]
+    over = [n for n, (a, b) in zip(within, spans, strict=True) if a < stop and b > start]
     return range(over[0], over[-1] + 1)
 
 

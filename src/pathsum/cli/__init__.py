@@ -104,6 +104,11 @@ def _usage_message(error: CycloptsError) -> str:
                 f"sources takes no {flag}. It explains the log-probability of the reply, or of "
                 "--answer, against the same prompt with no context."
             )
+        if flag in ("--reply", "--stretch", "--context"):
+            return (
+                f"{command} takes no {flag}. The commands that do are explain, graph, split, tree, "
+                "path, sum, unit and view. Elsewhere, give the text that generate prints as --target."
+            )
         if flag in _CONTRAST_FLAGS and command in ("circuit", "neurons"):
             return f"{command} takes no {flag}. It compares prompts: give --contrast or --blank."
         if flag in _CONTRAST_FLAGS:

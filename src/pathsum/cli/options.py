@@ -350,8 +350,8 @@ class ReplyFlags:
         answers = [*(options.pop("target") or ()), *([] if answer is None else [answer])]
         if options.pop("versus") or answers[1:] or options.pop("at") != -1:
             raise PathsumError(
-                "A whole answer is one text that follows the prompt. Give at most one --target, and "
-                "leave out --versus and --at."
+                "--reply, --stretch and --context are about one whole answer after the prompt. Give at "
+                "most one --target, and leave out --versus and --at."
             )
         if answers and (self.reply or self.max_tokens is not None):
             raise PathsumError(

@@ -77,7 +77,7 @@ class PageForm(NamedTuple):
     edit: str = ""
     system: str = ""
     opening: str = ""
-    token: str = ""  # the number of the token of the reply that is explained, if not the first
+    clicked: str = ""  # the number of the token of the reply that is explained, if not the first
 
     @property
     def sides(self) -> dict[str, Any]:
@@ -169,14 +169,14 @@ class Session:
         if not is_chat(self.options.get("chat", False)):
             return options
         chat = self._chat(question.system, question.opening)
-        if question.token:
+        if question.clicked:
             ids = self._reply(question.prompt, question.system, question.opening).ids
-            if question.token not in map(str, range(len(ids))):
+            if question.clicked not in map(str, range(len(ids))):
                 raise PathsumError(
-                    f"The reply has no token {question.token[:20]}. Click one that it has."
+                    f"The reply has no token {question.clicked[:20]}. Click one that it has."
                 )
             # As ids, since a template may trim an opening, and its text may be cut in other tokens.
-            chat["opening_ids"] = ids[: int(question.token)]
+            chat["opening_ids"] = ids[: int(question.clicked)]
         return options | {"chat": chat}
 
     def _chat(self, system: str, opening: str) -> dict[str, Any]:
@@ -194,7 +194,7 @@ class Session:
         return {
             "opening": visible_lines(question.opening),
             "tokens": list(map(visible_lines, texts)),
-            "explained": None if question.target else int(question.token or 0),
+            "explained": None if question.target else int(question.clicked or 0),
             "finished": reply.finished,
         }
 

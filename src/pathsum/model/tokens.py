@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, TypeGuard
 
 from tokenizers import Tokenizer
@@ -244,6 +245,14 @@ class Subwords(Vocabulary):
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+
+def spans_of(texts: Sequence[str]) -> list[tuple[int, int]]:
+    """Where each of a vocabulary's `texts` stands in the whole. Tokens that share one share its span."""
+    spans = list(pairwise(accumulate(map(len, texts), initial=0)))
+    for n in reversed(range(len(spans) - 1)):
+        spans[n] = spans[n] if texts[n] else spans[n + 1]
+    return spans
 
 
 def is_written_id(text: str) -> bool:

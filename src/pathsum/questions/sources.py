@@ -4,45 +4,35 @@ The contrast is the prompt with the context taken out. One pass back then divide
 answer's log-probability among the context's tokens, and a piece is the sum of its own.
 """
 
-import math
-import unicodedata
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, TypedDict, Unpack
+from typing import Any, Unpack
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.asking.arguments import is_chat
 from pathsum.asking.contexts import Context
-from pathsum.asking.pieces import ContextLike, Piece, cut, owners, pieces_of
-from pathsum.asking.stretches import with_answer
+from pathsum.asking.pieces import ContextLike, pieces_of
 from pathsum.draw.blocks import Cell, Line, TextBlock, TextTable, heading, note
 from pathsum.draw.figures import Bar, Bars, Chart
 from pathsum.draw.page import for_page, in_a_frame, page
 from pathsum.errors import check_count
-from pathsum.linear.branches import Branch
-from pathsum.linear.targets import exact
 from pathsum.many.question import Prompt, Question, TextOptions, takes_options
-from pathsum.model.forward import Hooks, cost_of_passes, forward
+from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
-from pathsum.model.units import ROUTING, TOKEN, Unit
-from pathsum.paths.sets import PathSet
-from pathsum.paths.stretches import cost_of_shares, read_straight_from, shares_of
+from pathsum.model.units import Unit
+from pathsum.paths.stretches import cost_of_shares
 from pathsum.progress import announce, track
 from pathsum.questions.about import DIFFERENCE, AboutModel
-from pathsum.questions.jobs import Job, job_of
+from pathsum.questions.context_run import LITTLE, ContextRun, checked
+from pathsum.questions.jobs import job_of
 from pathsum.questions.reply import MAX_TOKENS, answer_to
 from pathsum.questions.result import FigureKind, Row, by_size, plain, without_folders
 from pathsum.text import clipped, plural, quote, visible, visible_lines
 
-# How many times likelier a context makes an answer that uses it, in nats: the whole, and also either
-# one of its tokens or the average one.
-_LITTLE, _JUMP, _ON_AVERAGE = math.log(2), math.log(10), math.log(1.5)
-_MOST_CHECKED, _MOST_TOGETHER = 1000, 3
+_MOST_CHECKED = 1000
 _PASSES = 6  # What two runs and the pass back come to.
 _SHOWN, _SHOWN_FOR_A_SENTENCE = 5, 2
 _HEADS_KEPT, _HEADS_SHOWN = 8, 4
@@ -51,7 +41,7 @@ _TEXT_SHOWN, _LABEL, _PROMPT_SHOWN = 72, 48, 400
 _METHOD = (
     "A share is exact: all the paths from that piece's tokens. A fall is measured: how much "
     "log-probability the answer loses when that piece alone is really removed. Length is the effect of "
-    "there being more tokens, whatever they say."
+    "there being more tokens, whatever they say, and of any change in those beside the context."
 )
 
 
@@ -89,115 +79,7 @@ def sources(
     rows = (_PASSES + min(check, len(given.pieces))) * length
     cost = cost_of_passes(model.weights, rows, length=length)
     announce(f"Finding the sources in {length:,} tokens", cost.seconds)
-    return Sources(_Study(job, given, ids), check, notes, own=answer is None)
-
-
-class Traced(NamedTuple):
-    """For some stretches of the answer."""
-
-    values: Float[Tensor, "stretch piece"]
-    routing: Float[Tensor, "stretch"] | None
-    on_heads: dict[Branch, Tensor]
-
-
-class _Study:
-    """The run, and the removals that have been measured so far."""
-
-    def __init__(self, job: Job, context: Context, ids: tuple[int, ...]) -> None:
-        self.job, self.context, self.ids = job, context, ids
-        self.run = job.run_one(context.model, with_answer(context.model, context.case, ids))
-        self.paths = PathSet(self.run)
-        self.texts = self.run.model.vocabulary.texts(self.ids)
-        self._removed: dict[frozenset[int], Float[Tensor, "token"]] = {}
-
-    @cached_property
-    def ends(self) -> Float[Tensor, "2 token"]:
-        """Each of the answer's tokens' log-probability, with the context and without."""
-        return self._log_probabilities(self.run.trace.end.output[:, 0, self.run.case.reads])
-
-    def used(self, stretch: range) -> bool:
-        """Its own words are a little likelier after any context, and in a long reply that adds up."""
-        gains = (self.ends[0] - self.ends[1])[stretch.start : stretch.stop]
-        return bool(
-            gains.sum() >= _LITTLE and (gains.max() >= _JUMP or gains.mean() >= _ON_AVERAGE)
-        )
-
-    def falls(self, removed: Collection[int]) -> Float[Tensor, "token"]:
-        if (key := frozenset(removed)) not in self._removed:
-            model, before = self.run.model, self.context.without(key)
-            normed = forward(model.weights, model.embed([[*before, *self.ids]]), Hooks())
-            self._removed[key] = self._log_probabilities(normed[0, len(before) - 1 : -1])
-        return self.ends[0] - self._removed[key]
-
-    def fall(self, *removed: int) -> float:
-        return float(self.falls(removed).sum())
-
-    def known_falls(self) -> dict[int, Float[Tensor, "token"]]:
-        """For the pieces that have been removed alone."""
-        return {min(key): self.falls(key) for key in self._removed if len(key) == 1}
-
-    def trace(self, stretches: Sequence[range]) -> Traced:
-        work = f"Following {len(stretches):,} stretches of the answer back"
-        announce(work, cost_of_shares(self.run, len(stretches)).seconds)
-        by_source, on_heads = shares_of(self.paths, stretches)
-        values = torch.stack([by_source[TOKEN][:, own].sum(1) for own in self.context.positions], 1)
-        routing = by_source.get(ROUTING)
-        return Traced(values, None if routing is None else routing.sum(1), on_heads)
-
-    def shares_without(self, removed: Collection[int]) -> list[float] | None:
-        """Each piece's share when some are gone, unless nothing is left."""
-        pieces = [Piece("") if n in removed else each for n, each in enumerate(self.context.pieces)]
-        if not any(piece.text.strip() for piece in pieces):
-            return None
-        shorter = _Study(self.job, Context(self.context.model, self.job.question, pieces), self.ids)
-        return shorter.trace([range(len(self.ids))]).values[0].tolist()
-
-    def heads(self, traced: Traced, most: int) -> dict[int, dict[Unit, list[float]]]:
-        """For the pieces that give any stretch most: what each head brought to each stretch."""
-        positions = self.context.positions
-        ranked = traced.values.abs().amax(0).argsort(descending=True, stable=True).tolist()
-        chosen = [n for n in ranked if positions[n]][:most]
-        spans = [range(positions[n][0], positions[n][-1] + 1) for n in chosen]
-        by_head = read_straight_from(self.run, spans, traced.on_heads)
-        return {
-            piece: {head: x[:, column].tolist() for head, x in by_head.items()}
-            for column, piece in enumerate(chosen)
-        }
-
-    def span(self, piece: int) -> str | None:
-        own = self.context.positions[piece]
-        return f"@{own[0]}..{own[-1]}" if own else None
-
-    def pattern(self, piece: int, head: object) -> str:
-        """What `sum` takes to give a head's part of a piece's share."""
-        span, reads = self.span(piece), self.run.case.reads
-        return f"input{span} > head{span}{{0,}} > {head}@{reads[0]}..{reads[-1]} > ..."
-
-    def sentences(self) -> list[range]:
-        spans = pairwise(accumulate(map(len, self.texts), initial=0))
-        whole = "".join(self.texts)
-        owned = owners(cut(whole, "sentences"), spans)
-        return _runs([n == 0 or owned[n] != owned[n - 1] for n in range(len(owned))])
-
-    def words(self) -> list[range]:
-        """A word takes its punctuation with it. Some scripts have no spaces, and go by token."""
-        firsts, texts = {each.start for each in self.sentences()}, self.texts
-
-        def begins(n: int) -> bool:
-            last = texts[n - 1][-1:]
-            ends = last.isspace() or (last != "" and unicodedata.east_asian_width(last) == "W")
-            return n in firsts or (last != "" and (ends or texts[n][:1].isspace()))
-
-        return _runs(list(map(begins, range(len(texts)))))
-
-    def _log_probabilities(self, normed: Float[Tensor, "*runs token d"]) -> Tensor:
-        log_p = self.run.model.weights.logits(normed).log_softmax(-1)
-        return exact(log_p[..., list(range(len(self.ids))), list(self.ids)])
-
-
-def _runs(begins: Sequence[bool]) -> list[range]:
-    starts = [n for n, is_first in enumerate(begins) if is_first]
-    return [range(*ends) for ends in pairwise([*starts, len(begins)])]
+    return Sources(ContextRun(job, given, ids), check, notes, own=answer is None)
 
 
 class HeadRow(Row):
@@ -226,26 +108,14 @@ class SentenceRow(Row):
     falls: list[float | None]
 
 
-class Backup(TypedDict):
-    """Pieces that cost far more when they are removed together than they do one at a time."""
-
-    pieces: list[int]
-    fall: float
-
-
 class Sources(AboutModel[SourceRow]):
     """total = the rows + length, and in a mixture of experts + routing."""
 
-    def __init__(self, study: _Study, check: int, notes: Sequence[str], *, own: bool) -> None:
+    def __init__(self, study: ContextRun, check: int, notes: Sequence[str], *, own: bool) -> None:
         run, pieces = study.run, study.context.pieces
         traced = study.trace([range(len(study.ids))])
         values = traced.values[0].tolist()
-        checked = sorted(range(len(pieces)), key=lambda n: -values[n])[:check]
-        used, backups = study.used(range(len(study.ids))), list[Backup]()
-        for piece in track(checked, "Removing sources"):
-            is_spare = values[piece] > max(2 * study.fall(piece), _JUMP)
-            if used and is_spare and not any(piece in backup["pieces"] for backup in backups):
-                backups += _backups(study, piece, values)
+        backups = checked(study, values, check)
         falls = {n: float(by_token.sum()) for n, by_token in study.known_falls().items()}
         rows = [
             SourceRow(
@@ -257,7 +127,7 @@ class Sources(AboutModel[SourceRow]):
                 pattern=(span := study.span(n)) and f"input{span} > ...",
                 fall=falls.get(n),
             )
-            for n, (text, document) in enumerate(pieces)
+            for n, (text, document, _) in enumerate(pieces)
         ]
         super().__init__(run.model, rows, [*run.case.notes, *notes])
         self.answer = "".join(study.texts)
@@ -267,7 +137,7 @@ class Sources(AboutModel[SourceRow]):
         self.total = float(run.target.totals)
         self.routing = None if traced.routing is None else float(traced.routing)
         self.length = self.total - sum(values) - (self.routing or 0)
-        self.used = used
+        self.used = study.used(range(len(study.ids)))
         self.backups = backups
         self._paths, self._paths_study, self._paths_traced = study.paths, study, traced
         self._own, self._checks = own, bool(check)
@@ -337,6 +207,8 @@ class Sources(AboutModel[SourceRow]):
             if sentence.used:
                 own = zip(self, sentence.shares, sentence.falls, strict=True)
                 yield self._table(sorted(own, key=lambda each: -each[1])[:_SHOWN_FOR_A_SENTENCE])
+        if self.sentences[1:] and not self.sentences[-1].used:
+            yield Line("")
         yield note(_METHOD)
         yield from self._note_lines()
 
@@ -344,9 +216,9 @@ class Sources(AboutModel[SourceRow]):
         return f"{self.model} replies" if self._own else f"The answer, as given to {self.model}"
 
     def _verdict(self) -> Iterator[str]:
-        if self.total < -_LITTLE:
+        if self.total < -LITTLE:
             yield "The answer is likelier with no context, so it did not come from the context."
-        elif self.total < _LITTLE:
+        elif self.total < LITTLE:
             yield "The answer is about as likely with no context: the model did not use it."
         elif not self.used:
             yield (
@@ -458,7 +330,7 @@ class Sources(AboutModel[SourceRow]):
             "title": shared(self._title()),
             "verdict": " ".join(self._verdict()),
             "prompt": visible(clipped(study.context.prompt, _PROMPT_SHOWN)),
-            "little": _LITTLE,
+            "little": LITTLE,
             "method": _METHOD,
             "backups": list(self._backup_sentences()),
             "notes": list(map(shared, notes)),
@@ -482,23 +354,6 @@ class Sources(AboutModel[SourceRow]):
                 for row in self
             ],
         }
-
-
-def _backups(study: _Study, piece: int, shares: Sequence[float]) -> Iterator[Backup]:
-    """For a piece with a large share that is hardly missed. Whichever takes its share over goes too."""
-    together = [piece]
-    while len(together) < _MOST_TOGETHER and (now := study.shares_without(together)):
-        gains = {n: now[n] - shares[n] for n in range(len(now)) if n not in together}
-        heir = max(gains, key=gains.__getitem__)
-        if gains[heir] < _LITTLE:
-            return
-        together, shares = [*together, heir], now
-        apart, joint = sum(max(study.fall(n), 0) for n in together), study.fall(*together)
-        if joint - apart > max(_JUMP, apart):
-            # The others may stand in only for each other.
-            if all(joint - study.fall(*{*together} - {n}) > _JUMP for n in together):
-                yield Backup(pieces=sorted(together), fall=joint)
-            return
 
 
 def _largest_heads(heads: dict[Unit, list[float]] | None) -> dict[str, Any] | None:

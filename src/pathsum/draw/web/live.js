@@ -4,7 +4,7 @@
 let first; // the question that the server started with, which fills in what an address lacks
 let turn = 0; // counts visits to an address, so that only the latest one draws
 let lastPattern = "";
-let openingIsFor = ""; // the prompt as it was when the opening was given
+let openingIsNew = false; // whether it has been typed since the last question was asked
 let progress = null; // "working", or what kept the address from being answered
 
 const keys = () => Object.keys(first);
@@ -34,12 +34,12 @@ function fillForms() {
   const [question, pattern] = addressed();
   for (const key of keys()) field(key).value = question[key];
   patternField().value = pattern;
-  openingIsFor = question.prompt;
 }
 
 async function follow() {
   const [question, pattern] = addressed();
   const own = ++turn;
+  openingIsNew = false;
   if (data && same(question, data.live)) abandon("explain");
   else {
     abandon(...[...requests.keys()].filter((slot) => slot !== "explain"));
@@ -120,7 +120,7 @@ function drawReply() {
   const shownTokens = tokens.flatMap((text, n) => {
     if (!text) return [];
     const number = tokens.slice(0, n).findLastIndex(Boolean) + 1;
-    const asked = { token: `${number}`, target: "", versus: "" };
+    const asked = { clicked: `${number}`, target: "", versus: "" };
     const onclick = () => data.live && goTo({ ...typed(), ...replyTo(data.live), ...asked });
     const attributes = { role: "button", "aria-pressed": number === explained, onclick };
     return [element("span", attributes, text.replaceAll("\n", "↵\n"))];
@@ -139,16 +139,12 @@ function drawReply() {
 
 const replyTo = ({ prompt, system, opening }) => ({ prompt, system, opening });
 
-// A clicked token belongs to one reply, and an opening to one question, even if that is reworded.
+// A clicked token belongs to one reply. An opening belongs to one prompt, unless it was just typed.
 function forgetWhatIsOutdated({ target }) {
   if (!data?.reply || !(target.name in replyTo({}))) return;
-  field("token").value = "";
-  if (target.name === "opening") openingIsFor = field("prompt").value;
-  const words = (text) => text.toLowerCase().match(/\p{L}+|\d+/gu) ?? [];
-  const now = new Set(words(field("prompt").value));
-  const before = words(openingIsFor);
-  if (2 * before.filter((each) => now.has(each)).length < before.length)
-    field("opening").value = "";
+  field("clicked").value = "";
+  if (target.name === "prompt" && !openingIsNew) field("opening").value = "";
+  openingIsNew ||= target.name === "opening";
 }
 
 function goTo(question) {
