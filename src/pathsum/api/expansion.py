@@ -111,14 +111,14 @@ class Expansion:
         Positions after @ pick from pos or dst, and a single number drops that axis. Prompts of unequal
         length each give their own tokens, and with @* both give every position, as they are lined up.
         """
-        return self._tensors.activation(site, contrast=contrast)
+        return self._tensors.activations(site, contrast=contrast)[0]
 
     def covector(self, site: str) -> Tensor:
         """What each entry of an `activation` adds to the target along all paths, like a gradient.
 
         In a contrast, multiply it by the activation's change between the two runs.
         """
-        return self._tensors.covector(site)
+        return self._tensors.covectors(site)[0]
 
     def query(
         self, head: str, *, to: int | str | None = None, source: int | str | None = None

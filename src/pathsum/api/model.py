@@ -36,7 +36,17 @@ from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.model.torch_settings import Arguments, Returned
 from pathsum.paths.sets import PathSet
-from pathsum.questions import experiments, heads, info, mean_graph, reply, runs, sources, tables
+from pathsum.questions import (
+    experiments,
+    heads,
+    info,
+    mean_graph,
+    reply,
+    runs,
+    sources,
+    stacked,
+    tables,
+)
 from pathsum.questions.jobs import Job, job_of
 
 
@@ -87,6 +97,8 @@ class Model:
                 prompt minus the target on this, and enter heads by their queries and keys too.
             blank: Make a contrast from the prompt, by putting the mean token embedding here: at a
                 position, a range such as "2..5", some of its text, a list of those, or "all".
+            noise: With `blank`, keep those tokens' own embeddings, and add noise of this many times
+                the embeddings' standard deviation. `seed` chooses it.
             edit: A site of `patch`, such as "L9H9, L9H6". The paths then add up to the target in
                 the edited run minus that in the plain one. `ablation`, `vector`, `scale` and `seed`
                 are as in `patch`, and any contrast is where the replacement comes from.
@@ -137,6 +149,8 @@ class Model:
     sources = _method(sources.sources)
     run = _method(runs.run)
     graph = _method(mean_graph.graph)
+    activations = _method(stacked.activations)
+    covectors = _method(stacked.covectors)
     patch = _method(experiments.patch)
     circuit = _method(experiments.circuit)
     neurons = _method(experiments.neurons)

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -13,20 +14,28 @@ from torch import Tensor
 from pathsum.circuits.experiment import means_over
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.edits.graph import Graph
-from pathsum.edits.replacements import ABLATIONS, NOISE, WITH_A_VECTOR, Ablation
+from pathsum.edits.replacements import (
+    ABLATIONS,
+    BY_POSITION,
+    MEANS,
+    NOISE,
+    WITH_A_VECTOR,
+    Ablation,
+    position_names,
+)
 from pathsum.edits.sites import Place, Site, site_of
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.many.question import Question
-from pathsum.model.cases import GHOST, Case
+from pathsum.model.cases import GHOST, Case, Where
 from pathsum.model.comparing import against
 from pathsum.model.loading import Loaded
-from pathsum.model.units import NEURONS
+from pathsum.model.units import ADDED, ATTENTION, NEURONS, Unit
 
 NO_CONTRAST = (
     "There is no contrast to patch from. Give `contrast=`, `blank=`, or a column of contrasts."
 )
 OF_AN_EDIT = ("ablation", "vector", "scale", "seed")
-_WIDEST = 1 << 20
+_LARGEST = 1 << 25
 
 
 def with_contrast_model(model: Loaded, question: Question) -> Loaded:
@@ -57,15 +66,19 @@ def site_to_edit(
     if given is not None:
         text = ", ".join(map(str, given)) if isinstance(given, list | tuple) else given
         site = site_of(text, Graph(model.weights), model.weights, dictionaries)
+        site = as_wide_as(site, model, question.vector)
         if not site.places:
             raise PathsumError("This model has no heads to edit.")
-    elif stray := [name for name in OF_AN_EDIT if getattr(question, name) is not None]:
+    elif stray := [
+        name for name in OF_AN_EDIT if getattr(_without_noise(question), name) is not None
+    ]:
         raise PathsumError(
             f"`{stray[0]}=` says what an edit does, and there is none. Give `edit=` a site such as L9H9."
         )
     named = {place.dictionary for place in site.places} if site else set()
     others = tuple(one for one in dictionaries if one not in named)
-    edited = {place.unit.sublayer for place in site.places} if site else set()
+    places = (part for place in site.places for part in (place, *place.parts)) if site else ()
+    edited = {place.unit.sublayer for place in places}
     for one in others:
         if not one.writes.is_stream and (one.writes.sublayer in edited or model.other):
             raise PathsumError(
@@ -83,7 +96,12 @@ def ablation_for(
     kind = (
         ("contrast" if has_contrast else "zero") if question.ablation is None else question.ablation
     )
-    ablation = _ablation_of(kind, question.vector, question.scale, question.seed)
+    seed = (
+        question.seed if isinstance(kind, str) and kind == NOISE else _without_noise(question).seed
+    )
+    ablation = _ablation_of(kind, question.vector, question.scale, seed)
+    if ablation.vector is not None and ablation.vector.dim() > 1:
+        ablation = replace(ablation, where=_common_positions(sites))
     if model.other and kind != "contrast":
         raise PathsumError(
             f"The ablation {kind} takes nothing from another model. Leave out `ablation=` or "
@@ -96,6 +114,36 @@ def ablation_for(
     if kind == "contrast" and not has_contrast:
         raise PathsumError(NO_CONTRAST)
     return ablation
+
+
+def as_wide_as(site: Site, model: Loaded, vector: Any) -> Site:
+    """With a direction in the stream, all the heads of a layer stand for attention's whole output."""
+    weights, nodes = model.weights, dict.fromkeys(site.nodes)
+    if tuple(getattr(vector, "shape", ()))[-1:] != (weights.width,):
+        return site
+    for place in site.nodes:
+        if place.unit.kind == "head" and place.unit.number == 0 and place.is_output:
+            mixer = weights.blocks[place.unit.layer].mixer
+            heads = [place._replace(unit=unit) for unit in mixer.senders(place.unit.layer)]
+            if mixer.head_width != weights.width and nodes.keys() >= set(heads):
+                nodes = {each: None for each in nodes if each not in heads}
+                nodes[Place(Unit(ATTENTION, place.unit.layer), place.where)] = None
+    return replace(site, nodes=tuple(nodes))
+
+
+def _without_noise(question: Question) -> Question:
+    """The seed of a blank's noise is no edit's."""
+    return question if question.noise is None else replace(question, seed=None)
+
+
+def _common_positions(sites: Sequence[Site]) -> tuple[Where, ...]:
+    first, *others = {place.where for site in sites for place in site.replaced} or {()}
+    if others:
+        raise PathsumError(
+            "The vector has a row for each position, and the sites are at different positions. Give "
+            "them all the same ones."
+        )
+    return first
 
 
 def notes_on_patching(cases: Sequence[Case]) -> list[str]:
@@ -129,10 +177,13 @@ def with_means(
     model: Loaded, ablation: Ablation, cases: Iterable[Case], parts: Iterable[Place]
 ) -> Ablation:
     """Over each case's contrast, or else its prompt. Any other ablation is left as it is."""
-    if ablation.kind != "mean":
+    if ablation.kind not in MEANS:
         return ablation
-    texts = (case.contrast_ids or case.ids[: case.length] for case in cases)
-    return Ablation("mean", means=means_over(model, texts, parts))
+    cases, names = list(cases), dict[int | str, int]()
+    if ablation.kind == BY_POSITION:
+        distinct = dict.fromkeys(name for case in cases for name in position_names(case))
+        names = {name: row for row, name in enumerate(distinct, 2)}
+    return Ablation(ablation.kind, means=means_over(model, cases, parts, names), names=names)
 
 
 def _ablation_of(kind: Any, vector: Any, scale: float | None, seed: int | None) -> Ablation:
@@ -173,19 +224,19 @@ def check_fits(model: Loaded, ablation: Ablation, place: Place) -> None:
         return
     kind, layer, *_ = place.unit
     what, width = "the stream", model.weights.width
-    if kind == "head":
+    if kind == "head" and place.unit.port != ADDED:
         what, width = "a head", model.weights.blocks[layer].mixer.head_width
     if kind == "feature" or place.unit.port == NEURONS:
         what, width = "a neuron or a feature", 1
-    elif len(ablation.vector) == 1 and width > 1:
+    elif ablation.vector.shape[-1] == 1 and width > 1:
         raise PathsumError(
             f"The site is as wide as {what}, so it needs a `vector=` of {width:,} entries. One number "
             "is enough only for a neuron or a feature."
         )
-    if len(ablation.vector) != width:
+    if ablation.vector.shape[-1] != width:
         raise PathsumError(
-            f"The vector has {len(ablation.vector):,} entries, but the site is as wide as {what}: "
-            f"{width:,}. A direction in the stream goes with a site such as R5, M3 or input."
+            f"The vector has {ablation.vector.shape[-1]:,} entries, but the site is as wide as {what}: "
+            f"{width:,}. A direction in the stream goes with a site such as R5, A5, M3 or input."
         )
 
 
@@ -200,14 +251,17 @@ def _vector(given: Any, kind: str) -> Tensor:
             f"The vector is of type {held}, but it must be a tensor or an array of real numbers."
         )
     size = math.prod(given.shape)
-    if size > _WIDEST or size != max(given.shape, default=1):
+    shape = [length for length in given.shape if length != 1] or [1]
+    if size > _LARGEST or len(shape) > 1 + (kind != "remove"):
+        by_position = "" if kind == "remove" else " It may also have a row for each position."
         raise PathsumError(
-            f"The vector has shape {list(given.shape)}, but it must have one axis, as wide as the site."
+            f"The vector has shape {list(given.shape)}, but it must have one axis, as wide as the "
+            f"site.{by_position}"
         )
     if isinstance(given, Tensor):
-        vector = given.detach().cpu().double().flatten()
+        vector = given.detach().cpu().double().reshape(shape)
     else:
-        vector = torch.tensor(given.astype(np.float64)).flatten()
+        vector = torch.tensor(given.astype(np.float64)).reshape(shape)
     if not vector.isfinite().all():
         raise PathsumError("The vector has a NaN or an infinity, but it must be finite numbers.")
     if kind == "remove" and not vector.any():

@@ -20,6 +20,7 @@ from pathsum.model.cases import (
     Answer,
     Answers,
     Case,
+    Noise,
     Where,
     is_position,
 )
@@ -109,7 +110,7 @@ def _with_contrast(model: Loaded, question: Question, case: Case) -> Case:
         if not blanked:
             raise PathsumError('`blank=` names no position. Give one such as 2, "2..5" or "all".')
         ids = [BLANK if position in blanked else token for position, token in enumerate(case.ids)]
-        return replace(case, contrast=tuple(ids))
+        return _with_noise(replace(case, contrast=tuple(ids)), question)
     if not question.has_contrast:
         return case
     text = question.prompt if question.contrast is None else question.contrast
@@ -161,6 +162,23 @@ def check_edit_acts(run: LinearRun, positions: Sequence[int]) -> None:
         )
 
 
+def _with_noise(case: Case, question: Question) -> Case:
+    if question.noise is None:
+        return case
+    return replace(
+        case,
+        noise=Noise(question.noise, question.seed or 0, case.ids),
+        notes=(*case.notes, noise_note(question)),
+    )
+
+
+def noise_note(question: Question) -> str:
+    return (
+        f"Each blank is that token's own embedding, plus noise of {question.noise:g} times the "
+        "embeddings' standard deviation."
+    )
+
+
 def _blanked(case: Case, blank: object) -> frozenset[int]:
     where: Where
     if isinstance(blank, list):
@@ -169,7 +187,7 @@ def _blanked(case: Case, blank: object) -> frozenset[int]:
         return frozenset([case.index(blank)])
     if blank == "all":
         return frozenset(range(case.has_bos, len(case.ids)))
-    if re.fullmatch(r"-?[0-9]+(\.\.-?[0-9]+)?", blank):
+    if re.fullmatch(r"-?[0-9]+(\.\.(-?[0-9]+)?)?", blank):
         where = parse_where("@" + blank)
     else:
         where = arguments.where(case, blank)

@@ -5,7 +5,6 @@ A misread file gives targets that the model finds most unlikely, so a few of its
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,14 @@ import torch
 
 from pathsum.asking import arguments
 from pathsum.asking.answers import count_alike
-from pathsum.asking.cases import case_of
+from pathsum.asking.cases import case_of, noise_note
 from pathsum.asking.spaces import check_spaces, fits, log_probabilities, respell
 from pathsum.errors import PathsumError, check_choice
 from pathsum.many.columns import parse_columns, whole_number
 from pathsum.many.layouts import number_or_id
 from pathsum.many.prompts import Prompts, ReadingRules, hard_to_see, listed_prompts, read_prompts
 from pathsum.many.question import MULTI_TOKEN, Question
-from pathsum.many.records import SUFFIXES
+from pathsum.many.records import SUFFIXES, is_conversation
 from pathsum.model.cases import Case
 from pathsum.model.forward import Hooks, forward
 from pathsum.model.loading import Loaded
@@ -37,7 +36,12 @@ Many = str | os.PathLike[str] | Iterable[str | Sequence[int] | Mapping[str, Any]
 
 
 def read_many(
-    model: Loaded, prompts: Many, question: Question, *, attending: bool = False
+    model: Loaded,
+    prompts: Many,
+    question: Question,
+    *,
+    attending: bool = False,
+    records: bool = False,
 ) -> Prompts:
     """`question` is what is asked of every row. Explaining attention takes no target."""
     measures_target = not attending and question.reads_target
@@ -49,8 +53,16 @@ def read_many(
     sides = ("target", "versus", "contrast")
     in_call = [side for side in sides if getattr(question, side) is not None]
     columns = parse_columns(question.columns)
+    vocabulary = model.vocabulary
     reading = ReadingRules(
-        columns, multi_token, measures_target, in_call, model.vocabulary.reads_text
+        columns,
+        multi_token,
+        measures_target,
+        in_call,
+        vocabulary.reads_text,
+        start=vocabulary.eos if vocabulary.bos is None else vocabulary.bos,
+        as_ids=lambda text: "".join(f"#{token}" for token in vocabulary.encode(text)),
+        records=records or question.metric_takes_row,
     )
     if names_a_file(prompts):
         prompts = Path(str(prompts))
@@ -68,6 +80,8 @@ def read_many(
         read.notes += hard_to_see(read.questions)
         notes = [note for note in notes if note != arguments.ends_in_a_space("prompt")]
     read.notes += notes
+    if question.noise is not None:
+        read.notes = list(dict.fromkeys([*read.notes, noise_note(question)]))
     return read
 
 
@@ -94,7 +108,7 @@ def _read(prompts: Many, reading: ReadingRules) -> tuple[Prompts, bool]:
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
         return listed_prompts([prompts], reading), isinstance(prompts, str)
     items: list[Any] = arguments.plain(prompts) if hasattr(prompts, "tolist") else list(prompts)
-    one_prompt = bool(items) and all(type(item) is int for item in items)
+    one_prompt = is_conversation(items) or (bool(items) and all(type(n) is int for n in items))
     return listed_prompts([items] if one_prompt else items, reading), one_prompt
 
 
@@ -179,7 +193,7 @@ def _some_cases(
     for row in rows[:: max(1, len(rows) // _MOST_ROWS)][:_MOST_ROWS]:
         asked = question.of(row)
         if isinstance(asked.at, int):  # A name may need the contrast, and nothing else here does.
-            asked = replace(asked, contrast=None, blank=None)
+            asked = asked.unblanked
         try:
             case = case_of(model, asked)
         except PathsumError:

@@ -165,7 +165,7 @@ def _gains(model: Loaded, choices: Sequence[_Choice]) -> list[float]:
 def tokens_before(model: Loaded, question: Question) -> Ids:
     """The tokens that an answer follows."""
     if isinstance(question.at, int):  # A name may need the contrast, and nothing else here does.
-        question = replace(question, contrast=None, blank=None)
+        question = question.unblanked
     elif str(question.at).startswith(("@target", "@versus")):
         question = replace(question, at=-1)  # Where that stands depends on its spelling.
     case = prompt_case(model, question)

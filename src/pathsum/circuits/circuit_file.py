@@ -52,6 +52,7 @@ def read_circuit(
     notes: list[str] | None = None,
     *,
     size: int | None = None,
+    signed: bool = False,
     against_contrast: bool = True,
 ) -> Bool[Tensor, "receiver sender"]:
     """The edges marked in, or with a `size`, that many by their scores. Any notes are added."""
@@ -69,10 +70,9 @@ def read_circuit(
     if size is None:
         kept = _marked_edges(path, nodes, edges, notes, ours=ours)
     else:
-        kept = _strongest_edges(path, edges, size)
-        notes.append(
-            f"These are the {size:,} edges of {path.name} with the largest absolute scores."
-        )
+        kept = _strongest_edges(path, edges, size, signed=signed)
+        scores = "highest signed scores" if signed else "largest absolute scores"
+        notes.append(f"These are the {size:,} edges of {path.name} with the {scores}.")
     kept = _with_whole_senders(path, kept, _neuron_masks(circuit, nodes), notes)
     # Against a contrast, an edge that is cut off carries the same whether it is in or out.
     if not ours and not against_contrast and len(joined := _connected(kept)) < len(kept):
@@ -156,20 +156,20 @@ def _scores(entries: Entries) -> dict[str, float]:
     """EAP-IG leaves zero or NaN where it has no score."""
     scores = {name: entry.get("score") for name, entry in entries.items()}
     return {
-        name: abs(score)
+        name: score
         for name, score in scores.items()
         if isinstance(score, int | float) and abs(score) > 0
     }
 
 
-def _strongest_edges(path: Path, edges: Entries, size: int) -> list[str]:
+def _strongest_edges(path: Path, edges: Entries, size: int, *, signed: bool) -> list[str]:
     scores = _scores(edges)
     if size > len(scores):
         raise PathsumError(
             f"{path} has scores for {plural(len(scores), 'edge')}, and {size:,} were asked for. Ask "
             "for fewer, or leave out `edges=` for those that it marks in."
         )
-    return sorted(scores, key=scores.__getitem__, reverse=True)[:size]
+    return sorted(scores, key=lambda name: -(scores[name] if signed else abs(scores[name])))[:size]
 
 
 def _neuron_masks(circuit: dict[str, Any], nodes: Entries) -> dict[str, Any]:

@@ -21,11 +21,11 @@ from pathsum.linear.run import LinearRun, contrast, freeze
 from pathsum.linear.targets import uncapped_target
 from pathsum.many.batches import Batches, Done, Spread, tokens_at_once
 from pathsum.model.cases import Case, shared_names
-from pathsum.model.forward import Trace, cost_of_passes
+from pathsum.model.forward import cost_of_passes
 from pathsum.model.generating import rows_to_generate
 from pathsum.model.loading import Loaded
 from pathsum.model.memory import run_bytes
-from pathsum.model.recording import record
+from pathsum.model.runs import Run
 from pathsum.progress import announce
 from pathsum.text import plural
 
@@ -135,7 +135,9 @@ class Experiment:
         cases: Sequence[Case],
         ablation: Ablation,
         spread: Spread | None = None,
+        firing: Place | None = None,
     ) -> None:
+        self.firing = firing  # a neuron or a feature that `patch` measures in place of the targets
         self.model, self.graph, self.cases, self.ablation = model, graph, cases, ablation
         # No row is skipped once it has begun, as each pass must have a value for every line.
         self._spread, self._batches = (
@@ -189,13 +191,15 @@ class Experiment:
         return part
 
     def patch(
-        self, sites: Sequence[Site]
+        self, sites: Sequence[Site], *, only_measured: bool = False
     ) -> tuple[Float[Tensor, "prompt"], Float[Tensor, "site kind prompt"]]:
         """The targets, and each site's effects."""
 
+        firing = self.firing
+
         def work(batch: Batch) -> tuple[Tensor, Tensor]:
-            effects = patching.effects(batch.run, batch.graph, sites, batch.replacement)
-            return patching.targets(batch.run), effects
+            gauge = patching.Gauge(batch.run, firing, only_measured)
+            return gauge.untouched(), patching.effects(gauge, batch.graph, sites, batch.replacement)
 
         totals, changes = zip(*self.each("Patching prompts", work), strict=True)
         return torch.cat(totals), torch.cat(changes, -1)
@@ -327,11 +331,15 @@ def check_room_for_neurons(model: Loaded, cases: Sequence[Case]) -> None:
 
 
 def means_over(
-    model: Loaded, texts: Iterable[Sequence[int]], parts: Iterable[Place]
+    model: Loaded, cases: Sequence[Case], parts: Iterable[Place], names: Mapping[int | str, int]
 ) -> dict[Place, Tensor]:
-    def trace_of(model: Loaded, cases: Sequence[Case]) -> Trace:
-        return record(model.weights, model.embed([case.ids for case in cases]))
+    """Over each case's contrast, or else its prompt."""
 
-    cases = [Case(tuple(ids), (), 0) for ids in texts]
-    batches = Batches(model, cases, tokens_at_once(model, cases, _RUNS), padded=False)
-    return means_of(batches.each("Taking means", trace_of), parts)
+    def run_of(model: Loaded, cases: Sequence[Case]) -> Run:
+        run = Run(model, cases)
+        run.trace.finish()  # Here, a batch that does not fit is tried in halves.
+        return run
+
+    texts = [replace(case, ids=case.contrast or case.ids) for case in map(Case.unanswered, cases)]
+    batches = Batches(model, texts, tokens_at_once(model, texts, _RUNS), padded=False)
+    return means_of(batches.each("Taking means", run_of), parts, names)

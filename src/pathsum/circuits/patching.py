@@ -1,6 +1,7 @@
 """Interventions on the real model, each beside the same intervention on the frozen one."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 
 import torch
@@ -11,14 +12,17 @@ from pathsum.edits.edges import EdgeCuts
 from pathsum.edits.graph import Graph
 from pathsum.edits.hooks import Along, Cuts, Patch, change_alone
 from pathsum.edits.replacements import Ablation, Replacement, Written
-from pathsum.edits.sites import Site
+from pathsum.edits.sites import Place, Site
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import at_reads, exact, metric_values, reads_of
 from pathsum.model import generating
 from pathsum.model.cases import Case
-from pathsum.model.forward import HOLDS, Hooks
+from pathsum.model.forward import HOLDS, Hooks, MlpTrace, SublayerTrace, UnitValues, activation
+from pathsum.model.linear import FrozenNorm
 from pathsum.model.loading import Loaded
+from pathsum.model.mixer import Reading
 from pathsum.model.runs import Run
+from pathsum.model.units import DIVIDED, NORMED, Unit, neurons_of
 from pathsum.progress import track
 
 _ROWS_AT_ONCE = 1024
@@ -36,13 +40,85 @@ def targets(
     run: LinearRun, normed: Float[Tensor, "*batch prompt pos d"] | None = None
 ) -> Float[Tensor, "*batch prompt"]:
     """Each prompt's metric, for a final normed stream or else for the run's own."""
-    own = run.trace.end.output
+    own = run.readout.stream(run.trace)
     normed = own if normed is None else normed
     if run.case.metric == "logit":
         return run.readout.measure(normed)
     logits, whole = _logits_read(run, normed), _logits_read(run, own)
     each = zip(run.cases, run.readout.tokens, logits.unbind(-3), whole, strict=True)
     return torch.stack([metric_values(*one) for one in each], -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Gauge:
+    """How a batch's target is read in a patched run. That may be from a neuron or a feature `firing`."""
+
+    run: LinearRun
+    firing: Place | None = None
+    only_measured: bool = False
+
+    @property
+    def part(self) -> Unit | None:
+        """Where it is read, unless that is after the final norm."""
+        if self.firing:
+            dictionary = self.firing.dictionary
+            return dictionary.reads if dictionary else neurons_of(self.firing.unit.layer)
+        return None if self.run.case.layer is None else Unit("stream", self.run.case.layer)
+
+    def untouched(self) -> Float[Tensor, "prompt"]:
+        if self.firing and self.part:
+            return self._fired(self.firing, activation(self.run.trace, self.part))
+        return targets(self.run)
+
+    def under(
+        self, hooks: Hooks, hold: Collection[str], first_layer: int
+    ) -> Float[Tensor, "*experiment prompt"]:
+        run = self.run
+        if self.part is None:
+            return targets(run, rerun(run, hooks, hold, first_layer))
+        rerun(run, watch := _Watch(hooks, self.part), hold, first_layer)
+        if watch.found is None:  # It comes before all that was changed.
+            return self.untouched()
+        if self.firing:
+            return self._fired(self.firing, watch.found)
+        stream = watch.found.squeeze(-2)
+        if end := run.readout.end(run.trace):
+            stream, _ = run.model.weights.final_norm.apply(stream, end.norm if hold else None)
+        return targets(run, stream)
+
+    def _fired(self, firing: Place, x: UnitValues) -> Float[Tensor, "*experiment prompt"]:
+        read = at_reads(x.flatten(-2), [[case.position] for case in self.run.cases])[..., 0, :]
+        if (dictionary := firing.dictionary) is None:
+            return exact(read[..., firing.unit.number])
+        rows = dictionary.as_read(read.flatten(0, -2)[None])
+        return exact(dictionary.coder.preactivation(firing.unit.number, rows)[0]).view(
+            read.shape[:-1]
+        )
+
+
+class _Watch(Hooks):
+    """Passes everything on to an experiment, and keeps what it leaves at one part."""
+
+    def __init__(self, hooks: Hooks, part: Unit) -> None:
+        self.hooks, self.part = hooks, part
+        self.found: Tensor | None = None
+
+    def read(self, sublayer: Unit, stream: Tensor) -> Reading:
+        return self.hooks.read(sublayer, stream)
+
+    def write(self, part: Unit, inner: UnitValues) -> Tensor:
+        written = self.hooks.write(part, inner)
+        if part == self.part:
+            self.found = written
+        return written
+
+    def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
+        self.hooks.ran(sublayer, trace)
+        is_read = self.part.port in (DIVIDED, NORMED) and sublayer == self.part.whole
+        if is_read and isinstance(trace, MlpTrace):
+            bare = FrozenNorm(trace.norm.norm.bare, trace.norm.divisor)
+            norm = bare if self.part.port == DIVIDED else trace.norm
+            self.found = norm.affine(trace.stream).unsqueeze(-2)
 
 
 def hooks_for(
@@ -59,18 +135,19 @@ def hooks_for(
 
 
 def effects(
-    run: LinearRun, graph: Graph, sites: Sequence[Site], replacement: Replacement
+    gauge: Gauge, graph: Graph, sites: Sequence[Site], replacement: Replacement
 ) -> Float[Tensor, "site kind prompt"]:
     """The change in each target: through the direct edge alone, when frozen, and as measured."""
-    before, found = targets(run), dict[int, Tensor]()
+    run, before, found = gauge.run, gauge.untouched(), dict[int, Tensor]()
     for numbers in track(_together(run, sites), "Patching"):
         some = [sites[number] for number in numbers]
-        changes = [exact(torch.stack([_direct(run, graph, site, replacement) for site in some]))]
-        for hold in (HOLDS, ()):
+        changes = before.new_full((len(some), 3, len(before)), torch.nan)
+        if gauge.part is None and not gauge.only_measured:
+            changes[:, 0] = exact(torch.stack([_direct(run, graph, s, replacement) for s in some]))
+        for kind, hold in ((2, ()),) if gauge.only_measured else ((1, HOLDS), (2, ())):
             hooks = hooks_for(run.real, graph, some, replacement, frozen=bool(hold))
-            normed = rerun(run, hooks, hold, some[0].first_layer)
-            changes.append((targets(run, normed) - before).expand_as(changes[0]))
-        found |= zip(numbers, torch.stack(changes, 1), strict=True)
+            changes[:, kind] = gauge.under(hooks, hold, some[0].first_layer) - before
+        found |= zip(numbers, changes, strict=True)
     return torch.stack([found[number] for number in range(len(sites))])
 
 

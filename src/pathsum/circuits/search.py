@@ -4,11 +4,9 @@ By size alone, a few large edges that work against the task crowd out the many s
 it. So edges that help are counted several times over, and how many times is settled by measuring.
 """
 
-import random
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,17 +15,20 @@ from torch import Tensor
 
 from pathsum.circuits import patching
 from pathsum.circuits.experiment import Batch, Experiment, Keeping, KeptTargets, Scores
+from pathsum.circuits.holdout import Holdout, held_out
 from pathsum.circuits.refining import refine
 from pathsum.edits.graph import grown
 from pathsum.edits.hooks import Cuts, Patch
-from pathsum.errors import PathsumError
 from pathsum.model.units import neurons_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import by_neuron, through_each_unit
 
 FAITHFUL = 0.8
-FEWEST_TO_HOLD_OUT = 24
-HELPING_WEIGHTS = (1.0, 2.0, 3.0, 6.0)
+_FIRST_WEIGHTS, _STEPS = (1.0, 3.0, 9.0), (3**0.5, 3**0.25)
+WEIGHTS_TRIED = len(_FIRST_WEIGHTS) + 2 * len(_STEPS)
+# With a miss below the first or above the second, a finer weight would change nothing that matters.
+_NEAR, _HOPELESS = 0.05, 1.5
+_SMALLER = (8, 4, 2)  # A circuit of a given size is also judged at these fractions of it.
 _FEWEST_EDGES, _LARGEST_SHARE = 100, 0.05
 MOST_TO_CHOOSE_BY = 48
 PASSES_TO_SCORE = 4  # the prompt and its contrast, and a pass back that costs about two
@@ -80,7 +81,7 @@ class Wanted(NamedTuple):
     size: int | None = None
     faithfulness: float | None = None
     refine_steps: int = 0
-    holdout: float | None = None
+    holdout: Holdout = None
 
 
 class Circuit(NamedTuple):
@@ -94,10 +95,11 @@ class Circuit(NamedTuple):
     scores: Scores
     curve: list[Trial]
     stopped_short: bool
+    smaller: Sequence[Trial] = ()  # on the prompts held out
 
 
 def find_circuit(experiment: Experiment, wanted: Wanted) -> Circuit:
-    held, others = held_out(experiment, wanted.holdout if wanted.given is None else 0)
+    held, others = held_out(experiment.cases, wanted.holdout if wanted.given is None else 0)
     _announce(experiment, wanted, len(others))
     training = experiment.part(set(others))
     if wanted.given is not None:
@@ -120,7 +122,13 @@ def find_circuit(experiment: Experiment, wanted: Wanted) -> Circuit:
         scores = scores._replace(by_edge=scores.by_edge[:, judged.keep[placed]])
     else:
         scores = training.scores(judged.keep)
-    return Circuit(judged, judges, scores, curve, stopped_short=not reached)
+    size, smaller = int(best.keep.sum()), []
+    masks = [trial.keep for trial in curve if trial.keep.sum() < size]
+    if wanted.size:
+        masks = [grown(experiment.graph, strengths, size // n) for n in _SMALLER if size >= n]
+    if held and masks:
+        smaller = trials(experiment.part(set(held)), masks)
+    return Circuit(judged, judges, scores, curve, stopped_short=not reached, smaller=smaller)
 
 
 def trials(
@@ -154,59 +162,48 @@ def _announce(experiment: Experiment, wanted: Wanted, choosing: int) -> None:
     edges = int(experiment.graph.edges.sum())
     sizes = 0 if wanted.given is not None else len(list(_sizes(edges, wanted)))
     scoring = PASSES_TO_SCORE * choosing
-    weighing = sizes * (len(HELPING_WEIGHTS) + 2) * min(choosing, MOST_TO_CHOOSE_BY)
+    weighing = sizes * (WEIGHTS_TRIED + 2 * (1 + len(_STEPS))) * min(choosing, MOST_TO_CHOOSE_BY)
     judging = 10 * experiment.prompts
     experiment.announce("A circuit for", scoring + weighing + judging, edges)
 
 
-def held_out(experiment: Experiment, share: float | None) -> tuple[list[int], list[int]]:
-    """The lines that only judge, and the others, in an order that is random and always the same.
-
-    Rows with the same prompt stay together. So do a pair and the same pair the other way round.
-    """
-    asked = [case.original or case for case in experiment.cases]
-    pairs = {(case.ids[: case.length], case.contrast_ids) for case in asked}
-    mirrors = {
-        prompt: min(prompt, other) for prompt, other in sorted(pairs) if (other, prompt) in pairs
-    }
-    lines_of: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    for case in asked:
-        prompt = case.ids[: case.length]
-        lines_of[mirrors.get(prompt, prompt)].append(case.line)
-    groups = list(lines_of.values())
-    random.Random(0).shuffle(groups)
-    if share is None:
-        count = len(groups) // 3 if len(groups) >= FEWEST_TO_HOLD_OUT else 0
-    elif share and len(groups) == 1:
-        raise PathsumError(
-            "All rows are the same prompt or pair, so none can be held out. Leave out `holdout=`, "
-            "or give more prompts."
-        )
-    else:
-        count = min(max(1, round(share * len(groups))), len(groups) - 1) if share else 0
-    held, others = (list(dict.fromkeys(chain(*some))) for some in (groups[:count], groups[count:]))
-    return held, others
+def weighed(scores: Tensor, difference: Float[Tensor, ""], weight: float) -> Tensor:
+    """The scores' sizes, with those that help counted so many times over."""
+    return scores.abs() * torch.where(scores * difference.sign() > 0, weight, 1)
 
 
-def weighed(scores: Tensor, difference: Float[Tensor, ""]) -> list[Tensor]:
-    """The scores' sizes, for each number of times that those which help are counted over."""
-    helping = scores * difference.sign() > 0
-    return [scores.abs() * torch.where(helping, weight, 1) for weight in HELPING_WEIGHTS]
+def best_weight(measure: Callable[[list[float]], list[Trial]]) -> tuple[float, Trial]:
+    """A search in the weight's logarithm. Each round tries either side of the best, half as far."""
+    tried = dict(zip(_FIRST_WEIGHTS, measure(list(_FIRST_WEIGHTS)), strict=True))
+
+    def best() -> float:
+        return list(tried)[nearest(list(tried.values()))]
+
+    for step in _STEPS:
+        if not _NEAR < tried[best()].miss < _HOPELESS:
+            break
+        beside = [weight for weight in (best() / step, best() * step) if weight > 1]
+        tried |= zip(beside, measure(beside), strict=True)
+    return best(), tried[best()]
 
 
 def ladder(experiment: Experiment, scores: Tensor, wanted: Wanted) -> tuple[list[Trial], Tensor]:
     """The best circuit of each size tried, and the strengths that gave the last."""
-    graph, curve = experiment.graph, list[Trial]()
+    graph, curve, known = experiment.graph, list[Trial](), list[Trial]()
     # The edges into the logits add up to the difference, so their sum says which sign helps.
-    options = weighed(scores, scores[-1].sum())
+    strengths = partial(weighed, scores, scores[-1].sum())
+
+    def measure(size: int, weights: list[float]) -> list[Trial]:
+        circuits = [grown(graph, strengths(weight), size) for weight in weights]
+        known[:] = trials(experiment, circuits, next(iter(known), None))
+        return list(known)
+
     for size in _sizes(int(graph.edges.sum()), wanted):
-        circuits = [grown(graph, each, size) for each in options]
-        tried = trials(experiment, circuits, curve[-1] if curve else None)
-        best = nearest(tried)
-        curve.append(tried[best])
-        if tried[best].within(wanted.faithfulness or FAITHFUL):
+        weight, best = best_weight(partial(measure, size))
+        curve.append(best)
+        if best.within(wanted.faithfulness or FAITHFUL):
             break
-    return curve, options[best]
+    return curve, strengths(weight)
 
 
 def _sizes(edges: int, wanted: Wanted) -> Iterator[int]:
@@ -244,21 +241,30 @@ class NeuronCircuit(NamedTuple):
     judges: Experiment
 
 
-def find_neurons(experiment: Experiment, top: int, holdout: float | None) -> NeuronCircuit:
+def find_neurons(
+    experiment: Experiment, top: int, holdout: Holdout, given: Sequence[int] = ()
+) -> NeuronCircuit:
     """The few neurons that carry a contrast: ranked by their paths, and judged on the real model.
 
     A neuron is in or out at all positions. Those that are out take their replacement, and the heads
-    run freely on the stream that results.
+    run freely on the stream that results. Neurons that are `given` keep their order.
     """
-    held, others = held_out(experiment, holdout)
+    held, others = held_out(experiment.cases, 0 if given else holdout)
     sizes = [size for size in _round_numbers(top) if size < top] + [top]
     _announce_neurons(experiment, len(others), len(held), len(sizes))
     scores = experiment.part(set(others)).mean_by_position("Scoring neurons", _scores).cpu()
     shares = scores.sum(0)
-    rankings = [each.topk(top).indices for each in weighed(shares, shares.sum())]
     choosing = experiment.part(set(others[:MOST_TO_CHOOSE_BY]))
-    tried = trials(choosing, [_mask(shares, ranking) for ranking in rankings], keeping=_keeping)
-    ranked = rankings[nearest(tried)]
+
+    def ranking(weight: float) -> Int[Tensor, "top"]:
+        return weighed(shares, shares.sum(), weight).topk(top).indices
+
+    def measure(weights: list[float]) -> list[Trial]:
+        return trials(
+            choosing, [_mask(shares, ranking(each)) for each in weights], keeping=_keeping
+        )
+
+    ranked = torch.tensor(given[:top], device="cpu") if given else ranking(best_weight(measure)[0])
     judges = experiment.part(set(held or others))
     masks = [_mask(shares, ranked[:size]) for size in sizes]
     found = trials(judges, [*masks, *(~mask for mask in masks)], keeping=_keeping)
@@ -292,6 +298,6 @@ def _round_numbers(most: int) -> list[int]:
 def _announce_neurons(experiment: Experiment, choosing: int, held: int, sizes: int) -> None:
     besides = 3  # Measuring also runs the prompt, its contrast and no neurons at all.
     scoring = PASSES_TO_SCORE * choosing
-    weighing = (len(HELPING_WEIGHTS) + besides) * min(choosing, MOST_TO_CHOOSE_BY)
+    weighing = (WEIGHTS_TRIED + besides * (1 + len(_STEPS))) * min(choosing, MOST_TO_CHOOSE_BY)
     judging = (2 * sizes + besides) * (held or choosing)
     experiment.announce("Neurons for", scoring + weighing + judging)

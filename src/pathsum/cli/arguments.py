@@ -16,9 +16,9 @@ from pathsum.many.records import SUFFIXES
 
 _MOST_INPUT_BYTES = 1 << 24
 _OPTIONS = (
-    "ablation|any_model|at|blank|chat|check|columns|contrast|contrast_model|dictionary|each|edges|edit|"
+    "ablation|any_model|at|blank|chat|check|columns|contrast|contrast_model|dictionary|each|edges|holdout_by|judge|keep|mean_top|signed|test|edit|"
     "faithfulness|groups|holdout|key|neurons|reverse|"
-    "layer|matching|max_tokens|metric|mlp|multi_token|pairs|pieces|prove|query|raw|refine|scale|seed|site|steps|top|vector"
+    "layer|matching|max_tokens|metric|mlp|multi_token|noise|pairs|pieces|prove|query|raw|refine|scale|seed|site|steps|top|vector"
 )
 _OTHERS = {"`bos=False`": "--no-bos", "`pairs=False`": "--no-pairs"}
 # `prove=True`, `mlp="step"`, `matching=` and `key("L9H9")`
@@ -56,7 +56,7 @@ LookedAt = Annotated[str | None, Parameter(name="--from")]
 PromptOrFile = Annotated[
     str,
     Parameter(
-        help="One prompt, or a file of them (.csv, .tsv, .json, .jsonl, .txt).",
+        help="One prompt, or a file of them (.csv, .tsv, .tab, .json, .jsonl, .txt).",
         allow_leading_hyphen=True,
     ),
 ]
@@ -70,6 +70,23 @@ Pairs = Annotated[
         negative="--no-pairs",
         help="Explain the difference between each prompt of a file and the contrast in its row. This "
         "is the default if the file has contrasts. With --no-pairs, each prompt gets a frozen run.",
+    ),
+]
+Tested = Annotated[
+    bool,
+    Parameter(
+        show_default=False,
+        help="Also patch each row on the real model, and print the measured change beside its share.",
+    ),
+]
+Judge = Annotated[
+    Path | None, Parameter(help="A second file of prompts, which only tests what the first chose.")
+]
+HoldoutBy = Annotated[
+    str | None,
+    Parameter(
+        help="A column. Whole groups of rows are kept for testing, by their values in it. "
+        "COLUMN=VALUE says which. If the column has train, the other rows test."
     ),
 ]
 MetricName = Annotated[

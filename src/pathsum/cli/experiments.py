@@ -4,7 +4,9 @@ from typing import Literal
 
 from pathsum.cli.arguments import (
     Flag,
+    HoldoutBy,
     Integer,
+    Judge,
     MetricName,
     ModelName,
     Output,
@@ -31,14 +33,17 @@ def circuit(
     prompt: PromptOrFile,
     /,
     *,
-    ablation: Literal["zero", "mean", "contrast"] | None = None,
+    ablation: Literal["zero", "mean", "position_mean", "contrast"] | None = None,
     edges: Integer | None = None,
     faithfulness: float | None = None,
     keep: str | None = None,
+    signed: Flag = False,
     output: Output = None,
     refine: Flag = False,
     steps: Integer | None = None,
     holdout: float | None = None,
+    holdout_by: HoldoutBy = None,
+    judge: Judge = None,
     scheduler: Scheduler = None,
     metric: MetricName = None,
     flags: PairFlags = PAIR_FLAGS,
@@ -62,6 +67,8 @@ def circuit(
     keep
         Test this circuit instead of finding one: a file, or heads and edges such as
         "L9H9, L8H6 -> L9H9:Q".
+    signed
+        With --keep and --edges: take the highest scores, as MIB does, and not the largest in size.
     output
         A .json file for the circuit, in the format of MIB and EAP-IG.
     refine
@@ -72,7 +79,7 @@ def circuit(
     holdout
         The share of the prompts that is kept for testing. With 24 or more, the default is a third.
     """
-    check_not_read(output, prompt, keep)
+    check_not_read(output, prompt, keep, str(judge) if judge else None)
     prompts, options = prompts_of(prompt, flags), flags.options | rows.options
     result = common.load(model).circuit(
         prompts,
@@ -80,10 +87,13 @@ def circuit(
         edges=edges,
         faithfulness=faithfulness,
         keep=keep,
+        signed=signed,
         output=output,
         refine=refine,
         steps=steps,
         holdout=holdout,
+        holdout_by=holdout_by,
+        judge=judge,
         client=scheduler,
         metric=metric,
         **options,
@@ -97,8 +107,12 @@ def neurons(
     /,
     *,
     top: Integer | None = None,
-    ablation: Literal["zero", "mean", "contrast"] = "contrast",
+    ablation: Literal["zero", "mean", "position_mean", "contrast"] = "contrast",
+    keep: str | None = None,
+    output: Output = None,
     holdout: float | None = None,
+    holdout_by: HoldoutBy = None,
+    judge: Judge = None,
     scheduler: Scheduler = None,
     metric: MetricName = None,
     flags: PairFlags = PAIR_FLAGS,
@@ -113,11 +127,16 @@ def neurons(
         How many neurons to choose. The default is 100. Smaller numbers are measured too.
     ablation
         What the other neurons are set to in the test.
+    keep
+        Test these neurons instead of finding some: a file from --output, or "M10N2326, M9N860".
+    output
+        A .json file for the neurons.
     holdout
         The share of the prompts that is kept for testing. With 24 or more, the default is a third.
     """
     prompts, options = prompts_of(prompt, flags), flags.options | rows.options
     options |= {"metric": metric, "holdout": holdout, "client": scheduler}
+    options |= {"holdout_by": holdout_by, "judge": judge, "keep": keep, "output": output}
     common.show(common.load(model).neurons(prompts, top=top, ablation=ablation, **options))
 
 
@@ -130,6 +149,7 @@ def patch(
     each: Flag = False,
     keep: str | None = None,
     generate: Integer = 0,
+    layer: Integer | None = None,
     scheduler: Scheduler = None,
     metric: MetricName = None,
     flags: PatchFlags = PATCH_FLAGS,
@@ -145,15 +165,18 @@ def patch(
     ----------
     sites
         What to change, one experiment each: a head's output (L9H9@-1) or query (L9H9:Q), the stream
-        entering a layer (R5@7), a neuron (M10N2326), a feature (L8F12), attention to a token
-        ("head@-1 ignores @2"), an edge ("L8H6 -> L9H9:Q") or a path ("input@2 > L9H9@14"). Here input
-        is the embeddings, without the biases that it has in sum. With no site, every head is tried.
+        entering a layer (R5@7), attention's whole output (A5), a neuron (M10N2326), a feature (L8F12),
+        attention to a token ("head@-1 ignores @2"), an edge ("L8H6 -> L9H9:Q") or a path
+        ("input@2 > L9H9@14"). Here input is the embeddings, without the biases that it has in sum.
+        With no site, every head is tried.
     reverse
         Run the contrast instead, and take the replacements from the prompt.
     each
         Try each head, neuron or edge of a site on its own. After `@*`, try each position too.
     generate
         Also continue the prompt by this many tokens, with and without each site.
+    layer
+        Read the target from the residual stream that enters this layer (the logit lens).
     keep
         A circuit, as a file or written out: replace every edge outside it.
     """
@@ -166,6 +189,7 @@ def patch(
         each=each,
         keep=keep,
         generate=generate,
+        layer=layer,
         client=scheduler,
         metric=metric,
         dictionary=dictionaries.load(loaded),

@@ -191,16 +191,21 @@ class PairFlags(TargetFlags):
     blank
         Make the contrast by putting the mean embedding in place of these tokens: 10, 2..5,
         " Eiffel Tower" or all. Repeat for more.
+    noise
+        With --blank: keep those tokens, and add noise of this many times the embeddings' standard
+        deviation. Causal tracing uses 3.
     """
 
     contrast: Text = None
     contrast_system: Text = None
     blank: Words = ()
+    noise: float | None = None
 
     @property
     def options(self) -> dict[str, Any]:
         contrast = None if self.contrast is None else self.prompt(self.contrast)
         options = super().options | {"contrast": contrast, "blank": list(self.blank) or None}
+        options["noise"] = self.noise
         if self.contrast_system is not None:
             chat = options["chat"] if isinstance(options["chat"], dict) else {}
             options["chat"] = chat | {"contrast_system": self.contrast_system}
@@ -220,7 +225,8 @@ class ReplacementFlags:
         What takes the place of each site. The default is contrast if there is one, and otherwise zero.
         With set, add or remove, give --vector.
     vector
-        A .npy file with one vector, as wide as the residual stream or as a head.
+        A .npy file with one vector, as wide as the residual stream or as a head. It may instead have a
+        row for each position of the site.
     scale
         Multiplies the vector or the share removed. For noise, its standard deviation. For a neuron or
         a feature, the number to set or add.
@@ -229,7 +235,9 @@ class ReplacementFlags:
     """
 
     contrast_model: str | None = None
-    ablation: Literal["zero", "mean", "contrast", "noise", "set", "add", "remove"] | None = None
+    ablation: (
+        Literal["zero", "mean", "position_mean", "contrast", "noise", "set", "add", "remove"] | None
+    ) = None
     vector: Path | None = None
     scale: float | None = None
     seed: Integer | None = None

@@ -15,6 +15,7 @@ from pathsum.cli.arguments import (
     PromptOrFile,
     PromptText,
     Repeated,
+    Tested,
     check_not_read,
     check_patterns,
     is_file,
@@ -43,6 +44,7 @@ def explain(
     *,
     top: Integer = 10,
     prove: Annotated[bool | None, Parameter(negative="--no-prove")] = None,
+    test: Tested = False,
     matching: Matching = None,
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
@@ -66,7 +68,7 @@ def explain(
         where it is cheap.
     """
     check_patterns(matching)
-    ask = methodcaller("explain", top, prove=prove, matching=matching)
+    ask = methodcaller("explain", top, prove=prove, matching=matching, test=test)
     common.show(flags.ask(common.load(model), prompt, ask))
 
 
@@ -78,6 +80,7 @@ def graph(
     top: Integer = 20,
     neurons: Integer = 0,
     groups: Repeated = (),
+    test: Tested = False,
     output: Output = None,
     pairs: Pairs = None,
     flags: ExpandFlags = EXPAND_FLAGS,
@@ -98,7 +101,12 @@ def graph(
     output
         Write the graph as .dot for Graphviz, or as .json for networkx.
     """
-    asked: dict[str, Any] = {"top": top, "neurons": neurons, "groups": _groups(groups)}
+    asked: dict[str, Any] = {
+        "top": top,
+        "neurons": neurons,
+        "groups": _groups(groups),
+        "test": test,
+    }
     if output:
         check_output(output, ".dot", ".json")
         check_not_read(output, prompt, *flags.dictionaries.labels)
@@ -132,6 +140,7 @@ def split(
     *,
     by: str = "head",
     top: Integer | None = None,
+    test: Tested = False,
     matching: Matching = None,
     flags: ExpandFlags = EXPAND_FLAGS,
     common: Common = COMMON,
@@ -150,6 +159,7 @@ def split(
     - port: whether it enters its last head by the query, a key or a value
     - neuron: each neuron that it passes
     - feature: the feature of a --dictionary that it starts at
+    - layer,position: the residual stream at each, which is the map of causal tracing
 
     Parameters
     ----------
@@ -160,7 +170,7 @@ def split(
         Keep only this many of the largest rows.
     """
     check_patterns(matching)
-    ask = methodcaller("split", by, matching=matching, top=top)
+    ask = methodcaller("split", by, matching=matching, top=top, test=test)
     common.show(flags.ask(common.load(model), prompt, ask))
 
 

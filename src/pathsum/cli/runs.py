@@ -32,6 +32,7 @@ def run(
     by: str | None = None,
     sums: Annotated[Words, Parameter(name="--sum")] = (),
     top: Integer | None = None,
+    mean_top: Integer | None = None,
     output: Output = None,
     scheduler: Scheduler = None,
     pairs: Pairs = None,
@@ -49,11 +50,13 @@ def run(
     file
         CSV, TSV, JSON, JSON Lines or plain text.
     by
-        One or two keys, as in split. With no --by, --sum or --top, it is head.
+        One or two keys, as in split. With no --by, --sum, --top or --mean-top, it is head.
     sums
         A pattern, as in sum. Repeat it for more.
     top
         Find this many of each prompt's largest paths, and list those that recur.
+    mean_top
+        List this many paths whose means over all prompts are largest.
     output
         A .parquet or .csv file for every prompt's rows. The same command resumes a stopped run.
     """
@@ -65,6 +68,7 @@ def run(
         by=by,
         sums=sums,
         top=top,
+        mean_top=mean_top,
         output=output,
         revisions=common.revision if len(common.revision) > 1 else (),
         client=scheduler,

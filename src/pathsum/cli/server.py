@@ -166,6 +166,8 @@ class Session:
 
     def _options(self, question: PageForm) -> dict[str, Any]:
         options = question.sides | question.other_run | self.options
+        if not question.blank:
+            options["noise"] = None
         if not is_chat(self.options.get("chat", False)):
             return options
         chat = self._chat(question.system, question.opening)

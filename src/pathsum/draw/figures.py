@@ -193,6 +193,9 @@ class Curves(Chart):
             if intervals:
                 ends = np.array([interval or [np.nan] * 2 for interval in intervals]).T
                 axes.fill_between(steps, *ends, color=line.get_color(), alpha=0.15, linewidth=0)
+                axes.vlines(
+                    steps, *ends, color=line.get_color(), alpha=0.4
+                )  # One point has no band.
         if self.reference:
             name, value = self.reference
             axes.axhline(value, color=QUIET, linestyle="--", label=name)

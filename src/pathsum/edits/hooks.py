@@ -35,6 +35,8 @@ class Cuts:
     edges: EdgeCuts | None = None
     neuron_edges: Sequence[tuple[Place, Place]] = ()
     features: dict[Dictionary, list[FeatureCut]] = field(default_factory=dict)
+    # Heads that write what they did in the untouched run, whatever was changed inside them.
+    restored: dict[Unit, Bool[Tensor, "experiment prompt pos head"]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, run: Run, graph: Graph, sites: Sequence[Site]) -> "Cuts":
@@ -42,6 +44,10 @@ class Cuts:
         cuts = cls(edges=EdgeCuts.of(run, graph, sites[0]), neuron_edges=sites[0].neuron_edges)
         shape = len(sites), len(run.cases), run.length
         for number, site in enumerate(sites):
+            if head := site.only_at:
+                nowhere = head.mask(run).new_zeros(*shape, _count_beside(run, head))
+                restored = cuts.restored.setdefault(head.unit.sublayer, nowhere)
+                restored[number, :, :, head.unit.number] = ~head.mask(run)
             for place in site.nodes:
                 where, units = place.mask(run), _count_beside(run, place)
                 if place.ignores is not None:
@@ -112,6 +118,9 @@ class Patch(Hooks):
         if part in self.cuts.nodes:
             replaced = self.replacement.value(Place(part), inner)
             inner = torch.where(self.cuts.nodes[part][..., None], replaced, inner)
+        if part in self.cuts.restored:
+            untouched = activation(self.replacement.run.trace, part.at("O"))
+            inner = torch.where(self.cuts.restored[part][..., None], untouched, inner)
         inner = self.features.write(part, inner)
         if part.port == NEURONS:
             self._send_from_neurons(part.whole, inner)

@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
 from pathsum.edits.sites import Place
+from pathsum.errors import PathsumError
+from pathsum.model.cases import GHOST, Case, Where
 from pathsum.model.forward import SublayerTrace, Trace, UnitValues, activation
 from pathsum.model.linear import FrozenNorm
 from pathsum.model.maps import EVERYWHERE, At, Chain, Map
@@ -20,7 +22,9 @@ from pathsum.model.recording import record
 from pathsum.model.runs import Run
 from pathsum.model.units import INPUT, Unit
 
-ABLATIONS = ("zero", "mean", "contrast")
+BY_POSITION = "position_mean"
+MEANS = ("mean", BY_POSITION)
+ABLATIONS = ("zero", *MEANS, "contrast")
 WITH_A_VECTOR = ("set", "add", "remove")
 NOISE = "noise"
 
@@ -194,13 +198,19 @@ class FromContrast(Replacement):
 
 @dataclass(frozen=True, eq=False)
 class Ablation:
-    """How replacements are made, for any batch. `means` are at position 0, and at all others."""
+    """How replacements are made, for any batch.
+
+    `means` are at position 0, at all others, and then at any `names` of positions. A `vector` that has
+    a row for each position is for those `where` its sites are.
+    """
 
     kind: str
-    vector: Float[Tensor, "n"] | None = None
+    vector: Float[Tensor, "*position n"] | None = None
     scale: float = 1.0
     seed: int = 0
-    means: dict[Place, Float[Tensor, "2 unit n"]] = field(default_factory=dict)
+    means: dict[Place, Float[Tensor, "name unit n"]] = field(default_factory=dict)
+    names: dict[int | str, int] = field(default_factory=dict)  # each one's row in the means
+    where: tuple[Where, ...] = ()
 
     @property
     def only_adds(self) -> bool:
@@ -212,36 +222,58 @@ class Ablation:
             return Zeros(run)
         if self.kind == "contrast":
             return FromContrast(run, layers)
-        return _Means(run, self) if self.kind == "mean" else _Changed(run, self)
+        return _Means(run, self) if self.kind in MEANS else _Changed(run, self)
 
 
-def means_of(traces: Iterable[Trace], places: Iterable[Place]) -> dict[Place, Tensor]:
+def means_of(
+    runs: Iterable[Run], places: Iterable[Place], names: Mapping[int | str, int]
+) -> dict[Place, Tensor]:
     """Each unit's mean over all prompts and positions. Position 0, unlike the rest, has its own."""
     sums: dict[Place, Tensor | int] = dict.fromkeys(places, 0)
-    prompts = others = 0
-    for trace in traces:
-        count, length = trace.start.input.shape[:2]
-        prompts, others = prompts + count, others + count * (length - 1)
-        activations = Activations(trace)
+    counts: Tensor | int = 0
+    for run in runs:
+        # Which means each row is in.
+        shares = torch.zeros(
+            len(run.cases), run.length, max([1, *names.values()]) + 1, device="cpu"
+        )
+        for own, case in zip(shares, run.cases, strict=True):
+            real = [j for j, token in enumerate(case.ids) if token != GHOST]
+            own[real, [int(j > 0) for j in real]] = 1
+            own[real, _mean_rows(case, real, names)] = 1
+        shares, activations = shares.to(run.device, run.model.weights.dtype), Activations(run.trace)
+        counts = counts + shares.sum((0, 1))
         for place in sums:
-            x = activations[place]
-            sums[place] += torch.stack([x[:, 0].sum(0), x[:, 1:].sum((0, 1))])
-    totals = {place: torch.as_tensor(total) for place, total in sums.items()}
-    return {
-        place: torch.stack([x[0] / prompts, x[1] / max(others, 1)]) for place, x in totals.items()
-    }
+            sums[place] += torch.einsum("pjm,pjun->mun", shares, activations[place])
+    counts = torch.as_tensor(counts).clamp(min=1)[:, None, None]
+    return {place: total / counts for place, total in sums.items()}
+
+
+def position_names(case: Case) -> list[int | str]:
+    """For a mean at each position: a file's own name for it, or else its distance from the end."""
+    case = case.original or case
+    names: dict[int, int | str] = {0: 0}
+    for name in reversed([name for name in case.named if name in case.places]):
+        names |= dict.fromkeys(case.named[name], name)
+    return [names.get(j, j - case.length) for j in range(case.length)]
+
+
+def _mean_rows(case: Case, positions: Sequence[int], names: Mapping[int | str, int]) -> list[int]:
+    """Past the prompt, or with no means by name, a position has the mean of all but the first."""
+    own = position_names(case) if names else []
+    return [names.get(own[j], 1) if j < len(own) else int(j > 0) for j in positions]
 
 
 class _Means(Replacement):
     def __init__(self, run: Run, ablation: Ablation) -> None:
         super().__init__(run)
         self.means = ablation.means
+        rows = [_mean_rows(case, run.positions(case), ablation.names) for case in run.cases]
+        self._rows = torch.tensor(rows if ablation.names else rows[0], device=run.device)
 
     def value(self, place: Place, now: UnitValues) -> UnitValues:
-        later = [int(position > 0) for position in self.run.positions(self.run.cases[0])]
-        return self._mean(place).to(now.device)[later]
+        return self._mean(place).to(now.device)[self._rows]
 
-    def _mean(self, place: Place) -> Float[Tensor, "2 unit n"]:
+    def _mean(self, place: Place) -> Float[Tensor, "name unit n"]:
         if place.dictionary is None or place in self.means:
             return self.means[place]
         # Features that were named in ranges that overlap are replaced in smaller ranges.
@@ -265,7 +297,7 @@ class _Changed(Replacement):
         kind, vector, scale = self.ablation.kind, self.ablation.vector, self.ablation.scale
         if vector is None:
             return now + scale * self._noise(place, now.shape[-2:]).to(now)
-        vector = vector.to(now)
+        vector = (vector if vector.dim() == 1 else self._by_position(vector)).to(now)
         if kind == "remove":
             return now - scale * (now @ vector)[..., None] * vector / (vector @ vector)
         return scale * vector if kind == "set" else now + scale * vector
@@ -277,6 +309,17 @@ class _Changed(Replacement):
 
     def written(self, sublayer: Unit, now: Written) -> Written:
         return replace(now, inner=self.value(Place(sublayer), now.inner).expand_as(now.inner))
+
+    def _by_position(self, vectors: Float[Tensor, "row n"]) -> Float[Tensor, "prompt pos 1 n"]:
+        at = Place(INPUT, self.ablation.where)
+        counts = at.mask(self.run.seen).cpu().sum(1)
+        if (counts != len(vectors)).any():
+            raise PathsumError(
+                f"The vector has {len(vectors):,} rows, one for each position, but the site is at "
+                f"{int(counts[counts != len(vectors)][0]):,}. Give it as many, or one row for all."
+            )
+        mask = at.mask(self.run).cpu()
+        return vectors[(mask.cumsum(1) - 1).clamp(min=0)].unsqueeze(-2)
 
     def _noise(self, place: Place, shape: Sequence[int]) -> Float[Tensor, "prompt pos unit n"]:
         """Each row has a seed of its own, so a prompt's noise is the same in any batch.

@@ -39,7 +39,17 @@ from pathsum.grammar.patterns import (
 from pathsum.model.cases import EACH, Where
 from pathsum.model.runs import Run
 from pathsum.model.transformer import Transformer
-from pathsum.model.units import INPUT, LOGITS, MIDDLE, PORTS, Unit, neurons_of
+from pathsum.model.units import (
+    ADDED,
+    ATTENTION,
+    INPUT,
+    LOGITS,
+    MIDDLE,
+    PORTS,
+    TOKEN,
+    Unit,
+    neurons_of,
+)
 
 _MOST_SWEPT = 20_000
 
@@ -74,6 +84,8 @@ class Place(NamedTuple):
             return [self._replace(where=())]
         if self.unit.kind == "neuron":
             return [Place(neurons_of(self.unit.layer))]
+        if self.unit.kind == ATTENTION:
+            return [Place(Unit("head", self.unit.layer, port=ADDED))]
         ports = [] if self.ignores is not None else list(self.ports) or [""]
         return [Place(self.unit.sublayer.at(port)) for port in ports]
 
@@ -84,7 +96,7 @@ class Place(NamedTuple):
     @property
     def is_output(self) -> bool:
         """Whether it is what a sender of the graph writes, and nothing else."""
-        whole = self.unit.kind != "stream" and not self.is_member
+        whole = self.unit.kind not in ("stream", ATTENTION) and not self.is_member
         return whole and not self.ports and self.ignores is None
 
     @property
@@ -137,6 +149,7 @@ class Site:
     path: tuple[Place, ...] = ()
     keep: Bool[Tensor, "receiver sender"] | None = None  # every other edge is patched
     neuron_edges: tuple[tuple[Place, Place], ...] = ()  # these are not in the graph
+    only_at: Place | None = None  # The change leaves this head only at its positions.
 
     @property
     def places(self) -> list[Place]:
@@ -196,6 +209,18 @@ def site_of(
         else:
             receivers_of[sender] += receiver.receivers(graph)
     return Site(text, tuple(nodes), tuple(receivers_of.items()), neuron_edges=tuple(neuron_edges))
+
+
+def place_of(
+    unit: Unit, where: tuple[Where, ...], dictionaries: Sequence[Dictionary]
+) -> Place | None:
+    """For a source or a step of a path. Some sources are nothing in the model, and have none."""
+    if unit in (INPUT, TOKEN):
+        return Place(INPUT, where)
+    if unit.kind == "feature":
+        return Place(unit, where, dictionary=next(d for d in dictionaries if d.layer == unit.layer))
+    is_part = unit.kind in ("head", "mlp", "neuron", "stream")
+    return Place(unit.whole, where, unit.port) if is_part else None
 
 
 def _check_apart(
@@ -268,7 +293,7 @@ def _places(pattern: Pattern, known: _Known) -> list[Place]:
         return [place._replace(where=(*place.where, pattern.where)) for place in inner]
     if isinstance(pattern, Name) and pattern.kind in ("neuron", "feature"):
         return _members(pattern, known)
-    kinds = (INPUT.kind, "head", "mlp", "stream", LOGITS.kind)
+    kinds = (INPUT.kind, "head", "mlp", "stream", ATTENTION, LOGITS.kind)
     if not isinstance(pattern, Name) or pattern.kind not in kinds:
         raise PathsumError(
             f"{pattern} cannot be patched. A site is some units (L9H9@-1, M3, M3N12, R5, input), an "
@@ -276,7 +301,8 @@ def _places(pattern: Pattern, known: _Known) -> list[Place]:
         )
     check_name(pattern, weights)
     streams = [Unit("stream", layer) for layer in range(len(weights.blocks) + 1)]
-    units = filter(replace(pattern, ports="").covers, [*graph.senders, *streams, LOGITS])
+    layers = [Unit(ATTENTION, layer) for layer in range(len(weights.blocks))]
+    units = filter(replace(pattern, ports="").covers, [*graph.senders, *streams, *layers, LOGITS])
     return [Place(unit, ports=pattern.ports) for unit in units]
 
 

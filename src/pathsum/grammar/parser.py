@@ -22,8 +22,17 @@ from pathsum.grammar.patterns import (
     Placed,
     Repeat,
 )
-from pathsum.model.cases import Named, Span, Where
-from pathsum.model.units import DICTIONARY_KINDS, INPUT, LOGITS, PARTS, PORTS, REMAINDERS, Unit
+from pathsum.model.cases import ONWARD, SPAN_PARTS, Named, PartOf, Span, Where
+from pathsum.model.units import (
+    ATTENTION,
+    DICTIONARY_KINDS,
+    INPUT,
+    LOGITS,
+    PARTS,
+    PORTS,
+    REMAINDERS,
+    Unit,
+)
 from pathsum.text import visible
 
 MOST_CHARACTERS = 20_000
@@ -59,11 +68,18 @@ _GRAMMAR = r"""
     WORD:  /[A-Za-z0-9*]+([.-][A-Za-z0-9*]+)*/
     COUNT: /\{ *[0-9]{1,9} *(, *[0-9]{0,9} *)?\}/
     PORTS: /:[A-Za-z]*/
-    SPAN:  /-?[0-9]{1,9}(\.\.-?[0-9]{1,9})?/
-    WHERE: "@" (SPAN | /[A-Za-z_]\w*(\.\.c[0-9]+)?|\*|"(\\.|[^"\\])*"|'(\\.|[^'\\])*'/)
+    SPAN:  /-?[0-9]{1,9}(\.\.(-?[0-9]{1,9})?)?/
+    WHERE: "@" (SPAN | /[A-Za-z_]\w*(\.\.c[0-9]+)?|\*|"(\\.|[^"\\])*"|'(\\.|[^'\\])*'/) PART?
+    PART:  /\.(first|middle|last)\b/
     %ignore /\s+/
 """
-_KINDS = [unit.kind for unit in (INPUT, *PARTS, *REMAINDERS)] + ["head", "mlp", "stream", "neuron"]
+_KINDS = [unit.kind for unit in (INPUT, *PARTS, *REMAINDERS)] + [
+    "head",
+    "mlp",
+    "stream",
+    "neuron",
+    ATTENTION,
+]
 _KINDS += DICTIONARY_KINDS
 # After the ports come two parts that only a site has: the pattern, and the whole output.
 _PARTS = (*PORTS, "A", "O")
@@ -79,6 +95,7 @@ _SPELLINGS = {
     f"l{_SPAN}offset": "offset",
     f"l{_SPAN}error": "error",
     f"r{_SPAN}": "stream",
+    f"a{_SPAN}": ATTENTION,
 }
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)")
 _HINTS = {
@@ -214,12 +231,15 @@ class _Builder(Transformer[Token, Any]):
         return Name(LOGITS.kind)
 
     def position(self, where: Token) -> Where:
+        span, _, part = where.rpartition(".")
+        if part in SPAN_PARTS:
+            return PartOf(self.position(where.update(value=span)), part)
         if where[1] in "\"'":
             return _ESCAPE.sub(_unescaped, where[2:-1])
         if where[1] not in "-0123456789":
             return Named(where[1:].lower())
-        first, _, last = where[1:].partition("..")
-        return int(first), int(last or first)
+        first, dots, last = where[1:].partition("..")
+        return int(first), int(last or (ONWARD if dots else first))
 
     def either(self, *items: Pattern | Token) -> Pattern:
         return Or(_operands(items))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.model.cases import Aligned, Named, Span, Where
+from pathsum.model.cases import ONWARD, Aligned, Named, PartOf, Span, Where
 from pathsum.model.transformer import Transformer
 from pathsum.model.units import INPUT, PARTS, WEIGHTS, Path, Unit, spell
 from pathsum.text import quote
@@ -151,6 +151,8 @@ def pattern_of(path: Path) -> Pattern:
 
 
 def spell_where(where: Where) -> str:
+    if isinstance(where, PartOf):
+        return f"{spell_where(where.where)}.{where.part}"
     if isinstance(where, Named | Aligned):
         return f"@{where.name}"
     return "@" + (quote(where) if isinstance(where, str) else _span(where, ".."))
@@ -176,7 +178,8 @@ def _within(pattern: Pattern, outer: type) -> str:
 def _span(span: Span | None, between: str) -> str:
     if span is None:
         return "*"
-    return str(span[0]) if span[0] == span[1] else f"{span[0]}{between}{span[1]}"
+    last = "" if span[1] == ONWARD else span[1]
+    return str(span[0]) if span[0] == last else f"{span[0]}{between}{last}"
 
 
 def check_name(name: Name, weights: Transformer) -> None:

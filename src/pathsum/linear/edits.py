@@ -40,6 +40,8 @@ class Edited(Contrast):
         return Chain(super().activations(layer), self.edited.passed(neurons_of(layer)))
 
     def writer(self, part: Unit) -> Map:
+        if part.kind == "head" and part.port == "O":
+            return Chain(super().writer(part), self.edited.passed(part.at(ADDED)))
         within_mlp = part.kind == "mlp" and part.port in (NEURONS, UNNORMED)
         return Chain(super().writer(part), self.edited.passed(part.whole) if within_mlp else None)
 
@@ -68,7 +70,12 @@ class Edited(Contrast):
         part, plain = Unit("head", layer), super().heads(layer)
         if part not in self.edited.touched:
             return plain
-        branch = replace(plain.branch, writer=Chain(self.past_mixed(layer), plain.branch.writer))
+        branch = replace(
+            plain.branch,
+            writer=Chain(
+                self.past_mixed(layer), plain.branch.writer, self.edited.passed(part.at(ADDED))
+            ),
+        )
         measured = Measured.by_maps(branch, lambda: self.explained(self.trace.stream(layer)))
         added = self.runs.measure(lambda trace: activation(trace, part.at(ADDED))).squeeze(-2)
         brought = branch.write(measured.mixed(EVERYWHERE), EVERYWHERE)

@@ -52,7 +52,7 @@ def batches(
     for number, case in sorted(enumerate(cases), key=lambda each: each[1].size):
         ghosts = tuple(token == GHOST for token in case.ids + (case.contrast or ()) if case.slots)
         shape = case.size, case.parents, tuple(case.reads), case.slots, ghosts
-        kind = len(case.reads), bool(case.slots), case.metric
+        kind = len(case.reads), bool(case.slots), callable(case.metric) or case.metric
         groups[kind, None if may_pad(case) else shape].append(number)
     planned: list[list[int]] = []
     for alike in groups.values():

@@ -29,10 +29,16 @@ VERSION = _version()
 
 @contextmanager
 def connected(client: Any) -> Iterator[Any]:
-    """A client for a scheduler's address, closed afterwards. A client or None passes through."""
-    if not isinstance(client, str):
+    """A client for a cluster or an address, closed afterwards. A client or None passes through."""
+    if client is None or hasattr(client, "submit"):
         yield client
         return
+    client = getattr(client, "scheduler_address", client)  # A cluster knows its own.
+    if not isinstance(client, str):
+        raise PathsumError(
+            f"The client is a {type(client).__name__}. Give a Dask client, a cluster such as "
+            "LocalCluster, or a scheduler's address."
+        )
     distributed = need_extra("distributed", "cluster", "Running on a cluster")
     try:
         made = distributed.Client(client, timeout=_SECONDS_TO_CONNECT, set_as_default=False)

@@ -14,7 +14,7 @@ from typing import Any
 
 from pathsum.errors import PathsumError, did_you_mean
 
-ROLES = ("prompt", "contrast", "target", "versus", "target_id", "versus_id", "greater_than")
+ROLES = ("prompt", "contrast", "target", "versus", "target_id", "versus_id", "greater_than", "pair")
 _LONGEST_PATH, _LONGEST_LITERAL = 300, 1 << 20
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 

@@ -21,7 +21,16 @@ from pathsum.many.columns import (
 )
 from pathsum.text import some_of
 
-PROMPTS = ("prompt", "clean", "text", "prompts", "clean_prefix", "clean_prompt", "clean_text")
+PROMPTS = (
+    "prompt",
+    "clean",
+    "text",
+    "prompts",
+    "clean_prefix",
+    "clean_prompt",
+    "clean_text",
+    "messages",
+)
 CONTRASTS = ("contrast", "corrupted", "corrupt")
 TARGETS = ("target", "answer", "answers")
 VERSUS = ("versus", "wrong_answer", "wrong_answers")
@@ -69,6 +78,8 @@ PUBLISHED: tuple[dict[str, str], ...] = (
     },
     {"prompt": "prompt_templates[0]", "target": "object"},  # linear relational embeddings
 )
+# Pairs of whole sentences, with no prompt. The model should prefer the first.
+_SENTENCES = (("sentence_good", "sentence_bad"), ("sent_more", "sent_less"))  # BLiMP, CrowS-Pairs
 HOLDS_IDS = re.compile(r"\w+_(idx|ids?)")
 _HOLDS_ANSWERS = re.compile(r"(clean|correct)_(answers?|label|target|token|completion)|correct")
 
@@ -78,6 +89,10 @@ class FileLayout:
     columns: dict[str, str]
     published: bool = False
     given: frozenset[str] = frozenset()  # the sides that the user chose
+
+    @property
+    def whole_sentences(self) -> bool:
+        return "target" in self.columns and "prompt" not in self.columns
 
     def role(self, side: str) -> str | None:
         return next((role for role in self.columns if side_of(role) == side), None)
@@ -124,6 +139,9 @@ class FileRows:
 def header_names(given: Mapping[str, str]) -> set[str]:
     """The names by which the header of a table is known."""
     sources = [layout.get("prompt", "") for layout in (*PUBLISHED, given)]
+    sources += [good for good, _ in _SENTENCES]
+    if given.get("prompt") == "":
+        sources.append(given.get("target", ""))
     return set(PROMPTS).union(*map(names_in, sources))
 
 
@@ -149,7 +167,18 @@ def recognise(
         if source and side_of(role) not in sides | overruled and key(source) not in taken
     }
     columns |= {_as_meant(role, source): source for role, source in given.items() if source}
-    if "prompt" not in columns and table.names:
+    if given.get("prompt") == "":
+        columns = {role: source for role, source in columns.items() if role != "contrast"}
+        found = replace(found, published=False)
+    if "prompt" not in columns and not {"target", "target_id"} & columns.keys() and not in_call:
+        for good, bad in _SENTENCES:
+            if table.has(good) and table.has(bad):
+                return FileLayout({"target": good, "versus": bad}, given=sides)
+    if (
+        "prompt" not in columns
+        and table.names
+        and not (given.get("prompt") == "" and "target" in columns)
+    ):
         raise PathsumError(
             f"It has no prompt: there is no column of prompts among {listing(table.names)}. Call one "
             '"prompt", or say what they mean, as in `columns="prompt=COLUMN,target=COLUMN"`.'

@@ -90,6 +90,10 @@ def interval_of(values: Float[Tensor, "row"], contents: Sequence[Hashable]) -> I
     return intervals_of(values[:, None], contents)[0]
 
 
+def line_words(line: int) -> str:
+    return str(line) if line >= 0 else f"{-line} of the prompts that judge"
+
+
 def dominance(values: Sequence[tuple[int, float]], what: str) -> list[str]:
     """A note if one line's value is so far from all others that it sets their mean."""
     if len(values) < _FEWEST_TO_COMPARE:
@@ -101,8 +105,8 @@ def dominance(values: Sequence[tuple[int, float]], what: str) -> list[str]:
     if moved <= max(abs(without) / 4, _LEAST_SHOWN) or abs(odd - middle) <= 5 * next_furthest:
         return []
     return [
-        f"Line {line} dominates the mean {what}: it has {odd:+z.3f}, and the mean of the other "
-        f"{len(others):,} is {without:+z.3f}."
+        f"Line {line_words(line)} dominates the mean {what}: it has {odd:+z.3f}, and the mean of "
+        f"the other {len(others):,} is {without:+z.3f}."
     ]
 
 

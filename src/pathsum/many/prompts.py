@@ -4,15 +4,15 @@ import hashlib
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from pathsum.errors import PathsumError
 from pathsum.files import read_text
-from pathsum.many import layouts
+from pathsum.many import adjacent, layouts
 from pathsum.many.columns import (
     Fields,
     is_blank,
@@ -48,6 +48,9 @@ class ReadingRules:
     measures_target: bool = True
     in_call: Collection[str] = ()  # the sides that are given for all rows
     text: bool = True  # whether the model has a tokenizer
+    start: int | None = None  # the token that a whole sentence is predicted from
+    as_ids: Callable[[str], str] = str  # writes a sentence's ids, as in "#12#3"
+    records: bool = False  # whether each row keeps all of its columns
 
     @property
     def needs_target(self) -> bool:
@@ -63,6 +66,31 @@ class RowReader:
         self._lacking: dict[str, list[int]] = defaultdict(list)
 
     def question(self, line: int, record: Fields) -> Question:
+        question = (
+            self._sentences(line, record)
+            if self.layout.whole_sentences
+            else self._row(line, record)
+        )
+        return replace(question, record=record) if self.reading.records else question
+
+    def _sentences(self, line: int, record: Fields) -> Question:
+        start, as_ids = self.reading.start, self.reading.as_ids
+        if start is None:
+            raise PathsumError(
+                "Its sentences have no prompt, and this model has no BOS or end token to predict "
+                'their first words from. Give some text, as in `columns="prompt=..."`.'
+            )
+        texts = (value_of(self.layout.source(side), record) or "" for side in ("target", "versus"))
+        target, versus = (
+            (as_ids(text),) if text else () for text in map(str.strip, map(str, texts))
+        )
+        if not target:
+            raise Unusable("it has no sentence")
+        self._check_blanks(line, record, target, versus)
+        counted = self.reading.multi_token or "whole"
+        return Question([start], target, versus, line=line, counted=counted)
+
+    def _row(self, line: int, record: Fields) -> Question:
         layout, prompt = self.layout, self._prompt("prompt", record)
         if prompt is None or (isinstance(prompt, str) and not prompt.strip()):
             others = layouts.listing(
@@ -94,6 +122,8 @@ class RowReader:
                     f"In {len(lines):,} of the rows, from line {lines[0]}, there is no {side}, so "
                     f"{default} is used."
                 )
+        if self.layout.whole_sentences:
+            yield "There is no prompt, so each answer is a whole sentence, predicted from BOS alone."
         if self.layout.published and self.reading.multi_token is None:
             yield (
                 "In this layout, answers of several tokens count by the first at which they part. "
@@ -249,15 +279,18 @@ def listed_prompts(items: Iterable[object], reading: ReadingRules, origin: str =
 def _prompts(found: Iterable[NumberedRecord], reading: ReadingRules, origin: str) -> Prompts:
     prompts, lines = Prompts(), list(found)
     table = FileRows([record for _, record in lines if not isinstance(record, str)])
-    layout = layouts.recognise(table, reading.columns, reading.in_call)
-    reader = RowReader(layout, reading, origin)
+    given = {role: source for role, source in reading.columns.items() if role != "pair"}
+    layout = layouts.recognise(table, given, reading.in_call)
+    reader, usable = RowReader(layout, reading, origin), []
     for line, record in track(lines, "Reading prompts"):
         try:
             if isinstance(record, str):
                 raise Unusable(record)
-            prompts.questions.append(reader.question(line, record))
+            usable.append((reader.question(line, record), record))
         except Unusable as error:
             prompts.skipped.append((line, f"{str(error)[0].upper()}{str(error)[1:]}."))
+    prompts.questions = [question for question, _ in usable]
+    _pair_rows(prompts, usable, table, reader)
     unused = layouts.unused(table, [*layout.columns.values(), *reader.also_used])
     if reading.needs_target and not layout.role("target") and "target" not in layout.given:
         layouts.check_no_target(unused)
@@ -273,6 +306,27 @@ def _prompts(found: Iterable[NumberedRecord], reading: ReadingRules, origin: str
         prompts.notes.append(_columns_note(layout, unused, reading))
     prompts.notes += reader.notes()
     return prompts
+
+
+def _pair_rows(
+    prompts: Prompts, rows: Sequence[tuple[Question, Fields]], table: FileRows, reader: RowReader
+) -> None:
+    """If they are pairs on adjacent rows."""
+    layout, reading = reader.layout, reader.reading
+    is_asked = bool(reading.columns.get("pair"))
+    if not is_asked and (layout.role("versus") or layout.role("contrast") or reading.in_call):
+        return
+    if not (found := adjacent.pairing(table, reading.columns, list(layout.columns.values()))):
+        return
+    alone: list[tuple[int, str]] = []
+    pairs = list(adjacent.paired(rows, *found, alone))
+    if is_asked or len(alone) < len(pairs):
+        prompts.questions, prompts.skipped = pairs, prompts.skipped + alone
+        reader.also_used.add(found[0])
+        prompts.notes.append(
+            f"Adjacent rows were read as pairs: the one whose {found[0]} is {found[1]}, against the "
+            'other. To use each row alone, give `columns="pair="`.'
+        )
 
 
 def _columns_note(layout: FileLayout, unused: list[str], reading: ReadingRules) -> str:

@@ -6,15 +6,16 @@ function names the group that it takes, as `**options: Unpack[RowOptions]`, and 
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypedDict, get_args
 
 import numpy as np
 from torch import Tensor
 
-from pathsum.errors import PathsumError, check_choice
-from pathsum.many.columns import Columns
+from pathsum.errors import PathsumError, check_choice, check_count
+from pathsum.many.columns import Columns, Fields
 from pathsum.model.cases import METRICS, VIEWS, Metric
 from pathsum.model.chat import Chat, Messages
 from pathsum.model.torch_settings import Arguments, Returned
@@ -44,6 +45,7 @@ class Question:
     chat: Chat = False
     layer: int | None = None
     blank: Any = None
+    noise: float | None = None
     metric: Metric | None = None
     dictionary: Any = None
     edit: Any = None
@@ -58,10 +60,13 @@ class Question:
     # Only a row has these.
     line: int = 0
     places: dict[str, str] = field(default_factory=dict)  # named positions, by number or by text
+    record: Fields | None = None  # all its columns, if a metric or a split of the rows needs them
     counted: str | None = None  # what `multi_token` comes to, given the file's layout and answers
 
     def __post_init__(self) -> None:
         check_choice("view of the MLPs", self.mlp, VIEWS)
+        if self.noise is not None:
+            self._check_noise(self.noise)
         if self.metric is not None and not callable(self.metric):
             check_choice("metric", self.metric, METRICS)
         if self.metric in (None, "logit"):
@@ -75,6 +80,32 @@ class Question:
             raise PathsumError(
                 f"{name} reads the whole prediction, so it takes no target or versus."
             )
+
+    def _check_noise(self, times: object) -> None:
+        if isinstance(times, bool) or not isinstance(times, int | float) or not 0 < times < 1000:
+            raise PathsumError(
+                f"noise is {str(times)[:80]}, but it must be above 0 and under 1,000. Causal tracing "
+                "uses 3."
+            )
+        check_count("seed", self.seed or 0, 2**32, least=0)
+        if self.blank is None:
+            raise PathsumError(
+                "`noise=` is added to the tokens that `blank=` names. Give that too."
+            )
+
+    @property
+    def metric_takes_row(self) -> bool:
+        """Whether it is a function that needs a second argument."""
+        with suppress(TypeError, ValueError):  # It is a name, or a function with no signature.
+            given = inspect.signature(self.metric).parameters.values()  # type: ignore[arg-type]
+            return (
+                sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in given) == 2
+            )
+        return False
+
+    @property
+    def unblanked(self) -> "Question":
+        return replace(self, contrast=None, blank=None, noise=None)
 
     @property
     def has_contrast(self) -> bool:
@@ -94,8 +125,10 @@ class Question:
 
     def of(self, row: "Question") -> "Question":
         """This question, asked of a row. A row has no part that this has, but to respell it."""
+        takes_row = row.record is not None and self.metric_takes_row
         return replace(
             self,
+            metric=partial(_on_row, self.metric, row.record) if takes_row else self.metric,
             prompt=row.prompt,
             target=row.target or self.target,
             versus=row.versus or self.versus,
@@ -104,7 +137,18 @@ class Question:
             line=row.line,
             places=row.places,
             counted=row.counted,
+            record=row.record,
         )
+
+
+def _on_row(metric: Any, record: Fields | None, logits: Tensor) -> object:
+    try:
+        return metric(logits, dict(record or {}))
+    except KeyError as error:
+        raise PathsumError(
+            f"The metric asked for {error}, and the row has {', '.join(record or ())}. Names of "
+            "columns are in lower case, with _ for a space."
+        ) from error
 
 
 class TextOptions(TypedDict, total=False):
@@ -115,6 +159,7 @@ class TextOptions(TypedDict, total=False):
 class _PromptOptions(TextOptions, total=False):
     contrast: Prompt | None
     blank: Blank | None
+    noise: float | None
     metric: Metric | None
     raw: bool
 
@@ -152,8 +197,8 @@ class RowOptions(_PositionOptions, _PromptOptions, total=False):
     multi_token: str | None
 
 
-class PatchOptions(RowOptions, _PathOptions, _OtherRunOptions):
-    pass
+class PatchOptions(RowOptions, _PathOptions, _OtherRunOptions, total=False):
+    layer: int | None
 
 
 class MeanOptions(RowOptions, AnswerOptions, total=False):

@@ -10,9 +10,10 @@ from typing import Any
 from pathsum.errors import PathsumError
 from pathsum.files import split_header
 from pathsum.many.columns import key, keyed
-from pathsum.many.layouts import TARGETS, VERSUS
+from pathsum.many.layouts import PROMPTS, TARGETS, VERSUS
 
-SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt")
+SUFFIXES = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".txt")
+_KEY = "key"
 _LINES_ABOVE_A_HEADER = 50
 # What R and NumPy write in an empty cell.
 _MISSING = ("", "NA", "NaN", "nan")
@@ -47,7 +48,7 @@ def _header_line(lines: list[str], suffix: str, prompt_keys: Collection[str]) ->
         could_be = suffix != ".txt" or not number or len(cells) > 1
         if could_be and any(key(cell) in prompt_keys for cell in cells):
             return number
-    if suffix not in (".csv", ".tsv"):
+    if suffix not in (".csv", ".tsv", ".tab"):
         return None
     # This table will be refused, and the refusal lists its columns.
     return next((n for n, cells in enumerate(rows) if sum(map(bool, cells)) > 1), 0)
@@ -96,11 +97,35 @@ def _json(text: str, prompt_keys: Collection[str], *, one_a_line: bool) -> Itera
             except (ValueError, RecursionError):
                 yield number, "it is not valid JSON"
         return
-    items = _items(keyed(whole), prompt_keys) if isinstance(whole, dict) else whole
+    items = [{"prompt": whole}] if is_conversation(whole) else whole
+    if isinstance(whole, dict):
+        items = _by_key(whole, prompt_keys) or _items(keyed(whole), prompt_keys)
     if not isinstance(items, list):
         raise PathsumError('The JSON must be a list of prompts, or have one under "prompts".')
     # In one JSON document, items are counted in place of lines.
     yield from enumerate(map(_record, items), 1)
+
+
+def is_conversation(items: object) -> bool:
+    """Whether a list is the messages of one chat, and not rows."""
+    return _all(items, Mapping) and all(
+        "role" in item and keyed(item).keys().isdisjoint(PROMPTS)
+        for item in items  # type: ignore[attr-defined]
+    )
+
+
+def _by_key(document: dict[str, Any], prompt_keys: Collection[str]) -> list[dict[str, Any]]:
+    """Rows from an object with an entry for each thing, such as {"Oslo": {"country": "Norway"}}."""
+    entries = list(document.values())
+    if _all(entries, dict) and not any(
+        _by_column(document, name) or len(entries) == 1
+        for name in document
+        if key(name) in prompt_keys
+    ):
+        return [{_KEY: name} | entry for name, entry in document.items()]
+    if _KEY in prompt_keys and _KEY not in keyed(document) and _all(entries, str):
+        return [{_KEY: name, "value": entry} for name, entry in document.items()]
+    return []
 
 
 def _items(document: dict[str, Any], prompt_keys: Collection[str]) -> Any:

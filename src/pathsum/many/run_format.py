@@ -15,12 +15,15 @@ from pathsum.model.units import Unit
 FORMAT = 2
 # What a row answers, in the order of a prompt's rows.
 SPLIT, SUM, TOP, REST, SKIPPED = "split", "sum", "top", "rest", "skipped"
+PATH = (
+    "path"  # One that was among the largest for some prompts, which then has a value in every one.
+)
 END, CONTRAST = "end", "contrast"  # A pair of unequal length has its `length` beside its two ends.
 # An option that format 1 lacks: a hash of the prompts that were given as arrays of ids.
 ARRAYS = "prompt_ids"
 # A split was added up in float32 before its rest was taken.
 _ROUNDING = 1e-5
-QUESTIONS = (SPLIT, SUM, TOP, REST, END, CONTRAST, SKIPPED)
+QUESTIONS = (SPLIT, SUM, TOP, REST, END, CONTRAST, SKIPPED, PATH)
 _HEAD = re.compile("L([0-9]{1,9})H([0-9]{1,9})")
 _FEATURE = re.compile("L([0-9]{1,9})F([0-9]{1,9})(?:[@ ]|$)", re.IGNORECASE)
 

@@ -207,7 +207,7 @@ class Store:
     def finish(self, chunks: int) -> None:
         rows = sum(self._rows[chunk] for chunk in range(chunks))
         with replacing(self.path, self.folder.path, overwrite=False) as temporary:
-            write_run(temporary, self.setting, map(self._as_it_was, range(chunks)), rows)
+            write_run(temporary, self.setting, map(self.as_it_was, range(chunks)), rows)
         self.folder.clear()
 
     def tidy(self) -> None:
@@ -216,7 +216,7 @@ class Store:
             with suppress(PathsumError), self.folder.locked():
                 self.folder.clear()
 
-    def _as_it_was(self, chunk: int) -> list[Outcome]:
+    def as_it_was(self, chunk: int) -> list[Outcome]:
         outcomes = self.folder.load(chunk)
         if outcomes is None or _rows_in(outcomes) != self._rows[chunk]:
             raise PathsumError(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from numbers import Integral
 from statistics import fmean
 from typing import NamedTuple, TypeVar
@@ -36,6 +36,24 @@ class Aligned:
     name: int | str
 
 
+@dataclass(frozen=True)
+class PartOf:
+    """The first or the last token of a span, or those between: @subject.last."""
+
+    where: "Where"
+    part: str
+
+
+class Noise(NamedTuple):
+    """In place of the mean embedding, each blank is its own token's, plus so many times their spread."""
+
+    times: float
+    seed: int
+    ids: tuple[int, ...]
+
+
+SPAN_PARTS = {"first": slice(1), "middle": slice(1, -1), "last": slice(-1, None)}
+ONWARD = 10**9  # the end of a span that also takes in every later token, as in @-1..
 EACH = Named("*")  # every position, and in a sweep each in turn
 CHANGED = "changed"  # the name of the positions at which a contrast differs
 IN_CONTRAST = "_contrast"  # ends the name of a file's span, as it stands in the contrast
@@ -46,7 +64,7 @@ CONTEXT = "context"  # the name of a context's tokens
 Item = TypeVar("Item")
 Metric = str | Callable[[Tensor], object]  # A function takes the logits at the position read.
 Span = tuple[int, int]  # both ends included
-Where = Span | Named | Aligned | str  # Text is one token, or several in a row.
+Where = Span | Named | Aligned | PartOf | str  # Text is one token, or several in a row.
 
 
 class Answer(NamedTuple):
@@ -83,6 +101,7 @@ class Case:
     layer: int | None = None  # where the direction is read, if not after the final norm
     view: str = "carry"
     contrast: tuple[int, ...] | None = None
+    noise: Noise | None = None
     slots: tuple[int, ...] = ()
     extra: int = 0
     metric: Metric = "logit"
@@ -283,6 +302,15 @@ class Case:
         length = (self.original or self).length
         return [names.get(position, position - length) for position in range(self.size)]
 
+    @property
+    def traced(self) -> dict[int | str, frozenset[int]]:
+        """The positions under each `aligned` name, with each named span in its three parts."""
+        return {
+            name_of_position(where): self.positions(where)
+            for name in dict.fromkeys(self.aligned[j] for j in self.in_line)
+            for where in in_parts(name, self.places)
+        }
+
     def before_the_end(self, position: int) -> int:
         """How far a position is from the end of the line, as a negative number. It orders them."""
         return (self.slots[position] if self.slots else position) - self.length - self.extra
@@ -294,6 +322,15 @@ class Case:
 
     def positions(self, where: Where) -> frozenset[int]:
         """The positions that follow an @."""
+        if isinstance(where, PartOf):
+            whole = sorted(j for j in self.positions(where.where) if j < self.shown)
+            spans = (
+                [j for _, j in run] for _, run in groupby(enumerate(whole), lambda x: x[1] - x[0])
+            )
+            return frozenset(j for span in spans for j in span[SPAN_PARTS[where.part]])
+        if isinstance(where, tuple) and where[-1] == ONWARD:
+            first = (self.original or self).index(where[0])
+            return frozenset(self.in_line[self.in_line.index(first) :])
         if self.original:
             found, shown = self.original.positions(where), self.original.shown
             extra = zip(
@@ -371,7 +408,14 @@ class Case:
         return [range(n, n + size) for n in starts if self.ids[n : n + size] == tokens]
 
     def place(self, text: str) -> range:
-        """A file names a position by its number, or by the text that first stands there."""
+        """A file names a position by its number, by a range, or by the text that first stands there."""
+        first, _, last = text.partition("..")
+        if (
+            is_position(first)
+            and is_position(last)
+            and self.index(int(first)) <= self.index(int(last))
+        ):
+            return range(self.index(int(first)), self.index(int(last)) + 1)
         if is_position(text):
             return range(self.index(int(text)), self.index(int(text)) + 1)
         # A spreadsheet may have stripped its space.
@@ -404,6 +448,19 @@ class Case:
         ]
 
 
+def in_parts(name: int | str, spans: Collection[str]) -> list[Aligned | PartOf]:
+    return (
+        [PartOf(Aligned(name), part) for part in SPAN_PARTS] if name in spans else [Aligned(name)]
+    )
+
+
+def name_of_position(where: Aligned | PartOf) -> int | str:
+    if isinstance(where, Aligned):
+        return where.name
+    assert isinstance(where.where, Aligned)
+    return f"{where.where.name}.{where.part}"
+
+
 def is_position(text: str) -> bool:
     return re.fullmatch(r"\s*-?[0-9]{1,9}\s*", text) is not None
 
@@ -434,3 +491,12 @@ def shared_names(cases: Sequence[Case]) -> list[int | str] | None:
         for position, name in enumerate(case.aligned):
             distances[name].append(case.before_the_end(position))
     return sorted(distances, key=lambda name: (name != 0, fmean(distances[name])))
+
+
+def swept_positions(cases: Sequence[Case]) -> list[Aligned | PartOf] | None:
+    """The `shared_names`, with each of a file's spans in parts if it is ever several tokens."""
+    if (names := shared_names(cases)) is None:
+        return None
+    asked = [case.original or case for case in cases]
+    spans = {name for case in asked for name in case.places if case.aligned.count(name) > 1}
+    return [where for name in names for where in in_parts(name, spans)]

@@ -121,6 +121,14 @@ class Loaded:
         sums = [piece.to(weights.dtype).sum(0) for piece in real.split(1024)]
         return torch.stack(sums).sum(0) * (weights.embed_scale / len(real))
 
+    @cached_property
+    def embedding_spread(self) -> Float[Tensor, ""]:
+        """The standard deviation of all entries of the token embeddings."""
+        weights, real = self.weights, self.weights.embed[: self.vocabulary.size]
+        mean = self._mean_embedding.mean() / weights.embed_scale
+        squares = [(piece.to(weights.dtype) - mean).square().sum() for piece in real.split(1024)]
+        return (torch.stack(squares).sum() / real.numel()).sqrt() * weights.embed_scale
+
     @property
     def fingerprint(self) -> str:
         """Changes if the model is trained further or replaced: a hash of a row of each layer."""

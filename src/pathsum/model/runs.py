@@ -1,5 +1,6 @@
 """A run is some weights on some tokens, under any edits. A contrast is of a pair of runs."""
 
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 from pathsum.errors import PathsumError
 from pathsum.model.attention import AttentionTrace, PortTrace
-from pathsum.model.cases import Case
+from pathsum.model.cases import BLANK, Case, Noise
 from pathsum.model.comparing import mean_norm
 from pathsum.model.forward import EndTrace, Hooks, MlpTrace, Trace, forward
 from pathsum.model.linear import FrozenNorm, Linear
@@ -98,7 +99,11 @@ class Run:
 
     @property
     def embeddings(self) -> Float[Tensor, "prompt pos d"]:
-        return self.model.embed([(*c.ids, *[0] * (self.length - len(c.ids))) for c in self.cases])
+        x = self.model.embed([(*c.ids, *[0] * (self.length - len(c.ids))) for c in self.cases])
+        for own, case in zip(x, self.cases, strict=True):
+            if case.noise and (blanks := [j for j, token in enumerate(case.ids) if token == BLANK]):
+                own[blanks] = _noisy(self.model, case.noise, case.line)[blanks]
+        return x
 
     @cached_property
     def trace(self) -> Trace:
@@ -181,6 +186,14 @@ class Pair:
     def measure(self, read: Callable[[Trace], Tensor]) -> Float[Tensor, "2 ..."]:
         """Anything that is worked out from a trace, for both runs."""
         return torch.stack(list(map(read, self.sides))) if self.sides else read(self.trace)
+
+
+def _noisy(model: Loaded, noise: Noise, line: int) -> Float[Tensor, "pos d"]:
+    """Each row has a seed of its own. A prompt that comes alone has that of line 1."""
+    random = torch.Generator("cpu").manual_seed(zlib.crc32(f"{noise.seed} {line or 1}".encode()))
+    x = model.weights.embed_tokens(noise.ids)
+    drawn = torch.randn(x.shape, generator=random, device="cpu").to(x)
+    return x + noise.times * model.embedding_spread * drawn
 
 
 def _size(case: Case) -> int:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 # The three ways into a head of softmax attention. Its pattern is "A", and its mixed values are "O".
 PORTS = ("Q", "K", "V")
 MIDDLE = "middle"  # a kind of unit: the stream between a layer's heads and its MLP
+ATTENTION = "attention"  # another: all that a layer's heads add, with their output's bias
 # Parts of a sublayer that a hook can write, besides those inside the heads.
 ADDED = "added"  # what a layer's heads add to the stream together
 NEURONS = "N"  # an MLP's activations
@@ -24,6 +25,7 @@ _SPELLINGS = {
     "mlp weights": "weights > M{layer}",
     "head": "L{layer}H{number}",
     "mlp": "M{layer}",
+    ATTENTION: "A{layer}",
     "neuron": "M{layer}N{number}",
     "feature": "L{layer}F{number}",
     "offset": "L{layer}offset",

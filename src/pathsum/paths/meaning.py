@@ -25,6 +25,7 @@ from pathsum.grammar.patterns import (
 from pathsum.linear.members import Detail
 from pathsum.linear.run import LinearRun
 from pathsum.model.units import (
+    ATTENTION,
     BIAS,
     DICTIONARY_KINDS,
     EDIT,
@@ -91,7 +92,7 @@ def check(pattern: Pattern, run: LinearRun) -> None:
                 "To see what feeds a feature, make it the target."
             )
         ports = (*PORTS, "O") if run.remainder == WEIGHTS else PORTS
-        if name.kind == "stream" or not set(name.ports) <= set(ports):
+        if name.kind in ("stream", ATTENTION) or not set(name.ports) <= set(ports):
             raise PathsumError(f"{name} is a site for `patch`, and no step of a path.")
         if name.ports and name.kind != "head":
             raise PathsumError(f"{name} does not exist: only a head has ports.")

@@ -42,6 +42,7 @@ from pathsum.paths.through import through_with_weights
 KEYS = ("head", "token", "source", "order", "layer", "through", "path", "port")
 # A split by one of these has thousands of rows, and may also be by their own position.
 MEMBER_KEYS, OWN_POSITION = ("neuron", "feature"), "position"
+STREAM_KEYS = ("layer", OWN_POSITION)  # These two together split the residual stream itself.
 _OF_THE_WRITER = ({"head"}, {"layer"}, {"head", "layer"}, {"head", "port"})
 
 # Any number of steps. It ends the terms for what positions and biases add.
@@ -119,7 +120,7 @@ Labelled = Iterator[tuple[Label, Values]]
 OnDevice = Iterator[tuple[list[Label], Float[Tensor, "label prompt"]]]
 
 
-def parse_keys(by: Sequence[object]) -> tuple[str, ...]:
+def parse_keys(by: Sequence[object], matching: str | None = None) -> tuple[str, ...]:
     keys = tuple(key.strip().lower() for text in by for key in str(text).split(","))
     for key in keys:
         check_choice("key to split by", key, (*KEYS, *MEMBER_KEYS, OWN_POSITION))
@@ -128,6 +129,10 @@ def parse_keys(by: Sequence[object]) -> tuple[str, ...]:
             f"A split takes one key or two different ones, not {','.join(keys) or 'none'}. "
             "Try head, or head,token."
         )
+    if set(keys) == set(STREAM_KEYS):
+        if matching is not None:
+            raise PathsumError("A split by layer,position is of all paths. Leave out `matching=`.")
+        return STREAM_KEYS
     members = [key for key in keys if key in MEMBER_KEYS]
     others = [key for key in keys if key not in members[:1]]
     if members and others not in ([], [OWN_POSITION]):
@@ -137,7 +142,7 @@ def parse_keys(by: Sequence[object]) -> tuple[str, ...]:
         )
     if not members and OWN_POSITION in keys:
         raise PathsumError(
-            "The key position goes with neuron or feature. The key token is where a path starts."
+            "The key position goes with layer, neuron or feature. The key token is where a path starts."
         )
     return (*members, *others)
 

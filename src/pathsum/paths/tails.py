@@ -5,7 +5,7 @@ All of this is for the first prompt of a run.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -51,6 +51,12 @@ class Level:
     at: At
     covectors: Float[Tensor, "tail d"]
 
+    def of(self, places: list[int]) -> "Level":
+        """With only some of its tails."""
+        assert isinstance(self.at.positions, Tensor)
+        at, tails = At(self.at.prompts, self.at.positions[places]), [self.tails[n] for n in places]
+        return Level(self.stage, tails, at, self.covectors[places])
+
     def pull(self, branch: Branch) -> Pulled:
         """The covectors on what each unit of a step reads, at each position."""
         return branch.mixing.pull(branch.write_transposed(self.covectors, self.at), self.at)
@@ -86,13 +92,14 @@ def descend(run: LinearRun, tails: Sequence[Tail]) -> Iterator[Level]:
     """Carry the tails back along the wire to the first stage, as many together as there is room for."""
     most = tails_at_once(run)
     for start in range(0, len(tails), most):
-        yield from _descend(run, tails, range(len(tails))[start : start + most])
+        for level in descend_together(run, tails[start : start + most]):
+            yield replace(level, tails=[start + index for index in level.tails])
 
 
-def _descend(run: LinearRun, tails: Sequence[Tail], numbers: range) -> Iterator[Level]:
+def descend_together(run: LinearRun, tails: Sequence[Tail]) -> Iterator[Level]:
+    """A tail that is made longer at one level, and added to `tails`, is carried on with them."""
     waiting: dict[Branch | None, list[int]] = {}
-    for index in numbers:
-        waiting.setdefault(tails[index].branch, []).append(index)
+    known = 0
     active: list[int] = []
     rows, g = run.index([]), run.zeros(0, run.width)
 
@@ -105,12 +112,19 @@ def _descend(run: LinearRun, tails: Sequence[Tail], numbers: range) -> Iterator[
             covectors = branch.unit_transposed(covectors, units, run.at(own_rows))
         return active + waiting[branch], torch.cat([rows, own_rows]), torch.cat([g, covectors])
 
+    def take_in_new_tails() -> int:
+        for index in range(known, len(tails)):
+            waiting.setdefault(tails[index].branch, []).append(index)
+        return len(tails)
+
+    known = take_in_new_tails()
     if None in waiting:
         active, rows, g = join(None)
     for stage, readers in reversed(readers_of(run.live_stages).items()):
         if active:
             at = run.at(rows)
             yield Level(stage, active, at, g)
+            known = take_in_new_tails()
             if wire := stage.wire:
                 g = g + wire.read_transposed(wire.write_transposed(g, at), at)
         for branch in readers:

@@ -224,3 +224,12 @@ class Covectors:
         """On what each unit of a branch reads."""
         at = self.run.everywhere
         return branch.mixing.transpose(branch.write_transposed(self.after[stage], at), at.prompts)
+
+
+def through_the_stream(paths: PathSet) -> Float[Tensor, "prompt layer pos"]:
+    """The paths that are at each position as they enter each layer, and last the final norm."""
+    run, covectors, found = paths.run, Covectors(paths), []
+    for layer in range(len(run.model.weights.blocks) + 1):
+        stream = run.rules.explained(run.trace.stream(layer))[run.prompts]
+        found.append((stream * covectors.on(Unit("stream", layer))).sum(-1))
+    return run.alignment.by_position(torch.stack(found, 1))

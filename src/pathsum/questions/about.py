@@ -17,6 +17,7 @@ from pathsum.errors import PathsumError
 from pathsum.grammar.patterns import EVERYTHING, InOrder, Name
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact, metric_values
+from pathsum.many.means import line_words
 from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary
@@ -130,6 +131,7 @@ def pushes(run: LinearRun, vectors: Float[Tensor, "term d"], most: int) -> list[
 class AboutModel(Result[AnyRow]):
     _matching: str | None = None  # a pattern that all of its paths match
     _contrasted, _difference = False, Difference()
+    _test_note: str | None = None  # what a column of measured changes is
 
     def __init__(self, model: Loaded, rows: Iterable[AnyRow], notes: Sequence[str] = ()) -> None:
         super().__init__(rows)
@@ -160,7 +162,8 @@ class AboutModel(Result[AnyRow]):
         yield next(text for text in texts if isinstance(text, str))
 
     def _note_lines(self) -> Iterator[TextBlock]:
-        return (Line(f"Note: {text}") for text in self.notes)
+        yield from [note(self._test_note)] if self._test_note else ()
+        yield from (Line(f"Note: {text}") for text in self.notes)
 
 
 class AboutPrompt(AboutModel[AnyRow]):
@@ -418,12 +421,14 @@ class AboutPrompts(AboutModel[AnyRow]):
 
     def _preamble(self) -> Iterator[TextBlock]:
         line, prompt = self.first["line"], self.first["prompt"]
-        yield Line(f"{self.model}, {plural(self.prompts, 'prompt')}. Line {line} was read as:")
+        yield Line(
+            f"{self.model}, {plural(self.prompts, 'prompt')}. Line {line_words(line)} was read as:"
+        )
         yield Line(f"{quote(prompt[:300])}, with the target {self._first_target()}")
 
     def _note_lines(self) -> Iterator[TextBlock]:
         for skip in self.skipped[:_SKIPS_SHOWN]:
-            yield Line(f"Skipped line {skip['line']}: {skip['cause'].splitlines()[0]}")
+            yield Line(f"Skipped line {line_words(skip['line'])}: {skip['cause'].splitlines()[0]}")
         if len(self.skipped) > _SKIPS_SHOWN:
             yield Line(f"Skipped {len(self.skipped) - _SKIPS_SHOWN:,} more. The JSON lists them.")
         yield from super()._note_lines()

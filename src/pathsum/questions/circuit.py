@@ -1,7 +1,8 @@
 """A circuit of edges or of neurons: what is in it, and how faithful it is."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, dropwhile
 from typing import Any, TypedDict
 
@@ -9,7 +10,7 @@ from pathsum.circuits.experiment import Experiment
 from pathsum.circuits.search import Circuit, NeuronCircuit, Size, Trial
 from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, TextTable, heading, note
 from pathsum.draw.diagram import ALL_READ, LAST, Box, Diagram, Link, TokenLine, drawn_edges
-from pathsum.draw.figures import Chart, Painting
+from pathsum.draw.figures import Axis, Chart, Curves, Painting, Series
 from pathsum.draw.graph_layout import graph_layout
 from pathsum.many.means import interval_of
 from pathsum.many.prompts import Prompts
@@ -20,7 +21,12 @@ from pathsum.questions.result import INTERVAL, FigureKind, Row, by_size
 from pathsum.text import plural, quote
 
 _CIRCUIT_SHOWN, _EDGES_DRAWN = 15, 20
-_OTHERS_HOLD = {"zero": "zeros", "mean": "their means", "contrast": "their values on the contrast"}
+_OTHERS_HOLD = {
+    "zero": "zeros",
+    "mean": "their means",
+    "position_mean": "their means at each position",
+    "contrast": "their values on the contrast",
+}
 
 
 class LocatedRow(Row):
@@ -47,6 +53,7 @@ class SizeTried(TypedDict):
     edges: int
     kept: float
     faithfulness: float | None
+    interval: list[float] | None
     kl: float
 
 
@@ -56,6 +63,7 @@ class HeldOut(TypedDict):
     interval: list[float] | None
     kl: float
     empty_kl: float
+    curve: list[SizeTried]  # smaller circuits, and last this one
 
 
 class FoundCircuit(AboutExperiment[SenderRow]):
@@ -76,6 +84,7 @@ class FoundCircuit(AboutExperiment[SenderRow]):
                 interval=faithfulness_interval(held_out),
                 kl=float(held_out.kept.divergences.mean()),
                 empty_kl=float(held_out.empty.divergences.mean()),
+                curve=list(map(_size_tried, [*circuit.smaller, held_out])),
             )
         self.curve = list(map(_size_tried, circuit.curve))
         self.path_share = None
@@ -208,7 +217,13 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         return by_size([*self.rows, *self.mlps])
 
     def _figures(self) -> dict[str, FigureKind]:
-        return {"graph": FigureKind(self._graph, "edges"), **super()._figures()}
+        own = {"graph": FigureKind(self._graph, "edges"), "faithfulness": FigureKind(self._curve)}
+        return own | super()._figures()
+
+    def _curve(self) -> Chart:
+        if held := self.held_out:
+            return _curve("edges", held["curve"], f"{plural(held['prompts'], 'prompt')} held out")
+        return _curve("edges", self.curve, "no prompts held out")
 
     def _graph(self, edges: int | None = None) -> Chart:
         """Its edges are summed over positions, so each unit stands where most of its effect is."""
@@ -254,7 +269,13 @@ def located(experiment: Experiment, place: int) -> dict[str, Any]:
 
 def _size_tried(trial: Trial) -> SizeTried:
     kept, kl = (float(values.mean()) for values in trial.kept)
-    return SizeTried(edges=int(trial.keep.sum()), kept=kept, faithfulness=trial.faithfulness, kl=kl)
+    return SizeTried(
+        edges=int(trial.keep.sum()),
+        kept=kept,
+        faithfulness=trial.faithfulness,
+        interval=faithfulness_interval(trial),
+        kl=kl,
+    )
 
 
 def faithfulness_interval(trial: Trial) -> list[float] | None:
@@ -353,6 +374,25 @@ class FoundNeurons(AboutExperiment[NeuronRow]):
 
     def _measure(self) -> str:
         return self._averaged("part of the difference")
+
+    def _figures(self) -> dict[str, FigureKind]:
+        return {"faithfulness": FigureKind(self._curve), **super()._figures()}
+
+    def _curve(self) -> Chart:
+        judges = plural(self.held_out, "prompt") if self.held_out else "no prompts"
+        return _curve("neurons", self.curve, f"{judges} held out")
+
+
+def _curve(kept: str, sizes: Sequence[Mapping[str, Any]], label: str) -> Chart:
+    shares = [math.nan if size["faithfulness"] is None else size["faithfulness"] for size in sizes]
+    intervals = [size["interval"] for size in sizes]
+    return Curves(
+        series=[Series(label, shares, intervals)],
+        along=Axis(f"{kept} kept", [f"{size[kept]:,}" for size in sizes]),
+        measure="faithfulness (measured)",
+        reference=("the whole model", 1.0),
+        remark=f"The band is the {INTERVAL}." if any(intervals) else "",
+    )
 
 
 def _measured(size: Size) -> SizeMeasured:

@@ -12,44 +12,42 @@ from typing import Any, Unpack
 
 from pathsum.asking import arguments
 from pathsum.asking.ablations import (
-    NO_CONTRAST,
     ablation_for,
+    as_wide_as,
     check_fits,
     check_in_the_run,
-    notes_on_patching,
     replaced_parts,
     with_contrast_model,
-    with_means,
 )
-from pathsum.asking.cases import NO_FUNCTIONS, case_of
-from pathsum.asking.dictionaries import dictionaries_of, notes_on
-from pathsum.asking.rows import Many, read_many
+from pathsum.asking.cases import NO_FUNCTIONS
+from pathsum.asking.dictionaries import dictionaries_of, notes_on, target_unit
+from pathsum.asking.rows import Many
 from pathsum.circuits.circuit_file import read_circuit, write_circuit, written_circuit
-from pathsum.circuits.experiment import Experiment, check_room, check_room_for_neurons
+from pathsum.circuits.experiment import check_room, check_room_for_neurons
+from pathsum.circuits.neuron_file import numbers_of, read_neurons, write_neurons
 from pathsum.circuits.patching import MOST_TOKENS
 from pathsum.circuits.refining import STEPS, check_cost
 from pathsum.circuits.scores import own_contrasts
 from pathsum.circuits.search import Wanted, find_circuit, find_neurons
 from pathsum.edits.graph import Graph
 from pathsum.edits.replacements import ABLATIONS, Ablation
-from pathsum.edits.sites import Place, Site, one_by_one, site_of
+from pathsum.edits.sites import Place, Site, one_by_one, place_of, site_of
 from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.files import check_output
 from pathsum.linear.run import freeze
 from pathsum.many import workers
-from pathsum.many.batches import Skipped, Spread, usable_cases
 from pathsum.many.question import (
     PatchOptions,
     Question,
     RowOptions,
     takes_options,
 )
-from pathsum.model.cases import GHOST, Aligned, Case, Where, shared_names
+from pathsum.model.cases import GHOST, Case, Where, swept_positions
 from pathsum.model.loading import Loaded
 from pathsum.model.units import neurons_of
 from pathsum.progress import track
-from pathsum.questions.about import no_prompts
 from pathsum.questions.circuit import FoundCircuit, FoundNeurons
+from pathsum.questions.experiment_rows import ExperimentRows, OwnSplit
 from pathsum.questions.patch import Patches
 from pathsum.questions.words import token_labels
 
@@ -86,9 +84,10 @@ def patch(
             what is at the token that it meets.
         blank: Or else the prompt itself with these tokens blanked, as in `expand`.
         contrast_model: Or else another model's run of the same prompt, as in `expand`.
-        ablation: "zero", "mean", "contrast" or "noise"; or "set", "add" or "remove" a `vector`.
-            The default is contrast if there is one, else zero.
-        vector: As wide as the site: the stream's width, or a head's.
+        ablation: "zero", "mean", "position_mean", "contrast" or "noise"; or "set", "add" or "remove"
+            a `vector`. The default is contrast if there is one, else zero.
+        vector: As wide as the site: the stream's width, or a head's. It may have a row for each
+            position of the site.
         scale: Multiplies the vector or the share removed. For noise, its standard deviation. For a
             neuron or a feature, the number to set or add.
         seed: For noise.
@@ -97,17 +96,20 @@ def patch(
         keep: A circuit, as in `circuit`. Every edge outside it is replaced.
         generate: Also continue each prompt greedily by this many tokens, with and without each site.
         client: A Dask client, or a scheduler's address, to run the batches on.
+        target: As in `expand`, so it may be a direction, a neuron or a feature. So may `layer`.
         mlp: With "carry", a change along a path also passes through the MLPs on its way.
         metric: What is measured: the target's "logit", "logprob" or "prob", the "kl" divergence
-            from the untouched model, or a function of one prompt's logits at the position read. The
-            default is as in `expand`.
+            from the untouched model, or a function of one prompt's logits at the position read. One
+            with a second argument also gets the row, as a dict. The default is as in `expand`.
         dictionary: As in `expand`. Sites may then name its features, such as "L8F12@-1".
     """
     if not sites and keep is None:
         sites, each = ("head",), True
     question, graph = Question(**options), Graph(model.weights)
     dictionaries = dictionaries_of(model, question.dictionary)
-    model = with_contrast_model(model, question)
+    model, firing = with_contrast_model(model, question), None
+    if unit := target_unit(model, question, dictionaries):
+        firing, question = place_of(unit, (), dictionaries), replace(question, target=None)
     if model.other and reverse:
         raise PathsumError(
             "To patch the contrast model, exchange the two, and leave out `reverse=True`."
@@ -115,7 +117,13 @@ def patch(
     parsed = [site_of(str(text), graph, model.weights, dictionaries) for text in sites]
     if not all(site.places for site in parsed):
         raise PathsumError("This model has no heads to patch.")
-    rows = _ExperimentRows(model, graph, prompts, question)
+    parsed = [as_wide_as(site, model, question.vector) for site in parsed]
+    if (firing or question.layer is not None) and any(site.path for site in parsed):
+        raise PathsumError(
+            "A patched path ends at the logits, and this target is read before them. Patch its "
+            "edges or its heads instead."
+        )
+    rows = ExperimentRows(model, graph, prompts, question, firing)
     read = rows.read
     chosen = ablation_for(model, parsed if keep is None else (), question, has_contrast=rows.paired)
     cases = rows.cases(parsed, paired=reverse or chosen.kind == "contrast")
@@ -134,7 +142,8 @@ def patch(
         parts |= _outputs(graph)
         for part in parts:
             check_fits(model, chosen, part)
-    named = (place.dictionary for site in parsed for place in site.places if place.dictionary)
+    places = [*(place for site in parsed for place in site.places), *filter(None, [firing])]
+    named = (place.dictionary for place in places if place.dictionary)
     read.notes += notes_on(model, list(dict.fromkeys(named)), cases[0])
     with workers.spreading(model, client) as spread:
         experiment = rows.experiment(cases, chosen, parts, spread)
@@ -151,10 +160,13 @@ def circuit(
     edges: int | None = None,
     faithfulness: float | None = None,
     keep: Keep | None = None,
+    signed: bool = False,
     output: str | os.PathLike[str] | None = None,
     refine: bool = False,
     steps: int | None = None,
     holdout: float | None = None,
+    holdout_by: str | None = None,
+    judge: Many | None = None,
     client: Any = None,
     **options: Unpack[RowOptions],
 ) -> FoundCircuit:
@@ -171,11 +183,15 @@ def circuit(
             also stops at a twentieth of all edges.
         keep: Or else measure this circuit: a file, or heads, MLPs and edges such as
             ["L9H9", "L8H6 -> L9H9:Q"]. With a file, `edges` takes that many by its scores.
+        signed: Take those with the highest scores, as MIB does, and not the largest in size.
         output: Write the circuit here, in the JSON of MIB and EAP-IG.
         refine: Then learn which edges to keep, for the target and the KL divergence together.
         steps: The budget for that, in steps of four prompts. The default is 200.
         holdout: The share of the prompts that is kept out of the search, to test the circuit.
             The default is a third, if there are 24 or more.
+        holdout_by: A column. Whole groups of rows are held out, by their values in it, or those that
+            "COLUMN=VALUE" names. If the column has "train", all other rows are held out.
+        judge: Or else other prompts, in any form that `prompts` takes, which are all held out.
         client: As in `patch`. Refining runs here.
     """
     if faithfulness is not None and (edges is not None or keep is not None):
@@ -184,30 +200,26 @@ def circuit(
     is_share = isinstance(faithfulness, Real) and 0 < float(faithfulness) <= 1
     if faithfulness is not None and not is_share:
         raise PathsumError(f"faithfulness is {faithfulness}, but it must be above 0 and at most 1.")
-    if (refine or holdout) and keep is not None:
+    if refine and keep is not None:
+        raise PathsumError("A circuit that is given is only measured. Leave out `refine=True`.")
+    if signed and (keep is None or edges is None):
         raise PathsumError(
-            "A circuit that is given is only measured. Leave out `refine=True` and `holdout=`."
+            "`signed=True` ranks a file's scores. Give it with `keep=` and `edges=`."
         )
     if steps is not None and not refine:
         raise PathsumError("`steps=` is the budget for refining. Give `refine=True` too.")
     arguments.check_top(steps, "steps")
-    _check_holdout(holdout)
+    split = OwnSplit(holdout, holdout_by, judge).checked(keep)
     ablation = "contrast" if ablation is None else ablation
     check_choice("ablation for a circuit", ablation, ABLATIONS)
-    file = None if output is None else check_output(output, ".json")
-    given_files = [one for one in (prompts, keep) if isinstance(one, str | os.PathLike)]
-    if file and any(_same_file(file, one) for one in given_files):
-        raise PathsumError(
-            f"{file} holds the prompts or the circuit, which would be lost. Give another output."
-        )
-    graph = Graph(model.weights)
-    rows = _ExperimentRows(model, graph, prompts, Question(**options))
+    file, graph = _output(output, prompts, judge, keep), Graph(model.weights)
+    rows = ExperimentRows(model, graph, prompts, Question(**options), records=bool(holdout_by))
     given = None
     if keep is not None:
-        given = _kept_site(model, graph, keep, rows.read.notes, ablation, edges).keep
-    wanted = Wanted(given, edges, faithfulness, (steps or STEPS) if refine else 0, holdout)
+        given = _kept_site(model, graph, keep, rows.read.notes, ablation, edges, signed=signed).keep
     with workers.spreading(model, client) as spread:
-        cases = _circuit_cases(rows, ablation)
+        cases, held = split.cases(rows, lambda some: _circuit_cases(some, ablation))
+        wanted = Wanted(given, edges, faithfulness, (steps or STEPS) if refine else 0, held)
         experiment = rows.experiment(cases, Ablation(ablation), _outputs(graph), spread)
         check_cost(experiment, wanted.refine_steps)
         found = find_circuit(experiment, wanted)
@@ -223,7 +235,11 @@ def neurons(
     *,
     top: int | None = None,
     ablation: str = "contrast",
+    keep: Keep | None = None,
+    output: str | os.PathLike[str] | None = None,
     holdout: float | None = None,
+    holdout_by: str | None = None,
+    judge: Many | None = None,
     client: Any = None,
     **options: Unpack[RowOptions],
 ) -> FoundNeurons:
@@ -236,87 +252,34 @@ def neurons(
     Args:
         top: How many neurons to choose. The default is 100. Smaller numbers are measured too.
         ablation: What the other neurons hold: their "contrast" values, their "mean" or "zero".
-        holdout: The share of the prompts that is kept for the test, as in `circuit`.
+        keep: Measure these neurons, in place of finding some: a file, or names such as "M10N2326".
+        output: Write the neurons to this JSON file, best first, for `keep`.
     """
     count = sum(model.weights.neuron_counts().values())
-    top = min(_NEURONS, count) if top is None else top
-    check_count("top", top, count)
-    _check_holdout(holdout)
+    given = [] if keep is None else _kept_neurons(model, keep)
+    top = (len(given) or min(_NEURONS, count)) if top is None else top
+    check_count("top", top, len(given) or count)
+    split, file = (
+        OwnSplit(holdout, holdout_by, judge).checked(keep),
+        _output(output, prompts, judge, keep),
+    )
     check_choice("ablation for a circuit", ablation, ABLATIONS)
     if callable(options.get("metric")):
         raise PathsumError(NO_FUNCTIONS)
     graph = Graph(model.weights)
-    rows = _ExperimentRows(model, graph, prompts, Question(**options))
-    cases = rows.with_contrasts(rows.cases((), paired=True))
+    rows = ExperimentRows(model, graph, prompts, Question(**options), records=bool(holdout_by))
+    cases, held = split.cases(rows, lambda some: some.with_contrasts(some.cases((), paired=True)))
     check_room_for_neurons(model, cases)
     parts = {Place(neurons_of(layer)) for layer in model.weights.neuron_counts()}
     with workers.spreading(model, client) as spread:
         experiment = rows.experiment(cases, Ablation(ablation), parts, spread)
-        return FoundNeurons(experiment, rows.read, find_neurons(experiment, top, holdout))
+        result = FoundNeurons(experiment, rows.read, find_neurons(experiment, top, held, given))
+    if file:
+        write_neurons(file, model, [row.name for row in result])
+    return result
 
 
-class _ExperimentRows:
-    """`read` gathers the notes on the rows, and those that are skipped."""
-
-    def __init__(self, model: Loaded, graph: Graph, prompts: Many, question: Question) -> None:
-        self.model, self.graph, self.question = model, graph, question
-        self.read = read_many(model, prompts, question)
-        # A blank or another model takes the place of the rows' own contrasts.
-        self.paired = self.read.has_contrasts and question.blank is None and not model.other
-
-    def cases(self, sites: Sequence[Site], *, paired: bool) -> list[Case]:
-        """Unless they are `paired`, contrasts only name positions, and no row is lost for its own."""
-        places = [place for site in sites for place in site.places]
-        wheres = {
-            where
-            for place in places
-            for where in (*place.where, place.ignores)
-            if where is not None
-        }
-
-        def with_sites(row: Question) -> Case:
-            case = case_of(self.model, row).with_names()
-            for where in wheres:
-                case.positions(where)
-            return case
-
-        def with_no_contrast(row: Question) -> Case:
-            return with_sites(replace(row, contrast=None))
-
-        rows = list(map(self.question.of, self.read.questions))
-        if not self.paired:
-            rows = [replace(row, contrast=self.question.contrast) for row in rows]
-        skipped: Skipped = []
-        cases = usable_cases(rows, with_sites, skipped)
-        lost = dict(skipped)
-        if not paired and usable_cases([r for r in rows if r.line in lost], with_no_contrast, []):
-            skipped = []
-            cases = usable_cases(rows, with_no_contrast, skipped)
-        if len(rows) == 1 and skipped and not self.read.skipped:
-            raise PathsumError(skipped[0][1])
-        self.read.skipped += skipped
-        if not cases:
-            raise no_prompts(self.read.skipped)
-        return cases
-
-    def with_contrasts(self, cases: list[Case]) -> list[Case]:
-        lacking = [case.line for case in cases if case.contrast is None]
-        if len(lacking) == len(cases):
-            raise PathsumError(NO_CONTRAST)
-        self.read.skipped += [(line, "It has no contrast, and other rows do.") for line in lacking]
-        return [case for case in cases if case.contrast is not None]
-
-    def experiment(
-        self, cases: list[Case], ablation: Ablation, parts: set[Place], spread: Spread | None
-    ) -> Experiment:
-        if ablation.kind == "contrast" and not self.model.other:
-            cases = self.with_contrasts(cases)
-            self.read.notes += notes_on_patching(cases)
-        ablation = with_means(self.model, ablation, cases, parts)
-        return Experiment(self.model, self.graph, cases, ablation, spread)
-
-
-def _circuit_cases(rows: _ExperimentRows, ablation: str) -> list[Case]:
+def _circuit_cases(rows: ExperimentRows, ablation: str) -> list[Case]:
     model, graph = rows.model, rows.graph
     cases = rows.cases((), paired=ablation == "contrast")
     check_room(model, cases, edges=True, gradients=ablation != "contrast")
@@ -353,12 +316,14 @@ def _kept_site(
     notes: list[str],
     ablation: str,
     size: int | None = None,
+    *,
+    signed: bool = False,
 ) -> Site:
     """Everything outside a circuit, which is in a file or is written out. Any note is added."""
     if isinstance(keep, os.PathLike) or (isinstance(keep, str) and _names_a_file(keep)):
         file, contrasted = Path(keep), ablation == "contrast"
         mask = read_circuit(
-            file, model.weights, graph, notes, size=size, against_contrast=contrasted
+            file, model.weights, graph, notes, size=size, signed=signed, against_contrast=contrasted
         )
         return Site(f"all but {file.name}", keep=mask)
     if size is not None:
@@ -371,17 +336,34 @@ def _kept_site(
     return Site("all but the circuit given", keep=mask)
 
 
+def _kept_neurons(model: Loaded, keep: Keep) -> list[int]:
+    if isinstance(keep, os.PathLike) or (isinstance(keep, str) and _names_a_file(keep)):
+        return numbers_of(read_neurons(Path(keep), model), model)
+    return numbers_of(
+        [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else keep, model
+    )
+
+
+def _output(output: str | os.PathLike[str] | None, *inputs: object) -> Path | None:
+    file = None if output is None else check_output(output, ".json")
+    if file and any(isinstance(one, str | os.PathLike) and _same_file(file, one) for one in inputs):
+        raise PathsumError(
+            f"{file} holds the prompts or the circuit, which would be lost. Give another output."
+        )
+    return file
+
+
 def _names_a_file(text: str) -> bool:
     return os.path.exists(text) or text.lower().endswith(".json") or os.sep in text
 
 
 def _swept(sites: Sequence[Site], graph: Graph, cases: Sequence[Case]) -> list[Site]:
     """Every position of every prompt is in one experiment."""
-    names = shared_names(cases)
+    names = swept_positions(cases)
     own = [j for j in cases[0].in_line if cases[0].filled[j] != GHOST]
     positions: list[Where] = [(j, j) for j in own]
     if names:
-        positions = list(map(Aligned, names))
+        positions = list(names)
     return [one for site in sites for one in one_by_one(site, graph, positions)]
 
 
@@ -397,11 +379,6 @@ def _check_generating(model: Loaded, cases: Sequence[Case], count: int) -> None:
                 f"A prompt of {case.length:,} tokens and {count} more is past the model's "
                 f"{model.context:,}. Generate fewer."
             )
-
-
-def _check_holdout(holdout: object) -> None:
-    if holdout is not None and not (isinstance(holdout, int | float) and 0 <= holdout < 1):
-        raise PathsumError(f"holdout is {holdout}, but it must be a share from 0 up to 1.")
 
 
 def _outputs(graph: Graph) -> set[Place]:

@@ -10,7 +10,7 @@ where `starts` is the sum of the paths that have it as their source.
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, TypedDict
 
@@ -31,10 +31,11 @@ from pathsum.draw.diagram import (
 )
 from pathsum.draw.figures import Chart, Painting
 from pathsum.draw.graph_layout import graph_layout
+from pathsum.edits.sites import Site
 from pathsum.errors import check_count
 from pathsum.files import check_output, replacing
 from pathsum.many.means import dominance, interval_of, intervals_of
-from pathsum.model.cases import ANSWER, Case
+from pathsum.model.cases import ANSWER, Case, Where
 from pathsum.model.loading import Loaded
 from pathsum.model.units import PORTS, WEIGHTS, Unit
 from pathsum.paths.edges import WAYS
@@ -72,6 +73,7 @@ from pathsum.questions.groups import (
     with_members,
 )
 from pathsum.questions.result import INTERVAL, FigureKind, Row, largest_rows, without_folders
+from pathsum.questions.tested import Test, with_measured
 from pathsum.questions.two_runs import remainder_sentence
 from pathsum.questions.words import metric_name
 from pathsum.text import plural, quote
@@ -87,7 +89,12 @@ _INSIDE, _OUTSIDE = "paths wholly within these nodes", "paths that leave them on
 
 
 def graph(
-    paths: PathSet, top: int = 20, *, neurons: int = 0, groups: GroupsLike = None
+    paths: PathSet,
+    top: int = 20,
+    *,
+    neurons: int = 0,
+    groups: GroupsLike = None,
+    test: bool = False,
 ) -> "PathGraph":
     """The largest heads at their positions, and the exact sum of the paths along each edge.
 
@@ -97,11 +104,27 @@ def graph(
         neurons: Also this many of the largest neurons, in place of whole MLPs.
         groups: Draw some nodes as one, as in {"name movers": "L9H9, L9H6, L10H0"}. "auto" takes
             the result's `suggested`: nodes that read and feed alike.
+        test: Also patch each node, and give it the `measured` change. A group is patched as one.
     """
     check_sizes(top, neurons)
     run = paths.run
     given = groups_of(groups, run.model.weights, run.dictionaries, run.case, own_positions)
-    return PathGraph(paths, flows_of(paths, top, neurons, given), given)
+    tested, result = (
+        Test.of(run, test),
+        PathGraph(paths, flows_of(paths, top, neurons, given), given),
+    )
+    if tested:
+        add_tests(result, tested, lambda position: (position, position))
+    return result
+
+
+def add_tests(result: "AboutGraph", test: Test, where: Callable[[Any], Where]) -> None:
+    """`where` gives the positions that a node's place stands for."""
+
+    def site(row: NodeRow) -> Site | None:
+        return test.units((unit, where(row.position)) for unit in row._units)
+
+    test.add_to(result, result.rows, result.rows, site)
 
 
 def check_sizes(top: object, neurons: object) -> None:
@@ -294,7 +317,7 @@ class AboutGraph(AboutModel[NodeRow]):
             to_others = None if row.kind == TARGET else row.other_out
             nodes.append([*line(row), from_others, to_others])
         headers = ["value", "node", *intervals, "from others", "to others"]
-        yield labelled(TextTable(headers, nodes), self.rows)
+        yield with_measured(labelled(TextTable(headers, nodes), self.rows), self.rows)
         for row in (row for row in self if row.group):
             yield Line([f"{row.name}:", *(member.name for member in row.members)])
         yield heading("Edges: all paths that go straight from one node to the next")

@@ -29,6 +29,7 @@ from pathsum.budget import Cost
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.dictionaries.fit import check_fit
 from pathsum.edits.edited import Edit
+from pathsum.edits.replacements import MEANS
 from pathsum.edits.sites import Site
 from pathsum.errors import PathsumError
 from pathsum.linear.members import aimed_at_firing, with_dictionaries
@@ -59,6 +60,7 @@ class Job:
     key: str | None = None
     source: int | str | None = None
     edit: Edit | None = None  # of the site, once the rows have settled what replaces it
+    reads_no_target: bool = False  # Only its activations are wanted.
 
     @property
     def has_contrasts(self) -> bool:
@@ -66,7 +68,7 @@ class Job:
 
     @property
     def measures_answers(self) -> bool:
-        return not (self.unit or self.query or self.key)
+        return not (self.unit or self.query or self.key or self.reads_no_target)
 
     def contrasted(self, model: Loaded) -> bool:
         return bool(self.has_contrasts or self.site or model.other)
@@ -87,7 +89,7 @@ class Job:
         singly = self.query or self.key or not cases
         tokens = 1 if singly else tokens_at_once(model, cases, self.runs_held(model, cases[0]))
         # A neuron is read at one position of all prompts, and a dictionary is judged on every row.
-        padded &= self.measures_answers and not self.dictionaries
+        padded &= not (self.unit or singly or self.dictionaries)
         return Batches(model, cases, tokens, skipped, padded=padded)
 
     def with_edit(
@@ -98,7 +100,7 @@ class Job:
             return self
         ablation = ablation_for(model, [self.site], self.question, has_contrast=has_contrast)
         named = list(dict.fromkeys(filter(None, (place.dictionary for place in self.site.places))))
-        if (named or ablation.kind == "mean") and (usable := cases()):
+        if (named or ablation.kind in MEANS) and (usable := cases()):
             check_fit(model, named, usable[0].ids[: usable[0].length])
             ablation = with_means(model, ablation, usable, replaced_parts([self.site]))
         return replace(self, edit=Edit(self.site, ablation))

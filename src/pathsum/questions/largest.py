@@ -12,6 +12,7 @@ from pathsum.draw.diagram import TokenLine
 from pathsum.draw.figures import Chart, Painting
 from pathsum.draw.marks import Picture
 from pathsum.draw.ribbons import Ribbon, RibbonDiagram, Stop, ribbon_layout
+from pathsum.edits.sites import Site
 from pathsum.errors import check_count
 from pathsum.linear.run import LinearRun
 from pathsum.model.units import LENGTH, WEIGHTS, Node, Path
@@ -24,6 +25,7 @@ from pathsum.questions.result import FigureKind, Row, blocks_of, by_size
 from pathsum.questions.splits import SplitRow, first_and_others, split_rows
 from pathsum.questions.starts import starts_blocks, starts_of
 from pathsum.questions.story import frozen_sentence, stories_of, story_blocks
+from pathsum.questions.tested import Test, with_measured
 from pathsum.text import big_number, plural, quote
 
 _FEWEST_STEPS = 20
@@ -39,14 +41,20 @@ _DIFFERENCES = {
 
 
 def explain(
-    paths: PathSet, top: int = 10, *, prove: bool | None = None, matching: str | None = None
+    paths: PathSet,
+    top: int = 10,
+    *,
+    prove: bool | None = None,
+    matching: str | None = None,
+    test: bool = False,
 ) -> "Explanation":
     """The prediction, what each token of the prompt adds, and the `top` largest paths.
 
     `prove` is as in `top`. `matching` keeps to the paths of a pattern, such as "... > L9H9".
+    `test` also patches each path and step that is printed, and gives it the `measured` change.
     """
     check_count("top", top, MOST_PATHS)
-    return Explanation(paths.matching(matching), top, prove)
+    return Explanation(paths.matching(matching), top, prove, Test.of(paths.run, test))
 
 
 def top(
@@ -177,7 +185,9 @@ def _stop(node: Node) -> Stop:
 
 
 class Explanation(Top):
-    def __init__(self, paths: PathSet, k: int, prove: bool | None) -> None:
+    def __init__(
+        self, paths: PathSet, k: int, prove: bool | None, test: Test | None = None
+    ) -> None:
         super().__init__(paths, k, prove)
         rows = split_rows(paths, ("token",), length=False)
         self.by_token = ByToken(rows=rows, groups=first_and_others(paths.run, rows))
@@ -196,6 +206,18 @@ class Explanation(Top):
         attending = paths.run.target.attending
         if attending and attending.head.port == "K":
             self.attended, self.rivals = _by_key(paths, attending.source, k, prove)
+        if test:
+            self._test(test, paths.run)
+
+    def _test(self, test: Test, run: LinearRun) -> None:
+        def path(row: PathRow) -> Site | None:
+            # A patched path ends at the logits.
+            return test.path((unit, (j, j)) for unit, j in row.path) if run.reads_logits else None
+
+        test.add_to(self, self.rows, self.rows, path)
+        if run.contrasted:
+            shown = self.steps[:_STEPS_SHOWN]
+            test.add_to(self, self.steps, shown, lambda row: test.node(row._item))
 
     def _blocks(self) -> Iterator[TextBlock]:
         yield from self._preamble()
@@ -250,7 +272,8 @@ class Explanation(Top):
         if self.edit and not self.matching:
             footer = [[self.direct, "no step", "nothing: these paths go straight from the edit"]]
         runs = "prompts" if self.contrast else "runs"
-        yield TextTable(["value", "step", f"what differs between the {runs}"], lines, footer)
+        table = TextTable(["value", "step", f"what differs between the {runs}"], lines, footer)
+        yield with_measured(table, self.steps[:_STEPS_SHOWN])
 
     def _key_blocks(self, source: int) -> Iterator[TextBlock]:
         """The rivals' keys can be far larger than the margin, and would bury the attended one."""
@@ -353,7 +376,8 @@ def _path_table(rows: Sequence[PathRow], footer: list[list[Cell]]) -> TextTable:
         [row.value, row.name, row.words, *(Formatted(row.parts.get(p), "+z.2f") for p in parts)]
         for row in rows
     ]
-    return labelled(TextTable(["value", "path", "tokens", *parts], lines, footer), rows)
+    table = TextTable(["value", "path", "tokens", *parts], lines, footer)
+    return with_measured(labelled(table, rows), rows)
 
 
 def _parts_shown(rows: Sequence[PathRow]) -> list[str]:

@@ -15,7 +15,7 @@ from pathsum.many.question import (
     Question,
     takes_options,
 )
-from pathsum.model.cases import Case
+from pathsum.model.cases import Aligned, Case
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
 from pathsum.paths.edges import WAYS
@@ -24,9 +24,10 @@ from pathsum.paths.through import Covectors
 from pathsum.progress import announce
 from pathsum.questions.about import First, length_of, no_prompts
 from pathsum.questions.flows import Flows, NodeSizes, aligned_positions, covectors_of
-from pathsum.questions.graph import MeanGraph, PromptTotals, check_sizes, chosen
+from pathsum.questions.graph import MeanGraph, PromptTotals, add_tests, check_sizes, chosen
 from pathsum.questions.groups import GroupsLike, groups_of
 from pathsum.questions.jobs import Job, contrast_text, job_of, read_for, sides_as_read
+from pathsum.questions.tested import Test, check_testable
 from pathsum.questions.words import prompt_text
 from pathsum.text import plural
 
@@ -42,15 +43,17 @@ def graph(
     top: int = 20,
     neurons: int = 0,
     groups: GroupsLike = None,
+    test: bool = False,
     **options: Unpack[MeanOptions],
 ) -> MeanGraph:
     """The mean of many prompts' graphs, with confidence intervals.
 
-    `top`, `neurons` and `groups` are as in `Expansion.graph`, and the other arguments are as in
-    `run`. Positions are matched across prompts by their names, or else counted from the end.
+    `top`, `neurons`, `groups` and `test` are as in `Expansion.graph`, and the other arguments are as
+    in `run`. Positions are matched across prompts by their names, or else counted from the end.
     """
     check_sizes(top, neurons)
     model, job = job_of(model, Question(**options))
+    check_testable(test, edited=bool(job.site), attending=False)
     job, read = read_for(model, job, prompts)
     cases = usable_cases(
         read.questions, lambda row: job.case(model, row).with_names(), read.skipped
@@ -89,7 +92,10 @@ def graph(
     measured = PromptTotals(
         case, first, contrast, lines, totals, constants, errors, lengths, read.skipped
     )
-    return MeanGraph(model, measured, flows, given, read.notes)
+    result = MeanGraph(model, measured, flows, given, read.notes)
+    if test:
+        add_tests(result, Test(model, batches.cases, job.dictionaries, job.unit), Aligned)
+    return result
 
 
 def _check_cost(model: Loaded, cases: Sequence[Case], nodes: int, job: Job) -> None:

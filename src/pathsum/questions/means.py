@@ -4,11 +4,15 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from pathsum.draw.blocks import Cell, Line, TextBlock, TextTable, heading, note
 from pathsum.draw.figures import Axis, Chart, Curves, Series
+from pathsum.errors import PathsumError, need_extra
 from pathsum.many.means import dominance
-from pathsum.many.run_format import CONTRAST, END, REST, SPLIT, SUM, TOP, Outcome, Setting
+from pathsum.many.run_format import CONTRAST, END, PATH, REST, SPLIT, SUM, TOP, Outcome, Setting
 from pathsum.model.units import LENGTH
+from pathsum.paths.splits import STREAM_KEYS
 from pathsum.questions.about import (
     AboutMeanPaths,
     First,
@@ -19,11 +23,25 @@ from pathsum.questions.about import (
     no_prompts,
     skips_of,
 )
-from pathsum.questions.outcomes import LabelsByLayer, MeanRow, Tally, mean_rows
+from pathsum.questions.outcomes import (
+    FEWEST_VALUED,
+    MOST_KEPT,
+    LabelsByLayer,
+    MeanRow,
+    Tally,
+    mean_rows,
+)
 from pathsum.questions.result import INTERVAL, FigureKind, Result, row_label
+from pathsum.questions.stream_map import STREAM_NOTE
 from pathsum.questions.two_runs import Difference
 
 _MOST_RECURRING, _SHOWN = 1000, 20
+_NOT_VALUED = (
+    "These paths were not valued on the prompts that did not list them, so most have no mean. For "
+    "that, let the run finish, or run it again to a new output. `when_listed` in the JSON is the "
+    "mean over the prompts that listed each, which overstates it."
+)
+_ABOUT_A_PROMPT = ("revision", "line", "prompt", "target", "versus", "total")
 
 
 class Means(AboutMeanPaths[MeanRow]):
@@ -39,7 +57,12 @@ class Means(AboutMeanPaths[MeanRow]):
             raise no_prompts(tally.skipped)
         rows, (total, constant) = mean_rows(tally, by, labels), tally.total_and_constant()
         # A stored run is opened with no model, so the facts about that come from its setting.
-        Result.__init__(self, [*rows[SPLIT], *rows[SUM], *rows[TOP][:_MOST_RECURRING]])
+        top, mean_top = setting.options.get("top"), setting.options.get("mean_top")
+        most = max(top or 0, FEWEST_VALUED) if rows[PATH] else _MOST_RECURRING
+        recurring, mean_paths = rows[TOP][: most if top else 0], rows[PATH][: mean_top or 0]
+        Result.__init__(self, [*rows[SPLIT], *rows[SUM], *mean_paths, *recurring])
+        if mean_top:
+            self.mean_paths = mean_paths
         self.model = setting.model
         self.revision = tally.commit or None
         self.notes = list(notes)
@@ -61,10 +84,32 @@ class Means(AboutMeanPaths[MeanRow]):
         self.total, self.interval = total.value, total.interval
         self.constant = constant.value
         self.rest = rows[REST][0].value if rows[REST] else None
+        if rows[PATH] and not (rows[SPLIT] or rows[SUM]):
+            listed = sum(row.value for row in mean_paths or recurring)
+            self.rest = self.total - self.constant - listed
+        if (top or mean_top) and rows[TOP] and not rows[PATH]:
+            self.notes.append(_NOT_VALUED)
+        self._kept, self._row_keys = tally.kept, tally.keys
         self.error = tally.error
         self.totals = [Total(line=line, total=total) for line, total in sorted(tally.totals)]
         self.skipped = skips_of(tally.skipped)
         self.notes += dominance(tally.totals, "total")
+
+    def by_prompt(self) -> Any:
+        """A data frame with every prompt's own rows, by line. A stored run has the same columns."""
+        pandas = need_extra("pandas", "frames", "A data frame")
+        if self._kept is None:
+            raise PathsumError(
+                f"The prompts have over {MOST_KEPT:,} rows in all, which were not kept in memory. "
+                "Give `run` an `output=`, and read that with pandas."
+            )
+        kept = sorted(self._kept, key=lambda each: each.outcome.line)
+        prompts = pandas.DataFrame([each.outcome for each in kept])[list(_ABOUT_A_PROMPT)]
+        frame = prompts.loc[prompts.index.repeat([len(each.keys) for each in kept])]
+        keys = np.array([key[:2] for key in self._row_keys], object).reshape(-1, 2)
+        questions, names = keys[np.concatenate([each.keys for each in kept])].T
+        values = np.concatenate([each.values for each in kept])
+        return frame.reset_index(drop=True).assign(question=questions, name=names, value=values)
 
     def _blocks(self) -> Iterator[TextBlock]:
         if not self.finished:
@@ -84,24 +129,27 @@ class Means(AboutMeanPaths[MeanRow]):
         titles = {
             SPLIT: f"Mean split by {','.join(self.by)}",
             SUM: "Mean sums",
-            TOP: "Paths that are among the largest for most prompts, with their mean over those",
+            PATH: "The paths with the largest means, of those that were large for some prompts",
+            TOP: "Paths that are among the largest for most prompts, with their means over all",
         }
         for question in dict.fromkeys(row.question for row in self) or [TOP]:
             rows = [row for row in self if row.question == question]
-            shown = rows if question == SUM else rows[:_SHOWN]
+            shown = rows if question in (SUM, PATH) else rows[:_SHOWN]
             headers = ["mean", "name", INTERVAL]
             lines: list[list[Cell]] = [
                 [row.value, row.name, interval_text(row.interval)] for row in shown
             ]
-            if question == TOP:
-                headers.append("prompts")
+            if question in (TOP, PATH):
+                headers.append("listed by")
                 lines = [[*line, row.prompts] for line, row in zip(lines, shown, strict=True)]
             else:
                 lines += left_out(rows, shown, "smaller rows")
             yield heading(titles[question])
             yield labelled(TextTable(headers, lines, footer), shown)
             footer = []
-        if any(row.question == SPLIT for row in self):
+        if self.by == list(STREAM_KEYS):
+            yield note(STREAM_NOTE)
+        elif any(row.question == SPLIT for row in self):
             yield note(
                 "A split's names are not patterns. `split` on one prompt shows each row's pattern."
             )
@@ -111,6 +159,26 @@ class Means(AboutMeanPaths[MeanRow]):
     def _row_kind(self) -> str:
         return ", ".join(self.by)
 
+    def _figures(self) -> dict[str, FigureKind]:
+        streams = {"positions": FigureKind(self._stream_map)} if self.by == [*STREAM_KEYS] else {}
+        return streams | super()._figures()
+
+    def _stream_map(self) -> Chart:
+        places = [key.name.split("@") for key in self._row_keys if key.question == SPLIT]
+        layers, names = (list(dict.fromkeys(each)) for each in zip(*places, strict=True))
+        names, rows = _in_reading_order(names), {row.name: row for row in self}
+        cells = {(layers.index(r), names.index(j)): rows[f"{r}@{j}"] for r, j in places}
+        return self._heat_map(cells, Axis("site", layers), Axis("position", names))
+
+
+def _in_reading_order(names: list[str]) -> list[str]:
+    """They come as the prompts first had them. A name stays after the number that it followed."""
+    keys, last = {}, -math.inf
+    for name in names:
+        last = int(name) if name.startswith("-") else last
+        keys[name] = last
+    return sorted(names, key=keys.__getitem__)
+
 
 class Revisions(Means):
     """The last revision's means, with every one's under `results`."""
@@ -119,6 +187,11 @@ class Revisions(Means):
         self.__dict__.update(results[-1].__dict__)
         self.revisions = list(names)
         self.results = list(results)
+
+    def by_prompt(self) -> Any:
+        """A data frame with every prompt's own rows, for each revision in turn."""
+        frames = [one.by_prompt() for one in self.results]
+        return need_extra("pandas", "frames", "A data frame").concat(frames, ignore_index=True)
 
     def _blocks(self) -> Iterator[TextBlock]:
         yield from super()._blocks()
@@ -151,7 +224,7 @@ class Revisions(Means):
         for one in self.results:
             whole = one.total - one.constant or math.nan
             same = next((r for r in one if (r.question, r.name) == (row.question, row.name)), None)
-            shares.append(math.nan if same is None else same.value / whole)
+            shares.append(math.nan if same is None or same.value is None else same.value / whole)
             intervals.append(
                 [end / whole for end in same.interval] if same and same.interval else None
             )

@@ -19,6 +19,7 @@ from pathsum.paths.through import Members, UnitShares
 from pathsum.questions.about import AboutTarget, experts_notes, labelled, with_patterns
 from pathsum.questions.result import FigureKind, Row
 from pathsum.questions.row_patterns import RowPatterns
+from pathsum.questions.tested import Test, with_measured
 
 _ROWS_SHOWN = 20
 
@@ -60,6 +61,7 @@ class RankedRows(Sequence[MemberRow]):
         self.whole = len(self.values) if every else int(self.values.count_nonzero())
         self._length = min(self.whole, top or self.whole)
         self._order = torch.zeros(0, dtype=torch.long, device="cpu")
+        self.measured: dict[int, float | None] = {}  # for the values that were tested
 
     def __len__(self) -> int:
         return self._length
@@ -120,6 +122,8 @@ class RankedRows(Sequence[MemberRow]):
             "number": None if unit.number < 0 else unit.number,
             "_patterns": self._patterns,
         }
+        if self.measured:
+            details["measured"] = self.measured.get(index)
         if kind != "neuron":
             details["label"] = self._labels[layer].get(unit.number)
         value = float(self.values.numpy()[index])  # NumPy is the quicker to index.
@@ -135,7 +139,9 @@ class MemberSplit(AboutTarget[MemberRow]):
 
     rows: RankedRows
 
-    def __init__(self, paths: PathSet, keys: tuple[str, ...], top: int | None) -> None:
+    def __init__(
+        self, paths: PathSet, keys: tuple[str, ...], top: int | None, test: Test | None = None
+    ) -> None:
         self._paths_by_member = Members(paths, keys[0])
         blocks = self._paths_by_member.blocks
         super().__init__(paths, (), experts_notes(paths.run.model) if keys[0] == "neuron" else ())
@@ -148,6 +154,14 @@ class MemberSplit(AboutTarget[MemberRow]):
         self.groups = [Row(unit, value) for unit, value in sums.items()]
         self._top = top
         self._overlap = self._paths_by_member.overlap
+        if test:
+            items = [row._item for row in self.rows[: top or _ROWS_SHOWN]]
+            sites = [
+                test.node(i) if isinstance(i, Node) else test.units([(i, None)]) for i in items
+            ]
+            indices = self.rows.largest(len(items)).tolist()
+            self.rows.measured = dict(zip(indices, test.changes(sites), strict=True))
+            test.describe(self)
 
     def __getitem__(self, key: Any) -> Any:
         return self.rows.named(key) if isinstance(key, str) else self.rows[key]
@@ -182,7 +196,7 @@ class MemberSplit(AboutTarget[MemberRow]):
             lines.append([others, f"{len(self) - len(shown):,} smaller rows"])
         headers = ["value", key, *(["token"] if by_position else [])]
         table = TextTable(headers, lines, self._totals("all other paths"))
-        yield labelled(with_patterns(table, shown), shown)
+        yield with_measured(labelled(with_patterns(table, shown), shown), shown)
         if len(shown) < len(self):
             yield note("`top=` sets how many are listed.")
         if self._overlap:

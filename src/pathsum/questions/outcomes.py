@@ -1,5 +1,6 @@
 """The rows of a run: each prompt's, with positions aligned across prompts, and then their means."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress, count
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pathsum.linear.targets import exact
@@ -15,6 +17,7 @@ from pathsum.many.means import Estimate, Mean
 from pathsum.many.run_format import (
     CONTRAST,
     END,
+    PATH,
     REST,
     SKIPPED,
     SPLIT,
@@ -26,14 +29,24 @@ from pathsum.many.run_format import (
 )
 from pathsum.model.units import LENGTH, PositionName, Term, Unit
 from pathsum.paths.sets import PathSet
-from pathsum.paths.splits import MEMBER_KEYS, OWN_POSITION, sums_apart_from_length, sums_by, terms
-from pathsum.paths.through import Members, through_each_unit
+from pathsum.paths.splits import (
+    MEMBER_KEYS,
+    OWN_POSITION,
+    STREAM_KEYS,
+    sums_apart_from_length,
+    sums_by,
+    terms,
+)
+from pathsum.paths.through import Members, through_each_unit, through_the_stream
 from pathsum.questions.about import length_of
 from pathsum.questions.jobs import contrast_text
 from pathsum.questions.result import Row
 from pathsum.questions.row_patterns import any_source
 from pathsum.questions.splits import Bucket, through_any
 from pathsum.questions.sums import rest_of
+
+FEWEST_VALUED = 20
+MOST_KEPT = 3_000_000  # values of single prompts
 
 _RowValues = dict[RowKey, float]
 # The user's words for features, by layer and number.
@@ -47,6 +60,12 @@ class Breakdown(NamedTuple):
     sums: tuple[str, ...]
     top: int | None
     matching: str | None
+    mean_top: int | None = None
+
+    @property
+    def searched(self) -> int:
+        """How many of each prompt's largest paths are found."""
+        return max(self.top or 0, self.mean_top or 0)
 
 
 class Answered(NamedTuple):
@@ -56,7 +75,7 @@ class Answered(NamedTuple):
 
 def answer_each(paths: PathSet, breakdown: Breakdown) -> Iterator[Answered]:
     """`rest` is that of the first thing that is asked for."""
-    by, sums, top, matching = breakdown
+    (by, sums, _, matching, _), top = breakdown, breakdown.searched
     run, matched = paths.run, paths.matching(matching)
     wholes = run.target.totals - run.target.constants
     tables: list[_RowValues] = [defaultdict(float) for _ in run.cases]
@@ -70,6 +89,9 @@ def answer_each(paths: PathSet, breakdown: Breakdown) -> Iterator[Answered]:
         member_rows = _member_rows(members, by_position=OWN_POSITION in by)
         every = [torch.ones_like(block.values, dtype=torch.bool) for block in members.blocks]
         rests.append(all_paths - members.paths_in(every))
+    elif by == STREAM_KEYS:
+        _add_streams(paths, tables)
+        rests.append(None)
     elif by:
         rests.append(all_paths - _split(matched, by, tables))
     if sums:
@@ -138,6 +160,14 @@ def _split(paths: PathSet, by: tuple[str, ...], tables: list[_RowValues]) -> Ten
     return run.target.totals.new_tensor(sum(buckets.values()))
 
 
+def _add_streams(paths: PathSet, tables: list[_RowValues]) -> None:
+    by_prompt = exact(through_the_stream(paths)).cpu()
+    for case, rows, values in zip(paths.run.cases, tables, by_prompt, strict=True):
+        for name, positions in case.traced.items():
+            for layer, value in enumerate(values[:, sorted(positions)].sum(1).tolist()):
+                rows[RowKey(SPLIT, f"{Unit('stream', layer)}@{name}")] = value
+
+
 def _key_of(bucket: Bucket) -> RowKey:
     (first, *others), name = bucket.parts, str(bucket)
     return RowKey(SPLIT, name, first[0] if isinstance(first, Term) and not others else bucket.unit)
@@ -181,15 +211,53 @@ def _largest(paths: PathSet, top: int, tables: list[_RowValues]) -> Tensor:
     return paths.run.target.totals.new_tensor(listed)
 
 
+class Candidates:
+    """The paths that prompts listed, of which the likeliest to matter are valued on all prompts."""
+
+    def __init__(self, breakdown: Breakdown) -> None:
+        self._breakdown = breakdown
+        self._values: dict[tuple[str, str], list[float]] = defaultdict(list)
+
+    def add(self, outcome: Outcome) -> None:
+        for key, value in outcome.rows:
+            if key.question == TOP and value is not None:
+                self._values[outcome.revision, key.name].append(value)
+
+    def names(self) -> list[str]:
+        """The same whatever order the outcomes came in. Every revision has every other's too."""
+        top, mean_top = self._breakdown.top, self._breakdown.mean_top
+        listed: dict[str, list[tuple[int, float, str]]] = defaultdict(list)
+        for (revision, name), values in self._values.items():
+            listed[revision].append((-len(values), -abs(math.fsum(values)), name))
+        names = set[str]()
+        for each in listed.values():
+            if top:
+                names.update(name for *_, name in sorted(each)[: max(top, FEWEST_VALUED)])
+            if mean_top:
+                largest = sorted(each, key=lambda path: path[1:])
+                names.update(name for *_, name in largest[: 2 * (mean_top + FEWEST_VALUED)])
+        return sorted(names)
+
+
 class MeanRow(Row):
+    """`prompts` is how many had a value of their own. For a path, it is how many listed it."""
+
     question: str
     interval: list[float] | None
     prompts: int
     label: str | None  # of the feature that it starts at, if there are dictionaries
 
 
+class KeptRows(NamedTuple):
+    """One prompt's values, with their numbers among a tally's `keys`."""
+
+    outcome: Outcome
+    keys: NDArray[np.int32]
+    values: NDArray[np.float64]
+
+
 class Tally:
-    """One revision's outcomes, in whatever order they arrive. It keeps no prompt's rows."""
+    """One revision's outcomes, in any order. It keeps each one's rows while they are few."""
 
     def __init__(self) -> None:
         self.commit, self.error = "", 0.0
@@ -198,7 +266,9 @@ class Tally:
         self.first: Outcome | None = None
         # Its columns are the total, the constant, and then the keys in the order that they came.
         self._mean = Mean()
-        self._keys: list[RowKey] = []
+        self.keys: list[RowKey] = []
+        self.kept: list[KeptRows] | None = []
+        self._held = 0
         self._columns: dict[tuple[str, str], int] = defaultdict(count(2).__next__)
 
     def add(self, outcome: Outcome) -> None:
@@ -211,27 +281,47 @@ class Tally:
         if self.first is None or outcome.line < self.first.line:
             self.first = outcome
         rows = [row for row in outcome.rows if row[1] is not None]
-        keys, unused = list(map(itemgetter(0), rows)), 2 + len(self._keys)
+        keys, unused = list(map(itemgetter(0), rows)), 2 + len(self.keys)
         columns = np.array([0, 1, *map(self._columns.__getitem__, map(itemgetter(0, 1), keys))])
-        self._keys += compress(keys, (columns[2:] >= unused).tolist())
+        self.keys += compress(keys, (columns[2:] >= unused).tolist())
         values = np.array([[outcome.total, outcome.constant, *map(itemgetter(1), rows)]])
         content = hash((outcome.prompt, outcome.target, outcome.versus, *outcome.names(CONTRAST)))
         self._mean.add(values, [content], columns)
+        self._held += len(rows)
+        if self.kept is not None and self._held <= MOST_KEPT:
+            own = columns[2:].astype(np.int32) - 2
+            self.kept.append(KeptRows(outcome._replace(rows=[]), own, values[0, 2:]))
+        else:
+            self.kept = None
 
     def total_and_constant(self) -> list[Estimate]:
         return self._mean.estimates(np.array([0, 0]))
 
     def rows(self) -> Iterator[tuple[RowKey, Estimate]]:
-        """A path's mean is over the prompts that listed it, and any other row's is over them all."""
-        among = [n if key.question == TOP else 0 for n, key in enumerate(self._keys, 2)]
-        return zip(self._keys, self._mean.estimates(np.array([0, 0, *among]))[2:], strict=True)
+        """Means over all prompts, or under TOP over those that listed the path."""
+        among = [n if key.question == TOP else 0 for n, key in enumerate(self.keys, 2)]
+        return zip(self.keys, self._mean.estimates(np.array([0, 0, *among]))[2:], strict=True)
 
 
 def mean_rows(tally: Tally, by: Sequence[str], labels: LabelsByLayer) -> dict[str, list[MeanRow]]:
-    """For each question, largest first."""
+    """For each question, largest first. A path that was not valued on every prompt has no mean."""
     rows: dict[str, list[MeanRow]] = defaultdict(list)
-    for (question, name, unit), (value, interval, prompts) in tally.rows():
-        details = {"question": question, "interval": interval, "prompts": prompts}
+    estimates, everywhere = list(tally.rows()), len(tally.totals)
+    valued = {k.name: e for k, e in estimates if k.question == PATH and e.rows == everywhere}
+    listed = {key.name: estimate.rows for key, estimate in estimates if key.question == TOP}
+    for (question, name, unit), estimate in estimates:
+        value: float | None
+        value, interval, prompts = estimate
+        more: dict[str, object] = {}
+        if question in (TOP, PATH):
+            if name not in valued and (valued or question == PATH):
+                continue
+            more = {"when_listed": value} if question == TOP else {}
+            if name in valued:
+                value, interval, prompts = *valued[name][:2], listed.get(name, 0)
+            elif prompts < everywhere:
+                value, interval = None, None
+        details = {"question": question, "interval": interval, "prompts": prompts, **more}
         if labels:
             known = labels.get(unit.layer, {}) if unit and unit.kind == "feature" else {}
             details["label"] = unit and known.get(unit.number)
@@ -240,6 +330,7 @@ def mean_rows(tally: Tally, by: Sequence[str], labels: LabelsByLayer) -> dict[st
             question == SPLIT and len(by) == 1 and unit and unit.kind == "head" and not unit.port
         )
         rows[question].append(MeanRow(unit if is_head else name, value, **details))
-    rows[SPLIT].sort(key=lambda row: (-abs(row.value), row.name))
-    rows[TOP].sort(key=lambda row: (-row.prompts, -abs(row.value), row.name))
+    for question in (SPLIT, PATH):
+        rows[question].sort(key=lambda row: (-abs(row.value), row.name))
+    rows[TOP].sort(key=lambda row: (-row.prompts, -abs(row["when_listed"]), row.name))
     return rows

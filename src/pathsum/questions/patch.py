@@ -13,7 +13,7 @@ from pathsum.edits.sites import Site
 from pathsum.errors import PathsumError
 from pathsum.many.means import dominance, interval_of
 from pathsum.many.prompts import Prompts
-from pathsum.model.cases import Aligned, shared_names
+from pathsum.model.cases import Aligned, PartOf, name_of_position, swept_positions
 from pathsum.model.units import INPUT, Unit
 from pathsum.questions.about import (
     HELD,
@@ -56,6 +56,10 @@ class AboutExperiment(AboutPrompts[AnyRow]):
         self.tokens = list(case.tokens[: case.shown])
         self.prompts = experiment.prompts
         target, versus = sides_in_words(model, case, experiment.first_target)
+        if experiment.firing:
+            target, versus = str(experiment.firing), ""
+        elif case.layer is not None and target:
+            target += f" at layer {case.layer}"
         asked = case.original or case
         prompt = prompt_text(model, asked.ids[: asked.length])
         self.first = First(line=case.line, prompt=prompt, target=target, versus=versus)
@@ -103,8 +107,8 @@ class SiteName(NamedTuple):
             return cls(site.name)
         where = place.where[-1] if place.where else None
         unit = place.unit._replace(port=place.ports)
-        if isinstance(where, Aligned):
-            return cls(site.name, unit, where.name)
+        if isinstance(where.where if isinstance(where, PartOf) else where, Aligned):
+            return cls(site.name, unit, name_of_position(where))  # type: ignore[arg-type]
         if isinstance(where, tuple) and len(where) == 2 and where[0] == where[1]:
             return cls(site.name, unit, where[0])
         return cls(site.name, unit)
@@ -176,7 +180,8 @@ class Patches(AboutExperiment[PatchRow]):
             by_line = list(zip(sorted(experiment.lines), row.changes, strict=True))
             self.notes += dominance(by_line, f"change from {row.name}")
         self.reverse = reverse
-        self._ranked, self._swept = ranked, shared_names(experiment.cases) if ranked else None
+        swept = swept_positions(experiment.cases) if ranked else None
+        self._ranked, self._swept = ranked, list(map(name_of_position, swept or ()))
         places = [place for site in sites for place in site.places]
         # Biases are the same on a contrast, so there the two meanings of input agree.
         names_input = any(place.unit == INPUT for place in places)
@@ -253,7 +258,7 @@ class Patches(AboutExperiment[PatchRow]):
         cells = {(row._item.unit, row._item.position or 0): row for row in self if row._item.unit}
         units = sorted({unit for unit, _ in cells}, key=lambda unit: (unit.depth, unit))
         used = {position for _, position in cells}
-        order = self._swept or self._line
+        order: Sequence[int | str] = self._swept or self._line
         positions = [position for position in order if position in used]
         positions = positions if len(positions) == len(used) else sorted(used)
         # Many prompts have other tokens at each position.

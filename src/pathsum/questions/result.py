@@ -116,7 +116,7 @@ class Result(Generic[AnyRow]):
         """A matplotlib figure, with a caption that names the model, the prompts and the target.
 
         Args:
-            kind: graph, flow, revisions, composition, loss, positions, heads or bars.
+            kind: graph, flow, revisions, composition, loss, faithfulness, positions, heads or bars.
             options: `edges=15` for a graph, `top=30` for bars or revisions, and `caption=False`.
         """
         kinds = self._figures()

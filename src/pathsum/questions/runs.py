@@ -3,20 +3,21 @@
 import hashlib
 import math
 import os
-from collections import Counter
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, TypeVar, Unpack
 
 from pathsum.asking import arguments
 from pathsum.asking.answers import sides_of
 from pathsum.asking.arguments import is_chat
 from pathsum.asking.dictionaries import notes_on, stored_as
 from pathsum.asking.rows import Many
+from pathsum.edits.replacements import MEANS
 from pathsum.errors import PathsumError, check_count
 from pathsum.grammar.parser import parse
 from pathsum.many import cluster, resuming, workers
@@ -27,7 +28,16 @@ from pathsum.many.question import (
     Question,
     takes_options,
 )
-from pathsum.many.run_format import ARRAYS, SKIPPED, Outcome, RowKey, Setting, not_a_run
+from pathsum.many.run_format import (
+    ARRAYS,
+    PATH,
+    SKIPPED,
+    Outcome,
+    RowKey,
+    Setting,
+    not_a_run,
+    read_key,
+)
 from pathsum.many.run_tables import SUFFIXES, FinishedRun
 from pathsum.many.store import SUFFIX, PartialRun, Store, storing
 from pathsum.many.workers import ModelId
@@ -35,6 +45,7 @@ from pathsum.model import loading
 from pathsum.model.cases import Case
 from pathsum.model.fingerprint import fingerprint
 from pathsum.model.loading import Loaded
+from pathsum.paths.listed import values_of
 from pathsum.paths.search import MOST_PATHS
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, parse_keys
@@ -42,7 +53,7 @@ from pathsum.progress import track
 from pathsum.questions.about import no_prompts
 from pathsum.questions.jobs import Job, job_of, read_for, sides_as_read
 from pathsum.questions.means import Means, means_of
-from pathsum.questions.outcomes import Breakdown, answer_each
+from pathsum.questions.outcomes import Breakdown, Candidates, answer_each
 from pathsum.questions.two_runs import edit_facts
 from pathsum.questions.words import prompt_text
 
@@ -50,7 +61,8 @@ from pathsum.questions.words import prompt_text
 _CHUNK = 64
 # A batch has prompts from one chunk. In a larger chunk, more are of about one length.
 _UNSTORED_CHUNK = 512
-_MOST_NEURONS = 100_000
+_MOST_NEURONS, _MOST_MEAN_PATHS = 100_000, 1000
+Done = TypeVar("Done")
 _STORED_OPTIONS = ("target", "versus", "contrast", "at", "mlp", "raw", "bos", "chat")
 
 
@@ -62,6 +74,7 @@ def run(
     by: str | None = None,
     sums: Sequence[str] = (),
     top: int | None = None,
+    mean_top: int | None = None,
     matching: str | None = None,
     query: str | None = None,
     key: str | None = None,
@@ -81,6 +94,8 @@ def run(
         by: One or two keys to split by, as in `Expansion.split`.
         sums: Patterns to sum. They may use named positions, as in "input@target > ...".
         top: Find this many of each prompt's largest paths, and list those that recur.
+        mean_top: List this many `mean_paths`, whose means over all prompts are largest. They are
+            sought among as many of each prompt's own largest.
         output: A .parquet or .csv file for every prompt's rows. A stopped run resumes from it.
         revisions: Run each of these revisions of the model in turn.
         client: A Dask client, or a scheduler's address.
@@ -106,8 +121,10 @@ def run(
         parse(pattern)
     if top is not None:
         check_count("top", top, MOST_PATHS)
-    splits = by is not None or not (sums or top)
-    keys = parse_keys([by or "head"]) if splits else ()
+    if mean_top is not None:
+        check_count("mean_top", mean_top, _MOST_MEAN_PATHS)
+    splits = by is not None or not (sums or top or mean_top)
+    keys = parse_keys([by or "head"], matching) if splits else ()
     _check_storable(model, keys)
     model, job = job_of(model, Question(**options))
     job, read = read_for(model, _on_attention(model, job, query, key, source), prompts)
@@ -115,7 +132,7 @@ def run(
         raise no_prompts(read.skipped)
     if (client is not None or revisions) and not all(each.origin for each in model.both):
         raise PathsumError("A cluster or revisions need a model that was loaded by name or folder.")
-    if revisions and job.edit and job.edit.ablation.kind == "mean":
+    if revisions and job.edit and job.edit.ablation.kind in MEANS:
         raise PathsumError(
             "Means are of one set of weights. Give another `ablation=`, or one revision."
         )
@@ -123,7 +140,8 @@ def run(
     if revisions and (job.dictionaries or named):
         raise PathsumError("A dictionary is for one set of weights. Give it, or several revisions.")
     file = None if output is None else Path(output)
-    return _means(model, read, job, Breakdown(keys, sums, top, matching), revisions, file, client)
+    breakdown = Breakdown(keys, sums, top, matching, mean_top)
+    return _means(model, read, job, breakdown, revisions, file, client)
 
 
 def open_run(path: str | os.PathLike[str]) -> Means:
@@ -281,6 +299,8 @@ def _stored_options(
         "key": job.key,
         "source": job.source,
         "layer": question.layer,
+        "noise": question.noise and [question.noise, question.seed or 0],
+        "mean_top": breakdown.mean_top,
         "unit": job.unit and str(job.unit),
         "edit": job.edit and edit_facts(job.edit),
         "contrast_model": model.other and model.other.name,
@@ -377,7 +397,7 @@ class _Chunks:
         self.model, self.prompts, self.job, self.notes = model, prompts, job, notes
         self.size, first = size, models[0]
         self.fingerprints = [first.fingerprint, *([first.other.fingerprint] if first.other else [])]
-        self.work = partial(_outcomes_of, job, breakdown)
+        self.breakdown = breakdown
         self.commits = {wanted.revision: wanted.commit for wanted in models}
         starts = range(0, len(prompts.questions), size)
         self.chunks = [
@@ -388,25 +408,72 @@ class _Chunks:
         self.unread = dict.fromkeys(range(0, len(self.chunks), len(starts)), prompts.skipped)
 
     def outcomes(self, store: Store | None, client: Any) -> Generator[Outcome, None, None]:
-        waiting = dict(enumerate(self.chunks))
         if store is None:
-            yield from self._worked(waiting, None, client)
+            yield from self._all(None, client)
         elif store.finished:
             if not store.finished.numbered:
                 self.notes.append(resuming.unchecked_rows(store.path, prompts_known=True))
-            lines = (line for number in waiting for line in self._lines(number))
+            lines = (line for number in range(len(self.chunks)) for line in self._lines(number))
             whole = resuming.of_every_line(store.finished.outcomes(), lines, store.path)
             yield from self._of_this_model(whole, store)
             store.tidy()
         else:
-            usable, saved = False, self._of_this_model(self._saved(waiting, store), store)
-            for outcome in chain(saved, self._worked(waiting, store, client)):
+            usable = False
+            for outcome in self._all(store, client):
                 usable = usable or outcome.total is not None
                 yield outcome
             if usable:
                 store.finish(len(self.chunks))
             else:
                 store.folder.clear()
+
+    def _all(self, store: Store | None, client: Any) -> Iterator[Outcome]:
+        """Paths take two passes: one to find each prompt's, and one to value some on every prompt."""
+        waiting, candidates = dict(enumerate(self.chunks)), Candidates(self.breakdown)
+        for outcome in self._of_this_model(self._saved(waiting, store), store) if store else ():
+            if self.breakdown.searched:
+                candidates.add(outcome)
+            else:
+                yield outcome
+        found = {}
+        work = partial(_outcomes_of, self.job, self.breakdown)
+        for number, outcomes in self._worked(work, waiting, "Chunks of", store, client):
+            outcomes += [_skipped(outcomes[0], *skip) for skip in self.unread.get(number, ())]
+            outcomes.sort(key=lambda outcome: outcome.line)
+            if store:
+                store.save(number, outcomes)
+            if not self.breakdown.searched:
+                yield from outcomes
+                continue
+            found[number] = None if store else outcomes
+            for outcome in outcomes:
+                candidates.add(outcome)
+        if self.breakdown.searched:
+            yield from self._valued(
+                candidates.names(), store.as_it_was if store else found.pop, store, client
+            )
+
+    def _valued(
+        self, names: list[str], outcomes_of: Callable[[int], Any], store: Store | None, client: Any
+    ) -> Iterator[Outcome]:
+        waiting = dict(enumerate(self.chunks))
+        for number in list(waiting) if store else ():
+            outcomes = outcomes_of(number)
+            if all(one.total is None or one.names(PATH) == names for one in outcomes):
+                del waiting[number]
+                yield from outcomes
+        keys, work = [read_key(PATH, name) for name in names], partial(_values, self.job, names)
+        for number, values in self._worked(
+            work, waiting, "Valuing paths in chunks of", store, client
+        ):
+            outcomes = outcomes_of(number)
+            for one in outcomes:
+                if one.total is not None and one.line in values:
+                    one.rows[:] = [row for row in one.rows if row[0].question != PATH]
+                    one.rows.extend(zip(keys, values[one.line], strict=True))
+            if store:
+                store.save(number, outcomes)
+            yield from outcomes
 
     def _saved(self, waiting: dict[int, _Chunk], store: Store) -> Iterator[Outcome]:
         """The chunks that are done, each of which is taken out of `waiting`."""
@@ -417,23 +484,23 @@ class _Chunks:
                 yield from saved
 
     def _worked(
-        self, waiting: dict[int, _Chunk], store: Store | None, client: Any
-    ) -> Iterator[Outcome]:
+        self,
+        work: Callable[[Loaded, _Chunk], Done],
+        waiting: dict[int, _Chunk],
+        doing: str,
+        store: Store | None,
+        client: Any,
+    ) -> Iterator[tuple[int, Done]]:
         with cluster.connected(client) as connection:
-            done: Iterator[tuple[int, list[Outcome]]]
+            done: Iterator[tuple[int, Done]]
             if connection is None:
-                done = ((number, self._work_here(chunk)) for number, chunk in waiting.items())
+                done = ((number, self._work_here(work, one)) for number, one in waiting.items())
             else:
                 tasks = (
-                    partial(workers.on_model, one.model, self.work, one) for one in waiting.values()
+                    partial(workers.on_model, one.model, work, one) for one in waiting.values()
                 )
                 done = cluster.spread(connection, zip(waiting, tasks, strict=True))
-            for number, outcomes in track(done, f"Chunks of {self.size} prompts", len(waiting)):
-                outcomes += [_skipped(outcomes[0], *skip) for skip in self.unread.get(number, ())]
-                outcomes.sort(key=lambda outcome: outcome.line)
-                if store:
-                    store.save(number, outcomes)
-                yield from outcomes
+            yield from track(done, f"{doing} {self.size} prompts", len(waiting))
         for model, began in zip(self.model.both, self.fingerprints, strict=False):
             if store and began and began != fingerprint(model):
                 store.take_back()
@@ -442,10 +509,10 @@ class _Chunks:
                     "not kept. Run it again, and leave them as they are until it ends."
                 )
 
-    def _work_here(self, chunk: _Chunk) -> list[Outcome]:
+    def _work_here(self, work: Callable[[Loaded, _Chunk], Done], chunk: _Chunk) -> Done:
         if self.model.origin in (None, chunk.model.origin):
-            return self.work(self.model, chunk)
-        return workers.on_model(chunk.model, self.work, chunk)
+            return work(self.model, chunk)
+        return workers.on_model(chunk.model, work, chunk)
 
     def _of_this_model(self, outcomes: Iterator[Outcome], store: Store) -> Iterator[Outcome]:
         if not store.setting.sampled:
@@ -495,10 +562,23 @@ def _outcomes_of(job: Job, breakdown: Breakdown, model: Loaded, chunk: _Chunk) -
     skipped: Skipped = []
     cases = usable_cases(chunk.rows, partial(job.case, model), skipped)
     # A search's random signs depend on the length of the batch.
-    batches = job.batches(model, cases, skipped, padded=not breakdown.top)
+    batches = job.batches(model, cases, skipped, padded=not breakdown.searched)
     outcomes = list(chain.from_iterable(batches.each("Batches", answer)))
     model.check_files()  # before these are stored
     return outcomes + [_skipped(empty, *skip) for skip in skipped]
+
+
+def _values(job: Job, names: list[str], model: Loaded, chunk: _Chunk) -> dict[int, list[float]]:
+    """Of some paths, by line."""
+
+    def values(model: Loaded, cases: Sequence[Case]) -> dict[int, list[float]]:
+        paths = PathSet(job.run(model, cases))
+        return {case.line: values_of(paths.only(n), names) for n, case in enumerate(cases)}
+
+    cases = usable_cases(chunk.rows, partial(job.case, model), [])
+    found = dict(ChainMap(*job.batches(model, cases, []).each("Batches", values)))
+    model.check_files()
+    return found
 
 
 def _check_finite(model: Loaded, numbers: Iterable[float | None]) -> None:

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from pathsum.asking import arguments
 from pathsum.draw.blocks import Cell, TextBlock, TextTable, heading, note
+from pathsum.edits.sites import Site
+from pathsum.errors import PathsumError
 from pathsum.grammar.patterns import EVERYTHING, And, Choice, InOrder, name_of
 from pathsum.linear.run import LinearRun
 from pathsum.model.units import (
@@ -29,6 +31,7 @@ from pathsum.model.units import (
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import (
     MEMBER_KEYS,
+    STREAM_KEYS,
     Part,
     parse_keys,
     port_owner,
@@ -48,6 +51,8 @@ from pathsum.questions.about import (
 from pathsum.questions.members import MemberSplit
 from pathsum.questions.result import Row, largest_rows
 from pathsum.questions.row_patterns import RowPatterns, any_source, step_names
+from pathsum.questions.stream_map import StreamMap
+from pathsum.questions.tested import Test, with_measured
 
 _IN_OWN_ORDER = {"token", "source", "order", "layer", "port"}
 NOT_TOKENS = "positions and biases"
@@ -67,11 +72,24 @@ _TITLES = {
 }
 # A split by any other key is the same whether or not MLPs are steps.
 _BY_STEPS = {"order", "through", "path", "port"}
+_SITES = (
+    {"head"},
+    {"through"},
+    {"head", "port"},
+    {"through", "port"},
+    {"token"},
+    {"layer"},
+    {"path"},
+)
 
 
 def split(
-    paths: PathSet, *by: str, matching: str | None = None, top: int | None = None
-) -> "Split | Terms | MemberSplit":
+    paths: PathSet,
+    *by: str,
+    matching: str | None = None,
+    top: int | None = None,
+    test: bool = False,
+) -> "Split | Terms | MemberSplit | StreamMap":
     """The paths added up in rows, by one or two of these keys.
 
     head, layer       the last one on the path, which writes straight to the target
@@ -80,15 +98,25 @@ def split(
     port              whether a head is entered by its query, a key or a value
     order, path       the number of heads on the path, or the heads themselves
     neuron, feature   each one on the path. Either goes alone, or with the key position.
+    layer,position    the residual stream at each, which is the map of causal tracing
 
-    `matching` keeps to the paths of a pattern, and `top` to that many of the largest rows.
+    `matching` keeps to the paths of a pattern, and `top` to that many of the largest rows. `test`
+    also patches each row that is printed, and gives it the `measured` change.
     """
-    keys = parse_keys(by or ["head"])
+    keys = parse_keys(by or ["head"], matching)
     arguments.check_top(top)
     paths = paths.matching(matching)
+    tested = Test.of(paths.run, test)
     if keys[0] in MEMBER_KEYS:
-        return MemberSplit(paths, keys, top)
-    return Terms(paths, top) if keys == ("path",) else Split(paths, keys, top)
+        return MemberSplit(paths, keys, top, tested)
+    if keys == STREAM_KEYS:
+        return StreamMap(paths, top, tested)
+    if tested and set(keys) not in _SITES:
+        raise PathsumError(
+            f"The rows of a split by {','.join(keys)} are no sites of the model, so they cannot be "
+            "patched. Test one by head, through, token, layer, path, neuron or feature."
+        )
+    return Terms(paths, top, tested) if keys == ("path",) else Split(paths, keys, top, tested)
 
 
 class Bucket(NamedTuple):
@@ -117,6 +145,16 @@ class Bucket(NamedTuple):
             else:
                 names.append(f"L{part}" if part >= 0 else str(INPUT))
         return names
+
+    def site(self, test: Test, source: Unit) -> Site | None:
+        """Of a bucket whose keys name one."""
+        key, part = next(
+            pair for pair in zip(self.keys, self.parts, strict=True) if pair[0] != "port"
+        )
+        if isinstance(part, Unit):
+            return test.units([(part, None)])
+        assert isinstance(part, int)
+        return test.layer(part) if key == "layer" else test.node(Node(source, part))
 
     def spelt(self, position_name: PositionName) -> str:
         return ", ".join(self.names(position_name))
@@ -148,15 +186,21 @@ class SplitRow(Row):
 
 
 class Split(AboutTarget[SplitRow]):
-    def __init__(self, paths: PathSet, keys: tuple[str, ...], top: int | None) -> None:
+    def __init__(
+        self, paths: PathSet, keys: tuple[str, ...], top: int | None, test: Test | None = None
+    ) -> None:
         rows = split_rows(paths, keys)
         super().__init__(paths, largest_rows(rows, top))
         self.by = list(keys)
         self.matching = paths.text
         self.groups = first_and_others(paths.run, rows) if keys == ("token",) else []
-        self._top = top
         self._cut = len(self.rows) < len(rows)
         self._whole = not self._cut and not paths.text and "through" not in keys
+        cut = top is None and len(self) > _WHOLE_TABLE
+        self._shown = largest_rows(self.rows, _ROWS_SHOWN if cut else None)
+        if test:
+            source = any_source(paths.run, besides=LENGTH)
+            test.add_to(self, self.rows, self._shown, lambda row: row._item.site(test, source))
 
     def _listed(self) -> float:
         if "through" not in self.by:
@@ -171,21 +215,16 @@ class Split(AboutTarget[SplitRow]):
         keys = [key for key in self.by if key != "port" or not owned]
         title = " and by ".join(_TITLES[key] for key in keys) + (_WITH_PORT if owned else "")
         yield heading(f"By {title}{among}")
-        cut = self._top is None and len(self) > _WHOLE_TABLE
-        shown = largest_rows(self.rows, _ROWS_SHOWN if cut else None)
+        shown = self._shown
         lines: list[list[Cell]] = []
         for row in shown:
             names = zip(keys, row._item.names(), strict=True)
             cells = [self._at(row.position) if key == "token" else name for key, name in names]
             lines.append([row.value, *cells])
         lines += left_out(self.rows, shown, "smaller rows")
-        yield with_patterns(
-            TextTable(
-                ["value", *keys], lines, self._totals(None if self._whole else "all other paths")
-            ),
-            shown,
-        )
-        if cut:
+        footer = self._totals(None if self._whole else "all other paths")
+        yield with_measured(with_patterns(TextTable(["value", *keys], lines, footer), shown), shown)
+        if len(shown) < len(self):
             yield note(_MORE)
         if "through" in self.by:
             yield note("A path is in the row of every step that it passes, so the rows overlap.")
@@ -280,7 +319,7 @@ class TermKindRow(Row):
 
 
 class Terms(AboutTarget[TermRow]):
-    def __init__(self, paths: PathSet, top: int | None) -> None:
+    def __init__(self, paths: PathSet, top: int | None, test: Test | None = None) -> None:
         run, found, patterns = paths.run, terms(paths), RowPatterns(paths)
         ordered = sorted(found, key=_term_rank)
         vectors = torch.cat([run.target.covectors[:0], *(found[term] for term in ordered)])
@@ -300,8 +339,15 @@ class Terms(AboutTarget[TermRow]):
         self.groups = [
             TermKindRow(name, sum(each), terms=len(each)) for name, each in by_kind.items()
         ]
-        self._top = top
         self._whole = len(self.rows) == len(rows) and not paths.text
+        cut = top is None and len(self) > _WHOLE_TABLE
+        self._shown = largest_rows(self.rows, _TERMS_SHOWN if cut else None)
+        if test:
+
+            def path(row: TermRow) -> Site | None:
+                return test.path((unit, None) for unit in row._item) if run.reads_logits else None
+
+            test.add_to(self, self.rows, self._shown, path)
 
     def _blocks(self) -> Iterator[TextBlock]:
         yield from self._preamble()
@@ -309,19 +355,13 @@ class Terms(AboutTarget[TermRow]):
         yield heading(
             f"Terms: the paths that take the same steps, added up over all positions{among}"
         )
-        cut = self._top is None and len(self) > _WHOLE_TABLE
-        shown = largest_rows(self.rows, _TERMS_SHOWN if cut else None)
+        shown = self._shown
         lines: list[list[Cell]] = [[row.value, row.name, tokens_of(row.up)] for row in shown]
         lines += left_out(self.rows, shown, "smaller terms")
-        yield with_patterns(
-            TextTable(
-                ["value", "term", "pushes up most"],
-                lines,
-                self._totals(None if self._whole else "all other paths"),
-            ),
-            shown,
-        )
-        if cut:
+        footer = self._totals(None if self._whole else "all other paths")
+        table = TextTable(["value", "term", "pushes up most"], lines, footer)
+        yield with_measured(with_patterns(table, shown), shown)
+        if len(shown) < len(self):
             yield note(_MORE)
         yield heading("By group")
         # Tables made from folded weights count the constant among the biases.

@@ -18,7 +18,7 @@ from pathsum.grammar.patterns import Name, check_name, named_dictionaries
 from pathsum.linear.edits import Edited
 from pathsum.linear.secants import change, mean
 from pathsum.linear.targets import exact, from_zero, logit_slopes
-from pathsum.model.cases import EACH, Aligned, Named, Span, Where
+from pathsum.model.cases import EACH, Aligned, Case, Named, PartOf, Span, Where
 from pathsum.model.forward import Trace, activation
 from pathsum.model.positions import Tile
 from pathsum.model.units import ADDED, INPUT, LOGITS, PORTS, Unit, neurons_of
@@ -27,15 +27,16 @@ from pathsum.paths.through import Covectors
 
 _KINDS = (INPUT.kind, "stream", "head", "mlp", "neuron", "feature", LOGITS.kind)
 
-# For one layer of a name, in one prompt.
-Whole = Float[Tensor, "pos unit n"]
+# For one layer of a name.
+Whole = Float[Tensor, "prompt pos unit n"]
 
 
 class Tensors:
     def __init__(self, paths: PathSet) -> None:
         self.paths, self.run = paths, paths.run
 
-    def activation(self, text: str, *, contrast: bool) -> Tensor:
+    def activations(self, text: str, *, contrast: bool) -> list[Tensor]:
+        """For each prompt. So are the covectors."""
         if contrast and not self.run.contrasted:
             raise PathsumError(
                 "This run has no contrast. Give `expand` `contrast=`, `edit=` or `contrast_model=`."
@@ -45,54 +46,38 @@ class Tensors:
             if name.kind == "feature":
                 code = self.run.code(layer)
                 x = code.dense(_numbers(name, code.dictionary.size)).unsqueeze(-1)
-                return x[int(contrast), 0] if self.run.contrasted else x[0]
+                return x[int(contrast)] if self.run.contrasted else x
             rules = self.run.rules
             if isinstance(rules, Edited) and name.kind == "head" and not (name.ports or contrast):
-                return rules.edited.head_outputs(layer)[0]
-            return self.run.by_run(partial(_activations, name, layer))[int(contrast), 0]
+                return rules.edited.head_outputs(layer)
+            return self.run.by_run(partial(_activations, name, layer))[int(contrast)]
 
-        case = self.run.case
-        own = case.contrast_positions if contrast and case.slots else range(case.shown)
-        return self._picked(text, of_one_run, own)
+        return self._picked(text, of_one_run, contrast=contrast)
 
-    def covector(self, text: str) -> Tensor:
+    def covectors(self, text: str) -> list[Tensor]:
         def by_position(name: Name, layer: int) -> Whole:
-            return self.run.alignment.by_position(self._covector(name, layer)[0], 0)
+            return self.run.alignment.by_position(self._covector(name, layer), 1)
 
-        return self._picked(text, by_position, range(self.run.case.shown))
+        return self._picked(text, by_position, contrast=False)
 
     @cached_property
     def _covectors(self) -> Covectors:
         return Covectors(self.paths)
 
-    def _picked(self, text: str, find: Callable[[Name, int], Whole], own: Sequence[int]) -> Tensor:
-        """A run's `own` tokens are given unless others are named."""
+    def _picked(
+        self, text: str, find: Callable[[Name, int], Whole], *, contrast: bool
+    ) -> list[Tensor]:
         name, where = self._parsed(text)
-        layers = [self._narrowed(find(name, n), name, where, own) for n in self._layers(name)]
-        if len({x.shape for x in layers}) > 1:
+        by_prompt: list[list[Tensor]] = [[] for _ in self.run.cases]
+        for layer in self._layers(name):
+            for layers, case, x in zip(by_prompt, self.run.cases, find(name, layer), strict=True):
+                own = case.contrast_positions if contrast and case.slots else range(case.shown)
+                layers.append(_narrowed(x, case, name, where, own))
+        if len({x.shape for x in by_prompt[0]}) > 1:
             raise PathsumError(f"The layers of {name} differ in shape. Name one at a time.")
-        stacked = torch.stack(layers)  # a copy, so the caller cannot change the run
-        has_no_layer = name.kind in (INPUT.kind, LOGITS.kind)
-        return stacked[0] if has_no_layer or _is_single(name.layers) else stacked
-
-    def _narrowed(self, x: Whole, name: Name, where: Where | None, own: Sequence[int]) -> Tensor:
-        """The positions and units that are named, without the axes that have no use."""
-        case = self.run.case
-        if where is not None:
-            x = x[sorted(case.positions(where), key=case.before_the_end)]
-        if case.slots:
-            x = x[list(own)] if where is None else x
-            x = x[..., case.in_line if where == EACH else list(own)] if name.ports == "A" else x
-        # Features come narrowed already, as there may be a million.
-        if name.numbers and name.kind != "feature":
-            x = x[:, name.numbers[0] : name.numbers[1] + 1]
-        if name.kind in ("neuron", "feature"):
-            x = x.squeeze(2)
-        if _is_single(name.numbers) or name.kind not in ("head", "neuron", "feature"):
-            x = x.squeeze(1)
-        if not isinstance(where, Named | Aligned | str) and _is_single(where):
-            return x[0]
-        return x.transpose(0, 1) if name.ports == "A" and x.dim() == 3 else x
+        has_axis = not (name.kind in (INPUT.kind, LOGITS.kind) or _is_single(name.layers))
+        # These are copies, so the caller cannot change the run.
+        return [torch.stack(layers)[slice(None) if has_axis else 0] for layers in by_prompt]
 
     def _parsed(self, text: str) -> tuple[Name, Where | None]:
         first, at, where = str(text).partition("@")
@@ -178,6 +163,26 @@ class Tensors:
         g = run.zeros(1, run.length, 1, logits.shape[-1])
         g[0, run.target.rows, 0] = logit_slopes(case, run.readout.tokens[0], both).to(g)
         return g
+
+
+def _narrowed(
+    x: Float[Tensor, "pos unit n"], case: Case, name: Name, where: Where | None, own: Sequence[int]
+) -> Tensor:
+    """What is named, without the axes that have no use. With no position, that is a run's `own`."""
+    x = x[list(own) if where is None else sorted(case.positions(where), key=case.before_the_end)]
+    if case.slots:
+        x = x[..., case.in_line if where == EACH else list(own)] if name.ports == "A" else x
+    # Features come narrowed already, as there may be a million.
+    if name.numbers and name.kind != "feature":
+        x = x[:, name.numbers[0] : name.numbers[1] + 1]
+    if name.kind in ("neuron", "feature"):
+        x = x.squeeze(2)
+    if _is_single(name.numbers) or name.kind not in ("head", "neuron", "feature"):
+        x = x.squeeze(1)
+    one_end = isinstance(where, PartOf) and where.part != "middle" and len(x) == 1
+    if one_end or (not isinstance(where, Named | Aligned | PartOf | str) and _is_single(where)):
+        return x[0]
+    return x.transpose(0, 1) if name.ports == "A" and x.dim() == 3 else x
 
 
 def _activations(name: Name, layer: int, trace: Trace) -> Float[Tensor, "*runs prompt pos unit n"]:

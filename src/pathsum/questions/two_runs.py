@@ -7,7 +7,7 @@ from typing import NamedTuple, TypedDict
 
 from pathsum.draw.blocks import Cell, Line, TextBlock, TextTable
 from pathsum.edits.edited import Edit
-from pathsum.edits.replacements import NOISE, WITH_A_VECTOR
+from pathsum.edits.replacements import BY_POSITION, NOISE, WITH_A_VECTOR
 from pathsum.linear.run import LinearRun
 from pathsum.model.cases import GHOST, Case
 from pathsum.model.lineup import Slot
@@ -19,6 +19,7 @@ from pathsum.text import quote
 REPLACEMENTS = {
     "zero": "zeros",
     "mean": "its mean",
+    BY_POSITION: "its mean at that position",
     "contrast": "its value on the contrast",
     "set": "the vector",
     "add": "itself plus the vector",

@@ -140,10 +140,10 @@ def _written(run: LinearRun, unit: Unit) -> tuple[Stage, Float[Tensor, "pos d"]]
 
 def _by_position(paths: PathSet, unit: Unit, shares: Float[Tensor, "pos"]) -> list[PositionRow]:
     run, case, tensors = paths.run, paths.run.case, Tensors(paths)
-    own = tensors.activation(f"{unit}@*", contrast=False).tolist()
+    own = tensors.activations(f"{unit}@*", contrast=False)[0].tolist()
     other = [None] * len(own)
     if run.contrasted:
-        other = tensors.activation(f"{unit}@*", contrast=True).tolist()
+        other = tensors.activations(f"{unit}@*", contrast=True)[0].tolist()
     values = run.alignment.by_position(shares).tolist()
     return [
         PositionRow(
