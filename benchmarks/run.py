@@ -19,6 +19,7 @@ NAMES = (
     "circuits",
     "faithfulness",
     "files",
+    "data_sets",
     "page",
     "memory",
     "long_prompts",

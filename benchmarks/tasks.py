@@ -61,10 +61,35 @@ _WORDS = [
     "winter",
     "silver",
 ]
-_GIVING = (
-    "When {} and {} went to the {place}, {} gave a {thing} to",
-    "Then, {} and {} had a long talk at the {place}. {} passed the {thing} to",
-    "While {} and {} were working at the {place}, {} handed a {thing} to",
+_MORE_NAMES = ["Maria", "Kevin", "Laura", "Simon", "Alice", "Peter", "Grace", "Henry", "Diana"]
+_MORE_NAMES += ["Frank", "Julia", "Oscar", "Helen", "Bruce", "Karen", "Derek", "Molly", "Victor"]
+_MORE_NAMES += ["Nancy", "Roger", "Paula", "Keith", "Irene", "Scott", "Wendy", "Jason", "Clara"]
+_MORE_PLACES = ["harbour", "library", "airport", "bakery", "museum", "stadium", "embassy", "farm"]
+_MORE_THINGS = ["ladder", "violin", "ticket", "helmet", "candle", "map", "blanket", "camera", "key"]
+# An indirect-object prompt is any opening with any ending, which makes 96 templates.
+_OPENINGS = (
+    "When {} and {} went to the {place},",
+    "Then, {} and {} had a long talk at the {place}.",
+    "While {} and {} were working at the {place},",
+    "As {} and {} were leaving the {place},",
+    "After {} and {} had toured the {place},",
+    "{} and {} got lost on the way to the {place}. Later",
+    "Friends {} and {} came across a {thing} at the {place}.",
+    "Last spring, {} and {} spent a whole day at the {place}, and",
+    "Since {} and {} both liked the {place},",
+    "Before {} and {} could reach the {place},",
+    "The neighbours {} and {} were thinking of a trip to the {place}.",
+    "It was raining when {} and {} met outside the {place}, so",
+)
+_ENDINGS = (
+    " {} gave a {thing} to",
+    " {} passed the {thing} to",
+    " {} handed a {thing} to",
+    " {} decided to give a {thing} to",
+    " {} wanted to lend the {thing} to",
+    " {} offered a {thing} to",
+    " {} showed the {thing} to",
+    " {} brought a {thing} for",
 )
 
 
@@ -74,9 +99,13 @@ def _pair(template: str, own: object, other: object, target: object, versus: obj
 
 
 def _indirect_object(choose: random.Random, *, flipped: bool) -> Row:
-    receiver, giver, third = choose.sample(_NAMES, 3)
-    words = {"place": choose.choice(_PLACES), "thing": choose.choice(_THINGS)}
-    template = choose.choice(_GIVING).format(*choose.sample([receiver, giver], 2), "{}", **words)
+    receiver, giver, third = choose.sample(_NAMES + _MORE_NAMES, 3)
+    words = {
+        "place": choose.choice(_PLACES + _MORE_PLACES),
+        "thing": choose.choice(_THINGS + _MORE_THINGS),
+    }
+    giving = choose.choice(_OPENINGS) + choose.choice(_ENDINGS)
+    template = giving.format(*choose.sample([receiver, giver], 2), "{}", **words)
     return _pair(template, giver, receiver if flipped else third, f" {receiver}", f" {giver}")
 
 

@@ -168,13 +168,13 @@ def _with_noise(case: Case, question: Question) -> Case:
     return replace(
         case,
         noise=Noise(question.noise, question.seed or 0, case.ids),
-        notes=(*case.notes, noise_note(question)),
+        notes=(*case.notes, noise_note(question.noise)),
     )
 
 
-def noise_note(question: Question) -> str:
+def noise_note(times: float) -> str:
     return (
-        f"Each blank is that token's own embedding, plus noise of {question.noise:g} times the "
+        f"Each blank is that token's own embedding, plus noise of {times:g} times the "
         "embeddings' standard deviation."
     )
 

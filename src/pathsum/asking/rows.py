@@ -81,7 +81,7 @@ def read_many(
         notes = [note for note in notes if note != arguments.ends_in_a_space("prompt")]
     read.notes += notes
     if question.noise is not None:
-        read.notes = list(dict.fromkeys([*read.notes, noise_note(question)]))
+        read.notes = list(dict.fromkeys([*read.notes, noise_note(question.noise)]))
     return read
 
 

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pathsum.asking.cases import noise_note
 from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, TextTable, note
 from pathsum.draw.diagram import TokenLine
 from pathsum.errors import PathsumError
@@ -131,6 +132,7 @@ def pushes(run: LinearRun, vectors: Float[Tensor, "term d"], most: int) -> list[
 class AboutModel(Result[AnyRow]):
     _matching: str | None = None  # a pattern that all of its paths match
     _contrasted, _difference = False, Difference()
+    _noise: float | None = None  # on its blanks
     _test_note: str | None = None  # what a column of measured changes is
 
     def __init__(self, model: Loaded, rows: Iterable[AnyRow], notes: Sequence[str] = ()) -> None:
@@ -146,6 +148,8 @@ class AboutModel(Result[AnyRow]):
         yield ", ".join([self._model_words(), *self._method()])
         yield from self._difference.sentences
         yield from self._subject()
+        if self._noise:
+            yield noise_note(self._noise)
         if self._matching:
             yield f"Only the paths that match: {self._matching}"
 
@@ -172,7 +176,7 @@ class AboutPrompt(AboutModel[AnyRow]):
         super().__init__(run.model, rows, [*run.case.notes, *on_dictionaries, *notes])
         case = run.case
         self.tokens = list(case.tokens[: case.shown])
-        self.mlp = case.view
+        self.mlp, self._noise = case.view, case.noise and case.noise.times
         self._words, self._length, self._sides = case.words, case.length, answer_sides(case)
         self._answers, self._answers_line = answers_sentence(case), list(answers_line(case))
         self._positions, self._line = case.every_position, case.in_line

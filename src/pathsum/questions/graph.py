@@ -412,6 +412,7 @@ class MeanGraph(AboutGraph, AboutMeanPaths[NodeRow]):
         AboutModel.__init__(self, model, (), notes)
         self.mlp, self.metric = measured.case.view, metric_name(measured.case.metric)
         self.prompts, self.first = len(measured.lines), measured.first
+        self._noise = measured.case.noise and measured.case.noise.times
         self.contrast = self._contrast_text = measured.contrast
         self._difference = flows.difference
         self.edit, self.contrast_model = flows.difference

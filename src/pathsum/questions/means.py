@@ -77,6 +77,7 @@ class Means(AboutMeanPaths[MeanRow]):
         self.length = ends.get(str(LENGTH), 0.0) if self.contrast and not self.edit else None
         self.by: list[str] = list(by)
         self._matching = setting.options.get("matching")
+        self._noise, _ = setting.options.get("noise", (None, None))
         self.prompts = total.rows
         self.first = First(
             line=first.line, prompt=first.prompt, target=first.target, versus=first.versus

@@ -66,7 +66,7 @@ class AboutExperiment(AboutPrompts[AnyRow]):
         self._words, self._sides = list(map(quote, case.tokens)), answer_sides(case)
         self._answers, self._answers_line = answers_sentence(case), list(answers_line(case))
         self._contrast_text = prompt_text(model, asked.contrast_ids)
-        self._line = case.in_line
+        self._line, self._noise = case.in_line, case.noise and case.noise.times
         self._changes = TokenChanges(model, asked) if asked.slots else None
         self.alignment = self._changes.lineup if self._changes and self.prompts == 1 else None
         self.contrast_model = model.other.name if model.other else None
