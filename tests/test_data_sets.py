@@ -505,3 +505,36 @@ def test_a_list_of_messages_is_one_prompt_in_every_method(real_model):
     for found in (model.run(chat, chat=True), model.patch(chat, "M29", chat=True)):
         assert (found.prompts, found.total) == (1, pytest.approx(total, abs=1e-3))
     assert len(model.activations(chat, "R3@-1", chat=True)) == 1
+
+
+def test_a_mean_path_pasted_back_gives_its_mean_though_some_prompts_lack_it(tiny_model):
+    model, some = tiny_model("gpt2"), rows()
+    found = model.run(some, mean_top=30, pairs=False)
+    names = [row.name for row in found]
+    pasted = model.run(some, sums=names, pairs=False)
+    assert any("@-6" in name or "@-7" in name for name in names)
+    assert (pasted.prompts, pasted.skipped) == (len(some), [])
+    assert [row.value for row in pasted] == pytest.approx([row.value for row in found], abs=1e-9)
+    with pytest.raises(PathsumError, match="no position named subjct"):
+        model.run(some, sums=["input@subjct > L1H0@-1"])
+
+
+def test_rows_with_classes_are_no_pairs_and_a_lost_row_joins_none(gpt2, tmp_path):
+    file = tmp_path / "rows.csv"
+    file.write_text("prompt,sentiment\nI loved it,good\nI hated it,bad\nSuperb,good\nDull,bad\n")
+    assert len(gpt2.activations(file, "R3@-1")) == 4
+    lines = [
+        "keys, are,correct",
+        "keys, is,wrong",
+        "key, are,wrong",
+        "dogs, are,correct",
+        "dogs, is,wrong",
+    ]
+    file.write_text("\n".join(["prompt,target,class", *(f"The {line}" for line in lines)]))
+    found = gpt2.run(file)
+    assert ([each["line"] for each in found.totals], found.skipped[0]["line"]) == ([2, 5], 4)
+    with pytest.raises(PathsumError, match="file of whole sentences"):
+        gpt2.activations(
+            INPUTS / "whole_sentences.jsonl", "R3@-1", columns="prompt=,target=good,versus=bad"
+        )
+    assert gpt2.activations(FACTS.with_name("names.csv"), "R3@changed").shape == (4, 1, 768)

@@ -180,6 +180,11 @@ def with_means(
     if ablation.kind not in MEANS:
         return ablation
     cases, names = list(cases), dict[int | str, int]()
+    if ablation.kind == BY_POSITION and len(cases) == 1 and cases[0].contrast is None:
+        raise PathsumError(
+            "One prompt's mean at each position is the prompt itself. Give several prompts, or "
+            '`ablation="mean"`.'
+        )
     if ablation.kind == BY_POSITION:
         distinct = dict.fromkeys(name for case in cases for name in position_names(case))
         names = {name: row for row, name in enumerate(distinct, 2)}

@@ -105,7 +105,8 @@ _HINTS = {
     "|": "Alternatives go in parentheses of their own: ... > (L9H9|L9H6).",
     ",": "Write alternatives as (L9H9|L9H6), and separate steps with >.",
     ")": "This parenthesis closes nothing, or closes too soon.",
-    ".": "Any number of steps is three dots, with > beside them: ... > L9H9.",
+    ".": "Any number of steps is three dots, with > beside them: ... > L9H9. A span's parts are "
+    ".first, .middle and .last, and only a number takes two dots, as in @-1..",
     '"': 'A token follows @, as in input@" Mary".',
     **dict.fromkeys("-=→<", "Steps are separated by > alone, from the source to the logit."),
     **dict.fromkeys("&!~^+", "The set operations are the words not, and, or."),

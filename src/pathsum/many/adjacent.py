@@ -1,6 +1,6 @@
 """Pairs that stand on adjacent rows, with a column that says which of the two is right."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from pathsum.errors import PathsumError
@@ -30,6 +30,8 @@ def pairing(
     column, _, right = given["pair"].partition(":")
     if not column:
         return None
+    if not table.has(column):
+        raise PathsumError(f"No row has {column[:80]}. The columns are {listing(table.names)}.")
     right = right.strip().lower() or _right(table, column, _WORDS | _OTHER_WORDS)
     if not right or right not in _labels(table, column):
         raise PathsumError(
@@ -40,27 +42,39 @@ def pairing(
 
 
 def paired(
-    rows: Sequence[tuple[Question, Fields]], column: str, right: str, skipped: list[tuple[int, str]]
-) -> Iterator[Question]:
-    """The wrong row's answer is the versus, and its prompt the contrast, where they differ."""
-    waiting: list[tuple[Question, bool]] = []
-    for question, record in rows:
-        waiting.append((question, _label(column, record) == right))
+    rows: Sequence[tuple[Question, Fields]], column: str, right: str
+) -> tuple[list[Question], list[tuple[int, str]]]:
+    """The pairs, and the lines that are in none. A file's pairs are all of its commoner kind."""
+    marked = [(question, _label(column, record) == right) for question, record in rows]
+    return max(
+        (_paired(marked, kind) for kind in (_by_answer, _by_prompt)), key=lambda p: len(p[0])
+    )
+
+
+def _by_answer(own: Question, other: Question) -> Question | None:
+    fits = own.prompt == other.prompt and own.target != other.target
+    return replace(own, versus=other.target) if fits else None
+
+
+def _by_prompt(own: Question, other: Question) -> Question | None:
+    fits = own.prompt != other.prompt and own.target == other.target
+    return replace(own, contrast=other.prompt) if fits else None
+
+
+def _paired(
+    rows: Sequence[tuple[Question, bool]], join: Callable[[Question, Question], Question | None]
+) -> tuple[list[Question], list[tuple[int, str]]]:
+    pairs, alone, waiting = [], [], list[tuple[Question, bool]]()
+    for row in rows:
+        waiting.append(row)
         if len(waiting) == 2:
-            own, other = (row for row, _ in sorted(waiting, key=lambda each: not each[1]))
-            one_of_each = waiting[0][1] != waiting[1][1]
-            # Rows that share nothing could be the halves of two pairs, one of which lost a row.
-            if one_of_each and (own.prompt == other.prompt) != (own.target == other.target):
-                differs = (
-                    {"versus": other.target}
-                    if own.prompt == other.prompt
-                    else {"contrast": other.prompt}
-                )
-                yield replace(own, **differs)
+            (own, is_right), (other, also) = sorted(waiting, key=lambda each: not each[1])
+            if is_right and not also and (pair := join(own, other)):
+                pairs.append(pair)
                 waiting.clear()
             else:
-                skipped.append((waiting.pop(0)[0].line, _ALONE))
-    skipped += [(question.line, _ALONE) for question, _ in waiting]
+                alone.append(waiting.pop(0))
+    return pairs, [(question.line, _ALONE) for question, _ in [*alone, *waiting]]
 
 
 _ALONE = (

@@ -314,12 +314,14 @@ def _pair_rows(
     """If they are pairs on adjacent rows."""
     layout, reading = reader.layout, reader.reading
     is_asked = bool(reading.columns.get("pair"))
-    if not is_asked and (layout.role("versus") or layout.role("contrast") or reading.in_call):
+    # With no answers to measure, a column of good and bad is likelier to be the rows' classes.
+    has_answers = reading.measures_target and layout.role("target")
+    has_sides = layout.role("versus") or layout.role("contrast") or reading.in_call
+    if not is_asked and (has_sides or not has_answers):
         return
     if not (found := adjacent.pairing(table, reading.columns, list(layout.columns.values()))):
         return
-    alone: list[tuple[int, str]] = []
-    pairs = list(adjacent.paired(rows, *found, alone))
+    pairs, alone = adjacent.paired(rows, *found)
     if is_asked or len(alone) < len(pairs):
         prompts.questions, prompts.skipped = pairs, prompts.skipped + alone
         reader.also_used.add(found[0])

@@ -117,12 +117,12 @@ def is_conversation(items: object) -> bool:
 def _by_key(document: dict[str, Any], prompt_keys: Collection[str]) -> list[dict[str, Any]]:
     """Rows from an object with an entry for each thing, such as {"Oslo": {"country": "Norway"}}."""
     entries = list(document.values())
-    if _all(entries, dict) and not any(
+    if _all([entry for entry in entries if entry is not None], dict) and not any(
         _by_column(document, name) or len(entries) == 1
         for name in document
         if key(name) in prompt_keys
     ):
-        return [{_KEY: name} | entry for name, entry in document.items()]
+        return [{_KEY: name} | (entry or {}) for name, entry in document.items()]
     if _KEY in prompt_keys and _KEY not in keyed(document) and _all(entries, str):
         return [{_KEY: name, "value": entry} for name, entry in document.items()]
     return []

@@ -7,6 +7,7 @@ alike share their tails.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 import torch
 
@@ -15,7 +16,7 @@ from pathsum.grammar.parser import parse
 from pathsum.grammar.patterns import InOrder, Name, Placed, name_of
 from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
-from pathsum.model.cases import Where
+from pathsum.model.cases import Case, Where
 from pathsum.paths.sets import PathSet
 from pathsum.paths.tails import Level, Tail, descend_together, roots
 
@@ -36,14 +37,29 @@ def values_of(paths: PathSet, names: Sequence[str]) -> list[float]:
         if nodes and {step for step, _ in nodes[1:]} <= units and _is_source(nodes[0][0], sources):
             followed[nodes] = name
         else:  # It names more detail than the run has, or a change in weights.
-            values[name] = _sum(paths, name)
+            values[name] = float(paths.subset(parse(name)).sums)
     for nodes, value in _follow(run, list(followed)):
         values[followed[nodes]] += value
     return list(values.values())
 
 
+def can_stand(name: str, case: Case) -> bool:
+    """Whether a prompt has a path's positions, in order."""
+    nodes = _nodes(name) or ()
+    try:
+        places = [sorted(map(case.before_the_end, case.positions(where))) for _, where in nodes]
+    except PathsumError:
+        return False
+    ends = all(places) and not set(places[-1]).isdisjoint(map(case.before_the_end, case.reads))
+    return ends and all(earlier[0] <= later[-1] for earlier, later in pairwise(places))
+
+
 def _is_source(name: Name, kinds: set[str]) -> bool:
     return name.kind != "weights" and (name.kind in kinds or name.kind == "input")
+
+
+def is_path(name: str) -> bool:
+    return _nodes(name) is not None
 
 
 @lru_cache(1024)
@@ -62,13 +78,6 @@ def _rows(run: LinearRun, where: Where) -> list[int]:
     except PathsumError:
         return []
     return [row for row, position in enumerate(run.positions) if position in positions]
-
-
-def _sum(paths: PathSet, name: str) -> float:
-    try:
-        return float(paths.subset(parse(name)).sums)
-    except PathsumError:
-        return 0.0
 
 
 def _follow(run: LinearRun, wanted: Sequence[Nodes]) -> Iterator[tuple[Nodes, float]]:

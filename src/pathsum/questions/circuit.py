@@ -339,7 +339,7 @@ class FoundNeurons(AboutExperiment[NeuronRow]):
         yield from self._preamble()
         yield heading(f"{len(self):,} of the model's {self.neurons:,} neurons")
         judges = (
-            f"{plural(self.held_out, 'prompt')} held out" if self.held_out else "the same prompts"
+            f"{plural(self.held_out, 'prompt')} held out" if self.held_out else "all these prompts"
         )
         yield Line(
             f"Measured on the real model, on {judges}. The target is {self.total:+.3f}, and "

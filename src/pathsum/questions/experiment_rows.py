@@ -110,6 +110,8 @@ class OwnSplit(NamedTuple):
                 "What is given to keep is only measured, on all the prompts. Leave out `holdout=`, "
                 "`holdout_by=` and `judge=`."
             )
+        if column is not None and share == 0:
+            raise PathsumError("`holdout_by=` holds rows out, and holdout is 0. Leave one out.")
         if judge is not None and (share is not None or column is not None):
             raise PathsumError(
                 "`judge=` gives the prompts that are held out. Leave out `holdout=` and `holdout_by=`."

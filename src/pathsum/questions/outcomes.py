@@ -28,6 +28,7 @@ from pathsum.many.run_format import (
     read_key,
 )
 from pathsum.model.units import LENGTH, PositionName, Term, Unit
+from pathsum.paths.listed import values_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import (
     MEMBER_KEYS,
@@ -61,6 +62,7 @@ class Breakdown(NamedTuple):
     top: int | None
     matching: str | None
     mean_top: int | None = None
+    lacking: tuple[str, ...] = ()  # Those of the sums that are paths which only some prompts have.
 
     @property
     def searched(self) -> int:
@@ -75,7 +77,7 @@ class Answered(NamedTuple):
 
 def answer_each(paths: PathSet, breakdown: Breakdown) -> Iterator[Answered]:
     """`rest` is that of the first thing that is asked for."""
-    (by, sums, _, matching, _), top = breakdown, breakdown.searched
+    (by, sums, _, matching, _, lacking), top = breakdown, breakdown.searched
     run, matched = paths.run, paths.matching(matching)
     wholes = run.target.totals - run.target.constants
     tables: list[_RowValues] = [defaultdict(float) for _ in run.cases]
@@ -95,12 +97,17 @@ def answer_each(paths: PathSet, breakdown: Breakdown) -> Iterator[Answered]:
     elif by:
         rests.append(all_paths - _split(matched, by, tables))
     if sums:
-        families = list(map(paths.matching, sums))
-        for text, family in zip(sums, families, strict=True):
-            key = read_key(SUM, text)
-            for rows, value in zip(tables, family.sums.tolist(), strict=True):
-                rows[key] = value
-        rests.append(None if by else rest_of(families))
+        families = {text: paths.matching(text) for text in sums if text not in lacking}
+        values = {text: family.sums.tolist() for text, family in families.items()}
+        for n, rows in enumerate(tables):
+            own = (
+                dict(zip(lacking, values_of(paths.only(n), lacking), strict=True))
+                if lacking
+                else {}
+            )
+            for text in sums:
+                rows[read_key(SUM, text)] = own[text] if text in own else values[text][n]
+        rests.append(None if by or lacking else rest_of(list(families.values())))
     if top:
         rests.append(all_paths - _largest(matched, top, tables))
     for shares in through_each_unit(paths, ["error"]) if run.codes else ():

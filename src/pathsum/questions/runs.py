@@ -45,7 +45,7 @@ from pathsum.model import loading
 from pathsum.model.cases import Case
 from pathsum.model.fingerprint import fingerprint
 from pathsum.model.loading import Loaded
-from pathsum.paths.listed import values_of
+from pathsum.paths.listed import can_stand, is_path, values_of
 from pathsum.paths.search import MOST_PATHS
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import MEMBER_KEYS, parse_keys
@@ -140,7 +140,7 @@ def run(
     if revisions and (job.dictionaries or named):
         raise PathsumError("A dictionary is for one set of weights. Give it, or several revisions.")
     file = None if output is None else Path(output)
-    breakdown = Breakdown(keys, sums, top, matching, mean_top)
+    breakdown = Breakdown(keys, sums, top, matching, mean_top, _lacking(model, read, job, sums))
     return _means(model, read, job, breakdown, revisions, file, client)
 
 
@@ -192,6 +192,14 @@ def _unfinished(folder: PartialRun) -> Means:
     result = means_of(setting, outcomes(), notes)
     result.finished, result.options = False, setting.options
     return result
+
+
+def _lacking(model: Loaded, prompts: Prompts, job: Job, sums: Sequence[str]) -> tuple[str, ...]:
+    """A path that some prompts lack counts as zero there, as it does among the mean paths."""
+    if not (paths := list(filter(is_path, sums))):
+        return ()
+    cases = usable_cases(prompts.questions, partial(job.case, model), [])
+    return tuple(name for name in paths if len({can_stand(name, case) for case in cases}) > 1)
 
 
 def _each_once(texts: str | Sequence[str]) -> tuple[str, ...]:
@@ -301,6 +309,7 @@ def _stored_options(
         "layer": question.layer,
         "noise": question.noise and [question.noise, question.seed or 0],
         "mean_top": breakdown.mean_top,
+        "lacking": breakdown.lacking or None,
         "unit": job.unit and str(job.unit),
         "edit": job.edit and edit_facts(job.edit),
         "contrast_model": model.other and model.other.name,

@@ -12,7 +12,7 @@ from pathsum.budget import Cost
 from pathsum.errors import PathsumError
 from pathsum.many.batches import Batches, usable_cases
 from pathsum.many.question import MeanOptions, Question, takes_options
-from pathsum.model.cases import Case
+from pathsum.model.cases import CHANGED, Case
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
 from pathsum.paths.sets import PathSet
@@ -39,7 +39,8 @@ def activations(
         second_run: Give those of each row's contrast, or of the other of any two runs.
     """
     question = Question(**options)
-    if not (second_run or question.has_contrast or question.edit) and question.pairs is None:
+    uses_pairs = second_run or question.has_contrast or question.edit or CHANGED in str(site)
+    if question.pairs is None and not (uses_pairs or question.blank is not None):
         question = replace(question, pairs=False)
     model, job = job_of(model, question)
 
@@ -68,6 +69,11 @@ def _stacked(
     if not cases:
         raise no_prompts(rows.skipped)
     _check_whole(rows.skipped)
+    if cases[1:] and {case.ids[: case.length] for case in cases} == {cases[0].ids[:1]}:
+        raise PathsumError(
+            "Every row's prompt is the same one token, as in a file of whole sentences. Name the "
+            'column to run, as in `columns="prompt=sentence_good"`.'
+        )
 
     def work(model: Loaded, some: Sequence[Case]) -> dict[int, Tensor]:
         found = read(Tensors(PathSet(job.run(model, some))))

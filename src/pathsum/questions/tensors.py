@@ -39,7 +39,7 @@ class Tensors:
         """For each prompt. So are the covectors."""
         if contrast and not self.run.contrasted:
             raise PathsumError(
-                "This run has no contrast. Give `expand` `contrast=`, `edit=` or `contrast_model=`."
+                "There is no second run. Give `contrast=`, `blank=`, `edit=` or `contrast_model=`."
             )
 
         def of_one_run(name: Name, layer: int) -> Whole:
