@@ -96,9 +96,6 @@ def folder(original, tmp_path):
 def check(name, settings, base, folder):
     plain = tiny.reference_model(name)
     before = logits(plain)
-    # peft adapts stacked experts as parameters, which are refused.
-    if any("experts" in key for key in plain.state_dict()):
-        settings = {"target_modules": QV}
     model = adapted(plain, **settings)
     assert (logits(model) - before).abs().max() > 0.05
     assert_equal(pathsum.load(saved(model, folder, base)), model)
@@ -114,6 +111,27 @@ def test_an_adapter_on_any_family_gives_the_logits_of_peft(folder_of, tmp_path, 
 def test_each_option_gives_the_logits_of_peft(folder_of, tmp_path, option):
     name, settings = OPTIONS[option]
     check(name, settings, folder_of(name), tmp_path)
+
+
+@pytest.mark.parametrize("name", tiny.WITH_EXPERTS)
+@pytest.mark.parametrize(
+    "wrapped", [["down_proj"], ["gate_up_proj"], ["gate_up_proj", "down_proj"]]
+)
+def test_an_adapter_on_stacked_experts_gives_the_logits_of_peft(folder_of, tmp_path, name, wrapped):
+    settings = {"target_modules": [], "target_parameters": [f"experts.{each}" for each in wrapped]}
+    check(name, settings | {"rank_pattern": {"down_proj": 3}}, folder_of(name), tmp_path)
+    against_base = pathsum.load(tmp_path, dtype="float64").expand(
+        tiny.IDS, 7, contrast_model="base"
+    )
+    assert against_base.total != pytest.approx(0, abs=1e-4)
+    assert against_base.error == pytest.approx(0, abs=1e-9)
+    edit_settings(tmp_path, peft_version="0.18.1")
+    with pytest.raises(PathsumError, match=r"saved before peft 0\.19"):
+        pathsum.load(tmp_path)
+
+
+def test_a_plain_start_may_be_in_any_letter_case(folder_of, tmp_path):
+    check("llama", {"init_lora_weights": "Gaussian"}, folder_of("llama"), tmp_path)
 
 
 def test_an_adapter_beside_its_base_is_merged_and_says_so(tmp_path, shell):
@@ -219,7 +237,6 @@ def lora(**settings):
         ("llama", lambda: lora(layer_replication=[[0, 2], [1, 2]]), "sets layer_replication"),
         ("llama", lambda: lora(alora_invocation_tokens=[3]), "sets alora_invocation_tokens"),
         ("llama", lambda: lora(lora_bias=True), "sets lora_bias, but .* has no bias"),
-        ("mixtral", lambda: lora(target_modules="all-linear"), "sets target_parameters"),
         ("llama", lambda: peft.IA3Config(task_type="CAUSAL_LM"), "of type IA3.*merge_and_unload"),
         ("llama", lambda: peft.AdaLoraConfig(total_step=9, target_modules=QV), "of type ADALORA"),
         (

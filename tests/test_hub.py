@@ -11,6 +11,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
@@ -42,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
         for piece, statuses in self.server.failures.items():
             if piece in request and statuses:
                 return self.answer(statuses.pop(), b"", {})
-        parts = self.path.partition("?")[0].removeprefix("/api/models").split("/")
+        parts = unquote(self.path).partition("?")[0].removeprefix("/api/models").split("/")
         if len(parts) < 5 or parts[2] in REFUSALS:
             status, code = REFUSALS.get(parts[2], REFUSALS["missing"])
             return self.answer(status, b"", {"X-Error-Code": code})

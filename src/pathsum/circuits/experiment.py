@@ -190,6 +190,11 @@ class Experiment:
         part._names = self._names
         return part
 
+    def by_divergence(self) -> "Experiment":
+        """The same prompts, with the KL divergence as their metric."""
+        cases = [replace(case, metric="kl") for case in self.cases]
+        return Experiment(self.model, self.graph, cases, self.ablation, self._spread)
+
     def patch(
         self, sites: Sequence[Site], *, only_measured: bool = False
     ) -> tuple[Float[Tensor, "prompt"], Float[Tensor, "site kind prompt"]]:

@@ -2,11 +2,13 @@
 
 By size alone, a few large edges that work against the task crowd out the many small ones that carry
 it. So edges that help are counted several times over, and how many times is settled by measuring.
+An edge's score for the KL divergence is added, so that the rest of the prediction is kept too.
 """
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -26,8 +28,8 @@ from pathsum.paths.through import by_neuron, through_each_unit
 FAITHFUL = 0.8
 _FIRST_WEIGHTS, _STEPS = (1.0, 3.0, 9.0), (3**0.5, 3**0.25)
 WEIGHTS_TRIED = len(_FIRST_WEIGHTS) + 2 * len(_STEPS)
-# With a miss below the first or above the second, a finer weight would change nothing that matters.
-_NEAR, _HOPELESS = 0.05, 1.5
+# At this faithfulness, or past this miss, a finer weight would change nothing that matters.
+_NEAR, _HOPELESS = 0.98, 1.5
 _SMALLER = (8, 4, 2)  # A circuit of a given size is also judged at these fractions of it.
 _FEWEST_EDGES, _LARGEST_SHARE = 100, 0.05
 MOST_TO_CHOOSE_BY = 48
@@ -161,7 +163,7 @@ def _announce(experiment: Experiment, wanted: Wanted, choosing: int) -> None:
     """The time if every size is tried."""
     edges = int(experiment.graph.edges.sum())
     sizes = 0 if wanted.given is not None else len(list(_sizes(edges, wanted)))
-    scoring = PASSES_TO_SCORE * choosing
+    scoring = PASSES_TO_SCORE * (choosing + min(choosing, MOST_TO_CHOOSE_BY))
     weighing = sizes * (WEIGHTS_TRIED + 2 * (1 + len(_STEPS))) * min(choosing, MOST_TO_CHOOSE_BY)
     judging = 10 * experiment.prompts
     experiment.announce("A circuit for", scoring + weighing + judging, edges)
@@ -173,25 +175,48 @@ def weighed(scores: Tensor, difference: Float[Tensor, ""], weight: float) -> Ten
 
 
 def best_weight(measure: Callable[[list[float]], list[Trial]]) -> tuple[float, Trial]:
-    """A search in the weight's logarithm. Each round tries either side of the best, half as far."""
+    """A search in the weight's logarithm, for the circuit that is most like the whole model.
+
+    Each round tries where faithfulness should pass 1, or else either side of the best so far.
+    """
     tried = dict(zip(_FIRST_WEIGHTS, measure(list(_FIRST_WEIGHTS)), strict=True))
 
     def best() -> float:
         return list(tried)[nearest(list(tried.values()))]
 
     for step in _STEPS:
-        if not _NEAR < tried[best()].miss < _HOPELESS:
+        if tried[best()].within(_NEAR) or tried[best()].miss > _HOPELESS:
             break
-        beside = [weight for weight in (best() / step, best() * step) if weight > 1]
-        tried |= zip(beside, measure(beside), strict=True)
+        gaps = sorted((weight, (trial.faithfulness or 0) - 1) for weight, trial in tried.items())
+        weights = [
+            low * (high / low) ** (below / (below - above))
+            for (low, below), (high, above) in pairwise(gaps)
+            if below * above < 0
+        ]
+        weights = weights[:2] or [each for each in (best() / step, best() * step) if each > 1]
+        tried |= zip(weights, measure(weights), strict=True)
     return best(), tried[best()]
+
+
+def _for_the_prediction(experiment: Experiment, difference: Float[Tensor, ""]) -> Tensor | float:
+    """What each edge does to the whole prediction, on the scale of the target's difference."""
+    plain = all(case.direction is None and case.metric != "kl" for case in experiment.cases)
+    if not (experiment.exact and plain):
+        return 0.0
+    scores = experiment.by_divergence().scores(torch.zeros_like(experiment.graph.edges)).total
+    whole = scores[-1].sum().abs()
+    return scores.abs() * difference.abs() / whole if whole > _LEAST_DIFFERENCE else 0.0
 
 
 def ladder(experiment: Experiment, scores: Tensor, wanted: Wanted) -> tuple[list[Trial], Tensor]:
     """The best circuit of each size tried, and the strengths that gave the last."""
     graph, curve, known = experiment.graph, list[Trial](), list[Trial]()
     # The edges into the logits add up to the difference, so their sum says which sign helps.
-    strengths = partial(weighed, scores, scores[-1].sum())
+    difference = scores[-1].sum()
+    besides = _for_the_prediction(experiment, difference)
+
+    def strengths(weight: float) -> Tensor:
+        return weighed(scores, difference, weight) + besides
 
     def measure(size: int, weights: list[float]) -> list[Trial]:
         circuits = [grown(graph, strengths(weight), size) for weight in weights]

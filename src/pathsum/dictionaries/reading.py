@@ -2,11 +2,9 @@
 
 import copy
 import os
-import re
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from pathlib import PurePosixPath
 from tokenize import TokenError
 from typing import Any, NamedTuple
 
@@ -20,6 +18,7 @@ from pathsum.dictionaries.dictionary import Dictionary, description
 from pathsum.dictionaries.fit import best_of, centred_if_so, projects, sample_run
 from pathsum.dictionaries.folders import read_folder
 from pathsum.dictionaries.labels import Labels, labels_of
+from pathsum.dictionaries.names import same_model
 from pathsum.dictionaries.processing import Processing, is_centred_by_lens, processed
 from pathsum.dictionaries.saved import Record
 from pathsum.dictionaries.site_names import DictionarySite, module_input, site_of
@@ -165,11 +164,7 @@ def _directions(given: Any, name: str) -> Matrices:
 def _check_model(
     model: Loaded, name: str, trained_on: str | None, *, any_model: bool
 ) -> tuple[str, ...]:
-    def plain(model_name: str) -> str:
-        last = PurePosixPath(model_name.lower()).name
-        return re.sub(r"^meta-|-small$|-hf$|[^a-z0-9]", "", last)
-
-    if not trained_on or plain(trained_on) == plain(model.name):
+    if not trained_on or same_model(trained_on, model.name):
         return ()
     mismatch = f"{name} was trained on {trained_on[:80]}, and this model is {model.name}."
     # Only a name on the hub says which model this is. A folder may be called anything.

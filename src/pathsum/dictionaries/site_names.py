@@ -10,16 +10,20 @@ from pathsum.model.units import ADDED, DIVIDED, MIDDLE, NEURONS, NORMED, UNNORME
 _HOOK = r"blocks\.#\."
 _MODULE = r"(?:\w+\.)*(?:h|layers)\.#"
 _AFTER = "after"  # the stream that leaves the layer, which is the one that enters the next
+_EMBEDDING = re.compile(r"(?:\w+\.)*(embed_tokens|embed_in|wte)|hook_embed|embed\.hook_out")
 # Each name has the kind and the port of its unit, and # stands for its layer.
 _NAMES = {
     rf"r#|{_HOOK}hook_(?:resid_pre|in)": ("stream", ""),
     rf"{_HOOK}hook_(?:resid_post|out)|{_MODULE}": (_AFTER, ""),
     rf"{_HOOK}hook_(?:resid_mid|mlp_in)": (MIDDLE, ""),
     rf"l#h\*|{_HOOK}hook_attn_out": ("head", ADDED),
-    rf"{_MODULE}\.(?:attn|self_attn|attention|self_attention)": ("head", UNNORMED),
+    rf"{_MODULE}\.(?:attn|self_attn|attention|self_attention)|{_HOOK}attn\.hook_out": (
+        "head",
+        UNNORMED,
+    ),
     rf"l#h\*:o|{_HOOK}attn\.hook_z": ("head", "O"),
     rf"m#|{_HOOK}hook_mlp_out": ("mlp", ""),
-    rf"{_MODULE}\.mlp": ("mlp", UNNORMED),
+    rf"{_MODULE}\.mlp|{_HOOK}mlp\.hook_out": ("mlp", UNNORMED),
     rf"m#n\*|{_HOOK}mlp\.hook_post": ("mlp", NEURONS),
     rf"{_HOOK}ln2\.hook_normalized": ("mlp", DIVIDED),
     rf"{_HOOK}mlp\.hook_in": ("mlp", NORMED),
@@ -34,10 +38,19 @@ class DictionarySite(NamedTuple):
 
 
 def is_site(text: str) -> bool:
-    return _match(text) is not None
+    return bool(_match(text) or _EMBEDDING.fullmatch(text))
 
 
 def site_of(text: object, weights: Transformer, name: str) -> DictionarySite:
+    if isinstance(text, str) and (embedding := _EMBEDDING.fullmatch(text[:200].strip().lower())):
+        # Whether the module itself scales the embeddings differs between versions of transformers.
+        is_scaled = weights.embed_scale != 1 and embedding[0] != "hook_embed"
+        if weights.positions is not None or not weights.embed_norm.is_identity or is_scaled:
+            raise PathsumError(
+                f"The site of {name} is {text}, but this model adds positions to its embeddings, or "
+                "scales or norms them, before the stream begins. The first site is R0."
+            )
+        return DictionarySite(0, Unit("stream", 0))
     if not isinstance(text, str) or (found := _match(text)) is None:
         raise PathsumError(
             f"The site of {name} is {str(text)[:80]!r}, where pathsum cannot put a dictionary. A site "

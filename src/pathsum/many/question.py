@@ -84,8 +84,8 @@ class Question:
     def _check_noise(self, times: object) -> None:
         if isinstance(times, bool) or not isinstance(times, int | float) or not 0 < times < 1000:
             raise PathsumError(
-                f"noise is {str(times)[:80]}, but it must be above 0 and under 1,000. Causal tracing "
-                "uses 3."
+                f"noise is {repr(times)[:80]}, but it must be a number above 0 and under 1,000. "
+                "Causal tracing uses 3."
             )
         check_count("seed", self.seed or 0, 2**32, least=0)
         if self.blank is None:

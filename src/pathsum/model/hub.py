@@ -27,7 +27,7 @@ Reply = TypeVar("Reply")
 
 # Whatever a folder was fetched for, one of these came with it.
 _FIRST_FILES = (
-    *("config.json", "adapter_config.json", "cfg.json"),
+    *("config.json", "adapter_config.json", "cfg.json", "params.npz", "params.safetensors"),
     *("tokenizer.json", "vocab.json", "tokenizer.model"),
 )
 _LISTING_SECONDS = 3

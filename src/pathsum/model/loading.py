@@ -18,7 +18,8 @@ from pathsum.errors import PathsumError, did_you_mean
 from pathsum.model import live
 from pathsum.model.checkpoint import Checkpoint, device_of, read_tensors
 from pathsum.model.config import Config, read_json
-from pathsum.model.families import ALIASES, assemble, family_of
+from pathsum.model.families import ALIASES as ALIASES
+from pathsum.model.families import assemble, family_of
 from pathsum.model.families.adapting import adapted, resized
 from pathsum.model.hub import Hub
 from pathsum.model.live import check_not_offloaded, main_device, notes_on_copying

@@ -6,7 +6,7 @@ tied embeddings, this follows the forward pass: that is the model that was train
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ MERGE_FIRST = "Merge it with peft's merge_and_unload(), and give pathsum the res
 _UNDERSTOOD = {
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "lora_bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    "target_parameters",
     *("bias", "modules_to_save", "fan_in_fan_out"),
     *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
     *("base_model_name_or_path", "revision", "peft_type", "peft_version", "task_type"),
@@ -29,7 +30,11 @@ _UNDERSTOOD = {
     *("init_lora_weights", "loftq_config", "eva_config", "corda_config", "astra_config"),
     *("lora_ga_config", "runtime_config", "merge_weights"),
 }
-_LAYERS = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.layer.Embedding")
+_LAYERS = tuple(
+    f"peft.tuners.lora.layer.{name}" for name in ("Linear", "Embedding", "ParamWrapper")
+)
+# All of a layer's experts are in two parameters, which peft wraps in this order.
+STACKED = ("gate_up_proj", "down_proj")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +48,14 @@ class Update:
     bias: Float[Tensor, "out"] | None = None
     of_embedding: bool = False  # An embedding is stored [in, out].
 
+    def of_expert(self, number: int, count: int) -> "Update":
+        """One that is for stacked experts has the ranks of them all."""
+        return replace(self, down=self.down.chunk(count)[number], up=self.up[:, number::count])
+
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """One adapter, or several that act together. Names are those of transformers' modules."""
+    """One adapter, or several that act together. Names are those of modules, or of stacked experts."""
 
     updates: dict[str, list[Update]] = field(default_factory=dict)
     # Whole tensors. Those of the `base` stay tied to any twin, and a module's own `copies` do not.
@@ -58,6 +67,10 @@ class Adapter:
         return max(
             (sum(len(one.down) for one in some) for some in self.updates.values()), default=0
         )
+
+
+def is_stacked(name: str) -> bool:
+    return name.endswith(tuple(f".experts.{parameter}" for parameter in STACKED))
 
 
 def check_settings(settings: Mapping[str, Any], where: str) -> None:
@@ -131,7 +144,10 @@ def without_adapters(model: torch.nn.Module) -> Apart:
             names = _to_merge(module, plain_paths[path])
             in_use += [*names, *module.merged_adapters]
             if names:
-                adapter.updates[plain_paths[path].rstrip(".")] = [_update(module, n) for n in names]
+                changed = plain_paths[path] + getattr(module, "parameter_name", "weight")
+                adapter.updates[changed.removesuffix(".weight")] = [
+                    _update(module, n) for n in names
+                ]
     plain_tensors = {}
     for key, tensor in tensors.items():
         leaf = key.rpartition(".")[2]
@@ -177,6 +193,12 @@ def _chosen_copy(module: Any, path: str) -> str:
 
 def _to_merge(layer: Any, path: str) -> list[str]:
     if f"{type(layer).__module__}.{type(layer).__name__}" not in _LAYERS:
+        raise _unknown_layer(layer, path)
+    # Before version 0.19, peft took stacked experts to be [expert, in, out] in every model.
+    turned = getattr(layer.get_base_layer(), "is_transposed", False)
+    if getattr(layer, "num_experts", 1) > 1 and not (
+        turned or hasattr(layer, "_did_swap_in_out_features")
+    ):
         raise _unknown_layer(layer, path)
     if layer.merged_adapters and layer.disable_adapters:
         raise PathsumError(

@@ -10,7 +10,15 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.model.checkpoint import read_tensors
 from pathsum.model.config import Config, read_json
-from pathsum.model.lora import MERGE_FIRST, PREFIX, Adapter, Update, check_settings
+from pathsum.model.lora import (
+    MERGE_FIRST,
+    PREFIX,
+    STACKED,
+    Adapter,
+    Update,
+    check_settings,
+    is_stacked,
+)
 from pathsum.model.repository import Repository
 from pathsum.model.watching import FileWatch
 
@@ -38,7 +46,8 @@ class SavedAdapter:
         values = read_json(repository.file(SETTINGS), "Save the adapter again with peft.")
         self._where = f"The adapter in {repository}"
         check_settings(values, self._where)
-        if (start := values.get("init_lora_weights")) not in _PLAIN_STARTS:
+        start = values.get("init_lora_weights")
+        if (start.lower() if isinstance(start, str) else start) not in _PLAIN_STARTS:
             raise PathsumError(
                 f"{self._where} sets init_lora_weights to {str(start)[:40]}, so it was trained on "
                 f"weights that are not its base's. {MERGE_FIRST}"
@@ -75,9 +84,31 @@ class SavedAdapter:
         if not parts:
             raise self._misfit("holds no LoRA matrices")
         for module, tensors in parts.items():
-            self._check_targeted(module)
-            adapter.updates[module] = [self._update(module, tensors, module in embeddings)]
+            if parameter := self._parameter(module):
+                adapter.updates[parameter.removesuffix(".weight")] = [
+                    self._update(parameter, tensors)
+                ]
+            else:
+                self._check_targeted(module)
+                adapter.updates[module] = [self._update(module, tensors, module in embeddings)]
         return adapter
+
+    def _parameter(self, wrapper: str) -> str | None:
+        """What a wrapper of target_parameters changes. The first to be wrapped lies deepest."""
+        module, depth = wrapper.replace(".base_layer", ""), wrapper.count(".base_layer")
+        targets = self._settings.get("target_parameters") or []
+        names = [f"{module}.weight", *filter(is_stacked, (f"{module}.{name}" for name in STACKED))]
+        wrapped = [name for name in names if self._names(targets, name, "target_parameters")]
+        if depth >= len(wrapped):
+            return None
+        version = re.findall("[0-9]+", self._settings.text("peft_version", default="0"))
+        is_old = list(map(int, version[:2])) < [0, 19]
+        if is_old and is_stacked(wrapped[-1]) and "gpt-oss" not in self.base[0].lower():
+            raise PathsumError(
+                f"{self._where} changes stacked experts, and was saved before peft 0.19, which turned "
+                f"their matrices round. Load it with the peft that saved it. {MERGE_FIRST}"
+            )
+        return wrapped[-1 - depth]
 
     def _tensors(self) -> dict[str, Tensor]:
         names = [name for name in _WEIGHTS if name in self.repository.at_hand]
@@ -92,7 +123,9 @@ class SavedAdapter:
         watch.check_reading()
         return tensors
 
-    def _update(self, module: str, tensors: dict[str, Tensor], of_embedding: bool) -> Update:
+    def _update(
+        self, module: str, tensors: dict[str, Tensor], of_embedding: bool = False
+    ) -> Update:
         settings = self._settings
         expected = {"down", "up"}
         if settings.flag("use_dora", default=False):
@@ -106,7 +139,11 @@ class SavedAdapter:
             )
         rank = self._setting(module, "rank_pattern", "r")
         shapes = [list(tensors[part].shape) for part in ("down", "up")]
-        if list(map(len, shapes)) != [2, 2] or not shapes[0][0] == shapes[1][1] == rank > 0:
+        ranks = (
+            shapes[0][0] if list(map(len, shapes)) == [2, 2] and shapes[0][0] == shapes[1][1] else 0
+        )
+        fits = ranks % rank == 0 if is_stacked(module) and rank > 0 else ranks == rank
+        if not (ranks and fits):
             raise self._misfit(
                 f"has matrices of shapes {shapes} for {module}, where its settings give rank {rank}"
             )

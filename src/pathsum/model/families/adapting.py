@@ -4,6 +4,8 @@ An adapter names modules as they are in memory, which a checkpoint may not. Nor 
 which way round a matrix is stored. The family's design knows both.
 """
 
+from dataclasses import replace
+from itertools import product
 from typing import Any, TypeVar
 
 import torch
@@ -13,8 +15,8 @@ from pathsum.budget import Cost
 from pathsum.errors import PathsumError
 from pathsum.model.config import Config
 from pathsum.model.families import DESIGNS, family_of
-from pathsum.model.families.design import Design, Names
-from pathsum.model.lora import MERGE_FIRST, Adapter, Update, merged
+from pathsum.model.families.design import Design, Mixture, Names
+from pathsum.model.lora import MERGE_FIRST, STACKED, Adapter, Update, is_stacked, merged
 from pathsum.progress import track
 
 Value = TypeVar("Value")
@@ -49,6 +51,8 @@ def adapted(
         base |= {embed: shared, head: shared}
     tensors |= base | _plainly(names, adapter.copies)
     updates = _plainly(names, adapter.updates)
+    if design.mixture:
+        updates = _on_experts(tensors, updates, design.mixture, dtype)
     for module in updates:
         if f"{module}.weight" not in tensors:
             raise PathsumError(
@@ -62,6 +66,52 @@ def adapted(
         stored_in_out = names.transposed and module != _HEAD
         _change(tensors, module, updates[module], dtype, stored_in_out=stored_in_out)
     return tensors
+
+
+def _on_experts(
+    tensors: dict[str, Tensor],
+    updates: dict[str, list[Update]],
+    mixture: Mixture,
+    dtype: torch.dtype,
+) -> dict[str, list[Update]]:
+    """Stacked experts are changed here. What is left is for plain matrices, by their names on disk."""
+    plain: dict[str, list[Update]] = {}
+    for name, own in updates.items():
+        layer, _, within = name.partition(".mlp.")
+        if not is_stacked(name):
+            on_disk = f"{layer}.{mixture.name}.{within}"
+            plain[on_disk if f"{on_disk}.weight" in tensors else name] = own
+            continue
+        if any(len(update.down) % mixture.count for update in own):
+            raise PathsumError(
+                f"The adapter's {name} is not for {mixture.count} experts. {_WRONG_BASE}"
+            )
+        each = [
+            [update.of_expert(n, mixture.count) for update in own] for n in range(mixture.count)
+        ]
+        if name in tensors:
+            tensors[name] = _restacked(
+                name, tensors[name], each, dtype, stored_in_out=bool(mixture.limit)
+            )
+            continue
+        *inputs, output = mixture.matrices
+        matrices = [output] if name.endswith(STACKED[1]) else inputs
+        for (number, some), (part, matrix) in product(enumerate(each), enumerate(matrices)):
+            halves = [replace(one, up=one.up.chunk(len(matrices))[part]) for one in some]
+            plain[f"{layer}.{mixture.name}.experts.{number}.{matrix}"] = halves
+    return plain
+
+
+def _restacked(
+    name: str, stack: Tensor, each: list[list[Update]], dtype: torch.dtype, *, stored_in_out: bool
+) -> Tensor:
+    Cost(0, stack.numel() * dtype.itemsize, stack.device).check("Merging the adapter", MERGE_FIRST)
+    changed = torch.empty_like(stack, dtype=dtype)
+    for number, updates in enumerate(each):
+        one = {f"{name}.weight": stack[number]}
+        _change(one, name, updates, dtype, stored_in_out=stored_in_out)
+        changed[number] = one[f"{name}.weight"]
+    return changed
 
 
 def _same(head: Tensor, table: Tensor) -> bool:
