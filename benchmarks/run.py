@@ -22,6 +22,7 @@ NAMES = (
     "data_sets",
     "page",
     "memory",
+    "quantised",
     "long_prompts",
     "scaled",
     "large",

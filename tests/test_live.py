@@ -134,7 +134,7 @@ def test_what_is_not_a_language_model_is_refused_by_name():
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional"),
         ("llama", {"rope_parameters": {"rope_type": "ntk"}}, "ntk"),
         ("olmo3", {"layer_types": ["linear_attention"] * 2}, "linear_attention"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantised.*mxfp4"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, "quantised.*awq"),
     ],
 )
 def test_unsupported_options_are_refused_by_name(tmp_path, name, changes, message):

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from pathsum.errors import PathsumError, check_choice
+from pathsum.model.packed import Packed, stored
 from pathsum.model.precision import widens
 
 _SAMPLED = 16
@@ -98,8 +99,9 @@ class Checkpoint:
         self._taken: dict[object, Tensor] = {}
         self._copied_bytes = 0
         widened = sum(tensor.numel() for tensor in (tensors or {}).values()) * dtype.itemsize
-        stored = {tensor.dtype for tensor in (tensors or {}).values()}
-        self._widen = widens(widened, stored, dtype, device) and not live
+        dtypes = {tensor.dtype for tensor in (tensors or {}).values()}
+        is_packed = any(isinstance(tensor, Packed) for tensor in (tensors or {}).values())
+        self._widen = widens(widened, dtypes, dtype, device) and not (live or is_packed)
 
     @property
     def names(self) -> list[str]:
@@ -107,7 +109,7 @@ class Checkpoint:
 
     @property
     def taken(self) -> list[Tensor]:
-        return list(self._taken.values())
+        return [part for tensor in self._taken.values() for part in stored(tensor)]
 
     @property
     def parameters(self) -> int:
@@ -115,7 +117,7 @@ class Checkpoint:
 
     @property
     def held_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._taken.values()) + self._copied_bytes
+        return sum(tensor.nbytes for tensor in self.taken) + self._copied_bytes
 
     def rename(self, change: Callable[[str], str]) -> None:
         if self._unread:
@@ -133,6 +135,8 @@ class Checkpoint:
 
     def take(self, name: str, *shape: int) -> Float[Tensor, "*shape"]:
         tensor = self._pop(name, shape)
+        if isinstance(tensor, Packed):
+            return self._taken.setdefault(name, tensor.on(self.device))
         # A tied matrix is stored once, under two names.
         identity = name if tensor.is_meta else (tensor.data_ptr(), tensor.shape, tensor.stride())
         if identity not in self._taken:
@@ -172,15 +176,15 @@ class Checkpoint:
         tensor = self._unread.pop(name)
         if tensor.dtype not in _FLOATS:
             raise PathsumError(
-                f"{name} is stored as {tensor.dtype}, but pathsum reads only unquantised weights. "
-                "Use the model's original checkpoint."
+                f"{name} is stored as {tensor.dtype}, and nothing says how to decode it. Use the "
+                "model's original checkpoint."
             )
         if tensor.shape != shape:
             raise PathsumError(
                 f"{name} has shape {list(tensor.shape)}, but the config implies {list(shape)}. "
                 + advice
             )
-        self.stored.add(tensor.dtype)
+        self.stored.add(stored(tensor)[0].dtype)
         return tensor
 
 

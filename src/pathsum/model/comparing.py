@@ -161,7 +161,7 @@ def _shared(a: Any, b: Any, rank: int, where: str) -> Any:
     """b, with the parts of a wherever they are equal."""
     if a is b:
         return a
-    if type(a) is not type(b):
+    if type(a) is not type(b) and not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         raise _Unlike(f"{where} is of another kind, or is missing from one")
     if isinstance(a, Tensor):
         if a.shape != b.shape:

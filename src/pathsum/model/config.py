@@ -36,7 +36,6 @@ _IN_ANY_FAMILY: dict[str, tuple[object, ...]] = {
     "tie_encoder_decoder": (False,),
     "pruned_heads": ({},),
     "per_layer_config": ({},),
-    "quantization_config": ({},),
     # These name another config, or other weights, to be read instead.
     "text_config": (),
     "configuration_files": (),

@@ -73,7 +73,7 @@ def state_of(model: torch.nn.Module) -> State:
     return State(config.get("model_name") or "the model", config, tensors, tuple(notes))
 
 
-def compare(model: torch.nn.Module, weights: Transformer, tokens: int) -> None:
+def compare(model: torch.nn.Module, weights: Transformer, tokens: int, *, quantised: bool) -> None:
     """Refuse a copy whose logits are not the object's: its hooks or its code are doing something."""
     random = torch.Generator("cpu").manual_seed(0)
     ids = torch.randint(
@@ -95,7 +95,10 @@ def compare(model: torch.nn.Module, weights: Transformer, tokens: int) -> None:
     theirs = theirs[0].cpu().double()
     ours = record(weights, weights.embed_tokens([ids.tolist()])).logits(At(0)).cpu().double()
     # The object works in its own precision, and rounds its logits at their full size.
-    rounding = 8 * max(torch.finfo(parameter.dtype).eps, torch.finfo(torch.float32).eps)
+    least = (
+        torch.bfloat16 if quantised else torch.float32
+    )  # A packed layer may round what it reads.
+    rounding = 8 * max(torch.finfo(parameter.dtype).eps, torch.finfo(least).eps)
     # Every layer rounds too, and those errors add up as a random walk.
     rounding *= max(1.0, math.sqrt(len(weights.blocks) / 12))
     allowed = 1e-3 * theirs.std(-1).mean() + rounding * theirs.square().mean().sqrt()

@@ -20,7 +20,7 @@ from pathsum.model.checkpoint import Checkpoint, device_of, read_tensors
 from pathsum.model.config import Config, read_json
 from pathsum.model.families import ALIASES as ALIASES
 from pathsum.model.families import assemble, family_of
-from pathsum.model.families.adapting import adapted, resized
+from pathsum.model.families.adapting import adapted, decodable, resized
 from pathsum.model.hub import Hub
 from pathsum.model.live import check_not_offloaded, main_device, notes_on_copying
 from pathsum.model.lora_files import SETTINGS, SavedAdapter
@@ -172,7 +172,8 @@ def load(
     held, stored = checkpoint.parameters * precision.itemsize, set()
     said = str(values.get("dtype") or values.get("torch_dtype"))
     narrow = [each for each in (torch.bfloat16, torch.float16) if str(each) == f"torch.{said}"]
-    widened = bool(narrow) and widens(held, narrow, precision, place)
+    is_packed = bool(values.get("quantization_config"))
+    widened = bool(narrow) and not is_packed and widens(held, narrow, precision, place)
     if narrow and not widened:
         held = checkpoint.parameters * 2
     adapter_is_read = adapter is not None or saved is None
@@ -182,6 +183,7 @@ def load(
         maps = not (widened or sharing)
         watch, tensors = FileWatch(files), read_tensors(files, mapped=maps, sharing=sharing)
         mapping = memory_of(tensors.values()) if maps else set()
+        tensors = decodable(tensors, values)
         if adapter:
             # A merged matrix is in the precision of the computation, whatever it was stored in.
             stored = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
@@ -232,6 +234,7 @@ def _adopt(
     place = place or main_device(tensors)
     precision = dtype_of(dtype, place)
     copying = notes_on_copying(tensors, place)
+    tensors = decodable(tensors, state.config)
     if state.adapter.updates:
         tensors = adapted(tensors, state.adapter, state.config, precision)
     checkpoint = Checkpoint(tensors, precision, place, live=True, wrapped=state.wrapped)
@@ -240,7 +243,9 @@ def _adopt(
     given = getattr(model, "tokenizer", None) if tokenizer is None else tokenizer
     origin = {"tokenizer_name": state.config.get("_name_or_path") or None}
     vocabulary, notes = _tokens(given, [], origin | state.config, len(weights.embed))
-    live.compare(model, weights, vocabulary.size)
+    live.compare(
+        model, weights, vocabulary.size, quantised=bool(state.config.get("quantization_config"))
+    )
     return Loaded(
         name=state.name,
         family=family_of(Config(state.config)),

@@ -33,6 +33,7 @@ _UNDERSTOOD = {
 _LAYERS = tuple(
     f"peft.tuners.lora.layer.{name}" for name in ("Linear", "Embedding", "ParamWrapper")
 )
+_LAYERS += tuple(f"peft.tuners.lora.bnb.Linear{bits}" for bits in ("4bit", "8bitLt"))
 # All of a layer's experts are in two parameters, which peft wraps in this order.
 STACKED = ("gate_up_proj", "down_proj")
 
@@ -150,7 +151,8 @@ def without_adapters(model: torch.nn.Module) -> Apart:
                 ]
     plain_tensors = {}
     for key, tensor in tensors.items():
-        leaf = key.rpartition(".")[2]
+        # bitsandbytes keeps a weight's scales under that weight's own name.
+        leaf = key[key.index(".weight.") + 1 :] if ".weight." in key else key.rpartition(".")[2]
         if (path := key.removesuffix(leaf)) in plain_paths:
             plain_tensors[plain_paths[path] + leaf] = tensor
     return Apart(plain_tensors, adapter, list(dict.fromkeys(in_use)))
@@ -225,6 +227,6 @@ def _update(layer: Any, name: str) -> Update:
 def _unknown_layer(layer: object, path: str) -> PathsumError:
     kind = f"{type(layer).__module__}.{type(layer).__name__}"
     return PathsumError(
-        f"{path.rstrip('.')} is a {kind}, and pathsum reads only LoRA on unquantised linear layers "
+        f"{path.rstrip('.')} is a {kind}, and pathsum reads only LoRA on linear layers, experts "
         f"and embeddings. {MERGE_FIRST}"
     )

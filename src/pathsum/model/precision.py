@@ -18,6 +18,7 @@ from torch import Tensor
 
 from pathsum.budget import free_memory
 from pathsum.errors import PathsumError, check_choice, is_out_of_memory
+from pathsum.model.packed import Packed
 
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 # A CPU wants each widened piece to stay in its cache. A GPU wants few pieces.
@@ -59,8 +60,8 @@ def room_for_a_copy(size: int, device: torch.device) -> bool:
 
 
 def matmul(x: Float[Tensor, "*batch m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "*batch n"]:
-    """x @ weight in the precision of x. The weight may be stored in a lower one."""
-    if weight.dtype == x.dtype:
+    """x @ weight in the precision of x. The weight may be stored in a lower one, or packed."""
+    if weight.dtype == x.dtype and not isinstance(weight, Packed):
         m, n = weight.shape
         few = 0 < x.numel() <= _FEW_ROWS * m and m * n >= _LARGE_WEIGHT
         # The BLAS does share out one row's products with columns that each lie together.

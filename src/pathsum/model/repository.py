@@ -69,7 +69,8 @@ def config_file(repository: Repository) -> Path:
         return repository.file("config.json")
     if any(name.endswith(".gguf") for name in repository.names):
         raise PathsumError(
-            f"{repository} is quantised as GGUF. Use the model's original checkpoint."
+            f"{repository} is quantised as GGUF. Use the model's original checkpoint, or load it with "
+            "transformers' `gguf_file=`, which decodes it, and give pathsum that object."
         )
     raise PathsumError(f"{repository} has no config.json. Give the folder that holds the model.")
 

@@ -5,6 +5,7 @@ from pathsum.model.checkpoint import Checkpoint
 from pathsum.model.config import Config
 from pathsum.model.families import gpt2_line, hooked, llama_line
 from pathsum.model.families.design import build
+from pathsum.model.quantised import method_of
 from pathsum.model.transformer import Transformer
 
 DESIGNS = gpt2_line.DESIGNS | llama_line.DESIGNS
@@ -39,11 +40,10 @@ def assemble(config: Config, checkpoint: Checkpoint) -> Transformer:
     if family == "transformer_lens":
         weights = hooked.build(config, checkpoint)
     else:
-        if config.get("quantization_config"):
-            method = config.section("quantization_config").get("quant_method") or "unnamed"
-            raise PathsumError(
-                f"This checkpoint is quantised (quantization_config: {str(method)[:40]}), which "
-                "pathsum cannot read. Use a copy in bfloat16, float16 or float32."
+        if method := method_of(config):
+            config.notes.append(
+                f"This model is quantised ({method}). These numbers are for its decoded weights, with "
+                "no rounding of activations."
             )
         if config.get("auto_map"):
             config.notes.append(

@@ -1,4 +1,4 @@
-"""An adapter's changes, made to a family's tensors.
+"""An adapter's changes, made to a family's tensors once any that are quantised can be decoded.
 
 An adapter names modules as they are in memory, which a checkpoint may not. Nor does it reliably say
 which way round a matrix is stored. The family's design knows both.
@@ -17,6 +17,7 @@ from pathsum.model.config import Config
 from pathsum.model.families import DESIGNS, family_of
 from pathsum.model.families.design import Design, Mixture, Names
 from pathsum.model.lora import MERGE_FIRST, STACKED, Adapter, Update, is_stacked, merged
+from pathsum.model.quantised import method_of, unpacked
 from pathsum.progress import track
 
 Value = TypeVar("Value")
@@ -34,6 +35,14 @@ def resized(values: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     if isinstance(values.get("text_config"), dict):
         return values | {"text_config": values["text_config"] | {"vocab_size": len(embed)}}
     return values | {"vocab_size": len(embed)}
+
+
+def decodable(tensors: dict[str, Tensor], values: dict[str, Any]) -> dict[str, Tensor]:
+    """A quantised model's tensors, with each matrix as its family stores a plain one."""
+    if not method_of(config := Config(values)):
+        return tensors
+    settings = config.section("quantization_config").values
+    return unpacked(tensors, settings, stored_in_out=_design(values).names.transposed)
 
 
 def adapted(
@@ -129,7 +138,7 @@ def _change(
     weight = tensors[f"{module}.weight"]
     if weight.dim() != 2 or not weight.is_floating_point() or weight.itemsize < 2:
         raise PathsumError(
-            f"The adapter changes {module}, which is no unquantised matrix. {_WRONG_BASE}"
+            f"The adapter changes {module}, which is no matrix that pathsum can decode. {_WRONG_BASE}"
         )
     turned = stored_in_out or updates[0].of_embedding
     weight = weight.T if turned else weight
