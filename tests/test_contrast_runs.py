@@ -124,9 +124,12 @@ def test_a_batch_splits_by_each_prompts_own_changed_tokens(tiny_model, view):
     for kind in ("split", "top"):
         sums = defaultdict(float)
         for row in (row for result in alone for row in result if row.question == kind):
-            sums[row.name] += row.value
+            sums[row.name] += row.get("when_listed", row.value)
         found = [row for row in together if row.question == kind]
-        assert_same({r.name: r.value * (r.prompts if kind == "top" else 3) for r in found}, sums)
+        assert_same(
+            {r.name: r.when_listed * r.prompts if kind == "top" else r.value * 3 for r in found},
+            sums,
+        )
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])

@@ -238,7 +238,7 @@ def test_figures_from_plain_hooks_on_gpt2(gpt2):
         ("L0H0", {"ablation": "set", "vector": VECTOR}, "as wide as a head: 6"),
         ("M0", {"ablation": "add"}, "need one"),
         ("M0", {"vector": VECTOR}, "goes with set"),
-        ("M0", {"ablation": "add", "vector": torch.ones(2, 12)}, "one axis"),
+        ("M0", {"ablation": "add", "vector": torch.ones(2, 12)}, "2 rows, one for each position"),
         ("M0", {"ablation": "remove", "vector": 0 * VECTOR}, "all zeros"),
         ("M0", {"ablation": "noise"}, "needs `scale=`"),
         ("M0", {"scale": 2}, "no size"),

@@ -49,7 +49,7 @@ def test_figures_draw_the_results_own_numbers(tiny_model):
     )
     circuit = model.circuit(tiny.IDS, edges=9)
     assert arrows(circuit.figure()) == arrows(circuit.figure("graph")) == 9
-    with pytest.raises(pathsum.PathsumError, match="Choose from graph, bars, heads"):
+    with pytest.raises(pathsum.PathsumError, match="Choose from graph, faithfulness, bars, heads"):
         circuit.figure("circuit")
     with pytest.raises(pathsum.PathsumError, match="Choose from bars"):
         orders.figure("flow")

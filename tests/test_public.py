@@ -147,16 +147,19 @@ def test_a_stored_run_opens_whole(tmp_path, prompts_run, name, version):
     prompts_run.clear()
     opened = pathsum.open_run(tmp_path / (f"{name}.partial" if "stopped" in name else name))
     stored = toy().run(PROMPTS, **OPTIONS, output=tmp_path / name)
-    assert {row.name: row.value for row in stored} == pytest.approx(
-        {r.name: r.value for r in fresh}
-    )
+    # A path's mean over the prompts that listed it is what was stored. A resumed run goes further.
+    as_stored = {row.name: row.get("when_listed", row.value) for row in fresh}
+    assert {row.name: row.value for row in opened} == pytest.approx(as_stored)
+    assert "which overstates it" in opened.notes[0]
+    expected = {row.name: row.value for row in (fresh if "stopped" in name else opened)}
+    assert {row.name: row.value for row in stored} == pytest.approx(expected)
     assert (stored.prompts, stored.first) == (2, fresh.first)
     assert [skip["line"] for skip in stored.skipped] == [3]
     assert stored["L1H0"].value
-    assert (opened.rows, opened.skipped) == (stored.rows, stored.skipped)
+    assert opened.skipped == stored.skipped
     assert any("format 1" in note for note in stored.notes) == (version == 1)
     # Format 1 has no fingerprint, so its prompts are run again, only to compare their totals.
-    assert len(prompts_run) == (2 if version == 1 else 0)
+    assert len(prompts_run) == (2 if version == 1 else 0) + (2 if "stopped" in name else 0)
 
 
 PAIRS = [

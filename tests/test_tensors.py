@@ -152,7 +152,7 @@ def test_the_lens_on_gpt2(gpt2):
         (lambda m: m.expand(IDS).activation("L0H0:QK"), "not one tensor"),
         (lambda m: m.expand(IDS).activation("R3"), "R2 is the last"),
         (lambda m: m.expand(IDS).activation("R1@9"), "Position 9"),
-        (lambda m: m.expand(IDS).activation("R1", contrast=True), "no contrast"),
+        (lambda m: m.expand(IDS).activation("R1", contrast=True), "no second run"),
         (lambda m: m.expand(IDS).covector("L0H0:Q"), "attention is held"),
         (lambda m: m.expand(IDS, layer=1).covector("logits"), "not read from the logits"),
         (lambda m: m.expand(IDS, 7, layer=3), "from 0 to 2"),

@@ -66,8 +66,8 @@ def check_no_unit(model: Loaded, tokens: Sequence[object]) -> None:
     for token in tokens:
         if parse_unit(token) and not _is_token(model, token):
             raise PathsumError(
-                f"{token} is a neuron or a feature. It can be the whole target where paths are listed "
-                "or summed, but not one of a set, a versus, a row's own target or that of an experiment."
+                f"{token} is a neuron or a feature. It can be the whole target of paths or of a patch, "
+                "but not one of a set, a versus, a row's own target or that of a circuit."
             )
 
 

@@ -75,7 +75,7 @@ def _record(place: str, *, is_first: bool) -> Record:
 
 def _arrays(file: Path) -> dict[str, Tensor]:
     try:
-        with np.load(file, allow_pickle=False) as arrays:
+        with file.open("rb") as opened, np.load(opened, allow_pickle=False) as arrays:
             return {key: torch.from_numpy(arrays[key]) for key in arrays}
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
         raise PathsumError(

@@ -37,9 +37,9 @@ from pathsum.questions.two_runs import Difference
 
 _MOST_RECURRING, _SHOWN = 1000, 20
 _NOT_VALUED = (
-    "These paths were not valued on the prompts that did not list them, so most have no mean. For "
-    "that, let the run finish, or run it again to a new output. `when_listed` in the JSON is the "
-    "mean over the prompts that listed each, which overstates it."
+    "These paths were not valued on the prompts that did not list them. So each one's figure is only "
+    "over those that did, which overstates it. For true means, let the run finish, or run it again to "
+    "a new output."
 )
 _ABOUT_A_PROMPT = ("revision", "line", "prompt", "target", "versus", "total")
 
@@ -89,7 +89,7 @@ class Means(AboutMeanPaths[MeanRow]):
             listed = sum(row.value for row in mean_paths or recurring)
             self.rest = self.total - self.constant - listed
         if (top or mean_top) and rows[TOP] and not rows[PATH]:
-            self.notes.append(_NOT_VALUED)
+            self.notes.insert(0, _NOT_VALUED)
         self._kept, self._row_keys = tally.kept, tally.keys
         self.error = tally.error
         self.totals = [Total(line=line, total=total) for line, total in sorted(tally.totals)]
@@ -133,6 +133,8 @@ class Means(AboutMeanPaths[MeanRow]):
             PATH: "The paths with the largest means, of those that were large for some prompts",
             TOP: "Paths that are among the largest for most prompts, with their means over all",
         }
+        if _NOT_VALUED in self.notes:
+            titles[TOP] = "Paths that are among the largest for most prompts, and ONLY over those"
         for question in dict.fromkeys(row.question for row in self) or [TOP]:
             rows = [row for row in self if row.question == question]
             shown = rows if question in (SUM, PATH) else rows[:_SHOWN]
@@ -225,7 +227,7 @@ class Revisions(Means):
         for one in self.results:
             whole = one.total - one.constant or math.nan
             same = next((r for r in one if (r.question, r.name) == (row.question, row.name)), None)
-            shares.append(math.nan if same is None or same.value is None else same.value / whole)
+            shares.append(math.nan if same is None else same.value / whole)
             intervals.append(
                 [end / whole for end in same.interval] if same and same.interval else None
             )

@@ -252,6 +252,7 @@ class MeanRow(Row):
     question: str
     interval: list[float] | None
     prompts: int
+    when_listed: float  # a recurring path's mean over those prompts
     label: str | None  # of the feature that it starts at, if there are dictionaries
 
 
@@ -311,13 +312,12 @@ class Tally:
 
 
 def mean_rows(tally: Tally, by: Sequence[str], labels: LabelsByLayer) -> dict[str, list[MeanRow]]:
-    """For each question, largest first. A path that was not valued on every prompt has no mean."""
+    """For each question, largest first. If no path was valued on every prompt, TOP stays as stored."""
     rows: dict[str, list[MeanRow]] = defaultdict(list)
     estimates, everywhere = list(tally.rows()), len(tally.totals)
     valued = {k.name: e for k, e in estimates if k.question == PATH and e.rows == everywhere}
     listed = {key.name: estimate.rows for key, estimate in estimates if key.question == TOP}
     for (question, name, unit), estimate in estimates:
-        value: float | None
         value, interval, prompts = estimate
         more: dict[str, object] = {}
         if question in (TOP, PATH):
@@ -326,8 +326,6 @@ def mean_rows(tally: Tally, by: Sequence[str], labels: LabelsByLayer) -> dict[st
             more = {"when_listed": value} if question == TOP else {}
             if name in valued:
                 value, interval, prompts = *valued[name][:2], listed.get(name, 0)
-            elif prompts < everywhere:
-                value, interval = None, None
         details = {"question": question, "interval": interval, "prompts": prompts, **more}
         if labels:
             known = labels.get(unit.layer, {}) if unit and unit.kind == "feature" else {}
@@ -339,5 +337,5 @@ def mean_rows(tally: Tally, by: Sequence[str], labels: LabelsByLayer) -> dict[st
         rows[question].append(MeanRow(unit if is_head else name, value, **details))
     for question in (SPLIT, PATH):
         rows[question].sort(key=lambda row: (-abs(row.value), row.name))
-    rows[TOP].sort(key=lambda row: (-row.prompts, -abs(row["when_listed"]), row.name))
+    rows[TOP].sort(key=lambda row: (-row.prompts, -abs(row.when_listed), row.name))
     return rows
