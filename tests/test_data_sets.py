@@ -389,7 +389,7 @@ def test_a_saved_set_of_neurons_opens_and_a_wrong_one_is_refused(tiny_model, tmp
     written = model.neurons(rows(), keep=", ".join(row.name for row in found))
     assert written.faithfulness == found.faithfulness
     for change, cause in [
-        ({"version": 2}, "later pathsum"),
+        ({"version": 2}, "has the version 2"),
         ({"shape": {}}, "another shape"),
         ({"neurons": ["M0N99999"]}, "is no neuron"),
         ({"format": "x"}, "not a set of neurons"),

@@ -27,8 +27,11 @@ def read_neurons(path: Path, model: Loaded) -> list[str]:
     names = content.get("neurons")
     if content.get("format") != FORMAT or not isinstance(names, list):
         raise PathsumError(f"{path} is not a set of neurons. {advice}")
-    if content.get("version") != VERSION:
-        raise PathsumError(f"{path} was written by a later pathsum. Upgrade to read it.")
+    if (version := content.get("version")) != VERSION:
+        raise PathsumError(
+            f"{path} has the version {repr(version)[:40]}, and this pathsum reads {VERSION}. If a later "
+            "pathsum wrote it, upgrade."
+        )
     if content.get("shape", _shape(model)) != _shape(model):
         raise PathsumError(f"{path} is for a model of another shape than {model.name}.")
     return names

@@ -322,7 +322,7 @@ def _pair_rows(
     if not (found := adjacent.pairing(table, reading.columns, list(layout.columns.values()))):
         return
     pairs, alone = adjacent.paired(rows, *found)
-    if is_asked or len(alone) < len(pairs):
+    if is_asked or len(alone) <= 2 * len(pairs):
         prompts.questions, prompts.skipped = pairs, prompts.skipped + alone
         reader.also_used.add(found[0])
         prompts.notes.append(
