@@ -173,6 +173,9 @@ class Asker:
     def files(self):
         yield "run", self.model.run(self.rows, by="head", sums=["... > L1H0"], top=2)
         yield "pairs", self.model.run(self.rows, by="through,port", pairs=True)
+        yield "mean paths", self.model.run(self.rows, by="layer,position", mean_top=2)
+        yield "tensors", self.model.covectors(self.rows, "R1@-1")
+        yield "tested", self.contrast().explain(2, test=True)
         yield "mean graph", self.model.graph(self.rows, pairs=True, top=3)
 
 

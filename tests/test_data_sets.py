@@ -13,7 +13,7 @@ from distributed import LocalCluster
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.questions import outcomes, runs
+from pathsum.questions import chunks, outcomes, runs
 
 import tiny
 
@@ -105,7 +105,7 @@ def test_mean_paths_resume_from_either_pass(tiny_model, tmp_path, monkeypatch, s
     model, file = tiny_model("gpt2"), tmp_path / "out.csv"
     whole = model.run(rows(), mean_top=3)
     monkeypatch.setattr(runs, "_CHUNK", 3)
-    work, calls = getattr(runs, stop_in), []
+    work, calls = getattr(chunks, stop_in), []
 
     def stopping(*given):
         calls.append(1)
@@ -113,7 +113,7 @@ def test_mean_paths_resume_from_either_pass(tiny_model, tmp_path, monkeypatch, s
             raise KeyboardInterrupt
         return work(*given)
 
-    monkeypatch.setattr(runs, stop_in, stopping)
+    monkeypatch.setattr(chunks, stop_in, stopping)
     with pytest.raises(KeyboardInterrupt):
         model.run(rows(), mean_top=3, output=file)
     stopped = pathsum.open_run(f"{file}.partial")
