@@ -7,7 +7,7 @@ from itertools import chain
 from typing import TypeVar
 
 from pathsum.errors import PathsumError
-from pathsum.many.columns import keyed
+from pathsum.many import columns
 from pathsum.many.question import Question
 from pathsum.model.cases import Case
 from pathsum.text import plural, quote, some_of
@@ -61,12 +61,12 @@ def held_out(cases: Sequence[Case], holdout: Holdout) -> tuple[list[int], list[i
 def by_column(rows: Sequence[Question], text: str, share: float | None) -> tuple[set[int], str]:
     """The lines that COLUMN or COLUMN=VALUE,VALUE holds out, and a note that says which."""
     column, chosen, named = str(text).partition("=")
-    (key,) = keyed({column: None})
-    columns = dict.fromkeys(name for row in rows for name in row.record or ())
-    if key not in columns:
+    key = columns.key(column)
+    names = dict.fromkeys(name for row in rows for name in row.record or ())
+    if key not in names:
         raise PathsumError(
             f"The prompts have no column {quote(column[:80])} to hold out by. They have "
-            f"{some_of(list(columns), 12) or 'none'}."
+            f"{some_of(list(names), 12) or 'none'}."
         )
     groups: dict[str, list[int]] = defaultdict(list)
     for row in rows:

@@ -16,6 +16,7 @@ from pathsum.grammar.parser import parse
 from pathsum.grammar.patterns import InOrder, Name, Placed, name_of
 from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
+from pathsum.linear.stages import Source
 from pathsum.model.cases import Case, Where
 from pathsum.paths.sets import PathSet
 from pathsum.paths.tails import Level, Tail, descend_together, roots
@@ -101,14 +102,10 @@ def _follow(run: LinearRun, wanted: Sequence[Nodes]) -> Iterator[tuple[Nodes, fl
             steps[ending[0][0]].append(ending)
     for level in descend_together(run, tails):
         for source in level.stage.sources:
-            members = source.members(torch.arange(len(source.basis.numbers) if source.basis else 1))
-            for nodes in wanted:
-                name = nodes[0][0]
-                if name.kind in (source.unit.kind, "input"):
-                    columns = [n for n, unit in enumerate(members) if name.covers(unit)]
-                    if columns and (some := reaching(nodes, level)).tails:
-                        values = some.members_of(source)
-                        yield nodes, float(values[:, columns].sum()) if values.numel() else 0.0
+            for nodes, columns in _starting_at(source, wanted):
+                if columns and (some := reaching(nodes, level)).tails:
+                    values = some.members_of(source)
+                    yield nodes, float(values[:, columns].sum()) if values.numel() else 0.0
         for branch in level.stage.steps:
             for number, unit in enumerate(branch.units if branch.units.kind != "neuron" else ()):
                 for ending in steps.get(name_of(unit), ()):
@@ -116,6 +113,14 @@ def _follow(run: LinearRun, wanted: Sequence[Nodes]) -> Iterator[tuple[Nodes, fl
                         read = {row for each in before[ending] for row in rows[each[0][1]]}
                         own[ending] = list(range(len(tails), len(tails) + len(read)))
                         tails += _longer(some, branch, number, sorted(read))
+
+
+def _starting_at(source: Source, wanted: Sequence[Nodes]) -> Iterator[tuple[Nodes, list[int]]]:
+    """The paths that may start there, each with the members that it names. Those may be thousands."""
+    if own := [nodes for nodes in wanted if nodes[0][0].kind in (source.unit.kind, "input")]:
+        members = source.members(torch.arange(len(source.basis.numbers) if source.basis else 1))
+        for nodes in own:
+            yield nodes, [n for n, unit in enumerate(members) if nodes[0][0].covers(unit)]
 
 
 def _longer(level: Level, branch: Branch, unit: int, rows: list[int]) -> list[Tail]:

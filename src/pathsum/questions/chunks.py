@@ -12,9 +12,7 @@ from pathsum.errors import PathsumError
 from pathsum.many import cluster, resuming, workers
 from pathsum.many.batches import Skipped, usable_cases
 from pathsum.many.prompts import Prompts
-from pathsum.many.question import (
-    Question,
-)
+from pathsum.many.question import Question
 from pathsum.many.run_format import (
     PATH,
     SKIPPED,
@@ -27,6 +25,7 @@ from pathsum.many.workers import ModelId
 from pathsum.model.cases import Case
 from pathsum.model.fingerprint import fingerprint
 from pathsum.model.loading import Loaded
+from pathsum.model.runs import not_finite
 from pathsum.paths.listed import values_of
 from pathsum.paths.sets import PathSet
 from pathsum.progress import track
@@ -245,7 +244,7 @@ def _values(job: Job, names: list[str], model: Loaded, chunk: _Chunk) -> dict[in
 def _check_finite(model: Loaded, numbers: Iterable[float | None]) -> None:
     """One such number would spoil every mean, and the check on its stored row."""
     if not math.isfinite(sum(filter(None, numbers))):
-        raise PathsumError(f"{model.name} gives numbers that are not finite. Check its weights.")
+        raise not_finite(model)
 
 
 def _skipped(like: Outcome, line: int, cause: str) -> Outcome:

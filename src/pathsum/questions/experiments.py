@@ -259,10 +259,8 @@ def neurons(
     given = [] if keep is None else _kept_neurons(model, keep)
     top = (len(given) or min(_NEURONS, count)) if top is None else top
     check_count("top", top, len(given) or count)
-    split, file = (
-        OwnSplit(holdout, holdout_by, judge).checked(keep),
-        _output(output, prompts, judge, keep),
-    )
+    split = OwnSplit(holdout, holdout_by, judge).checked(keep)
+    file = _output(output, prompts, judge, keep)
     check_choice("ablation for a circuit", ablation, ABLATIONS)
     if callable(options.get("metric")):
         raise PathsumError(NO_FUNCTIONS)
@@ -320,15 +318,15 @@ def _kept_site(
     signed: bool = False,
 ) -> Site:
     """Everything outside a circuit, which is in a file or is written out. Any note is added."""
-    if isinstance(keep, os.PathLike) or (isinstance(keep, str) and _names_a_file(keep)):
-        file, contrasted = Path(keep), ablation == "contrast"
+    if file := _file_of(keep):
+        contrasted = ablation == "contrast"
         mask = read_circuit(
             file, model.weights, graph, notes, size=size, signed=signed, against_contrast=contrasted
         )
         return Site(f"all but {file.name}", keep=mask)
     if size is not None:
         raise PathsumError("Give only one of edges and keep, unless keep is a file with scores.")
-    texts = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
+    texts = _written_out(keep)
     if not texts:
         raise PathsumError("The circuit to keep is an empty list. Give some heads or edges.")
     mask, more = written_circuit(texts, graph, model.weights)
@@ -337,11 +335,8 @@ def _kept_site(
 
 
 def _kept_neurons(model: Loaded, keep: Keep) -> list[int]:
-    if isinstance(keep, os.PathLike) or (isinstance(keep, str) and _names_a_file(keep)):
-        return numbers_of(read_neurons(Path(keep), model), model)
-    return numbers_of(
-        [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else keep, model
-    )
+    file = _file_of(keep)
+    return numbers_of(read_neurons(file, model) if file else _written_out(keep), model)
 
 
 def _output(output: str | os.PathLike[str] | None, *inputs: object) -> Path | None:
@@ -353,8 +348,15 @@ def _output(output: str | os.PathLike[str] | None, *inputs: object) -> Path | No
     return file
 
 
-def _names_a_file(text: str) -> bool:
-    return os.path.exists(text) or text.lower().endswith(".json") or os.sep in text
+def _file_of(keep: Keep) -> Path | None:
+    if not isinstance(keep, str):
+        return Path(keep) if isinstance(keep, os.PathLike) else None
+    is_file = os.path.exists(keep) or keep.lower().endswith(".json") or os.sep in keep
+    return Path(keep) if is_file else None
+
+
+def _written_out(keep: Any) -> list[str]:
+    return [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else list(keep)
 
 
 def _swept(sites: Sequence[Site], graph: Graph, cases: Sequence[Case]) -> list[Site]:

@@ -80,18 +80,14 @@ def _stacked(
         return {case.line: x.cpu() for case, x in zip(some, found, strict=True)}
 
     # One prompt first, so that a slip in the site's name is not taken for a fault of every row.
-    first, job_name = (
-        work(model, cases[:1])[cases[0].line],
-        f"{site} for {plural(len(cases), 'prompt')}",
-    )
+    first = work(model, cases[:1])[cases[0].line]
+    job_name = f"{site} for {plural(len(cases), 'prompt')}"
     Cost(0, len(cases) * first.nbytes, first.device).check(
         job_name, "Name fewer layers or positions."
     )
     announce(job_name, cost_of_passes(model.weights, sum(case.size for case in cases)).seconds)
-    stacked, places = (
-        first.new_empty(len(cases), *first.shape),
-        {c.line: n for n, c in enumerate(cases)},
-    )
+    stacked = first.new_empty(len(cases), *first.shape)
+    places = {case.line: n for n, case in enumerate(cases)}
     stacked[0] = first
     batches = job.batches(model, cases[1:], rows.skipped)
     if ":a" in site.lower() or "logits" in site.lower():  # These take no padding, and much room.

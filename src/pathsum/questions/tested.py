@@ -47,7 +47,7 @@ class Test:
 
     def units(self, units: Iterable[Located]) -> Site | None:
         places = self._places(units)
-        return (places and Site(", ".join(map(str, places)), places)) or None
+        return Site(", ".join(map(str, places)), places) if places else None
 
     def layer(self, layer: int) -> Site | None:
         return self.units((unit, None) for unit in self._graph.senders if unit.layer == layer)
@@ -62,7 +62,7 @@ class Test:
 
     def path(self, units: Iterable[Located]) -> Site | None:
         places = self._places(units)
-        return (places and Site(" > ".join(map(str, places)), path=places)) or None
+        return Site(" > ".join(map(str, places)), path=places) if places else None
 
     def add_to(
         self,
