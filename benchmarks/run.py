@@ -23,6 +23,7 @@ NAMES = (
     "page",
     "memory",
     "quantised",
+    "hybrid",
     "long_prompts",
     "scaled",
     "large",

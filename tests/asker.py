@@ -30,6 +30,8 @@ class Asker:
     def __init__(self, model, prompt=tiny.IDS, other=tiny.CONTRAST):
         self.model, self.prompt, self.other = model, list(prompt), list(other)
         self.width = model.info().width
+        weights = model._loaded.weights
+        self.attends = len(weights.attention_layers) == len(weights.blocks)  # in every layer
         rest = self.prompt[4:]
         self.rows = [
             {"prompt": self.prompt, "contrast": self.other, "target": 7, "versus": 2},
@@ -53,12 +55,12 @@ class Asker:
         """Between them, these use every map that a family has."""
         yield "frozen explain", self.frozen().explain(3, prove=False)
         yield "contrast explain", self.contrast().explain(3, prove=False)
-        yield "contrast proof", self.contrast(metric="logprob").top(3, prove=True)
+        yield "contrast proof", self.contrast(metric="logprob").top(3, prove=self.attends)
         yield "patch", self.patch("L0H1 -> L1H0:K", "L1H1:A", contrast=self.other)
 
     def paths(self):
         for kind, paths in (("frozen", self.frozen()), ("contrast", self.contrast())):
-            yield f"{kind} proof", paths.top(3, prove=True, matching="token > ... > L1H0")
+            yield f"{kind} proof", paths.top(3, prove=self.attends, matching="token > ... > L1H0")
             for keys in ("head", "token,order", "source", "layer", "through,port", "path"):
                 yield f"{kind} split by {keys}", paths.split(keys)
             yield f"{kind} narrowed split", paths.split("through", matching="... > L1H0")
@@ -68,7 +70,7 @@ class Asker:
             yield f"{kind} path", paths.path("L0H0:V > L1H1:V")
             yield f"{kind} query", paths.query("L1H0").explain(2, prove=False)
             yield f"{kind} key", paths.key("L1H0").explain(2, prove=False)
-            yield f"{kind} activation", paths.activation("L*H*:A")
+            yield f"{kind} activation", paths.activation("L*H*:A" if self.attends else "L1H*:A")
             yield f"{kind} covector", paths.covector("L0H*:V")
             yield f"{kind} page", paths.view(2)
 
@@ -83,7 +85,7 @@ class Asker:
         }.items():
             paths = self.frozen(**asked)
             yield f"{kind} explain", paths.explain(3, prove=False)
-            yield f"{kind} proof", paths.top(2, prove=True)
+            yield f"{kind} proof", paths.top(2, prove=self.attends)
             yield f"{kind} split", paths.split("through,port")
             yield f"{kind} graph", paths.graph(3)
         yield (
@@ -97,7 +99,7 @@ class Asker:
             target = None if metric == "kl" else 7
             yield metric, self.contrast(target, metric=metric).split("head")
         for view in ("source", "step"):
-            yield f"view {view}", self.frozen(mlp=view).explain(3, prove=True)
+            yield f"view {view}", self.frozen(mlp=view).explain(3, prove=self.attends)
             yield f"contrast in view {view}", self.contrast(mlp=view).explain(3, prove=False)
         yield "prediction", self.frozen(None).split("head")
         yield "weighted tokens", self.frozen({7: 1, 2: -0.5}).split("head")
@@ -220,4 +222,7 @@ def differences(found, expected, tolerance):
 
 def groups_for(name):
     has_neurons = name not in (*tiny.WITH_EXPERTS, "attn-only", "shortformer")
-    return [group for group in GROUPS if has_neurons or group != "neurons"]
+    refused = {"qwen3_5_text": ["weights"], "gemma4_text": ["neurons", "features"]}.get(name, [])
+    return [
+        group for group in GROUPS if group not in refused and (has_neurons or group != "neurons")
+    ]

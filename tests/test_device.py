@@ -25,10 +25,16 @@ def gpu():
 
 def cases():
     """A real GPU is asked everything of every family. The simulation is slow, and is asked less."""
-    for name in tiny.SMALL:
+    for name in (*tiny.SMALL, "qwen3_5_text", "gemma4_text"):
         for group in groups_for(name):
             if REAL or group == "basics" or name in ("gpt2", "gpt_oss"):
                 yield name, group
+    if not REAL:
+        yield from (
+            (name, group)
+            for name in ("qwen3_5_text", "gemma4_text")
+            for group in ("two_runs", "replies")
+        )
 
 
 @pytest.mark.parametrize(("name", "group"), list(cases()))

@@ -15,9 +15,13 @@ from tokenizers import Tokenizer, models, normalizers
 import pathsum
 from pathsum.model import fingerprint as hashing
 from pathsum.model import mlp, watching
+from pathsum.model.attention import Attention
 from pathsum.model.chat import ChatTemplate
+from pathsum.model.deltanet import DeltaNet
 from pathsum.model.linear import Blend
-from pathsum.model.transformer import Transformer
+from pathsum.model.mixer import Gate, Lender
+from pathsum.model.mlp import Experts
+from pathsum.model.transformer import Compound, Transformer
 
 import tiny
 
@@ -92,7 +96,7 @@ def pinned_model(name, folder):
     return pathsum.load(tiny.save_toy(folder, config, tensors), device="cpu")
 
 
-@pytest.mark.parametrize("name", [*tiny.FAMILIES, *tiny.TOYS, *OTHERS])
+@pytest.mark.parametrize("name", [*tiny.FAMILIES, *tiny.RECENT, *tiny.TOYS, *OTHERS])
 def test_every_family_keeps_the_one_that_stored_runs_hold(name, tmp_path, monkeypatch):
     monkeypatch.setattr(tiny, "randomise", exactly_random)
     model = pinned_model(name, tmp_path)
@@ -126,8 +130,18 @@ def fields_read_by_the_schema(kind):
 
 def test_the_schema_has_every_field_of_the_normal_form():
     # A blend is made only from two models, which are hashed before it is.
-    kinds = {*classes_within(Transformer), ChatTemplate} - {Blend}
-    assert {mlp.CappedSwish, mlp.Neurons} < kinds
+    kinds = {
+        *classes_within(Transformer),
+        Attention,
+        DeltaNet,
+        Gate,
+        Lender,
+        Compound,
+        Experts,
+        mlp.Neurons,
+        mlp.CappedSwish,
+        ChatTemplate,
+    } - {Blend}
     for kind in kinds:
         names = {field.name for field in fields(kind) if not field.name.startswith("_")}
         if issubclass(kind, mlp.Activation):

@@ -28,6 +28,8 @@ def as_if_long(monkeypatch):
     make_lean(monkeypatch)
     monkeypatch.setattr(positions, "_ONE_TILE", 1)
     monkeypatch.setattr(positions, "_TILE_ON_CPU", 2)
+    for module in ("model", "linear"):
+        monkeypatch.setattr(f"pathsum.{module}.deltanet.CHUNK", 2)
     monkeypatch.setattr(maps, "_ROWS_AT_ONCE", 3)
     monkeypatch.setattr(scores, "ROWS_AT_ONCE", 3)
     monkeypatch.setattr(edges, "_SHARE_OF_MEMORY", 0)
@@ -43,6 +45,10 @@ def cases():
         every = name in ("gpt2", "gemma2")
         for group in groups_for(name) if every else ["basics", *some.get(name, [])]:
             yield name, group
+    for name in ("qwen3_5_text", "gemma4_text"):
+        yield from (
+            (name, group) for group in groups_for(name) if group not in ("neurons", "features")
+        )
 
 
 @pytest.mark.parametrize(("name", "group"), list(cases()))

@@ -78,6 +78,57 @@ _GRANITE = _LLAMA | {
     "tie_word_embeddings": True,
 }
 SHARED = {"moe_intermediate_size": 6, "shared_expert_intermediate_size": 7}
+# The keys of a memory are wider than its values, and three taps span most of a short prompt.
+_HYBRID = _LLAMA | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 5,
+    "linear_value_head_dim": 3,
+    "linear_conv_kernel_dim": 3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 9.0, "partial_rotary_factor": 0.5},
+}
+_HYBRID_EXPERTS = (_HYBRID | _EXPERTS | SHARED) | {
+    "linear_key_head_dim": 2,
+    "linear_value_head_dim": 6,
+}
+_GEMMA4 = _LLAMA | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 2,
+    "head_dim": 4,
+    "global_head_dim": 8,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 5,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 4.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 9.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.5,
+            "rope_theta": 20.0,
+        },
+    },
+}
+_GEMMA4_DENSE = (_GEMMA4 | _ALTERNATING) | {
+    "num_hidden_layers": 2,
+    "num_key_value_heads": 2,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "attention_bias": True,
+}
+_GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 6,
+}
 VISION = {
     "hidden_size": 4,
     "intermediate_size": 4,
@@ -141,6 +192,19 @@ FAMILIES = {
     "olmoe": ("olmoe", _EXPERTS | {"clip_qkv": 1.0, "attention_bias": True}),
     "gpt_oss": ("gpt_oss", _GPT_OSS),
 }
+# The plain model has only softmax attention and one stream to read. These have a reference of their own.
+RECENT = {
+    "qwen3_5_text": ("qwen3_5_text", _HYBRID | {"attention_bias": True}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", _HYBRID_EXPERTS),
+    "qwen3_next": ("qwen3_next", _HYBRID_EXPERTS | {"mlp_only_layers": [1]}),
+    "qwen3_5": ("qwen3_5", _HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe", _HYBRID_EXPERTS),
+    "gemma4_text": ("gemma4_text", _GEMMA4),
+    "gemma4_text-dense": ("gemma4_text", _GEMMA4_DENSE),
+    "gemma4_text-experts": ("gemma4_text", _GEMMA4 | _GEMMA4_EXPERTS),
+    "gemma4": ("gemma4", _GEMMA4),
+    "gemma4_unified": ("gemma4_unified", _GEMMA4_DENSE),
+}
 TOYS = {
     "attn-only-1l": {"n_layers": 1, "n_heads": 8},
     "attn-only-2l": {"n_layers": 2, "n_heads": 8},
@@ -176,27 +240,45 @@ def randomise(tensors, seed=0):
     for name, tensor in tensors:
         is_gain = tensor.dim() == 1 and name.endswith((".weight", ".w"))
         tensor.data = 0.4 * torch.randn(tensor.shape, generator=generator) + is_gain
+        if name.endswith("A_log"):  # A memory that fades at once would hide a faulty recurrence.
+            tensor.data -= 2
+        if name.endswith("layer_scalar"):
+            tensor.data = 0.3 + tensor.data.abs()
 
 
 def auto_class(model_type):
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForImageTextToText if model_type == "mistral3" else AutoModelForCausalLM
+    with_images = model_type in ("mistral3", "qwen3_5", "qwen3_5_moe")
+    return AutoModelForImageTextToText if with_images else AutoModelForCausalLM
 
 
 def reference_model(name, **changes):
     """The transformers model of that name."""
     from transformers import AutoConfig
 
-    model_type, settings = FAMILIES[name]
+    model_type, settings = (FAMILIES | RECENT)[name]
     settings = json.loads(json.dumps(_COMMON | settings | changes))
     if model_type in ("gemma3", "mistral3"):
         settings = {"text_config": settings, "vision_config": VISION}
+    if model_type in ("qwen3_5", "qwen3_5_moe"):
+        vision = {
+            "depth": 1,
+            "hidden_size": 4,
+            "intermediate_size": 4,
+            "num_heads": 1,
+            "out_hidden_size": 12,
+        }
+        settings = {"text_config": settings, "vision_config": vision}
+    if model_type in ("gemma4", "gemma4_unified"):
+        settings = {"text_config": settings}
     config = AutoConfig.for_model(model_type, **settings)
     model = auto_class(model_type).from_config(
         config, attn_implementation="eager", experts_implementation="eager"
     )
-    randomise(model.named_parameters())
+    randomise(
+        [*model.named_parameters(), *(b for b in model.named_buffers() if "layer_scalar" in b[0])]
+    )
     return model.eval().requires_grad_(False)
 
 

@@ -150,11 +150,11 @@ class Expansion:
             embeddings = torch.as_tensor(inputs).detach().to(weights.device, weights.dtype)
         else:
             ids, _ = arguments.prompt_ids(run.model, inputs, bos=run.case.has_bos)
-            embeddings = weights.embed_tokens(ids)
-        if embeddings.shape != (run.length, run.width):
+            embeddings = weights.inputs(ids)
+        if embeddings.shape != (run.length, width := run.trace.stream(-1).shape[-1]):
             raise PathsumError(
                 f"The input's embeddings have shape {list(embeddings.shape)}, but the frozen run is "
-                f"{run.length} tokens of width {run.width}. Give an input of that length."
+                f"{run.length} tokens of width {width}. Give an input of that length."
             )
         return held_logits(run.trace, embeddings[None], hold)[0]
 

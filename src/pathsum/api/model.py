@@ -186,9 +186,12 @@ class Model:
         return dictionary_of(self._loaded, source, Options(site, reads, labels, centred, any_model))
 
     def embed(self, prompt: Prompt, *, bos: bool = True) -> Float[Tensor, "pos d"]:
-        """A prompt's token embeddings, without positions: an input for `Expansion.frozen`."""
+        """A prompt's token embeddings, without positions: an input for `Expansion.frozen`.
+
+        In a model with per-layer embeddings, each token's row of that table follows its own.
+        """
         ids, _ = arguments.prompt_ids(self._loaded, prompt, bos=bos)
-        return self._loaded.weights.embed_tokens(ids)
+        return self._loaded.weights.inputs(ids)
 
     def _refresh(self) -> Loaded:
         self._loaded = self._loaded.current()

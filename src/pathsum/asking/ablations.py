@@ -230,7 +230,7 @@ def check_fits(model: Loaded, ablation: Ablation, place: Place) -> None:
     kind, layer, *_ = place.unit
     what, width = "the stream", model.weights.width
     if kind == "head" and place.unit.port != ADDED:
-        what, width = "a head", model.weights.blocks[layer].mixer.head_width
+        what, width = "a head", model.weights.blocks[layer].mixer.width_of(place.unit.port)
     if kind == "feature" or place.unit.port == NEURONS:
         what, width = "a neuron or a feature", 1
     elif ablation.vector.shape[-1] == 1 and width > 1:

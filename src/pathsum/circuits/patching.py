@@ -190,12 +190,14 @@ def _direct(
     run: LinearRun, graph: Graph, site: Site, replacement: Replacement
 ) -> Float[Tensor, "prompt"]:
     """What goes straight to the logit. It is NaN where that has no meaning."""
-    total = run.zeros(len(run.cases))
+    total, weights = run.zeros(len(run.cases)), run.model.weights
     if site.path or site.neuron_edges or run.case.metric != "logit":
         return total + torch.nan
     if (place := site.only_place) and place.is_member:
         change = change_alone(run.real, place, replacement, frozen=True)[:, run.target.rows]
-        return (change * run.target.covectors).sum((1, 2))
+        return (change * run.target.covectors).sum((1, 2)) * weights.carried(
+            place.depth[0], len(weights.blocks)
+        )
     if not all(place.is_output for place in site.nodes):
         return total + torch.nan
     cuts = Cuts.of(run.real, graph, [site])
@@ -210,7 +212,9 @@ def _direct(
         own = cut[:, run.target.rows, graph.sublayers[sublayer].senders]
         for term in replacement.written(sublayer, clean).less(clean):
             effects = (term.outputs(at=run.read) * run.target.covectors[:, :, None]).sum(-1)
-            total += (effects * own).sum((1, 2))
+            total += (effects * own).sum((1, 2)) * weights.carried(
+                sublayer.layer, len(weights.blocks)
+            )
     return total
 
 

@@ -33,7 +33,7 @@ def is_centred_by_lens(weights: Transformer) -> bool:
 
 
 def _is_shortformer(weights: Transformer) -> bool:
-    return any(weights.attention(n).positions is not None for n in range(len(weights.blocks)))
+    return any(each.positions is not None for each in weights.attention_layers.values())
 
 
 def processed(plain: Dictionary, weights: Transformer, steps: Processing) -> Dictionary:
@@ -63,7 +63,7 @@ def _folded_away(plain: Dictionary, weights: Transformer, steps: Processing) -> 
     if part == "O" and steps.refactor_factored_attn_matrices:
         cause = "the signs of each head's new axes were left to an SVD, and are recorded nowhere"
         raise _unreadable(plain, "refactor_factored_attn_matrices", cause)
-    if part == "O" and steps.fold_value_biases:
+    if part == "O" and steps.fold_value_biases and layer in weights.attention_layers:
         heads = weights.attention(layer)
         if heads.bias_varies:
             raise _unreadable(plain, "fold_value_biases", "that changes what this model computes")

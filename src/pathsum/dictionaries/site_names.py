@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from pathsum.errors import PathsumError
-from pathsum.model.transformer import Transformer
+from pathsum.model.transformer import Compound, Transformer
 from pathsum.model.units import ADDED, DIVIDED, MIDDLE, NEURONS, NORMED, UNNORMED, Unit, in_words
 
 _HOOK = r"blocks\.#\."
@@ -69,6 +69,11 @@ def site_of(text: object, weights: Transformer, name: str) -> DictionarySite:
     block = weights.blocks[layer]
     if kind in ("mlp", MIDDLE) and block.mlp is None:
         raise PathsumError(f"The site of {name} is {text}, but layer {layer} has no MLP.")
+    if kind == "mlp" and block.mlp and isinstance(block.mlp.neurons, Compound):
+        raise PathsumError(
+            f"The site of {name} is {text}, but pathsum takes all that this layer adds after its heads "
+            "as one MLP, and cannot put a dictionary there. Use one of the stream."
+        )
     if kind == MIDDLE and block.parallel:
         if not text.endswith("hook_mlp_in"):
             raise PathsumError(

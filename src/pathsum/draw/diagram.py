@@ -52,13 +52,13 @@ ALL_READ = TokenLine("", "all positions", "that are read")
 
 
 class Diagram(NamedTuple):
-    """In a frozen run a head has only one port, and so `ports` are not marked."""
+    """`ports` has the words for those that are marked. A frozen head has only one, which is not."""
 
     boxes: list[Box]
     links: list[Link]
     rows: list[TokenLine]
     summary: str
-    ports: bool = True
+    ports: Mapping[str, str]
     interval_name: str = ""
 
 

@@ -68,7 +68,7 @@ class _Placer:
                     bands[node.box.position],
                     range(column, column + 1),
                 )
-                node.measure(tabs=self.diagram.ports)
+                node.measure(tabs=bool(self.diagram.ports))
         for edge in self.edges:
             edge.lay_lane()
         lanes = [edge.lane for edge in self.edges if edge.lane]
@@ -134,8 +134,8 @@ class _Placer:
             curve = level(legend.entry(30, words), 30 - arrow_length(thickness))
             strokes.append(stroke(curve, thickness, tone))
         ports = {link.port for link in diagram.links}
-        for port, words in (("Q", "query"), ("K", "key"), ("V", "value")):
-            if port in ports and diagram.ports:
+        for port, words in diagram.ports.items():
+            if port in ports:
                 x, y = legend.entry(TAB, f"into the {words}")
                 legend.marks["rectangles"].append(tab(x, y - 7.5, TAB, 15, "quiet"))
                 legend.marks["labels"].append(label(x + TAB / 2, y, port, 10, "middle", bold=True))

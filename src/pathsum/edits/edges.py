@@ -122,11 +122,17 @@ class EdgePatch:
     """Follows a forward pass, and gives each receiver what it is to see."""
 
     def __init__(self, run: Run, graph: Graph, cuts: EdgeCuts) -> None:
-        self.sublayers, self.cuts = graph.sublayers, cuts
+        self.graph, self.sublayers, self.cuts, self.weights = (
+            graph,
+            graph.sublayers,
+            cuts,
+            run.model.weights,
+        )
         shares, stream = cuts.shares.detach(), run.trace.start.output
         self._sent = Sent(len(cuts.senders), stream, gradients=cuts.shares.requires_grad)
-        # What replacing every sender so far would add, by their number.
-        self._all_replaced: dict[int, Tensor] = {0: torch.zeros_like(stream)}
+        # What replacing every sender so far would add, by their number, with the layer of the last.
+        self._all_replaced: dict[int, tuple[int, Tensor]] = {0: (0, torch.zeros_like(stream))}
+        self._lent = {own.visible for unit, own in graph.sublayers.items() if unit.port}
         by_receiver = shares.movedim(-2, 0).flatten(1)
         like_last = (by_receiver == by_receiver.roll(1, 0)).all(1) & (not cuts.shares.requires_grad)
         self._differs, self._like_last = torch.stack([by_receiver.any(1), like_last]).tolist()
@@ -144,27 +150,48 @@ class EdgePatch:
         if listed:
             self._sent.add(change, [number - senders.start for number in listed])
         if self.cuts.kept:
-            before = self._all_replaced[senders.start]
-            after = sum((term.total() for term in change), before)
-            self._all_replaced = {senders.start: before, senders.stop: after}
+            after = sum(
+                (term.total() for term in change), self._replaced(senders.start, sublayer.layer)
+            )
+            needed = {senders.start, *self._lent}
+            self._all_replaced = {
+                n: known for n, known in self._all_replaced.items() if n in needed
+            }
+            self._all_replaced[senders.stop] = sublayer.layer, after
+
+    def input_cut(self, mlp: Unit) -> Shaped[Tensor, "*rows"] | None:
+        """The share that is cut of the edge from the input into an MLP."""
+        if self.cuts.senders[:1] != [0]:
+            return self.cuts.shares.new_ones(()) if self.cuts.kept else None
+        share = self.cuts.shares[..., self.sublayers[mlp].receivers.start, 0]
+        return 1 - share.to(self.weights.dtype) if self.cuts.kept else share
 
     def read(self, sublayer: Unit, stream: Tensor) -> Reading:
-        receivers, _, visible = self.sublayers[sublayer]
+        receivers, _, visible, layer = self.sublayers[sublayer]
         if self.cuts.kept:
-            stream = stream + self._all_replaced[visible]
+            stream = stream + self._replaced(visible, layer)
         every = range(receivers.start, receivers.stop)
         numbers = [number for number in every if self._differs[number]]
         if not numbers:
             return Reading(stream)
         if all(self._like_last[number] for number in every[1:]):
-            return Reading(self._seen_by(numbers[:1], visible, stream)[0])
-        streams = self._seen_by(numbers, visible, stream)
+            return Reading(self._seen_by(numbers[:1], sublayer, stream)[0])
+        streams = self._seen_by(numbers, sublayer, stream)
         return Reading(
             stream, {n - every.start: own for n, own in zip(numbers, streams, strict=True)}
         )
 
-    def _seen_by(self, receivers: list[int], visible: int, common: Tensor) -> Tensor:
+    def _replaced(self, senders: int, layer: int) -> Tensor:
+        written, vectors = self._all_replaced[senders]
+        carried = self.weights.carried(written, layer)
+        return vectors if carried == 1 else vectors * carried
+
+    def _seen_by(self, receivers: list[int], sublayer: Unit, common: Tensor) -> Tensor:
         shares = self.cuts.shares[..., receivers, :].to(common.dtype)
+        shares, visible = (
+            self.graph.carried(shares, sublayer, self.cuts.senders),
+            self.sublayers[sublayer].visible,
+        )
         streams = common
         for senders, vectors in self._sent.first(bisect_left(self.cuts.senders, visible)):
             changes = torch.einsum("...rs,s...d->r...d", shares[..., senders], vectors)
@@ -187,16 +214,17 @@ class NeuronEdges:
 
     def read(self, sublayer: Unit, reading: Reading) -> Reading:
         """An MLP whose neurons see different streams is run on each, along one more axis."""
-        edges = [edge for edge in self.edges if edge[1].unit.sublayer == sublayer]
+        edges = [edge for edge in self.edges if edge[1].unit.sublayer == sublayer.whole]
         if any(receiver.is_member for _, receiver in edges):
             return Reading(self._for_each_variant(sublayer.layer, edges, reading.stream))
-        first, senders_of = self.graph.sublayers[sublayer].receivers.start, defaultdict(list)
+        (receivers, _, _, layer), senders_of = self.graph.sublayers[sublayer], defaultdict(list)
         for sender, receiver in edges:
             for number in receiver.receivers(self.graph):
-                senders_of[number - first].append(sender)
+                if receivers.start <= number < receivers.stop:
+                    senders_of[number - receivers.start].append(sender)
         own = dict(reading.own)
         for number, senders in senders_of.items():
-            own[number] = own.get(number, reading.stream) + self._added(senders)
+            own[number] = own.get(number, reading.stream) + self._added(senders, layer)
         if sublayer.kind == "head":
             return Reading(reading.stream, own)
         return Reading(own.get(0, reading.stream))
@@ -219,11 +247,15 @@ class NeuronEdges:
         streams = []
         for variant in self._variants:
             senders = [sender for sender, neurons in reached if variant.start in neurons]
-            streams.append(stream + self._added(senders))
+            streams.append(stream + self._added(senders, layer))
         return torch.stack(streams)
 
-    def _added(self, senders: Sequence[Place]) -> Tensor | int:
-        return sum(self.sent[sender] for sender in dict.fromkeys(senders))
+    def _added(self, senders: Sequence[Place], layer: int) -> Tensor | int:
+        carried = self.run.model.weights.carried
+        return sum(
+            self.sent[sender] * carried(sender.unit.layer, layer)
+            for sender in dict.fromkeys(senders)
+        )
 
 
 def disjoint(ranges: Sequence[range]) -> list[range]:

@@ -25,7 +25,7 @@ from pathsum.model.mixer import MixerTrace, Reading
 from pathsum.model.precision import rounding_of
 from pathsum.model.recording import record_from
 from pathsum.model.runs import Pair, Run, finite
-from pathsum.model.units import ADDED, LOGITS, MIDDLE, NEURONS, Unit
+from pathsum.model.units import ADDED, LENT, LOGITS, MIDDLE, NEURONS, Unit
 
 _ROUNDINGS = 64  # units in the last place of a row's largest entry
 
@@ -131,7 +131,7 @@ class _Watch(Hooks):
         for seen in (reading.stream, *reading.own.values()):
             if seen is not stream:
                 self.moved |= _moved(stream, seen)
-                self.touched.add(self.last if sublayer == LOGITS else sublayer)
+                self.touched.add(self.last if sublayer == LOGITS else sublayer.whole)
         for heads, _ in reading.blocked:
             self.moved |= heads.flatten(0, -2).any(0)
             self.touched.add(sublayer)
@@ -160,15 +160,21 @@ class _Watch(Hooks):
         self._forget_untouched()
 
         def heads(layer: int) -> MixerTrace:
-            if (stream := self._bypassed.get(Unit("head", layer))) is None:
-                return trace.mixers[layer]
-            return trace.memo(layer, "heads", partial(trace.attention(layer).from_stream, stream))
+            seen, part = trace.mixers[layer], Unit("head", layer)
+            if self._bypassed.keys().isdisjoint([part, part.at(LENT)]):
+                return seen
+            lender = seen.weights.lender
+            lent = Reading(trace.stream(lender.layer)) if lender else None
+            reading = Reading(trace.stream(layer), lent=lent)
+            return trace.memo(layer, "heads", partial(seen.from_streams, reading))
 
         def mlp(layer: int) -> MlpTrace:
             seen = trace.mlps[layer]
             if (stream := self._bypassed.get(Unit("mlp", layer))) is None:
                 return seen
-            whole = trace.memo(layer, "mlp", partial(feed_forward, seen.weights, stream))
+            whole = trace.memo(
+                layer, "mlp", partial(feed_forward, seen.weights, stream, seen.per_layer)
+            )
             return replace(whole, output=seen.output)
 
         mixers, mlps = ByLayer(list(trace.mixers), heads), ByLayer(list(trace.mlps), mlp)

@@ -7,6 +7,7 @@ receiver's possible senders are all those below some number.
 
 import heapq
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from pathsum.model.transformer import Transformer
-from pathsum.model.units import INPUT, LOGITS, Unit
+from pathsum.model.units import INPUT, LENT, LOGITS, Unit
 
 
 class SublayerNumbers(NamedTuple):
@@ -24,26 +25,57 @@ class SublayerNumbers(NamedTuple):
     receivers: slice
     senders: slice
     visible: int
+    layer: int  # whose stream they read
 
 
 class Graph:
+    """Ports that read an earlier layer's stream count as a sublayer of their own, with no senders."""
+
     def __init__(self, weights: Transformer) -> None:
         self.senders: dict[Unit, int] = {}
         self.receivers: dict[Unit, int] = {}
         self.sublayers: dict[Unit, SublayerNumbers] = {}
-        self._add([], [INPUT], 0)
+        self.weights, layers = weights, len(weights.blocks)
+        self._add(INPUT, [], [INPUT], 0, 0)
         for layer, block in enumerate(weights.blocks):
-            before = len(self.senders)
-            self._add([*block.mixer.receivers(layer)], [*block.mixer.senders(layer)], before)
+            heads, mixer, before = Unit("head", layer), block.mixer, len(self.senders)
+            ports = [
+                unit
+                for unit in mixer.receivers(layer)
+                if mixer.layer_read(layer, unit.port) == layer
+            ]
+            self._add(heads, ports, [*mixer.senders(layer)], before, layer)
+            if lender := mixer.lender:
+                lent = [unit for unit in mixer.receivers(layer) if unit.port in LENT]
+                visible = self.sublayers[Unit("head", lender.layer)].visible
+                self._add(heads.at(LENT), lent, [], visible, lender.layer)
             if block.mlp:
-                mlp = [Unit("mlp", layer)]
-                self._add(mlp, mlp, before if block.parallel else len(self.senders))
-        self._add([LOGITS], [], len(self.senders))
+                mlp = Unit("mlp", layer)
+                self._add(mlp, [mlp], [mlp], before if block.parallel else len(self.senders), layer)
+        self._add(LOGITS, [LOGITS], [], len(self.senders), layers)
         shape = len(self.receivers), len(self.senders)
         self.edges: Bool[Tensor, "receiver sender"]
         self.edges = torch.zeros(shape, dtype=torch.bool, device=weights.device)
         for own in self.sublayers.values():
             self.edges[own.receivers, : own.visible] = True
+
+    @property
+    def writers(self) -> list[Unit]:
+        """The sublayers that have senders."""
+        return [
+            unit for unit, own in self.sublayers.items() if own.senders.start < own.senders.stop
+        ]
+
+    def carried(self, x: Tensor, sublayer: Unit, senders: Sequence[int]) -> Tensor:
+        """x, whose last axis is some senders, times the share of each that reaches a sublayer."""
+        if not self._is_scaled:
+            return x
+        units, read = list(self.senders), self.sublayers[sublayer].layer
+        return x * x.new_tensor([self.weights.carried(units[n].layer, read) for n in senders])
+
+    @cached_property
+    def _is_scaled(self) -> bool:
+        return any(block.scale != 1 for block in self.weights.blocks)
 
     def mask(self, edges: Sequence[tuple[int, int]]) -> Bool[Tensor, "receiver sender"]:
         """Of some edges, each given as its receiver and its sender."""
@@ -51,16 +83,17 @@ class Graph:
         mask[[receiver for receiver, _ in edges], [sender for _, sender in edges]] = True
         return mask
 
-    def _add(self, receivers: list[Unit], senders: list[Unit], visible: int) -> None:
+    def _add(
+        self, name: Unit, receivers: list[Unit], senders: list[Unit], visible: int, layer: int
+    ) -> None:
         def numbered(units: list[Unit], numbers: dict[Unit, int]) -> slice:
             first = len(numbers)
             numbers.update((unit, number) for number, unit in enumerate(units, first))
             return slice(first, len(numbers))
 
-        own = SublayerNumbers(
-            numbered(receivers, self.receivers), numbered(senders, self.senders), visible
+        self.sublayers[name] = SublayerNumbers(
+            numbered(receivers, self.receivers), numbered(senders, self.senders), visible, layer
         )
-        self.sublayers[(senders or receivers)[0].sublayer] = own
 
 
 def grow(graph: Graph, strengths: Float[Tensor, "receiver sender"]) -> Iterator[tuple[int, int]]:

@@ -20,7 +20,17 @@ from pathsum.model.maps import Chain
 from pathsum.model.mixer import Blocked, Reading
 from pathsum.model.precision import matmul
 from pathsum.model.runs import Run
-from pathsum.model.units import ADDED, DIVIDED, NEURONS, NORMED, UNNORMED, Unit, neurons_of
+from pathsum.model.units import (
+    ADDED,
+    DIVIDED,
+    INPUT,
+    NEURONS,
+    NORMED,
+    PER_LAYER,
+    UNNORMED,
+    Unit,
+    neurons_of,
+)
 
 # Some features, and the experiments and positions in which they are replaced.
 FeatureCut = tuple[range, Bool[Tensor, "*experiment prompt pos"]]
@@ -111,6 +121,8 @@ class Patch(Hooks):
         )
 
     def write(self, part: Unit, inner: Tensor) -> Tensor:
+        if part.port == PER_LAYER:
+            return self._per_layer(part, inner)
         if part.port == NEURONS:
             inner = self.neuron_edges.joined(inner)
         if part.kind == "head" and part.port in (UNNORMED, ADDED) and part.whole in self.cuts.nodes:
@@ -125,6 +137,16 @@ class Patch(Hooks):
         if part.port == NEURONS:
             self._send_from_neurons(part.whole, inner)
         return inner
+
+    def _per_layer(self, part: Unit, inner: UnitValues) -> UnitValues:
+        """A token's embedding for a layer is part of the input, and of its edge into that MLP."""
+        if INPUT in self.cuts.nodes:
+            replaced = self.replacement.value(Place(part), inner)
+            inner = torch.where(self.cuts.nodes[INPUT][..., None], replaced, inner)
+        share = self.edges.input_cut(part.whole) if self.edges else None
+        if share is None:
+            return inner
+        return inner + share[..., None, None] * (self.replacement.value(Place(part), inner) - inner)
 
     def _by_their_own_weights(self, part: Unit, inner: UnitValues) -> UnitValues:
         """Heads from another model bring their rows of its output matrix, and an equal share each of
@@ -177,7 +199,7 @@ class Along(Hooks):
     def __init__(
         self, run: Run, path: Sequence[Place], replacement: Replacement, *, frozen: bool
     ) -> None:
-        self.run, self.start = run, path[0]
+        self.run, self.start, self.replacement = run, path[0], replacement
         self.steps = {place.unit.sublayer: place for place in path[1:]}
         if self.start.is_member:
             self.change = change_alone(run, self.start, replacement, frozen=frozen)
@@ -185,25 +207,47 @@ class Along(Hooks):
             sublayer = self.start.unit.sublayer
             replaced = replacement.written(sublayer, self._clean(sublayer))
             self.change = self._change_at(self.start, replaced)
-        self.entering = self.change
+        # The change as it entered each layer, and whether it is still the input's own.
+        self.entered, self.stepped = {self.start.depth[0]: self.change}, False
 
     def read(self, sublayer: Unit, stream: Tensor) -> Reading:
-        trace, (kind, layer, *_) = self.run.trace, sublayer
+        trace, (kind, layer, _, lent) = self.run.trace, sublayer
         if kind == "mlp":
-            parallel = trace.weights.blocks[layer].parallel
-            return Reading(trace.mlps[layer].stream + (self.entering if parallel else self.change))
+            stream = trace.mlps[layer].stream
+            if sublayer not in self.steps and not self._carries(layer):
+                return Reading(stream)
+            return Reading(
+                stream
+                + (self.entered[layer] if trace.weights.blocks[layer].parallel else self.change)
+            )
         if kind != "head":
-            return Reading(trace.end.input + self.change)
-        self.entering, clean = self.change, trace.stream(layer)
-        if sublayer not in self.steps:
+            return Reading(trace.end.input + self._entering(len(trace.weights.blocks)))
+        mixer = trace.weights.blocks[layer].mixer
+        read = mixer.layer_read(layer, lent[:1])
+        clean, change = trace.stream(read), self._entering(read)
+        if (place := self.steps.get(sublayer.whole)) is None:
             return Reading(clean)
-        place = self.steps[sublayer]
-        receivers = trace.weights.blocks[layer].mixer.receivers(layer)
-        numbers = [receivers.index(place.unit.at(port)) for port in place.ports or "V"]
-        return Reading(clean, dict.fromkeys(numbers, clean + self.change))
+        own = [port for port in mixer.ports if mixer.layer_read(layer, port) == read]
+        ports = [own.index(port) for port in place.ports or "V" if port in own]
+        return Reading(
+            clean, {port * mixer.heads + place.unit.number: clean + change for port in ports}
+        )
+
+    def _entering(self, layer: int) -> Tensor:
+        if layer > (latest := max(self.entered)):
+            self.entered = {
+                n: x for n, x in self.entered.items() if n in self.run.model.weights.lenders
+            }
+            self.change = self.entered[layer] = self.change * self.run.model.weights.carried(
+                latest, layer
+            )
+        return self.entered.get(layer, self.change)
 
     def write(self, part: Unit, inner: Tensor) -> Tensor:
         step = self.steps.get(part.whole)
+        if part.port == PER_LAYER and self._embeds(part.whole):
+            replaced = self.replacement.value(Place(part), inner)
+            return torch.where(self.start.mask(self.run)[..., None, None], replaced, inner)
         if part.port != NEURONS or step is None or not step.is_member:
             return inner
         neurons = activation(self.run.trace, part)
@@ -213,9 +257,19 @@ class Along(Hooks):
     def ran(self, sublayer: Unit, trace: SublayerTrace) -> None:
         if sublayer in self.steps:
             self.change = self._change_at(self.steps[sublayer], Written.by(trace))
-        elif sublayer.kind == "mlp" and self._carries(sublayer.layer):
+            self.stepped = True
+        elif sublayer.kind == "mlp" and (self._carries(sublayer.layer) or self._embeds(sublayer)):
             moved = Written.by(trace).inner - self._clean(sublayer).inner
             self.change = self.change + moved.squeeze(-2)
+
+    def _embeds(self, mlp: Unit) -> bool:
+        """Whether the input enters beside this MLP too, by a per-layer embedding, on the path's way."""
+        waiting = self.start.unit == INPUT and not self.stepped and mlp not in self.steps
+        return (
+            waiting
+            and self.run.cases[0].view != "source"
+            and bool(self.run.model.weights.per_layer)
+        )
 
     def _carries(self, layer: int) -> bool:
         """Whether the change passes through this layer's MLP on its way."""

@@ -20,7 +20,7 @@ from pathsum.model.mixer import Mixer, MixerTrace
 from pathsum.model.positions import Tile
 from pathsum.model.recording import record
 from pathsum.model.runs import Run
-from pathsum.model.units import INPUT, Unit
+from pathsum.model.units import INPUT, PER_LAYER, Unit
 
 BY_POSITION = "position_mean"
 MEANS = ("mean", BY_POSITION)
@@ -167,7 +167,7 @@ class FromContrast(Replacement):
         kind, layer, _, port = place.unit
         if not self.run.cases[0].slots:
             return self._activations[place]
-        if kind == "head" and port in ("Q", "K"):
+        if kind == "head" and port in ("Q", "K") and layer in self.trace.weights.attention_layers:
             # A query or a key is turned by its position, which must be the one that it has here.
             moved = self.trace.attention(layer).in_order(self.run.filled().order)
             return moved.inner(port)[:, self._own]
@@ -232,6 +232,9 @@ def means_of(
     sums: dict[Place, Tensor | int] = dict.fromkeys(places, 0)
     counts: Tensor | int = 0
     for run in runs:
+        if run.model.weights.per_layer and Place(INPUT) in sums:
+            for layer in run.trace.mlps:
+                sums.setdefault(Place(Unit("mlp", layer, port=PER_LAYER)), 0)
         # Which means each row is in.
         shares = torch.zeros(
             len(run.cases), run.length, max([1, *names.values()]) + 1, device="cpu"
@@ -295,6 +298,8 @@ class _Changed(Replacement):
 
     def value(self, place: Place, now: UnitValues) -> UnitValues:
         kind, vector, scale = self.ablation.kind, self.ablation.vector, self.ablation.scale
+        if place.unit.port == PER_LAYER:  # These change only what the input writes to the stream.
+            return now
         if vector is None:
             return now + scale * self._noise(place, now.shape[-2:]).to(now)
         vector = (vector if vector.dim() == 1 else self._by_position(vector)).to(now)

@@ -130,7 +130,7 @@ class Place(NamedTuple):
         return self.units.start < other.units.stop and other.units.start < self.units.stop
 
     def receivers(self, graph: Graph) -> list[int]:
-        units = [self.unit.merged._replace(port=port) for port in self.ports or ("", "Q", "K", "V")]
+        units = [self.unit.merged._replace(port=port) for port in self.ports or ("", *PORTS)]
         return [graph.receivers[unit] for unit in units if unit in graph.receivers]
 
     def __str__(self) -> str:
@@ -277,7 +277,7 @@ def one_by_one(site: Site, graph: Graph, positions: Sequence[Where]) -> list[Sit
             sites.append(Site(f"{one} -> {receivers[number]}", edges=((one, [number]),)))
     for sender, receiver in site.neuron_edges:
         senders = [one for each in singly(sender) for one in spread(each)]
-        ports = receiver.ports or (PORTS if receiver.unit.kind == "head" else [""])
+        ports = [receivers[number].port for number in receiver.receivers(graph)]
         for one, other, port in product(senders, singly(receiver), ports):
             edge = one, other._replace(ports=port)
             sites.append(Site(f"{edge[0]} -> {edge[1]}", neuron_edges=(edge,)))
@@ -303,7 +303,20 @@ def _places(pattern: Pattern, known: _Known) -> list[Place]:
     streams = [Unit("stream", layer) for layer in range(len(weights.blocks) + 1)]
     layers = [Unit(ATTENTION, layer) for layer in range(len(weights.blocks))]
     units = filter(replace(pattern, ports="").covers, [*graph.senders, *streams, *layers, LOGITS])
-    return [Place(unit, ports=pattern.ports) for unit in units]
+    places = [Place(unit, ports=_ports_of(unit, pattern.ports, weights)) for unit in units]
+    return [place for place in places if place.ports or not pattern.ports]
+
+
+def _ports_of(unit: Unit, named: str, weights: Transformer) -> str:
+    """Those that a head has. Anything else is left with them, to be refused."""
+    if unit.kind != "head":
+        return named
+    has = (
+        *weights.blocks[unit.layer].mixer.ports,
+        "O",
+        *"A" * (unit.layer in weights.attention_layers),
+    )
+    return "".join(port for port in named if port in has)
 
 
 def _members(name: Name, known: _Known) -> list[Place]:
@@ -356,7 +369,8 @@ def _edges(arrow: Arrow, known: _Known) -> list[tuple[Place, Place]]:
         raise PathsumError(
             "A feature is no end of an edge. Patch it alone, or as the start of a path: L8F12 > L9H9."
         )
-    edges = [pair for pair in product(senders, receivers) if _reads(pair[1], pair[0], known)]
+    reading = ((one, _reading(other, one, known)) for one, other in product(senders, receivers))
+    edges = [(sender, receiver) for sender, receiver in reading if receiver]
     if not edges:
         raise PathsumError(
             f"{arrow.receivers} does not read {arrow.senders}, so there is no such edge."
@@ -368,7 +382,7 @@ def _path(chain: InOrder, known: _Known) -> tuple[Place, ...]:
     path: list[Place] = []
     for item in chain.items:
         found = _places(item, known) if path else _senders(item, known)
-        if len(found) != 1 or (path and not _reads(found[0], path[-1], known)):
+        if len(found) != 1 or (path and not _is_next(found[0], path[-1], known)):
             raise PathsumError(
                 f"{item} must be one unit that comes after the one before it in the path."
             )
@@ -376,12 +390,22 @@ def _path(chain: InOrder, known: _Known) -> tuple[Place, ...]:
     return tuple(path)
 
 
-def _reads(later: Place, earlier: Place, known: _Known) -> bool:
+def _is_next(step: Place, earlier: Place, known: _Known) -> bool:
+    """In a path, a head with no port is entered by its value."""
+    step = step._replace(ports=step.ports or "V") if step.unit.kind == "head" else step
+    return _reading(step, earlier, known) == step
+
+
+def _reading(later: Place, earlier: Place, known: _Known) -> Place | None:
+    """The later place, with only the ports that read the earlier one."""
     # A pattern (A) and an output (O) can be replaced, but do not read the stream.
     if not later.receivers(known.graph) or set(later.ports) - set(PORTS) or earlier.unit == LOGITS:
-        return False
+        return None
     if later.unit == LOGITS:
-        return True
-    layer = later.unit.layer
-    # In a parallel block, the MLP reads what the heads read.
-    return earlier.depth < ((layer, 0) if known.weights.blocks[layer].parallel else later.depth)
+        return later
+    layer, block = later.unit.layer, known.weights.blocks[later.unit.layer]
+    if later.unit.kind != "head":  # In a parallel block, the MLP reads what the heads read.
+        return later if earlier.depth < ((layer, 0) if block.parallel else later.depth) else None
+    named = later.ports or "".join(block.mixer.ports)
+    ports = "".join(p for p in named if earlier.depth < (block.mixer.layer_read(layer, p), 0))
+    return later if ports == named else later._replace(ports=ports) if ports else None

@@ -272,7 +272,10 @@ class _Builder(Transformer[Token, Any]):
             return Choice(tuple(self.ported(item, ports) for item in inner.items))
         letters = ports[1:].upper()
         if not isinstance(inner, Name) or inner.ports or not set(letters) <= set(_PARTS):
-            raise _Fault(ports.start_pos, "A port is Q, K or V after a head: L9H9:Q, head:KV.")
+            raise _Fault(
+                ports.start_pos,
+                "A port is Q, K or V after a head: L9H9:Q, head:KV. Some models also have W, D and G.",
+            )
         return replace(inner, ports="".join(port for port in _PARTS if port in letters))
 
     def name(self, word: Token) -> Pattern:

@@ -7,7 +7,7 @@ from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
 from pathsum.model.cases import ONWARD, Aligned, Named, PartOf, Span, Where
 from pathsum.model.transformer import Transformer
-from pathsum.model.units import INPUT, PARTS, WEIGHTS, Path, Unit, spell
+from pathsum.model.units import INPUT, PARTS, PORT_NAMES, PORTS, WEIGHTS, Path, Unit, spell
 from pathsum.text import quote
 
 IN_MLPS = ("mlp", "neuron")
@@ -204,6 +204,26 @@ def check_name(name: Name, weights: Transformer) -> None:
         raise PathsumError(
             f"{name} does not exist: this model has layers 0-{layers - 1} and heads 0-{heads - 1}."
         )
+    elif name.kind == "head":
+        _check_heads(name, weights)
+
+
+def _check_heads(name: Name, weights: Transformer) -> None:
+    """Layers may differ in their heads. One of those that are named must have what is named."""
+    mixers = {layer: weights.blocks[layer].mixer for layer in name.in_layers(len(weights.blocks))}
+    if not mixers:
+        return
+    layer, first = next(iter(mixers.items()))
+    if name.numbers and all(name.numbers[1] >= mixer.heads for mixer in mixers.values()):
+        raise PathsumError(f"{name} does not exist: layer {layer} has heads 0-{first.heads - 1}.")
+    if "A" in name.ports and mixers.keys().isdisjoint(weights.attention_layers):
+        weights.attention(layer)  # refuses by name
+    for port in (port for port in name.ports if port in PORTS):
+        if not any(port in mixer.ports for mixer in mixers.values()):
+            own = ", ".join(f"{each} ({PORT_NAMES[each]})" for each in first.ports)
+            raise PathsumError(
+                f"{name} does not exist: the heads of layer {layer} have the ports {own}."
+            )
 
 
 def named_dictionaries(name: Name, dictionaries: Sequence[Dictionary]) -> list[Dictionary]:

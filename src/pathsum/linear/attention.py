@@ -31,12 +31,13 @@ from pathsum.linear.secants import (
     mean,
     secant,
 )
-from pathsum.model.attention import AttentionTrace
+from pathsum.model.attention import Attention, AttentionTrace
 from pathsum.model.maps import EVERYWHERE, At, Deferred, Map
+from pathsum.model.mixer import MixerTrace
 from pathsum.model.positions import Tile
 from pathsum.model.runs import Alignment
 from pathsum.model.softmax import Softmax, by_rows
-from pathsum.model.units import PORTS
+from pathsum.model.units import QKV
 
 _LENGTH_WORTH_SORTING = 128
 # So many numbers for each head are worth keeping, as most questions take several passes.
@@ -63,7 +64,7 @@ class HeldPattern(Mixing):
 
     def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
         rows, places = _distinct(at, self.trace.order.length)
-        return Pulled(self.trace.pattern_rows(rows).permute(1, 2, 0)[places], g)
+        return Pulled(self.trace.pattern_rows(rows).permute(1, 2, 0)[places], g[:, None])
 
     def moments(self, moments: SecondMoments, prompt: int) -> SecondMoments:
         tiles = self.trace.patterns(prompt)
@@ -96,27 +97,27 @@ def _distinct(at: At, length: int) -> tuple[At, slice | Tensor]:
 
 @dataclass(frozen=True, eq=False)
 class ToHeads(Map):
-    """Queries, keys or values as each head gets them: shared ones repeated, and turned by rotary."""
+    """What a port's matrix gives, as each head gets it: shared ones repeated, and turned by rotary."""
 
-    trace: AttentionTrace
+    trace: MixerTrace
     port: str
     alignment: Alignment
 
-    def forward(self, x: Float[Tensor, "*rows wide"], at: At = EVERYWHERE) -> Tensor:
-        return self.turned(self.trace.weights.by_head(x), at).flatten(-2)
+    def forward(self, x: Float[Tensor, "*rows _"], at: At = EVERYWHERE) -> Tensor:
+        return self.turned(self.trace.weights.by_head(x, self.port), at).flatten(-2)
 
-    def transpose(self, g: Float[Tensor, "*rows wide"], at: At = EVERYWHERE) -> Tensor:
+    def transpose(self, g: Float[Tensor, "*rows _"], at: At = EVERYWHERE) -> Tensor:
         weights = self.trace.weights
         heads = self.turned(g.unflatten(-1, (weights.heads, -1)), at, back=True)
-        if self.port != "Q" and weights.queries_per_key > 1:
-            heads = heads.unflatten(-2, (-1, weights.queries_per_key)).sum(-2)
-        return heads.flatten(-2)
+        sharing = g.shape[-1] // weights.ports[self.port][0].shape[1]
+        return (heads.unflatten(-2, (-1, sharing)).sum(-2) if sharing > 1 else heads).flatten(-2)
 
     def turned(
         self, x: Float[Tensor, "*batch pos head r"], at: At, *, back: bool = False
     ) -> Float[Tensor, "*batch pos head r"]:
-        rotary, order = self.trace.weights.rotary, self.trace.order
-        if self.port == "V" or rotary is None:
+        weights, order = self.trace.weights, self.trace.order
+        rotary = weights.rotary if isinstance(weights, Attention) else None
+        if self.port not in "QK" or rotary is None:
             return x
         tokens = torch.arange(order.length, device=x.device)[self.alignment.index][at.positions]
         turned = rotary.turn(x.transpose(-3, -2), order, At(at.prompts, tokens), back=back)
@@ -203,7 +204,7 @@ class SecantAttention(Mixing):
         found = g.new_empty(g.shape)
         for heads, means, tiles in self._passes(prompts):
             q, k, v = map(self._by_position, _ports(g, heads))
-            on_queries, on_keys, on_values = sums = [torch.zeros_like(q) for _ in PORTS]
+            on_queries, on_keys, on_values = sums = [torch.zeros_like(q) for _ in QKV]
             # Unless a pattern tells the ports apart, they have one covector. A GPU is not asked.
             same = g.is_cpu and torch.equal(q, k)
             for tile, softmax in tiles:
@@ -228,7 +229,7 @@ class SecantAttention(Mixing):
         rows = torch.arange(self._length, device=g.device)
         own_row = (rows[at.positions, None] == rows)[..., None].expand_as(by_value)
         weights = torch.cat([own_row, by_key, by_value], -1)
-        return Pulled(weights, torch.cat([on_queries, means.queries, v], -2))
+        return Pulled(weights, torch.cat([on_queries, means.queries, v], -2)[:, None])
 
     def moments(self, moments: SecondMoments, prompt: int) -> SecondMoments:
         moments = functional.pad(moments, (*[0] * 6, self.rows.start, 0))
@@ -285,7 +286,7 @@ class SecantAttention(Mixing):
 
 def _ports(x: Tensor, heads: slice = slice(None), axis: int = -2) -> list[Tensor]:
     """The Q, the K and the V of some heads, from an axis of units."""
-    return [port.movedim(axis, 0)[heads].movedim(0, axis) for port in x.chunk(len(PORTS), axis)]
+    return [port.movedim(axis, 0)[heads].movedim(0, axis) for port in x.chunk(len(QKV), axis)]
 
 
 def _mixed(softmax: _Secant, tile: Tile, means: _Means, ports: list[Tensor]) -> list[Tensor]:

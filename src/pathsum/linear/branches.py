@@ -1,6 +1,6 @@
 """Heads and MLPs as linear maps of one shape, each with its transpose.
 
-    x  --read-->  [pos, unit, r]  --mix-->  [pos, unit, r]  --write-->  what is added to x
+    x  --read-->  [pos, unit, r]  --mix-->  [pos, unit, w]  --write-->  what is added to x
 
 A unit is a head, or a head's port. An MLP is one unit as wide as the stream, which reads only its
 own position. Any leading axes are a batch.
@@ -13,20 +13,46 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn import functional
 
 from pathsum.model.linear import Linear
 from pathsum.model.maps import At, Chain, Map
 from pathsum.model.units import Units
 
 Inner = Float[Tensor, "*batch pos unit r"]
+Mixed = Float[Tensor, "*batch pos unit w"]
 SecondMoments = Float[Tensor, "state pos unit r r"]
 
 
 class Pulled(NamedTuple):
-    """A covector taken back to each source: on what a unit reads there it is weight * covector."""
+    """A covector taken back to each source: on what a unit reads there it is weight * covector.
+
+    Under attention, all sources share one covector. Under Gated DeltaNet each has its own.
+    """
 
     weights: Float[Tensor, "tail src unit"]
-    covectors: Float[Tensor, "tail unit r"]
+    covectors: Float[Tensor, "tail #src unit r"]
+
+    @property
+    def shared(self) -> bool:
+        return self.covectors.shape[1] == 1
+
+    def values(
+        self, read: Float[Tensor, "some unit r"], rows: slice | Tensor = slice(None)
+    ) -> Float[Tensor, "tail some unit"]:
+        """What the units are worth to each tail, for what they read at some rows."""
+        if self.shared:
+            along = torch.einsum("nur,jur->nju", self.covectors[:, 0], read)
+        else:
+            along = torch.linalg.vecdot(self.covectors[:, rows], read)
+        return along * self.weights[:, rows]
+
+    def on(
+        self, tails: int | Tensor, rows: Tensor, units: int | Tensor
+    ) -> Float[Tensor, "*some r"]:
+        """Weights and all. The three indices broadcast."""
+        covectors = self.covectors[tails, rows * (not self.shared), units]
+        return covectors * self.weights[tails, rows, units, None]
 
 
 class Mixing(ABC):
@@ -37,18 +63,23 @@ class Mixing(ABC):
     def reaches(self) -> tuple[int, ...]:
         """For each port: how many positions a unit can read, its own included."""
 
-    @abstractmethod
-    def forward(self, x: Inner, prompts: int | slice) -> Inner: ...
+    @property
+    def work(self) -> int:
+        """The products that one entry of a head costs at one position, over all of its ports."""
+        return sum(self.reaches)
 
-    def forward_at(self, x: Inner, at: At) -> Float[Tensor, "*rows unit r"]:
+    @abstractmethod
+    def forward(self, x: Inner, prompts: int | slice) -> Mixed: ...
+
+    def forward_at(self, x: Inner, at: At) -> Float[Tensor, "*rows unit w"]:
         """Only some rows of the result."""
         return self.forward(x, at.prompts)[..., at.positions, :, :]
 
     @abstractmethod
-    def transpose(self, g: Inner, prompts: int | slice) -> Inner: ...
+    def transpose(self, g: Mixed, prompts: int | slice) -> Inner: ...
 
     @abstractmethod
-    def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
+    def pull(self, g: Float[Tensor, "tail unit w"], at: At) -> Pulled:
         """`transpose` for covectors that each stand at one position of one prompt."""
 
     @abstractmethod
@@ -75,10 +106,51 @@ class InPlace(Mixing):
     def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
         positions = torch.arange(self.length, device=g.device)
         own = (positions[at.positions, None] == positions).to(g.dtype)
-        return Pulled(own[..., None].expand(-1, -1, g.shape[1]), g)
+        return Pulled(own[..., None].expand(-1, -1, g.shape[1]), g[:, None])
 
     def moments(self, moments: SecondMoments, prompt: int) -> SecondMoments:
         return moments
+
+
+@dataclass(frozen=True, eq=False)
+class SomePorts(Mixing):
+    """Another mixing, with nothing at its ports but these. Each port has `count` units."""
+
+    whole: Mixing
+    ports: slice
+    count: int
+
+    @property
+    def reaches(self) -> tuple[int, ...]:
+        return self.whole.reaches[self.ports]
+
+    @property
+    def work(self) -> int:
+        return self.whole.work
+
+    @property
+    def units(self) -> slice:
+        return slice(self.ports.start * self.count, self.ports.stop * self.count)
+
+    def forward(self, x: Inner, prompts: int | slice) -> Inner:
+        return self.whole.forward(self._among_all(x), prompts)[..., self.units, :]
+
+    def forward_at(self, x: Inner, at: At) -> Tensor:
+        return self.whole.forward_at(self._among_all(x), at)[..., self.units, :]
+
+    def transpose(self, g: Inner, prompts: int | slice) -> Inner:
+        return self.whole.transpose(self._among_all(g), prompts)[..., self.units, :]
+
+    def pull(self, g: Float[Tensor, "tail unit r"], at: At) -> Pulled:
+        weights, covectors = self.whole.pull(self._among_all(g), at)
+        return Pulled(weights[..., self.units], covectors[..., self.units, :])
+
+    def moments(self, moments: SecondMoments, prompt: int) -> SecondMoments:
+        return self.whole.moments(self._among_all(moments, 2), prompt)[:, :, self.units]
+
+    def _among_all(self, x: Tensor, axes_after: int = 1) -> Tensor:
+        after = len(self.whole.reaches) * self.count - self.units.stop
+        return functional.pad(x, (*[0, 0] * axes_after, self.units.start, after))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +164,7 @@ class Branch:
     @property
     def size(self) -> int:
         """How many weights one position passes through, those of the mixing included."""
-        mixed = sum(self.mixing.reaches) * self.units.count * self.width
+        mixed = self.mixing.work * self.units.count * self.width
         return self.reader.size + mixed + self.writer.size
 
     def read(self, x: Float[Tensor, "*rows d"], at: At) -> Float[Tensor, "*rows unit r"]:
@@ -115,7 +187,7 @@ class Branch:
     def write_transposed(
         self, g: Float[Tensor, "*rows d"], at: At
     ) -> Float[Tensor, "*rows unit r"]:
-        inner = self.writer.transpose(g, at).unflatten(-1, (-1, self.width))
+        inner = self.writer.transpose(g, at).unflatten(-1, (self.units.count, -1))
         return inner if len(self.units.ports) == 1 else inner.tile(len(self.units.ports), 1)
 
     def merge_ports(self, x: Tensor, axis: int) -> Tensor:

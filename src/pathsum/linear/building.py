@@ -12,8 +12,9 @@ from itertools import count
 from torch import Tensor
 
 from pathsum.linear.branches import Branch, Mixing, Pulled
-from pathsum.linear.stages import Linearised, Measured, Phase, Rules, Source, Stage
-from pathsum.model.maps import EVERYWHERE, At, Map
+from pathsum.linear.contrast import Contrast
+from pathsum.linear.stages import Linearised, Measured, Moment, Phase, Rules, Source, Stage
+from pathsum.model.maps import EVERYWHERE, At, Map, Times
 from pathsum.model.memory import Memo
 from pathsum.progress import track
 
@@ -23,29 +24,37 @@ def build_stages(rules: Rules, view: str) -> tuple[tuple[Stage, ...], dict[Branc
     measured: dict[Branch, Measured] = {}
     linearise, blocks = Lineariser(rules), rules.trace.weights.blocks
 
+    def heads_of(layer: int) -> list[Stage]:
+        """Ports that read an earlier layer's stream have a stage of their own."""
+        lender = blocks[layer].mixer.lender
+        each, reads_at = [rules.heads], Moment(lender.layer, Phase.HEADS) if lender else None
+        if lender and isinstance(rules, Contrast):
+            each = [partial(rules.some_ports, own) for own in rules.ports_by_stream(layer).values()]
+        stages = []
+        for rule, phase in zip(each, (Phase.HEADS, Phase.LENT), strict=False):
+            heads, sources, measured[heads] = linearise(rule, layer)
+            read = reads_at if rule is each[-1] else None
+            stages.append(Stage(layer, (heads,), None, _beside("head", sources), phase, read))
+        return stages
+
+    def mlp_of(layer: int) -> Stage:
+        if view == "source":
+            return Stage(layer, (), None, _beside("mlp", rules.mlp_as_source(layer)), Phase.MLP)
+        mlp, sources, measured[mlp] = linearise(rules.mlp, layer)
+        steps, wire = ((mlp,), None) if view == "step" else ((), mlp)
+        return Stage(layer, steps, wire, _beside("mlp", sources), Phase.MLP)
+
     def stages_of(layer: int) -> Iterator[Stage]:
         yield from rules.entering(layer)
-        heads, sources, found = linearise(rules.heads, layer)
-        measured[heads], sources = found, _beside("head", sources)
-        block, attention = blocks[layer], Stage(layer, (heads,), None, sources)
-        if block.mlp is None:
-            yield attention
-        elif view == "source":
-            more = _beside("mlp", rules.mlp_as_source(layer))
-            if block.parallel:
-                yield Stage(layer, (heads,), None, sources + more)
-            else:
-                yield attention
-                yield Stage(layer, (), None, more, Phase.MLP)
-        else:
-            mlp, more, found = linearise(rules.mlp, layer)
-            measured[mlp], more = found, _beside("mlp", more)
-            steps, wire = ((mlp,), None) if view == "step" else ((), mlp)
-            if block.parallel:
-                yield Stage(layer, (heads, *steps), wire, sources + more)
-            else:
-                yield attention
-                yield Stage(layer, steps, wire, more, Phase.MLP)
+        block, stages = blocks[layer], heads_of(layer)
+        if block.mlp and block.parallel:
+            (heads,), mlp = stages, mlp_of(layer)
+            stages = [Stage(layer, heads.steps + mlp.steps, mlp.wire, heads.sources + mlp.sources)]
+        elif block.mlp:
+            stages.append(mlp_of(layer))
+        yield from stages
+        if block.scale != 1:
+            yield Stage(layer, (), rules.on_stream(layer, Times(block.scale - 1)), (), Phase.SCALED)
 
     # A lean run's forward pass goes along with this.
     each = track(range(len(blocks)), "Running the model")
@@ -72,7 +81,9 @@ class Lineariser:
         branch = replace(
             real,
             reader=_MapAgain(lambda: made().branch.reader, real.reader.size),
-            mixing=_MixingAgain(lambda: made().branch.mixing, real.mixing.reaches),
+            mixing=_MixingAgain(
+                lambda: made().branch.mixing, real.mixing.reaches, real.mixing.work
+            ),
             writer=_MapAgain(lambda: made().branch.writer, real.writer.size),
         )
 
@@ -119,6 +130,11 @@ class _MapAgain(Map):
 class _MixingAgain(Mixing):
     made: Callable[[], Mixing]
     by_port: tuple[int, ...]
+    products: int
+
+    @property
+    def work(self) -> int:
+        return self.products
 
     @property
     def reaches(self) -> tuple[int, ...]:

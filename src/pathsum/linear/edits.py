@@ -14,13 +14,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.edits.edited import EditedRun, beyond_rounding
-from pathsum.linear.branches import Branch, InPlace
 from pathsum.linear.contrast import Contrast
 from pathsum.linear.stages import Linearised, Measured, Phase, Source, Stage
 from pathsum.model.cases import Case
 from pathsum.model.forward import activation
 from pathsum.model.maps import EVERYWHERE, Chain, Map
-from pathsum.model.units import ADDED, EDIT, INPUT, NEURONS, UNNORMED, Unit, Units, neurons_of
+from pathsum.model.units import ADDED, EDIT, INPUT, NEURONS, UNNORMED, Unit, neurons_of
 
 
 class Edited(Contrast):
@@ -49,6 +48,9 @@ class Edited(Contrast):
         touched = Unit("mlp", layer) in self.edited.touched
         return self.neurons_by_maps(layer) if touched else super().neurons(layer)
 
+    def per_layer(self, layer: int) -> None:
+        """Both runs have the same tokens, so any change there is the edit's."""
+
     def inputs(self) -> tuple[Source, ...]:
         return self._left(INPUT, self.trace.start.output, 0) if INPUT in self.edited.touched else ()
 
@@ -60,8 +62,7 @@ class Edited(Contrast):
         passed = self.explained(torch.stack([self.edited.arriving[part], plain.stream(layer)]))
         wire = None
         if lost := self.edited.lost(part):
-            rows, width = InPlace(len(self.positions)), self.trace.weights.width
-            wire = Branch(Units("stream", layer), width, lost, rows, Chain())
+            wire = self.on_stream(layer, lost)
             passed = passed + lost.forward(passed)
         sources = self._left(part, self.trace.stream(layer), passed)
         return (Stage(layer, (), wire, sources, Phase.EDITED),)
@@ -76,7 +77,7 @@ class Edited(Contrast):
                 self.past_mixed(layer), plain.branch.writer, self.edited.passed(part.at(ADDED))
             ),
         )
-        measured = Measured.by_maps(branch, lambda: self.explained(self.trace.stream(layer)))
+        measured = self.brought_to(branch)
         added = self.runs.measure(lambda trace: activation(trace, part.at(ADDED))).squeeze(-2)
         brought = branch.write(measured.mixed(EVERYWHERE), EVERYWHERE)
         return Linearised(branch, self._left(part, added, brought), measured)

@@ -6,16 +6,25 @@ a zero stream is a bias.
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
+from itertools import starmap
 
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.linear.attention import HeldPattern, ToHeads
 from pathsum.linear.branches import Branch, mlp_branch
+from pathsum.linear.deltanet import Recurrent
+from pathsum.linear.gates import held_gate
 from pathsum.linear.stages import Linearised, Measured, Rules, Source
+from pathsum.model.attention import AttentionTrace, softmax_trace
+from pathsum.model.deltanet import DeltaNetTrace
+from pathsum.model.forward import CompoundTrace, MlpTrace
 from pathsum.model.linear import FrozenNorm
-from pathsum.model.maps import At, Chain, Map
-from pathsum.model.units import BIAS, PARTS
+from pathsum.model.maps import EVERYWHERE, At, Chain, Map
+from pathsum.model.mlp import NeuronsTrace
+from pathsum.model.units import BIAS, PARTS, TOKEN, Unit
 
 
 class Frozen(Rules):
@@ -26,7 +35,7 @@ class Frozen(Rules):
         return norm
 
     def port(self, layer: int, port: str) -> Map:
-        trace = self.trace.attention(layer)
+        trace = self.trace.mixers[layer]
         linear, _ = trace.weights.ports[port]
         return Chain(linear, trace.ports[port].held, ToHeads(trace, port, self.alignment))
 
@@ -46,11 +55,24 @@ class Frozen(Rules):
         return tuple(map(Source.of, PARTS, [start.norm.forward(start.input), *parts]))
 
     def heads(self, layer: int) -> Linearised:
-        trace = self.trace.attention(layer)
-        weights, mixing = trace.weights, HeldPattern(trace)
-        reader = Chain(trace.norm, self.port(layer, "V"))
-        writer = Chain(weights.output, trace.out_norm)
-        units = weights.senders(layer)
+        trace = self.trace.mixers[layer]
+        inner = (
+            Recurrent(trace)
+            if isinstance(trace, DeltaNetTrace)
+            else HeldPattern(softmax_trace(trace))
+        )
+        reader = Chain(trace.norm_before("V"), self.port(layer, "V"))
+        writer = Chain(trace.weights.output, trace.out_norm)
+        units, width = trace.weights.senders(layer), trace.weights.head_width
+        branch = Branch(units, width, reader, held_gate(inner, trace), writer)
+        if isinstance(trace, AttentionTrace):
+            return self._with_biases(trace, branch)
+        return Linearised(
+            branch, (), Measured(lambda at: trace.at_port("V")[at], lambda at: trace.mixed[at])
+        )
+
+    def _with_biases(self, trace: AttentionTrace, branch: Branch) -> Linearised:
+        weights, mixing, writer = trace.weights, branch.mixing, branch.writer
 
         def value_bias(at: At) -> Tensor:
             assert weights.value_bias is not None
@@ -76,20 +98,37 @@ class Frozen(Rules):
                 lambda at: trace.values[at] - value_bias(at),
                 lambda at: trace.mixed[at] - mixed_bias(at),
             )
-        branch = Branch(units, weights.head_width, reader, mixing, writer)
         return Linearised(branch, (self._bias(bias),), measured)
 
     def mlp(self, layer: int) -> Linearised:
         trace = self.trace.mlps[layer]
-        held = Chain(trace.norm, trace.neurons.held, trace.out_norm)
+        held, besides = self.whole_mlp(trace, self.per_layer(layer))
         bias = self._bias(_Offset(held))
 
         def written(at: At) -> Tensor:
-            offset = bias.vectors(at)
-            return (trace.output[at] if offset is None else trace.output[at] - offset).unsqueeze(-2)
+            others = [bias.vectors(at), *(vectors[at] for vectors in besides.values())]
+            return reduce(
+                torch.sub, (x for x in others if x is not None), trace.output[at]
+            ).unsqueeze(-2)
 
         branch = mlp_branch(layer, held, len(self.positions), self.trace.weights.width)
-        return Linearised(branch, (replace(bias, bias_of=branch),), Measured(written, written))
+        return Linearised(
+            branch,
+            (replace(bias, bias_of=branch), *starmap(Source.of, besides.items())),
+            Measured(written, written),
+        )
+
+    def neurons_of(
+        self, trace: MlpTrace, per_layer: Tensor | None
+    ) -> tuple[Map, dict[Unit, Tensor]]:
+        neurons = trace.neurons
+        assert not isinstance(neurons, CompoundTrace)
+        if per_layer is None or not (
+            isinstance(neurons, NeuronsTrace) and neurons.weights.per_layer
+        ):
+            return neurons.held, {}
+        embedded = neurons.slopes[EVERYWHERE][1] * per_layer
+        return neurons.held, {TOKEN: neurons.weights.output.forward(embedded)}
 
     def _bias(self, offset: Callable[[At], Tensor | None]) -> Source:
         stream = self.trace.start.input

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from pathsum.linear.contrast import Contrast
 from pathsum.linear.stages import Linearised, Source
-from pathsum.model.attention import AttentionTrace
+from pathsum.model.mixer import MixerTrace
 from pathsum.model.units import LENGTH, TOKEN, Unit
 
 
 class Lengths(Contrast):
     remainder = LENGTH
 
-    def attention(self, layer: int) -> AttentionTrace:
-        real, slots = self.trace.attention(layer), self.trace.order.on_slots
+    def mixer(self, layer: int) -> MixerTrace:
+        real, slots = self.trace.mixers[layer], self.trace.order.on_slots
         return self.trace.memo(layer, "on slots", partial(real.in_order, slots))
 
     def inputs(self) -> tuple[Source, ...]:
@@ -38,7 +38,7 @@ class Lengths(Contrast):
 
     def by_head(self, layer: int) -> Float[Tensor, "prompt pos head r"]:
         """The part of the change in each head's mixed values that is `length`."""
-        return self.explained(self.trace.mixers[layer].mixed - self.attention(layer).mixed_again())
+        return self.explained(self.trace.mixers[layer].mixed - self.mixer(layer).mixed_again())
 
     def _beyond_slots(self, layer: int) -> Float[Tensor, "prompt pos d"]:
         return self.writer(Unit("head", layer, port="O")).forward(self.by_head(layer).flatten(-2))

@@ -113,23 +113,29 @@ class Margin:
         shares = self._mixture(port)[run.alignment.index][rows, None] * self.weights.scale
         by_head = run.zeros(len(rows), self.weights.heads, self.weights.head_width)
         by_head[:, self.head.number] = shares * other
-        reader = Chain(run.rules.norm(self.trace.norm), run.rules.port(self.head.layer, port))
+        reader = Chain(
+            run.rules.norm(self.trace.norm_before(port)), run.rules.port(self.head.layer, port)
+        )
         covectors = reader.transpose(by_head.flatten(-2), run.at(rows))
         head = self.head._replace(port=port)
         attending = Attending(head, self.to, self.source, self.capped, self.attention)
         totals, constants = run.target.totals.new_tensor([[total], [constant]])
-        return Target(self.head.layer, rows, covectors[None], totals, constants, None, attending)
+        return Target(self._layer(port), rows, covectors[None], totals, constants, None, attending)
 
     def _by_writer(self, run: LinearRun, port: str) -> dict[Unit, Float[Tensor, "r"]]:
         at = run.at(self._rows(port))
         vectors: dict[Unit, Tensor] = {}
-        for stage in (stage for stage in run.stages if stage.layer < self.head.layer):
+        layer = self._layer(port)
+        for stage in (
+            stage for stage in run.stages if stage.layer < layer and not stage.acts_on_stream
+        ):
+            carried = run.model.weights.carried(stage.layer, layer)
             for branch in stage.branches:
-                read = self._read(port, _outputs(run, branch, at), at)
+                read = self._read(port, _outputs(run, branch, at), at) * carried
                 vectors |= zip(branch.units, read, strict=True)
             for source in stage.sources:
                 if (written := source.vectors(at)) is not None:
-                    vector = self._read(port, written, at)
+                    vector = self._read(port, written, at) * carried
                     vectors[source.unit] = vector + vectors.get(source.unit, 0)
         return vectors | self._biases(port)
 
@@ -139,7 +145,7 @@ class Margin:
         """The part of the query, or of the mixture of keys, that comes from these vectors."""
         linear, columns = self.weights.ports[port][0], self._columns(port)
         projected = written.new_zeros(*written.shape[:-1], linear.shape[1])
-        reader = Chain(self.trace.norm, linear.columns(columns))
+        reader = Chain(self.trace.norm_before(port), linear.columns(columns))
         projected[..., columns] = reader.forward(written, at)
         return self._mixed(port, self.trace.ports[port].held.forward(projected, at), at)
 
@@ -147,7 +153,7 @@ class Margin:
         """What a zero stream gives, and apart from that, what shortformer positions do."""
         at, parts = self.run.at(self._rows(port)), {}
         matrix = Chain(self.weights.ports[port][0], self.trace.ports[port].held)
-        if (bias := Chain(self.trace.norm, matrix).offset(at)) is not None:
+        if (bias := Chain(self.trace.norm_before(port), matrix).offset(at)) is not None:
             parts["bias"] = bias.expand(len(self._rows(port)), -1)
         if self.weights.positions is not None:
             positions = self.weights.positions[self.trace.order.index][at.positions].to(self.scores)
@@ -161,6 +167,9 @@ class Margin:
         own = wide[..., None, self._columns(port)]
         turned = ToHeads(self.trace, port, self.run.alignment).turned(own, at)
         return self._mixture(port)[at.positions] @ turned.squeeze(-2)
+
+    def _layer(self, port: str) -> int:
+        return self.weights.layer_read(self.head.layer, port)
 
     def _columns(self, port: str) -> slice:
         head, width = self.head.number, self.weights.head_width

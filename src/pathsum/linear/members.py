@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.dictionaries.dictionary import Code, Dictionary, code_of
+from pathsum.errors import PathsumError
 from pathsum.linear.branches import Basis, Branch, InPlace
 from pathsum.linear.building import Lineariser
 from pathsum.linear.run import LinearRun
@@ -34,6 +35,7 @@ from pathsum.model.units import (
     UNNORMED,
     Unit,
     Units,
+    in_words,
     neurons_of,
 )
 
@@ -168,7 +170,21 @@ def with_dictionaries(run: LinearRun, dictionaries: Sequence[Dictionary]) -> Lin
         moment = moment_of(part, run.model.weights)
         stage = stages.get(moment, Stage(moment.layer, phase=moment.phase))
         stages[moment] = _standing_in(stage, part.kind, _sources(run.rules, code))
+        if part.kind == "head":
+            stages.pop(Moment(part.layer, Phase.LENT), None)
+        if part.is_stream:
+            _check_nothing_passes(code.dictionary, moment, run)
     return replace(run, every_stage=tuple(stages[each] for each in sorted(stages)), codes=codes)
+
+
+def _check_nothing_passes(dictionary: Dictionary, moment: Moment, run: LinearRun) -> None:
+    for stage in run.stages:
+        if stage.reads_at and stage.reads_at < moment < stage.moment:
+            raise PathsumError(
+                f"{dictionary.name} stands for {in_words(dictionary.writes)}, but paths go round that: "
+                f"layer {stage.layer} uses the keys and values of layer {stage.reads_at.layer}. Use a "
+                "dictionary of an earlier stream."
+            )
 
 
 def _sources(rules: Rules, code: Code) -> tuple[Source, ...]:
@@ -241,17 +257,21 @@ def _on_stream(
             rules.offset(reader, at),
         )
     else:
+        if lender := run.model.weights.blocks[layer].mixer.lender:
+            raise PathsumError(
+                f"The heads of layer {layer} read the stream of layer {lender.layer} too, so a feature "
+                "of theirs cannot be the target. Make it a source, by giving a token as the target."
+            )
         branch, sources, measured = rules.heads(layer)
         on_mixed = rules.writer(part.at("O")).transpose(g, at) if part.port == ADDED else g
-        inner = run.zeros(len(g), run.length, len(branch.units), branch.width)
-        inner[:, [row]] = on_mixed.unflatten(-1, (-1, branch.width)).tile(
-            len(branch.units.ports), 1
-        )
+        on_mixed = on_mixed.unflatten(-1, (branch.units.count, -1))
+        inner = run.zeros(len(g), run.length, len(branch.units), on_mixed.shape[-1])
+        inner[:, [row]] = on_mixed.tile(len(branch.units.ports), 1)
         read = branch.read_transposed(branch.mixing.transpose(inner, slice(None)), At())
         rows = (run.distances(slice(row, row + 1))[0] >= 0).nonzero()[:, 0]
         covectors, offset = read[:, rows], None
         if not run.contrasted and part.port == ADDED:
-            offset = sources[0].vectors(at)
+            offset = sources[0].vectors(at) if sources else None
         elif not run.contrasted:
             offset = (activation(run.trace, part)[at] - measured.mixed(at)).flatten(-2)
     return rows, covectors, run.zeros(len(g)) if offset is None else (g * offset).sum((1, 2))

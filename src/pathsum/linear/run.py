@@ -28,7 +28,7 @@ from pathsum.linear.targets import (
 )
 from pathsum.linear.weights import Weights
 from pathsum.model.cases import Case
-from pathsum.model.forward import Trace, cost_of_passes
+from pathsum.model.forward import Hooks, Trace, cost_of_passes, run_start
 from pathsum.model.loading import Loaded
 from pathsum.model.maps import At
 from pathsum.model.positions import Tile
@@ -65,8 +65,13 @@ class LinearRun:
         """From the first that starts a path. Before an edit or a changed weight, there is none."""
         for number, stage in enumerate(self.stages):
             if any(self.starts(s.unit, case) for s in stage.sources for case in self.cases):
-                return self.stages[number:]
-        return self.stages[-1:]
+                read = {later.reads_at for later in self.stages[number:]}
+                lenders = [each for each in self.stages[:number] if each.moment in read]
+                return (
+                    *(replace(each, steps=(), wire=None, sources=()) for each in lenders),
+                    *self.stages[number:],
+                )
+        return (replace(self.stages[-1], steps=(), reads_at=None),)
 
     @property
     def case(self) -> Case:
@@ -157,6 +162,14 @@ class LinearRun:
     @cached_property
     def steps(self) -> tuple[Branch, ...]:
         return tuple(branch for stage in self.stages for branch in stage.steps)
+
+    @cached_property
+    def recurrent(self) -> tuple[Branch, ...]:
+        """The steps that are Gated DeltaNet heads."""
+        attending = self.model.weights.attention_layers
+        return tuple(
+            b for b in self.steps if b.units.kind == "head" and b.units.layer not in attending
+        )
 
     @property
     def has_mlp_steps(self) -> bool:
@@ -256,7 +269,7 @@ class LinearRun:
         g, found = self.target.covectors, {}
         for stage in reversed(self.stages):
             found[stage] = g
-            if stage.wire and stage.phase == Phase.EDITED:
+            if stage.wire and stage.acts_on_stream:
                 g = g + stage.wire.reader.transpose(g, self.read)
         return found
 
@@ -273,11 +286,19 @@ class LinearRun:
         cases = [replace(case, view=view) for case in self.cases]
         return replace(self, cases=cases, every_stage=stages, measured=measured, codes=())
 
-    def fed(self, embeddings: Float[Tensor, "prompt pos d"]) -> "LinearRun":
-        """The same maps with these token embeddings as the only source. Nothing of it is measured."""
-        parts = [self.rules.norm(self.trace.start.norm).forward(embeddings), None, None]
+    def fed(self, inputs: Float[Tensor, "prompt pos n"]) -> "LinearRun":
+        """The same maps with these tokens' inputs as the only source. Nothing of it is measured."""
+        start = run_start(self.trace.weights, inputs, self.trace.order, Hooks(), self.trace)
+        parts = [self.rules.norm(start.norm).forward(start.input), None, None]
+
+        def sources(stage: Stage) -> tuple[Source, ...]:
+            if start.per_layer is None or stage.phase != Phase.MLP:
+                return ()
+            trace, per_layer = self.trace.mlps[stage.layer], start.per_layer[..., stage.layer, :]
+            return (Source.of(TOKEN, self.rules.whole_mlp(trace, per_layer)[1][TOKEN]),)
+
         first = Stage(-1, sources=tuple(map(Source.of, PARTS, parts)))
-        stages = [replace(stage, sources=()) for stage in self.stages[1:]]
+        stages = [replace(stage, sources=sources(stage)) for stage in self.stages[1:]]
         return replace(self, every_stage=(first, *stages), measured={})
 
 

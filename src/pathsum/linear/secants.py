@@ -46,6 +46,12 @@ def secant(
     return slope.where(agrees, rise.div_(run))
 
 
+def sigmoid_secant(x: Float[Tensor, "2 *shape"]) -> Float[Tensor, "*shape"]:
+    """In closed form. Near zero its output far exceeds its input, which would mislead `secant`."""
+    gap = change(x).abs().clamp_(min=torch.finfo(x.dtype).eps)
+    return x.amax(0).sigmoid() * (-x.amin(0)).sigmoid() * -torch.expm1(-gap) / gap
+
+
 def logarithmic_mean(log_p: Float[Tensor, "2 *shape"]) -> Float[Tensor, "*shape"]:
     """change(p) / change(log p). From the logarithms, as p may be too small to hold, or masked."""
     return logarithmic_share(change(log_p).nan_to_num_(nan=0)).mul_(mean(log_p.exp()))
@@ -72,8 +78,8 @@ class SecantNorm(Map):
     def __init__(
         self,
         norm: Norm,
-        x: Float[Tensor, "2 prompt pos n"],
-        divisors: Float[Tensor, "2 prompt pos #n"],
+        x: Float[Tensor, "2 *rows n"],
+        divisors: Float[Tensor, "2 *rows #n"],
     ) -> None:
         self.norm, self.x = norm, x
         self.diagonal = mean(1 / divisors)

@@ -4,8 +4,8 @@
 
 so a target is a sum over paths: start at a source, and at each stage take a step or none. The wire
 is an MLP that is no step: a path's value includes every way through it or past it. It may also be what
-an edit takes out of the stream. A stage's steps may read x as it entered an earlier stage, as heads do
-that share an earlier layer's keys and values.
+an edit or a layer's scale takes out of the stream. A stage's steps may read x as it entered an earlier
+stage, as heads do that share an earlier layer's keys and values.
 """
 
 from abc import ABC, abstractmethod
@@ -18,13 +18,16 @@ from typing import Generic, NamedTuple, TypeVar
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from pathsum.linear.branches import Basis, Branch
-from pathsum.model.attention import AttentionTrace
+from pathsum.linear.branches import Basis, Branch, InPlace
+from pathsum.model.attention import AttentionTrace, softmax_trace
 from pathsum.model.cases import Case
+from pathsum.model.forward import CompoundTrace, MlpTrace
 from pathsum.model.linear import FrozenNorm
-from pathsum.model.maps import EVERYWHERE, At, Chain, Map
+from pathsum.model.maps import EVERYWHERE, Added, At, Chain, Map
+from pathsum.model.mixer import MixerTrace
 from pathsum.model.runs import Pair, Run
-from pathsum.model.units import Unit
+from pathsum.model.transformer import Compound
+from pathsum.model.units import Unit, Units
 from pathsum.progress import track
 
 Read = TypeVar("Read")
@@ -36,8 +39,10 @@ class Phase(IntEnum):
     EDITED = -1  # by an edit of the stream itself
     ENTERING = 0
     HEADS = 1  # and the MLP too, in a parallel block
-    MIDDLE = 2
-    MLP = 3
+    LENT = 2  # the same heads' keys and values, if those read an earlier layer's stream
+    MIDDLE = 3
+    MLP = 4
+    SCALED = 5  # by a number that multiplies the whole stream
 
 
 class Moment(NamedTuple):
@@ -104,6 +109,11 @@ class Stage:
         return self.phase in (Phase.ENTERING, Phase.MIDDLE)
 
     @property
+    def acts_on_stream(self) -> bool:
+        """Whether its wire is no sublayer, and so is on the way of even a direct path."""
+        return self.wire is not None and self.wire.units.kind == "stream"
+
+    @property
     def branches(self) -> tuple[Branch, ...]:
         return (*self.steps, self.wire) if self.wire else self.steps
 
@@ -148,7 +158,11 @@ class Measured(NamedTuple):
     @classmethod
     def by_maps(cls, branch: Branch, stream: Callable[[], Tensor]) -> "Measured":
         """For a sublayer in which the runs differ by more than paths bring. It costs that sublayer."""
-        read = cache(lambda: branch.read(stream(), EVERYWHERE))
+        return cls.by_mixing(branch, lambda: branch.read(stream(), EVERYWHERE))
+
+    @classmethod
+    def by_mixing(cls, branch: Branch, find: Callable[[], Tensor]) -> "Measured":
+        read = cache(find)
         mixed = cache(lambda: branch.mixing.forward(read(), slice(None)))
         return cls(lambda at: read()[at], lambda at: mixed()[at])
 
@@ -177,7 +191,7 @@ class Rules(ABC):
 
     @abstractmethod
     def port(self, layer: int, port: str) -> Map:
-        """From the normed stream to the queries, keys or values of every head."""
+        """From the normed stream to what every head has at a port."""
 
     @abstractmethod
     def activations(self, layer: int) -> Map:
@@ -195,7 +209,14 @@ class Rules(ABC):
     def inputs(self) -> tuple[Source, ...]: ...
 
     @abstractmethod
-    def heads(self, layer: int) -> Linearised: ...
+    def heads(self, layer: int) -> Linearised:
+        """With all of their ports, even if some of those read another stream."""
+
+    @abstractmethod
+    def neurons_of(
+        self, trace: MlpTrace, per_layer: Tensor | None
+    ) -> tuple[Map, dict[Unit, Tensor]]:
+        """`whole_mlp` between the norms, for one that is not compound."""
 
     @abstractmethod
     def mlp(self, layer: int) -> Linearised: ...
@@ -204,9 +225,35 @@ class Rules(ABC):
         """The positions at which paths may start from a source."""
         return self.positions
 
-    def attention(self, layer: int) -> AttentionTrace:
+    def mixer(self, layer: int) -> MixerTrace:
         """What a layer's heads are made linear from."""
-        return self.trace.attention(layer)
+        return self.trace.mixers[layer]
+
+    def attention(self, layer: int) -> AttentionTrace:
+        self.trace.weights.attention(layer)  # refuses a layer that has none
+        return softmax_trace(self.mixer(layer))
+
+    def whole_mlp(
+        self, trace: MlpTrace, per_layer: Float[Tensor, "prompt pos n"] | None = None
+    ) -> tuple[Map, dict[Unit, Tensor]]:
+        """Its map, and what it adds besides, by source. Some of that is for this per-layer embedding."""
+        weights = trace.weights.neurons
+        if isinstance(weights, Compound) and isinstance(trace.neurons, CompoundTrace):
+            (first, sources), (second, more) = (self.whole_mlp(x, per_layer) for x in trace.neurons)
+            inner: Map = Added(first, second, weights.in_turn)
+            if weights.in_turn:
+                sources = {unit: x + second.forward(x) for unit, x in sources.items()}
+            sources |= more
+        else:
+            inner, sources = self.neurons_of(trace, per_layer)
+        out_norm = self.norm(trace.out_norm)
+        whole = Chain(self.norm(trace.norm), inner, out_norm)
+        return whole, {unit: out_norm.forward(x) for unit, x in sources.items()}
+
+    def per_layer(self, layer: int) -> Float[Tensor, "prompt pos n"] | None:
+        """What is explained of the embedding that a layer's MLP gets. Paths start there too."""
+        given = self.trace.start.per_layer
+        return None if given is None else self.explained(given[..., layer, :])
 
     def writer(self, part: Unit) -> Map:
         """From a part of a sublayer, with its units side by side, to the stream."""
@@ -219,6 +266,11 @@ class Rules(ABC):
 
     def mlp_as_source(self, layer: int) -> tuple[Source, ...]:
         return (Source.of(Unit("mlp", layer), self.explained(self.trace.mlps[layer].output)),)
+
+    def on_stream(self, layer: int, added: Map) -> Branch:
+        """A wire that is no sublayer."""
+        rows, width = InPlace(len(self.positions)), self.trace.weights.width
+        return Branch(Units("stream", layer), width, added, rows, Chain())
 
     def entering(self, layer: int) -> tuple[Stage, ...]:
         """Any change to the stream itself, as it enters a layer or the final norm."""

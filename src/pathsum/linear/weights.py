@@ -23,16 +23,20 @@ from pathsum.model.comparing import difference
 from pathsum.model.forward import activation
 from pathsum.model.linear import Linear
 from pathsum.model.maps import EVERYWHERE
+from pathsum.model.mixer import Mixer
 from pathsum.model.runs import Pair
-from pathsum.model.units import ADDED, INPUT, PORTS, TOKEN, WEIGHTS, Unit
+from pathsum.model.units import ADDED, INPUT, TOKEN, WEIGHTS, Unit
 
-# The parts of attention that each port depends on.
+# The parts of a mixer that each port depends on.
 _PARTS = {
-    "Q": ("norm", "query", "query_norm", "rotary", "positions"),
-    "K": ("norm", "key", "key_norm", "rotary", "positions", "sinks", "given"),
-    "V": ("norm", "value"),
+    "Q": ("norm", "query", "query_norm", "query_taps", "rotary", "positions"),
+    "K": ("norm", "key", "key_norm", "key_taps", "rotary", "positions", "sinks", "given", "lender"),
+    "V": ("norm", "value", "value_norm", "value_taps", "lender"),
+    "W": ("norm", "write"),
+    "D": ("norm", "decay", "log_rates"),
+    "G": ("norm", "gate"),
 }
-_EMBEDDING = ("embed", "positions", "embed_norm", "embed_scale")
+_EMBEDDING = ("embed", "positions", "embed_norm", "embed_scale", "per_layer")
 
 
 class Weights(Contrast):
@@ -55,11 +59,11 @@ class Weights(Contrast):
         return self.neurons_by_maps(layer) if self._mlp_differs(layer) else super().neurons(layer)
 
     def heads(self, layer: int) -> Linearised:
-        own, other = self._own.attention(layer), self._other.attention(layer)
+        own, other = self._own.blocks[layer].mixer, self._other.blocks[layer].mixer
         branch, _, real = plain = super().heads(layer)
         if own is other:
             return plain
-        measured = Measured.by_maps(branch, lambda: self.explained(self.trace.stream(layer)))
+        measured = self.brought_to(branch)
         sources = list(self._at_ports(branch, own, other, real, measured))
         if _differ(own, other, ("output", "out_norm")):
             sources.append(self._at_output(layer, own, other))
@@ -85,21 +89,29 @@ class Weights(Contrast):
         return self._own.blocks[layer].mlp is not self._other.blocks[layer].mlp
 
     def _at_ports(
-        self, branch: Branch, own: Attention, other: Attention, real: Measured, brought: Measured
+        self, branch: Branch, own: Mixer, other: Mixer, real: Measured, brought: Measured
     ) -> Iterator[Source]:
         layer = branch.units.layer
-        if not (ports := [port for port in PORTS if _differ(own, other, _PARTS[port])]):
+        if not (ports := [port for port in own.ports if _differ(own, other, _PARTS[port])]):
             return
-        left = branch.mixing.forward(real.read(EVERYWHERE) - brought.read(EVERYWHERE), slice(None))
-        by_port = dict(zip(PORTS, left.chunk(len(PORTS), -2), strict=True))
-        if _differ(own, other, ("sinks", "given")):  # As keys do, these say what draws attention.
+        if isinstance(own, Attention):
+            left = branch.mixing.forward(
+                real.read(EVERYWHERE) - brought.read(EVERYWHERE), slice(None)
+            )
+        else:  # Its taps and its rates act after what is read.
+            left = real.mixed(EVERYWHERE) - brought.mixed(EVERYWHERE)
+        by_port = dict(zip(own.ports, left.chunk(len(own.ports), -2), strict=True))
+        # As keys do, sinks and given patterns say what draws attention. A gate's norm counts with it.
+        if _differ(own, other, ("sinks", "given")) or _differ(own.gate, other.gate, ["norm"]):
             mixed = self.explained(self.trace.mixers[layer].mixed)
-            by_port["K"] += mixed - branch.merge_ports(real.mixed(EVERYWHERE), -2)
+            by_port["G" if own.gate else "K"] += mixed - branch.merge_ports(
+                real.mixed(EVERYWHERE), -2
+            )
         output = self.trace.mixers[layer].weights.output
         for port in ports:
             yield self._of_heads(layer, port, by_port[port], output)
 
-    def _at_output(self, layer: int, own: Attention, other: Attention) -> Source:
+    def _at_output(self, layer: int, own: Mixer, other: Mixer) -> Source:
         trace, part = self.trace.mixers[layer], Unit("head", layer)
         mixed, matrix = mean(trace.mixed), difference(own.output, other.output)
         out_norm, shared = self.norm(trace.out_norm), None
@@ -131,4 +143,4 @@ class Weights(Contrast):
 
 
 def _differ(own: object, other: object, parts: Collection[str]) -> bool:
-    return any(getattr(own, part) is not getattr(other, part) for part in parts)
+    return any(getattr(own, part, None) is not getattr(other, part, None) for part in parts)

@@ -9,11 +9,22 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.model.linear import NO_NORM, FrozenNorm, Linear, Norm, Product, clamp_gate
-from pathsum.model.maps import At, Chain, Map, Scale
-from pathsum.model.mixer import Blocked, Held, Mixer, MixerTrace, Reading, Rewrite
+from pathsum.model.maps import At, Scale
+from pathsum.model.mixer import (
+    AtHeads,
+    Blocked,
+    Gate,
+    Held,
+    Lender,
+    Mixer,
+    MixerTrace,
+    PortTrace,
+    Reading,
+    Rewrite,
+)
 from pathsum.model.positions import Order, QueryGrowth, Rotary, Tile
 from pathsum.model.softmax import Softmax, by_rows
-from pathsum.model.units import PORTS, UNNORMED
+from pathsum.text import plural
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +45,7 @@ class Attention(Mixer):
     # Each norms one head at a time, or all of them together, as the size of its gain says.
     query_norm: Norm = NO_NORM
     key_norm: Norm = NO_NORM
+    value_norm: Norm = NO_NORM
     clamp: float | None = None  # on queries, keys and values
     rotary: Rotary | None = None
     query_growth: QueryGrowth | None = None  # never beside a query norm, whose place it takes
@@ -45,10 +57,24 @@ class Attention(Mixer):
     positions: Float[Tensor, "context d"] | None = None
     # Patterns that replace the softmax, by head.
     given: tuple[tuple[int, Float[Tensor, "_ _"]], ...] = ()
+    gate: Gate | None = None
+    lender: Lender | None = None
 
     @property
     def queries_per_key(self) -> int:
         return self.query.shape[1] // self.key.shape[1]
+
+    @property
+    def description(self) -> str:
+        shared = self.heads // self.queries_per_key
+        sharing = f", sharing {shared} keys and values" if shared < self.heads else ""
+        lent = ", with an earlier layer's keys and values" if self.lender else ""
+        heads = plural(self.heads, "gated head" if self.gate else "head")
+        return f"{heads} of width {self.head_width}{lent or sharing}"
+
+    @property
+    def numbers(self) -> int:
+        return (7 if self.gate else 4) * self.output.shape[0]
 
     @property
     def position_kinds(self) -> list[str]:
@@ -62,14 +88,14 @@ class Attention(Mixer):
 
     @cached_property
     def ports(self) -> dict[str, tuple[Linear, Norm]]:
-        pairs = (
-            (self.query, self.query_norm),
-            (self._quiet_key, self.key_norm),
-            (self.value, NO_NORM),
-        )
+        pairs = {
+            "Q": (self.query, self.query_norm),
+            "K": (self._quiet_key, self.key_norm),
+            "V": (self.value, self.value_norm),
+        } | ({"G": (self.gate.linear, NO_NORM)} if self.gate else {})
         return {
             port: (linear, norm.repeated_to(linear.shape[1]))
-            for port, (linear, norm) in zip(PORTS, pairs, strict=True)
+            for port, (linear, norm) in pairs.items()
         }
 
     @property
@@ -104,7 +130,9 @@ class Attention(Mixer):
 
     @property
     def head_biases(self) -> Float[Tensor, "head r"] | None:
-        return None if self.value_bias is None else self.by_head(self.value_bias)
+        if self.value_bias is None or self.gate or not self.value_norm.is_identity:
+            return None
+        return self.by_head(self.value_bias)
 
     @cached_property
     def output_bias(self) -> Float[Tensor, "d"] | None:
@@ -114,8 +142,9 @@ class Attention(Mixer):
 
     @property
     def bias_varies(self) -> bool:
-        """A sink or a clamp lets a different share of the value bias through at each position."""
-        return self.value_bias is not None and (self.sinks is not None or bool(self.clamp))
+        """Whether a different share of the value bias gets through at each position."""
+        varies = self.sinks is not None or bool(self.clamp) or self.head_biases is None
+        return self.value_bias is not None and varies
 
     @cached_property
     def softmax(self) -> Softmax:
@@ -124,39 +153,33 @@ class Attention(Mixer):
     def clamped(self, x: Tensor) -> Tensor:
         return x if self.clamp is None else x.clamp(-self.clamp, self.clamp)
 
-    def by_head(self, x: Float[Tensor, "*batch wide"]) -> Float[Tensor, "*batch head r"]:
-        """Queries, keys or values cut into heads, with shared heads repeated."""
-        x = x.unflatten(-1, (-1, self.head_width))
-        return x if x.shape[-2] == self.heads else x.repeat_interleave(self.queries_per_key, -2)
+    def project(
+        self,
+        order: Order,
+        port: str,
+        read: Tensor,
+        norm: FrozenNorm | None = None,
+        clamp: Scale | None = None,
+        product: Product = Linear.affine,
+    ) -> tuple[AtHeads, PortTrace]:
+        if port != "V" and self.positions is not None:
+            read = read + order.rows_of(self.positions)
+        norm = norm or _growth(self, order, port, read)
+        wide, trace = finish_port(self, port, product(self.ports[port][0], read), norm, clamp)
+        return self.by_head(wide), trace
 
-    def columns_by_head(
-        self, port: str, heads: list[int], dtype: torch.dtype
-    ) -> Float[Tensor, "some d r"]:
-        """The parts of a port's matrix that some heads read with."""
-        shared = 1 if port == "Q" else self.queries_per_key
-        matrix = self.ports[port][0].dense(dtype).unflatten(1, (-1, self.head_width))
-        return matrix.transpose(0, 1)[[head // shared for head in heads]]
+    def is_only_a_matrix(self, port: str) -> bool:
+        grows = port == "Q" and self.query_growth is not None
+        plain = self.clamp is None and self.positions is None and not grows
+        return plain and super().is_only_a_matrix(port)
 
     def mix(
         self, order: Order, reading: Reading, rewrite: Rewrite, product: Product, held: Held
     ) -> tuple[Float[Tensor, "*rows d"], "AttentionTrace"]:
-        patterns, divisors, gates = (softmax_trace(run) if run else None for run in held)
-        held_norm = divisors.norm if divisors else None
-        read, norm = self.norm.apply(reading.stream, held_norm)
-        heads, ports = {}, {}
-        for port in ("V",) if patterns else PORTS:
-            kept = (
-                divisors.ports[port].norm if divisors else None,
-                gates.ports[port].clamp if gates else None,
-            )
-            heads[port], ports[port] = _project(self, order, port, read, *kept, product)
-            first = PORTS.index(port) * self.heads
-            if apart := [head for head in range(self.heads) if first + head in reading.own]:
-                streams = torch.stack([reading.own[first + head] for head in apart])
-                streams, _ = self.norm.apply(streams, held_norm)
-                own = _project_apart(self, order, port, apart, streams, *kept).movedim(0, -2)
-                numbers = torch.tensor(apart, device=own.device)
-                heads[port] = heads[port].index_copy(-2, numbers, own)
+        patterns = softmax_trace(held.patterns) if held.patterns else None
+        needed = [port for port in self.ports if not (patterns and port in "QK")]
+        heads, ports, norm, lent_norm = self.read(order, reading, needed, product, held)
+        gates = rewrite(heads.pop("G"), "G") if self.gate else None
         values, pattern = rewrite(heads.pop("V"), "V"), None
         if patterns:
             queries, keys, mixed = patterns.queries, patterns.keys, patterns.weighted(values)
@@ -178,42 +201,35 @@ class Attention(Mixer):
             else:
                 mix = partial(self.softmax.mix, blocked=reading.blocked)
                 mixed = order.each(mix, queries, keys, by_head)
-        mixed = rewrite(rewrite(mixed, ""), "O")
-        output = product(self.output, mixed.flatten(-2))
-        output = rewrite(output.unsqueeze(-2), UNNORMED).squeeze(-2)
-        output, out_norm = self.out_norm.apply(output, divisors.out_norm if divisors else None)
-        unturned = heads if order.has_slots else {}
-        parts = norm, ports, queries, keys, values, mixed, out_norm, unturned
-        return output, AttentionTrace(self, order, reading.stream, *parts, reading.blocked, pattern)
+        mixed, gate = self.gated(mixed, gates, held)
+        output, mixed, out_norm = self._written(mixed, rewrite, product, held)
+        return output, AttentionTrace(
+            weights=self,
+            order=order,
+            stream=reading.stream,
+            norm=norm,
+            lent_norm=lent_norm,
+            ports=ports,
+            gate=gate,
+            mixed=mixed,
+            out_norm=out_norm,
+            queries=queries,
+            keys=keys,
+            values=values,
+            unturned=heads if order.has_slots else {},
+            blocked=reading.blocked,
+            rewritten=pattern,
+        )
 
 
-@dataclass(frozen=True, eq=False)
-class PortTrace:
-    """What follows a port's matrix: a norm, and then perhaps a clamp, whose input is `unclamped`."""
-
-    norm: FrozenNorm
-    unclamped: Float[Tensor, "*rows wide"] | None = None
-    clamp: Scale | None = None  # the share of each entry that the clamp leaves
-
-    @property
-    def held(self) -> Map:
-        return Chain(self.norm, self.clamp)
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class AttentionTrace(MixerTrace):
     """Queries and keys are kept as they meet: after their rotary turn."""
 
     weights: Attention
-    order: Order
-    stream: Float[Tensor, "*#batch pos d"]
-    norm: FrozenNorm
-    ports: dict[str, PortTrace]
     queries: Float[Tensor, "*#batch head pos r"]
     keys: Float[Tensor, "*#batch head src r"]
     values: Float[Tensor, "*#batch pos head r"]
-    mixed: Float[Tensor, "*#batch pos head r"]
-    out_norm: FrozenNorm
     unturned: dict[str, Float[Tensor, "*#batch pos head r"]]  # only of a run that is on slots
     blocked: Sequence[Blocked] = ()
     rewritten: Float[Tensor, "*batch head pos src"] | None = None  # the pattern, by an experiment
@@ -265,33 +281,33 @@ class AttentionTrace(MixerTrace):
         return self.order.each(find, queries, keys)
 
     def in_order(self, order: Order) -> "AttentionTrace":
-        """With the queries and keys that the same stream would give at other positions."""
         weights, ports, heads = self.weights, dict(self.ports), dict(self.unturned)
         if weights.positions is not None or weights.query_growth:
             read = self.norm.affine(self.stream)
             for port in heads:
-                heads[port], ports[port] = _project(weights, order, port, read, None, None)
+                heads[port], ports[port] = weights.project(order, port, read)
         queries, keys = (_turned(weights, order, heads[port]).transpose(-3, -2) for port in "QK")
-        return replace(self, order=order, ports=ports, queries=queries, keys=keys)
+        moved = replace(self, order=order, ports=ports, queries=queries, keys=keys)
+        if self.gate is None:
+            return moved
+        return replace(moved, gate=weights.gated(moved.ungated_again(), self.gate.read)[1])
 
-    def from_stream(self, stream: Float[Tensor, "prompt pos d"]) -> "AttentionTrace":
-        """With the stream itself and its norms, where an edit gave each head another to read."""
-        read, norm = self.weights.norm.apply(stream)
-        ports = {p: _project(self.weights, self.order, p, read, None, None)[1] for p in PORTS}
-        return replace(self, stream=stream, norm=norm, ports=ports)
-
-    def mixed_again(self) -> Float[Tensor, "*batch pos head r"]:
-        """From its queries, keys and values alone."""
+    def ungated_again(self) -> AtHeads:
         values = self.values.transpose(-3, -2)
         return self.weights.softmax.mix(self.order, self.queries, self.keys, values)
 
-    def inner(self, part: str) -> Float[Tensor, "*batch pos head n"]:
-        if part == "V":
-            return self.values
+    def at_port(self, port: str) -> AtHeads:
+        return (
+            self.values
+            if port == "V"
+            else (self.queries if port == "Q" else self.keys).transpose(-3, -2)
+        )
+
+    def inner(self, part: str) -> AtHeads:
         if part == "K":
             own = self.keys[..., -self.order.length :, :]  # Any others are from a cache.
             return self.weights.whole_keys(own.transpose(-3, -2))
-        return (self.pattern if part == "A" else self.queries).transpose(-3, -2)
+        return self.pattern.transpose(-3, -2) if part == "A" else super().inner(part)
 
 
 def softmax_trace(trace: MixerTrace) -> AttentionTrace:
@@ -314,22 +330,6 @@ def finish_port(
     return clamp.forward(x), PortTrace(norm, x, clamp)
 
 
-def _project(
-    weights: Attention,
-    order: Order,
-    port: str,
-    read: Tensor,
-    norm: FrozenNorm | None,
-    clamp: Scale | None,
-    product: Product = Linear.affine,
-) -> tuple[Float[Tensor, "*batch pos head r"], PortTrace]:
-    if port != "V" and weights.positions is not None:
-        read = read + order.rows_of(weights.positions)
-    norm = norm or _growth(weights, order, port, read)
-    wide, trace = finish_port(weights, port, product(weights.ports[port][0], read), norm, clamp)
-    return weights.by_head(wide), trace
-
-
 def _growth(weights: Attention, order: Order, port: str, read: Tensor) -> FrozenNorm | None:
     """Queries that grow with their position, as a norm whose divisors depend on nothing else."""
     growth = weights.query_growth
@@ -337,29 +337,6 @@ def _growth(weights: Attention, order: Order, port: str, read: Tensor) -> Frozen
         return None
     divisors = 1 / order.rows_of(growth.factors(order.reach)).to(read.dtype).to(read.device)
     return FrozenNorm(NO_NORM, divisors.expand(*read.shape[:-1], 1))
-
-
-def _project_apart(
-    weights: Attention,
-    order: Order,
-    port: str,
-    heads: list[int],
-    read: Float[Tensor, "some *batch pos d"],
-    norm: FrozenNorm | None,
-    clamp: Scale | None,
-) -> Float[Tensor, "some *batch pos r"]:
-    """Each of some heads reads a stream of its own, even where heads share keys."""
-    linear, after = weights.ports[port]
-    normed = after.eps is not None or _growth(weights, order, port, read) is not None
-    if normed or weights.clamp is not None or weights.positions is not None:
-        every = _project(weights, order, port, read, norm, clamp)[0]
-        return every[list(range(len(heads))), ..., heads, :]
-    # With nothing after the matrix, each stream needs only its own head's columns.
-    own = weights.columns_by_head(port, heads, read.dtype)
-    found = read.flatten(1, -2) @ own
-    if linear.bias is not None:
-        found = found + weights.by_head(linear.bias)[heads, None]
-    return found.unflatten(1, read.shape[1:-1])
 
 
 def _turned(

@@ -1,6 +1,7 @@
 """What the mixers keep of earlier tokens, so that a new token needs a pass of only one row."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from jaxtyping import Float, Int
@@ -20,6 +21,7 @@ class Cache:
             for own, length in zip(positions, self.lengths, strict=True)
         ]
         self.positions: Int[Tensor, "prompt column"] = torch.tensor(rows, device=device)
+        self.states: dict[Hashable, Any] = {}  # of mixers that keep a memory in place of columns
         self._kept: dict[Hashable, Tensor] = {}
 
     def extended(

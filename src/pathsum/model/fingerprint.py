@@ -19,12 +19,14 @@ from torch import Tensor
 from pathsum.model import mlp
 from pathsum.model.attention import Attention
 from pathsum.model.chat import ChatTemplate
+from pathsum.model.deltanet import DeltaNet
 from pathsum.model.linear import NO_NORM, Linear, Norm
 from pathsum.model.loading import Loaded
+from pathsum.model.mixer import Gate, Lender
 from pathsum.model.mlp import Experts
 from pathsum.model.positions import Angles, AnglesByLength, QueryGrowth, Rotary, StoredAngles
 from pathsum.model.tokens import Subwords, Vocabulary
-from pathsum.model.transformer import Block, Mlp, Transformer
+from pathsum.model.transformer import Block, Compound, Mlp, PerLayer, Transformer
 from pathsum.model.watching import row_sums
 
 Parts = Mapping[str, Any]
@@ -106,10 +108,13 @@ def _schema(part: object) -> Parts:
                 embed_scale=_unless(part.embed_scale, 1.0),
                 embed_norm=part.embed_norm,
                 softcap=part.softcap,
+                per_layer=part.per_layer,
             )
         case Block():
-            parallel = _unless(part.parallel, False)
-            return _record("Block", attention=part.mixer, mlp=part.mlp, parallel=parallel)
+            parallel, scale = _unless(part.parallel, False), _unless(part.scale, 1.0)
+            return _record(
+                "Block", attention=part.mixer, mlp=part.mlp, parallel=parallel, scale=scale
+            )
         case Attention():
             return _record(
                 "Attention",
@@ -132,7 +137,36 @@ def _schema(part: object) -> Parts:
                 sinks=part.sinks,
                 positions=part.positions,
                 given=part.given,
+                value_norm=part.value_norm,
+                gate=part.gate,
+                lender=part.lender,
             )
+        case DeltaNet():
+            return _record(
+                "DeltaNet",
+                inputs=[part.query, part.key, part.value, part.write, part.decay],
+                output=part.output,
+                heads=part.heads,
+                taps=[part.query_taps, part.key_taps, part.value_taps],
+                norms=[part.norm, part.query_norm, part.key_norm, part.out_norm],
+                log_rates=part.log_rates,
+                key_width=part.key_width,
+                gate=part.gate,
+            )
+        case Gate():
+            return _record("Gate", linear=part.linear, silu=part.silu, norm=part.norm)
+        case Lender():
+            return _record("Lender", layer=part.layer, norm=part.norm)
+        case PerLayer():
+            return _record(
+                "PerLayer",
+                table=part.table,
+                projection=part.projection,
+                norm=part.norm,
+                width=part.width,
+            )
+        case Compound():
+            return _record("Compound", first=part.first, second=part.second, in_turn=part.in_turn)
         case Mlp():
             return _record("Mlp", neurons=part.neurons, norm=part.norm, out_norm=part.out_norm)
         case mlp.Neurons():
@@ -143,6 +177,7 @@ def _schema(part: object) -> Parts:
                 activation=part.activation,
                 inner_norm=part.inner_norm,
                 limit=part.limit,
+                per_layer=_unless(part.per_layer, False),
             )
         case Experts():
             return _record(
@@ -152,6 +187,8 @@ def _schema(part: object) -> Parts:
                 chosen=part.chosen,
                 renormalise=part.renormalise,
                 shared_gate=part.shared_gate,
+                router_norm=part.router_norm,
+                scales=part.scales,
             )
         case Linear():
             return _record("Linear", weight=part.weight, bias=part.bias)

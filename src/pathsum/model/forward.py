@@ -6,6 +6,7 @@ Axes: any leading ones number the experiments or the runs, and then come prompt,
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float
@@ -14,20 +15,22 @@ from torch import Tensor
 from pathsum.budget import Cost
 from pathsum.model.attention import AttentionTrace, softmax_trace
 from pathsum.model.linear import FrozenNorm, Linear, Product
-from pathsum.model.maps import At
+from pathsum.model.maps import EVERYWHERE, At
 from pathsum.model.memory import Memo
 from pathsum.model.mixer import Held, MixerTrace, Reading, Rewrite
 from pathsum.model.mlp import ExpertsTrace, Neurons, NeuronsTrace
 from pathsum.model.positions import Order
-from pathsum.model.transformer import Mlp, Transformer
+from pathsum.model.transformer import Compound, Mlp, Transformer
 from pathsum.model.units import (
     ADDED,
     DIVIDED,
     INPUT,
+    LENT,
     LOGITS,
     MIDDLE,
     NEURONS,
     NORMED,
+    PER_LAYER,
     UNNORMED,
     Unit,
 )
@@ -41,9 +44,15 @@ class MlpTrace:
     weights: Mlp
     stream: Float[Tensor, "*rows d"]
     norm: FrozenNorm
-    neurons: NeuronsTrace | ExpertsTrace
+    neurons: "NeuronsTrace | ExpertsTrace | CompoundTrace"
     out_norm: FrozenNorm
-    output: Float[Tensor, "*rows d"]
+    output: Float[Tensor, "*#rows d"]
+    per_layer: Tensor | None = None  # the embedding that it was given
+
+
+class CompoundTrace(NamedTuple):
+    first: MlpTrace
+    second: MlpTrace
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +62,16 @@ class EndTrace:
     input: Float[Tensor, "*rows d"]
     norm: FrozenNorm
     output: Float[Tensor, "*rows d"]
+    rows: Float[Tensor, "*#rows wide"] | None = None  # the tokens' rows of a per-layer table
+    per_layer: Float[Tensor, "*#rows layer n"] | None = None
+    per_layer_norm: FrozenNorm | None = None
+
+
+class Earlier(NamedTuple):
+    """What a layer may read besides its own stream: the streams that entered others, by layer."""
+
+    streams: Mapping[int, Tensor]
+    per_layer: Float[Tensor, "*batch pos layer n"] | None
 
 
 SublayerTrace = MixerTrace | MlpTrace | EndTrace
@@ -78,13 +97,15 @@ class Trace:
     def end(self) -> EndTrace:
         return self.finish()
 
-    def stream(self, layer: int) -> Float[Tensor, "*batch pos d"]:
-        """The stream that enters a layer. Before layer 0 come the token embeddings."""
+    def stream(self, layer: int) -> Float[Tensor, "*batch pos n"]:
+        """The stream that enters a layer. Before layer 0 come the model's `inputs`."""
         if layer < 0:
-            return self.start.input
+            embeddings, rows = self.start.input, self.start.rows
+            return embeddings if rows is None else torch.cat([embeddings, rows], -1)
         return self.streams[layer] if layer < len(self.streams) else self.end.input
 
     def attention(self, layer: int) -> AttentionTrace:
+        self.weights.attention(layer)  # refuses a layer that has none
         return softmax_trace(self.mixers[layer])
 
     def neurons(self, layer: int) -> NeuronsTrace:
@@ -128,7 +149,7 @@ class Hooks:
 
 def forward(
     weights: Transformer,
-    x: Float[Tensor, "*batch pos d"],
+    x: Float[Tensor, "*batch pos n"],
     hooks: Hooks,
     held: Trace | None = None,
     hold: Collection[str] = HOLDS,
@@ -137,25 +158,39 @@ def forward(
 ) -> Tensor:
     """The final normed stream, with what `hold` names taken from the run `held`.
 
-    x is token embeddings, or else the stream that enters `first_layer`. Its tokens are in the order
-    of the run that is held, or in the one that is given, or else in one line.
+    x is the model's `inputs`, or else the stream that enters `first_layer`, and then `held` gives all
+    that came before. Its tokens are in the order that is given, or in that run's, or else in one line.
     """
-    order = held.order if held else order or Order(x.shape[-2])
+    order = order or (held.order if held else Order(x.shape[-2]))
     _, divisors, _ = kept = tuple(held if kind in hold else None for kind in HOLDS)
     if first_layer < 0:
-        x = run_start(weights, x, order, hooks, divisors).output
+        start = run_start(weights, x, order, hooks, divisors)
+        x, per_layer, lent = start.output, start.per_layer, {}
+    else:
+        assert held is not None
+        per_layer = held.start.per_layer
+        lent = {layer: held.stream(layer) for layer in weights.lenders if layer < first_layer}
     for layer in track(range(max(first_layer, 0), len(weights.blocks)), "Running the model"):
-        x = run_layer(weights, layer, entering(hooks, layer, x), order, hooks, kept)
+        x = entering(hooks, layer, x)
+        if layer in weights.lenders:
+            lent[layer] = x
+        x = run_layer(weights, layer, x, Earlier(lent, per_layer), order, hooks, kept)
     return run_end(weights, entering(hooks, len(weights.blocks), x), hooks, divisors).output
 
 
 def run_start(
     weights: Transformer, x: Tensor, order: Order, hooks: Hooks, divisors: Trace | None = None
 ) -> EndTrace:
+    rows, per_layer, its_norm = None, None, None
+    if weights.per_layer:
+        x, rows = x[..., : weights.width], x[..., weights.width :]
+        per_layer, its_norm = weights.per_layer.embeddings(
+            x, rows, divisors.start.per_layer_norm if divisors else None
+        )
     stream, norm = weights.embed_norm.apply(x, divisors.start.norm if divisors else None)
     if (positions := weights.embed_positions(order)) is not None:
         stream = stream + positions
-    start = EndTrace(x, norm, _written(hooks, INPUT, stream))
+    start = EndTrace(x, norm, _written(hooks, INPUT, stream), rows, per_layer, its_norm)
     hooks.ran(INPUT, start)
     return start
 
@@ -169,6 +204,7 @@ def run_layer(
     weights: Transformer,
     layer: int,
     x: Float[Tensor, "*batch pos d"],
+    earlier: Earlier,
     order: Order,
     hooks: Hooks,
     held: tuple[Trace | None, ...] = (None,) * len(HOLDS),
@@ -176,20 +212,27 @@ def run_layer(
     """`held` has the run that each of HOLDS is taken from."""
     block, here = weights.blocks[layer], Unit("head", layer)
     kept = Held(*(run.mixers[layer] if run else None for run in held))
+    reading = hooks.read(here, x)
+    if lender := block.mixer.lender:
+        reading = reading._replace(lent=hooks.read(here.at(LENT), earlier.streams[lender.layer]))
     written, heads = block.mixer.mix(
-        order, hooks.read(here, x), partial(_rewritten, hooks, here), hooks.product, kept
+        order, reading, partial(_rewritten, hooks, here), hooks.product, kept
     )
     hooks.ran(here, heads)
     after = x + _written(hooks, here.at(ADDED), written)
     if block.mlp is None:
         return after
     here, after = Unit("mlp", layer), _written(hooks, Unit(MIDDLE, layer), after)
-    read = hooks.read(here, x if block.parallel else after).stream
     kept_mlps = (run.mlps[layer] if run else None for run in held[1:])
-    mlp = feed_forward(block.mlp, read, partial(_rewritten, hooks, here), hooks.product, *kept_mlps)
+    per_layer = None
+    if earlier.per_layer is not None:
+        per_layer = _written(hooks, here.at(PER_LAYER), earlier.per_layer[..., layer, :])
+    read = hooks.read(here, x if block.parallel else after).stream
+    rewrite = partial(_rewritten, hooks, here)
+    mlp = feed_forward(block.mlp, read, per_layer, rewrite, hooks.product, *kept_mlps)
     mlp = replace(mlp, output=_written(hooks, here, mlp.output))
     hooks.ran(here, mlp)
-    return after + mlp.output
+    return after + mlp.output if block.scale == 1 else (after + mlp.output) * block.scale
 
 
 def run_end(
@@ -210,35 +253,52 @@ def _rewritten(hooks: Hooks, sublayer: Unit, inner: Tensor, port: str) -> Tensor
     return hooks.write(sublayer.at(port), inner)
 
 
+def _as_it_is(inner: Tensor, port: str) -> Tensor:
+    return inner
+
+
 def feed_forward(
     weights: Mlp,
     x: Float[Tensor, "*rows d"],
-    rewrite: Rewrite = lambda inner, _: inner,
+    per_layer: Tensor | None = None,
+    rewrite: Rewrite = _as_it_is,
     product: Product = Linear.affine,
     divisors: MlpTrace | None = None,
     gates: MlpTrace | None = None,
 ) -> MlpTrace:
     """Run an MLP on the stream x. Divisors and gates may be another run's."""
     read, norm = weights.norm.apply(x, divisors.norm if divisors else None)
-    neurons: NeuronsTrace | ExpertsTrace
+    neurons: NeuronsTrace | ExpertsTrace | CompoundTrace
     if isinstance(weights.neurons, Neurons):
         if gates and isinstance(gates.neurons, NeuronsTrace):
             hidden, neurons = gates.neurons.gated.affine(read), gates.neurons
+            if weights.neurons.per_layer and per_layer is not None:
+                hidden = hidden + gates.neurons.slopes[EVERYWHERE][1] * per_layer
         else:
-            hidden, neurons = weights.neurons.activate(read, product)
+            hidden, neurons = weights.neurons.activate(read, product, per_layer)
         hidden = rewrite(hidden.unsqueeze(-1), NEURONS).squeeze(-1)
         output = product(weights.neurons.output, hidden)
-    elif gates:
+    elif isinstance(weights.neurons, Compound):
+        firsts, seconds = zip(_parts(divisors), _parts(gates), strict=True)
+        first = feed_forward(weights.neurons.first, read, None, _as_it_is, product, *firsts)
+        seen = read + first.output if weights.neurons.in_turn else read
+        second = feed_forward(weights.neurons.second, seen, per_layer, _as_it_is, product, *seconds)
+        output, neurons = first.output + second.output, CompoundTrace(first, second)
+    elif gates and isinstance(gates.neurons, ExpertsTrace):
         output, neurons = gates.neurons.held.affine(read), gates.neurons
     else:
-        output, neurons = weights.neurons.fire(read)
+        output, neurons = weights.neurons.fire(read, x)
     output = rewrite(output.unsqueeze(-2), UNNORMED).squeeze(-2)
     output, out_norm = weights.out_norm.apply(output, divisors.out_norm if divisors else None)
-    return MlpTrace(weights, x, norm, neurons, out_norm, output)
+    return MlpTrace(weights, x, norm, neurons, out_norm, output, per_layer)
+
+
+def _parts(trace: MlpTrace | None) -> tuple[MlpTrace | None, MlpTrace | None]:
+    return trace.neurons if trace and isinstance(trace.neurons, CompoundTrace) else (None, None)
 
 
 def held_logits(
-    held: Trace, embeddings: Float[Tensor, "prompt pos d"], hold: Collection[str]
+    held: Trace, embeddings: Float[Tensor, "prompt pos n"], hold: Collection[str]
 ) -> Float[Tensor, "prompt pos vocab"]:
     """The logits for other token embeddings. A softcap on them is one more gate."""
     weights = held.weights
@@ -260,6 +320,9 @@ def activation(trace: Trace, unit: Unit) -> UnitValues:
         return trace.stream(layer).unsqueeze(-2)
     if kind == MIDDLE:
         return trace.mlps[layer].stream.unsqueeze(-2)
+    if part == PER_LAYER:
+        assert trace.start.per_layer is not None
+        return trace.start.per_layer[..., layer : layer + 1, :]
     if part == NEURONS:
         return trace.neurons(layer).activations().unsqueeze(-1)
     if kind == "mlp":
@@ -289,7 +352,6 @@ def cost_of_passes(
 
     Each token also sends a vector along `edges` edges.
     """
-    mixers = (block.mixer for block in weights.blocks)
-    mixed = sum(min(length, 2 * (each.window or length)) * each.output.shape[0] for each in mixers)
+    mixed = sum(block.mixer.work(length) * block.mixer.output.shape[0] for block in weights.blocks)
     products = len(weights.blocks) * weights.layer_size + mixed + edges * weights.width
     return Cost(2 * tokens * products, memory, weights.device)

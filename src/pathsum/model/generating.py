@@ -51,7 +51,7 @@ class GrowingRun(Run):
         return self._order(edited=False)
 
     @property
-    def embeddings(self) -> Float[Tensor, "prompt pos d"]:
+    def embeddings(self) -> Float[Tensor, "prompt pos n"]:
         if not self.added:
             return self.seen.embeddings
         return self.model.embed([[case.ids[case.length - 1]] for case in self.cases])
@@ -69,9 +69,10 @@ class GrowingRun(Run):
     def output_under(
         self, edits: Hooks, hold: Collection[str] = (), first_layer: int = -1
     ) -> Float[Tensor, "*experiment prompt pos d"]:
-        x = self.trace.stream(first_layer) if first_layer >= 0 else self.embeddings
+        plain = self.trace if first_layer >= 0 else None
+        x = plain.stream(first_layer) if plain else self.embeddings
         order = self._order(edited=True)
-        return forward(self.model.weights, x, edits, first_layer=first_layer, order=order)
+        return forward(self.model.weights, x, edits, plain, (), first_layer, order)
 
     def _order(self, *, edited: bool) -> Order:
         name, context = (self.of_contrasts, edited), self.model.weights.context

@@ -93,7 +93,7 @@ def compare(model: torch.nn.Module, weights: Transformer, tokens: int, *, quanti
     if not isinstance(theirs, Tensor):
         raise PathsumError("This model gives no logits. Load it with AutoModelForCausalLM.")
     theirs = theirs[0].cpu().double()
-    ours = record(weights, weights.embed_tokens([ids.tolist()])).logits(At(0)).cpu().double()
+    ours = record(weights, weights.inputs([ids.tolist()])).logits(At(0)).cpu().double()
     # The object works in its own precision, and rounds its logits at their full size.
     least = (
         torch.bfloat16 if quantised else torch.float32

@@ -109,24 +109,29 @@ class Loaded:
         note = "The model in memory has changed since it was loaded, so it was read again."
         return replace(now, notes=(note, *now.notes))
 
-    def embed(self, ids: Sequence[Sequence[int]]) -> Float[Tensor, "prompt pos d"]:
-        """Token embeddings, with the mean one for a blank or a ghost."""
-        embeddings = self.weights.embed_tokens(ids)
+    def embed(self, ids: Sequence[Sequence[int]]) -> Float[Tensor, "prompt pos n"]:
+        """The model's `inputs`, with the mean ones for a blank or a ghost."""
+        embeddings = self.weights.inputs(ids)
         if any(min(prompt) < 0 for prompt in ids):
             embeddings[torch.tensor(ids, device=embeddings.device) < 0] = self._mean_embedding
         return embeddings
 
     @cached_property
-    def _mean_embedding(self) -> Float[Tensor, "d"]:
-        weights, real = self.weights, self.weights.embed[: self.vocabulary.size]
-        sums = [piece.to(weights.dtype).sum(0) for piece in real.split(1024)]
-        return torch.stack(sums).sum(0) * (weights.embed_scale / len(real))
+    def _mean_embedding(self) -> Float[Tensor, "n"]:
+        weights, count = self.weights, self.vocabulary.size
+
+        def mean(table: Tensor, scale: float = 1.0) -> Tensor:
+            sums = [piece.to(weights.dtype).sum(0) for piece in table[:count].split(1024)]
+            return torch.stack(sums).sum(0) * (scale / count)
+
+        plain = mean(weights.embed, weights.embed_scale)
+        return torch.cat([plain, mean(weights.per_layer.table)]) if weights.per_layer else plain
 
     @cached_property
     def embedding_spread(self) -> Float[Tensor, ""]:
         """The standard deviation of all entries of the token embeddings."""
         weights, real = self.weights, self.weights.embed[: self.vocabulary.size]
-        mean = self._mean_embedding.mean() / weights.embed_scale
+        mean = self._mean_embedding[: weights.width].mean() / weights.embed_scale
         squares = [(piece.to(weights.dtype) - mean).square().sum() for piece in real.split(1024)]
         return (torch.stack(squares).sum() / real.numel()).sqrt() * weights.embed_scale
 

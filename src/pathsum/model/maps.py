@@ -136,6 +136,44 @@ class Beside(Map):
 
 
 @dataclass(frozen=True, eq=False)
+class Added(Map):
+    """The sum of two maps that have no biases. `in_turn`, the second is given x plus the first's."""
+
+    first: Map
+    second: Map
+    in_turn: bool
+
+    @property
+    def size(self) -> int:
+        return self.first.size + self.second.size
+
+    def forward(self, x: Tensor, at: At = EVERYWHERE) -> Tensor:
+        y = self.first.forward(x, at)
+        return y + self.second.forward(x + y if self.in_turn else x, at)
+
+    def transpose(self, g: Tensor, at: At = EVERYWHERE) -> Tensor:
+        back = self.second.transpose(g, at)
+        return back + self.first.transpose(g + back if self.in_turn else g, at)
+
+    def matrix(self, at: At, identity: Tensor) -> Tensor:
+        first = self.first.matrix(at, identity)
+        if self.in_turn:
+            return first + self.second.forward(identity + first, at)
+        return first + self.second.matrix(at, identity)
+
+
+@dataclass(frozen=True, eq=False)
+class Times(Map):
+    factor: float
+
+    def forward(self, x: Tensor, at: At = EVERYWHERE) -> Tensor:
+        return x * self.factor
+
+    def transpose(self, g: Tensor, at: At = EVERYWHERE) -> Tensor:
+        return g * self.factor
+
+
+@dataclass(frozen=True, eq=False)
 class Scale(Map):
     factors: Float[Tensor, "*rows n"]
 

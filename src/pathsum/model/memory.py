@@ -36,7 +36,7 @@ def run_bytes(weights: Transformer, length: int, runs: int = 1, stacked: int = 0
 def _numbers(weights: Transformer, block: Block) -> int:
     """For one token of one run: what a layer leaves behind, and what makes it linear."""
     neurons = block.mlp.neurons.size // weights.width if block.mlp else 0
-    return 4 * block.mixer.output.shape[0] + 4 * weights.width + neurons
+    return block.mixer.numbers + 4 * weights.width + neurons
 
 
 class Memo:

@@ -59,7 +59,8 @@ SOLU = Activation("SoLU", lambda z: z * z.softmax(-1), lambda z: z.softmax(-1))
 class Neurons:
     """One input matrix makes plain neurons. Two, the gate's and then the other, make gated ones.
 
-    With `limit`, a gated neuron's u is clamped to that size and then has one added to it.
+    With `limit`, a gated neuron's u is clamped to that size and then has one added to it. Neurons that
+    are gated `per_layer` have one matrix, and their u is the token's embedding for this layer.
     """
 
     inputs: tuple[Linear, ...]
@@ -67,6 +68,7 @@ class Neurons:
     activation: Activation
     inner_norm: Norm = NO_NORM
     limit: float | None = None
+    per_layer: bool = False
 
     @property
     def size(self) -> int:
@@ -79,6 +81,8 @@ class Neurons:
 
     @property
     def description(self) -> str:
+        if self.per_layer:
+            return f"{self.count:,} neurons that gate a per-layer embedding"
         kind = "gated" if len(self.inputs) == 2 else "plain"
         return f"{self.count:,} {kind} {self.activation.name} neurons"
 
@@ -94,10 +98,16 @@ class Neurons:
         return hidden
 
     def activate(
-        self, x: Float[Tensor, "*rows d"], product: Product = Linear.affine
-    ) -> tuple[Float[Tensor, "*rows neuron"], "NeuronsTrace"]:
+        self,
+        x: Float[Tensor, "*rows d"],
+        product: Product = Linear.affine,
+        per_layer: Tensor | None = None,
+    ) -> tuple[Float[Tensor, "*#rows neuron"], "NeuronsTrace"]:
         """The activations, which are what the output matrix reads: after any inner norm."""
         preactivations = tuple(product(linear, x) for linear in self.inputs)
+        if self.per_layer:
+            assert per_layer is not None
+            preactivations = tuple(torch.broadcast_tensors(*preactivations, per_layer))
         hidden, inner_norm = self.inner_norm.apply(self.activated(preactivations))
         return hidden, NeuronsTrace(self, preactivations, inner_norm)
 
@@ -117,14 +127,15 @@ class NeuronsTrace:
         return self.inner_norm.affine(self.weights.activated(self.preactivations))
 
     @cached_property
+    def slopes(self) -> Deferred:
+        # They do not refer back to this trace, so that it is freed as soon as it is dropped.
+        find = partial(_held_slopes, self.weights, self.preactivations)
+        return Deferred(find, self.preactivations[0].shape[-2])
+
+    @cached_property
     def gated(self) -> Map:
         """From the normed stream to the activations, with the gates held at this run's values."""
-        # The slopes do not refer back to this trace, so that it is freed as soon as it is dropped.
-        slopes = Deferred(
-            partial(_held_slopes, self.weights, self.preactivations),
-            self.preactivations[0].shape[-2],
-        )
-        return Chain(Gates(self.weights, slopes), self.inner_norm)
+        return Chain(Gates(self.weights, self.slopes), self.inner_norm)
 
     @property
     def held(self) -> Map:
@@ -188,13 +199,18 @@ class Gates(Map):
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """With `shared_gate`, the last expert is not routed. It serves every row, by that gate."""
+    """With `shared_gate`, the last expert is not routed. It serves every row, by that gate.
+
+    With `router_norm`, the router reads the stream by that norm, and not by the experts' own.
+    """
 
     router: Linear
     experts: tuple[Neurons, ...]
     chosen: int
     renormalise: bool
     shared_gate: Linear | None = None
+    router_norm: Norm | None = None
+    scales: Float[Tensor, "expert"] | None = None  # on the shares
 
     @property
     def size(self) -> int:
@@ -220,14 +236,18 @@ class Experts:
         shares = chances * sent
         if self.renormalise:
             shares = shares / shares.sum(-1, keepdim=True)
+        if self.scales is not None:
+            shares = shares * self.scales
         if self.shared_gate:
             share = self.shared_gate.affine(x).sigmoid()
             sent = torch.cat([sent, torch.ones_like(share, dtype=torch.bool)], -1)
             shares = torch.cat([shares, share], -1)
         return sent, shares
 
-    def fire(self, x: Float[Tensor, "*rows d"]) -> tuple[Float[Tensor, "*rows d"], "ExpertsTrace"]:
-        sent, shares = self.route(x)
+    def fire(
+        self, x: Float[Tensor, "*rows d"], stream: Float[Tensor, "*rows d"]
+    ) -> tuple[Float[Tensor, "*rows d"], "ExpertsTrace"]:
+        sent, shares = self.route(self.router_norm.apply(stream)[0] if self.router_norm else x)
         output, routes = torch.zeros_like(x), []
         for expert, served in busy_experts(sent):
             written, trace = self.experts[expert].fire(x[served][None])

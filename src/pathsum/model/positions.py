@@ -241,7 +241,7 @@ class Order:
     def positions(self) -> list[int]:
         """What each token's position is to the model."""
         on_slots, own = {-1: -1}, {-1: -1}
-        for token in self._by_slot:
+        for token in self.by_slot:
             on_slots[token] = on_slots[self._before[token]] + 1
             own[token] = own[self._before[token]] + (token not in self.ghosts)
         return [(on_slots if j in self.ghosts else own)[j] for j in range(self.length)]
@@ -344,7 +344,7 @@ class Order:
 
     @cached_property
     def _lines(self) -> list[list[int]]:
-        tokens = self._by_slot
+        tokens = self.by_slot
         if not self.ghosts or any(self._before[b] != a for a, b in pairwise(tokens)):
             return []
         return [tokens, [token for token in tokens if token not in self.ghosts]]
@@ -354,13 +354,13 @@ class Order:
         return self.slots or tuple(range(self.length))
 
     @cached_property
-    def _by_slot(self) -> list[int]:
+    def by_slot(self) -> list[int]:
         return sorted(range(self.length), key=self._slots.__getitem__)
 
     @cached_property
     def _before(self) -> list[int]:
         """The token that each one follows, which for the first is -1."""
-        tokens = self._by_slot
+        tokens = self.by_slot
         followed = [-1, *tokens[: self.length - len(self.parents) - 1], *self.parents]
         return [followed[slot] for slot in self._slots]
 
@@ -368,7 +368,7 @@ class Order:
     def _ends(self) -> list[int]:
         """For each token, the slot at which those that follow it stop."""
         ends = [slot + 1 for slot in self._slots]
-        for token in reversed(self._by_slot[1:]):
+        for token in reversed(self.by_slot[1:]):
             parent = self._before[token]
             ends[parent] = max(ends[parent], ends[token])
         return ends

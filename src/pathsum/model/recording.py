@@ -7,6 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.model.forward import (
+    Earlier,
     EndTrace,
     Hooks,
     MlpTrace,
@@ -29,7 +30,7 @@ from pathsum.progress import track
 
 def record(
     weights: Transformer,
-    embeddings: Float[Tensor, "*batch pos d"],
+    embeddings: Float[Tensor, "*batch pos n"],
     order: Order | None = None,
     edits: Hooks | None = None,
     *,
@@ -39,16 +40,16 @@ def record(
     order, edits = order or Order(embeddings.shape[-2]), edits or Hooks()
     lean = is_lean(weights, embeddings.shape[:-1].numel()) if lean is None else lean
     start = run_start(weights, embeddings, order, edits)
-    return _Recording(weights, order, edits, Memo(lean=lean), 0, start.output).trace(start)
+    return _Recording(weights, order, edits, Memo(lean=lean), start, {0: start.output}).trace()
 
 
 def record_from(plain: Trace, first_layer: int, edits: Hooks) -> Trace:
     """The same run under edits that begin at a layer. It shares all that comes before."""
     weights, order, lean = plain.weights, plain.order, plain.memo.lean
     if first_layer < 0:
-        return record(weights, plain.start.input, order, edits, lean=lean)
-    x = plain.stream(first_layer)
-    own = _Recording(weights, order, edits, Memo(lean=lean), first_layer, x).trace(plain.start)
+        return record(weights, plain.stream(-1), order, edits, lean=lean)
+    known = {n: plain.stream(n) for n in (*weights.lenders, first_layer) if n <= first_layer}
+    own = _Recording(weights, order, edits, Memo(lean=lean), plain.start, known).trace()
 
     def joined(before: Mapping[int, Found], after: Mapping[int, Found]) -> ByLayer[Found]:
         return ByLayer(list(before), lambda n: (before if n < first_layer else after)[n])
@@ -65,14 +66,16 @@ class _Recording:
         order: Order,
         edits: Hooks,
         memo: Memo,
-        first_layer: int,
-        x: Tensor,
+        start: EndTrace,
+        streams: dict[int, Tensor],
     ) -> None:
+        """It begins at the last of the `streams` that are known."""
         self.weights, self.order, self.edits, self.memo = weights, order, edits, memo
-        self._streams = {first_layer: entering(edits, first_layer, x)}
+        self.start, first = start, max(streams)
+        self._streams = streams | {first: entering(edits, first, streams[first])}
         self._end: EndTrace | None = None
 
-    def trace(self, start: EndTrace) -> Trace:
+    def trace(self) -> Trace:
         if not self.memo.lean:
             self.end()
         layers = range(len(self.weights.blocks))
@@ -81,7 +84,9 @@ class _Recording:
             [n for n in layers if self.weights.blocks[n].mlp], lambda n: self._layer(n).mlp
         )
         streams = ByLayer(layers, self._stream)
-        return Trace(self.weights, self.order, start, streams, mixers, mlps, self.end, self.memo)
+        return Trace(
+            self.weights, self.order, self.start, streams, mixers, mlps, self.end, self.memo
+        )
 
     def end(self) -> EndTrace:
         if self._end is None:
@@ -99,7 +104,8 @@ class _Recording:
 
     def _run(self, layer: int, x: Tensor) -> "_Layer":
         found = _Layer(self.edits)
-        after = run_layer(self.weights, layer, x, self.order, found)
+        earlier = Earlier(self._streams, self.start.per_layer)
+        after = run_layer(self.weights, layer, x, earlier, self.order, found)
         if layer + 1 not in self._streams:
             self._streams[layer + 1] = entering(self.edits, layer + 1, after)
         return found

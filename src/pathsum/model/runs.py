@@ -11,17 +11,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from pathsum.errors import PathsumError
-from pathsum.model.attention import AttentionTrace, PortTrace
+from pathsum.model.attention import AttentionTrace, softmax_trace
 from pathsum.model.cases import BLANK, Case, Noise
 from pathsum.model.comparing import mean_norm
-from pathsum.model.forward import EndTrace, Hooks, MlpTrace, Trace, forward
+from pathsum.model.deltanet import deltanet_trace
+from pathsum.model.forward import CompoundTrace, EndTrace, Hooks, MlpTrace, Trace, forward
 from pathsum.model.linear import FrozenNorm, Linear
 from pathsum.model.loading import Loaded
 from pathsum.model.memory import ByLayer, Memo, is_lean
+from pathsum.model.mixer import GateTrace, MixerTrace, PortTrace
 from pathsum.model.mlp import Experts, ExpertsTrace, Neurons, NeuronsTrace, Routed
 from pathsum.model.positions import Order
 from pathsum.model.recording import record
-from pathsum.model.transformer import Mlp, Transformer
+from pathsum.model.transformer import Compound, Mlp, Transformer
 from pathsum.model.units import Unit
 
 
@@ -98,11 +100,12 @@ class Run:
         return Order.of_batch([case.order(self.model.weights.context) for case in self.cases])
 
     @property
-    def embeddings(self) -> Float[Tensor, "prompt pos d"]:
+    def embeddings(self) -> Float[Tensor, "prompt pos n"]:
         x = self.model.embed([(*c.ids, *[0] * (self.length - len(c.ids))) for c in self.cases])
         for own, case in zip(x, self.cases, strict=True):
             if case.noise and (blanks := [j for j, token in enumerate(case.ids) if token == BLANK]):
-                own[blanks] = _noisy(self.model, case.noise, case.line)[blanks]
+                noisy = _noisy(self.model, case.noise, case.line)
+                own[blanks, : noisy.shape[-1]] = noisy[blanks]
         return x
 
     @cached_property
@@ -162,9 +165,9 @@ class Pair:
     def of_traces(cls, weights: Transformer, own: Trace, other: Trace, first: int = 0) -> "Pair":
         memo = Memo(lean=own.memo.lean)
 
-        def heads(layer: int) -> AttentionTrace:
-            between = replace(own.attention(layer), weights=weights.attention(layer))
-            return _heads(between, other.attention(layer))
+        def heads(layer: int) -> MixerTrace:
+            between = replace(own.mixers[layer], weights=weights.blocks[layer].mixer)
+            return _heads(between, other.mixers[layer])
 
         def mlp(layer: int) -> MlpTrace:
             between = weights.blocks[layer].mlp
@@ -216,32 +219,55 @@ def _norm(a: FrozenNorm, b: FrozenNorm, read: Tensor | None = None) -> FrozenNor
 
 def _end(a: EndTrace, b: EndTrace) -> EndTrace:
     x = _both(a.input, b.input)
-    return EndTrace(x, _norm(a.norm, b.norm, x), _both(a.output, b.output))
+    return EndTrace(
+        x,
+        _norm(a.norm, b.norm, x),
+        _both(a.output, b.output),
+        None,
+        _both_if_any(a.per_layer, b.per_layer),
+    )
 
 
-def _heads(a: AttentionTrace, b: AttentionTrace) -> AttentionTrace:
+def _heads(a: MixerTrace, b: MixerTrace) -> MixerTrace:
     ports = {
         port: PortTrace(_norm(own.norm, other.norm), _both_if_any(own.unclamped, other.unclamped))
         for (port, own), other in zip(a.ports.items(), b.ports.values(), strict=True)
     }
-    x = _both(a.stream, b.stream)
-    return replace(
+    x, gate = _both(a.stream, b.stream), None
+    if a.gate and b.gate:
+        ungated = _both(a.gate.ungated, b.gate.ungated)
+        norm = _norm(a.gate.norm, b.gate.norm, ungated)
+        gate = GateTrace(_both(a.gate.read, b.gate.read), ungated, norm)
+    both = replace(
         a,
-        blocked=(),
-        rewritten=None,
         stream=x,
         norm=_norm(a.norm, b.norm, x),
+        lent_norm=a.lent_norm and b.lent_norm and _norm(a.lent_norm, b.lent_norm),
         ports=ports,
-        queries=_both(a.queries, b.queries),
-        keys=_both(a.keys, b.keys),
-        values=_both(a.values, b.values),
+        gate=gate,
         mixed=_both(a.mixed, b.mixed),
         out_norm=_norm(a.out_norm, b.out_norm),
+    )
+    if isinstance(both, AttentionTrace):
+        theirs = softmax_trace(b)
+        return replace(
+            both,
+            blocked=(),
+            rewritten=None,
+            queries=_both(both.queries, theirs.queries),
+            keys=_both(both.keys, theirs.keys),
+            values=_both(both.values, theirs.values),
+        )
+    ours, others = deltanet_trace(both), deltanet_trace(b)
+    return replace(
+        ours,
+        read={port: _both(read, others.read[port]) for port, read in ours.read.items()},
+        scans=[scan.each(_both, same) for scan, same in zip(ours.scans, others.scans, strict=True)],
     )
 
 
 def _mlp(weights: Mlp, a: MlpTrace, b: MlpTrace) -> MlpTrace:
-    neurons: NeuronsTrace | ExpertsTrace
+    neurons: NeuronsTrace | ExpertsTrace | CompoundTrace
     match weights.neurons, a.neurons, b.neurons:
         case Experts() as experts, ExpertsTrace() as own, ExpertsTrace() as other:
             sent, shares = _both(own.sent, other.sent), _both(own.shares, other.shares)
@@ -249,6 +275,8 @@ def _mlp(weights: Mlp, a: MlpTrace, b: MlpTrace) -> MlpTrace:
         case Neurons() as plain, NeuronsTrace() as one, NeuronsTrace() as another:
             inputs = tuple(map(_both, one.preactivations, another.preactivations))
             neurons = NeuronsTrace(plain, inputs, _norm(one.inner_norm, another.inner_norm))
+        case Compound() as compound, CompoundTrace() as parts, CompoundTrace() as others:
+            neurons = CompoundTrace(*map(_mlp, (compound.first, compound.second), parts, others))
     x, out_norm = _both(a.stream, b.stream), _norm(a.out_norm, b.out_norm)
     return MlpTrace(
         weights, x, _norm(a.norm, b.norm, x), neurons, out_norm, _both(a.output, b.output)

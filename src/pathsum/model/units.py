@@ -5,13 +5,25 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-# The three ways into a head of softmax attention. Its pattern is "A", and its mixed values are "O".
-PORTS = ("Q", "K", "V")
+# The ways into a head. Attention has the first three, and may have a gate. Gated DeltaNet has all.
+# A head's pattern is "A", and its mixed values are "O".
+PORT_NAMES = {
+    "Q": "query",
+    "K": "key",
+    "V": "value",
+    "W": "write strength",
+    "D": "decay",
+    "G": "gate",
+}
+PORTS = tuple(PORT_NAMES)
+QKV = PORTS[:3]
+LENT = "KV"  # the ports by which some heads read an earlier layer's stream
 MIDDLE = "middle"  # a kind of unit: the stream between a layer's heads and its MLP
 ATTENTION = "attention"  # another: all that a layer's heads add, with their output's bias
 # Parts of a sublayer that a hook can write, besides those inside the heads.
 ADDED = "added"  # what a layer's heads add to the stream together
 NEURONS = "N"  # an MLP's activations
+PER_LAYER = "per-layer"  # the token's embedding for one layer, as that layer's MLP gets it
 UNNORMED = "unnormed"  # a sublayer's output, before any norm on it
 # An MLP's input after its norm's divisor, and after the gain and bias too. These are only read.
 DIVIDED, NORMED = "divided", "normed"
@@ -142,7 +154,8 @@ class Units:
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, unit: Unit) -> bool:
-        return (unit.kind, unit.layer) == (self.kind, self.layer)
+        has_port = unit.port in self.ports or not (unit.port and self.ports[0])
+        return (unit.kind, unit.layer) == (self.kind, self.layer) and has_port
 
     def index(self, unit: Unit) -> int:
         return self.ports.index(unit.port) * self.count + max(unit.number, 0)

@@ -4,6 +4,7 @@ The weight is an entry of the product of its heads' attention patterns. The valu
 source would add if that weight were one: an entry of the OV table, with this run's norms and MLPs.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError
 from pathsum.grammar.patterns import InOrder, Name, Pattern, Placed
+from pathsum.linear.attention import HeldPattern
 from pathsum.linear.branches import Basis, Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Walk
@@ -53,15 +55,23 @@ class Route:
             nodes.append(Node(units[0], positions[0]))
         return Path(nodes)
 
+    @property
+    def has_weights(self) -> bool:
+        """A query or a key has no weight of its own to set apart, and nor has a Gated DeltaNet head."""
+        recurrent = any(unit in step.units for unit in self.steps for step in self.run.recurrent)
+        return not (self.run.contrasted or recurrent)
+
     def attention(self, to: Float[Tensor, "some pos"]) -> Float[Tensor, "some pos"]:
         """In a frozen run, some mixtures of the rows of the product of the steps' patterns."""
         run, weights = self.run, to.T
         for item, unit in reversed(list(zip(self.items[1:], self.steps, strict=True))):
-            branch = next(branch for branch in run.steps if unit in branch.units)
             weights = weights * self._mask(item)[:, None]
             if unit.kind == "head":
-                for_every_head = weights[:, None].expand(-1, len(branch.units), -1)
-                weights = branch.mixing.transpose(for_every_head, run.at().prompts)[:, unit.number]
+                trace = run.trace.attention(unit.layer)
+                for_every_head = weights[:, None].expand(-1, trace.weights.heads, -1)
+                weights = HeldPattern(trace).transpose(for_every_head, run.at().prompts)[
+                    :, unit.number
+                ]
         return (weights * self._mask(self.items[0])[:, None]).T
 
     def contributions(self) -> dict[int, float]:
@@ -132,7 +142,7 @@ def _not_one(item: Pattern) -> PathsumError:
 class PathVectors(Walk[Tensor]):
     """One row for each path: its vector, and its weight, the product of the attention on its way.
 
-    A query or a key has no such weight, so in a contrast only the vectors have a meaning.
+    That is NaN in a contrast, and through Gated DeltaNet.
     """
 
     def __init__(self, run: LinearRun, paths: Sequence[Path]) -> None:
@@ -164,7 +174,12 @@ class PathVectors(Walk[Tensor]):
         alone = run.zeros(len(taking), run.length, *read.shape[1:])
         alone[own, sources, units] = read[own, units]
         mixed = branch.mixing.forward(alone, run.at().prompts)[own, rows]
-        self.weights[taking] *= branch.mixing.pull(read, run.at(rows)).weights[own, sources, units]
+        if branch in run.recurrent or run.contrasted:
+            self.weights[taking] = math.nan
+        else:
+            self.weights[taking] *= branch.mixing.pull(read, run.at(rows)).weights[
+                own, sources, units
+            ]
         self.vectors[taking], self._rows[taking] = branch.write(mixed, run.at(rows)), rows
 
     def enter(self, source: Source) -> None:

@@ -82,7 +82,7 @@ class Bounds(Walk[None]):
 
     @abstractmethod
     def squares(
-        self, branch: Branch, g: Float[Tensor, "tail unit r"], wanted: Bool[Tensor, "tail src"]
+        self, branch: Branch, g: Float[Tensor, "tail #src unit r"], wanted: Bool[Tensor, "tail src"]
     ) -> Float[Tensor, "tail state src unit"]:
         """A bound on g' C g for each unit and source position. Unwanted entries may be left 0."""
 
@@ -136,13 +136,13 @@ class Probes(Bounds):
         return run.cost(rows, rows * (read + 16 * run.width), passes=2)
 
     def squares(
-        self, branch: Branch, g: Float[Tensor, "tail unit r"], wanted: Bool[Tensor, "tail src"]
+        self, branch: Branch, g: Float[Tensor, "tail #src unit r"], wanted: Bool[Tensor, "tail src"]
     ) -> Float[Tensor, "tail state src unit"]:
         probes = self.seen[branch]()
-        squares = torch.einsum("nhr,spjhr->nspjh", g, probes).square_().mean(2)
+        squares = torch.einsum("njhr,spjhr->nspjh", g, probes).square_().mean(2)
         # Beginnings may cancel along g by chance, but seldom in every direction. So what a random
         # direction of g's length would find is added.
-        squares += g.square().mean(-1)[:, None, None] * self._lengths[branch]
+        squares += g.square().mean(-1)[:, None] * self._lengths[branch]
         return squares.mul_(WIDENING**2)
 
     def _zeros(self) -> Tensor:
@@ -197,9 +197,9 @@ class Moments(Bounds):
         return Cost(length * flops, length * numbers * run.model.weights.dtype.itemsize, run.device)
 
     def squares(
-        self, branch: Branch, g: Float[Tensor, "tail unit r"], wanted: Bool[Tensor, "tail src"]
+        self, branch: Branch, g: Float[Tensor, "tail #src unit r"], wanted: Bool[Tensor, "tail src"]
     ) -> Float[Tensor, "tail state src unit"]:
-        moments = self.seen[branch]()
+        moments, g = self.seen[branch](), g[:, 0]
         squares = self.run.zeros(len(g), *moments.shape[:3])
         by_row = wanted.T.nonzero()[:, 1].split(wanted.sum(0).tolist())
         for row, tails in enumerate(by_row):

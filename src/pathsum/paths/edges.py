@@ -169,16 +169,16 @@ class _Edges(_Nodes):
         run, own, columns = self.run, self.run.index(self.of(branch)), self.columns(branch)
         at, each = run.at(self.rows[own]), run.index(range(len(own)))[:, None]
         pulled = branch.mixing.pull(branch.write_transposed(g[at.positions], at), at)
-        weights, covectors = pulled.weights[each, :, columns], pulled.covectors[each, columns]
         is_head = branch.units.kind == "head"
-        # A frozen head's one port is its value, which is the last.
-        ports = slice(len(PORTS) - columns.shape[1], len(PORTS)) if is_head else slice(-1, None)
-        along = torch.einsum("snpr,npr->nps", read[:, columns], covectors)
-        edges = along * weights[..., self.rows[senders]]
-        self.edges[senders[:, None], own, ports] = edges.permute(2, 0, 1)
+        # A frozen head's one port is its value.
+        ways = run.index(
+            [WAYS.index(port or "V") if is_head else -1 for port in branch.units.ports]
+        )
+        edges = pulled.values(read, self.rows[senders])[each, :, columns]
+        self.edges[senders[:, None, None], own[:, None], ways] = edges.permute(2, 0, 1)
         if is_head:
-            brought = run.measured[branch].read(run.at())[:, columns]
-            self.reads[own, ports] = torch.einsum("jnpr,npr->npj", brought, covectors) * weights
+            brought = pulled.values(run.measured[branch].read(run.at()))
+            self.reads[own[:, None], ways] = brought[each, :, columns]
 
 
 class _Inside(_Nodes, Walk[Tensor | None]):

@@ -125,6 +125,6 @@ def _starting_at(source: Source, wanted: Sequence[Nodes]) -> Iterator[tuple[Node
 
 def _longer(level: Level, branch: Branch, unit: int, rows: list[int]) -> list[Tail]:
     """One for each row that is read, from all of the level's tails together."""
-    weights, covectors = level.pull(branch)
-    pulled = weights[:, rows, unit].T @ covectors[:, unit]
+    tails = torch.arange(len(level.tails), device=level.covectors.device)[:, None]
+    pulled = level.pull(branch).on(tails, tails.new_tensor(rows), unit).sum(0)
     return [Tail((), row, g, branch, unit) for row, g in zip(rows, pulled, strict=True)]

@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pathsum.budget import Cost, max_seconds
+from pathsum.errors import PathsumError
 from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.model.units import BIAS, INPUT, PARTS, POSITION, TOKEN, Path, Unit
@@ -47,7 +48,7 @@ class Extension:
         states: Bool[Tensor, "tail state"],
     ) -> None:
         self.branch, self.shorter, self.run = branch, tails, automaton.run
-        self.weights, self.covectors = level.pull(branch)
+        self.pulled = level.pull(branch)
         onward = automaton.table(branch.units)[:, 0, level.at.positions].transpose(0, 1)
         before = states.gather(1, onward.flatten(1)).view(onward.shape)
         self.states: Bool[Tensor, "tail state unit"] = functional.pad(before, (0, 0, 0, 1))
@@ -64,13 +65,17 @@ class Picks:
         units: Int[Tensor, "pick"],
     ) -> None:
         self._run, self._branch, self._shorter = extension.run, extension.branch, extension.shorter
-        # Picks that differ only in their row share a covector, up to a weight.
-        width = len(extension.branch.units)
-        pairs, slots = (tails * width + units).unique(return_inverse=True)
-        self._covectors = extension.covectors[pairs // width, pairs % width]
-        self._states = extension.states[pairs // width, :-1, pairs % width]
+        # Under attention, picks that differ only in their row share a covector, up to a weight.
+        weights, covectors = extension.pulled
+        _, sources, width, _ = covectors.shape
+        places, slots = ((tails * sources + rows % sources) * width + units).unique(
+            return_inverse=True
+        )
+        own_tails, own_units = places // (sources * width), places % width
+        self._covectors = covectors[own_tails, places // width % sources, own_units]
+        self._states = extension.states[own_tails, :-1, own_units]
         self._places = torch.stack([tails, rows, units, slots], 1).int().cpu().numpy()
-        self._weights = extension.weights[tails, rows, units].cpu().numpy()
+        self._weights = weights[tails, rows, units].cpu().numpy()
 
     @property
     def bytes(self) -> int:
@@ -160,7 +165,13 @@ class Largest:
 
 def choose_bounds(run: LinearRun, automaton: Automaton, *, prove: bool | None) -> type[Bounds]:
     """Exact moments if a proof is asked for, or is cheap and was not declined."""
-    cost = Moments.cost(run, automaton)
+    if prove and run.recurrent:
+        raise PathsumError(
+            f"Layer {run.recurrent[0].units.layer} has Gated DeltaNet heads, and no true bound is known "
+            "for paths through those, so the search cannot be proven. Leave out `prove=True`. The "
+            "values that it finds are exact either way."
+        )
+    cost, prove = Moments.cost(run, automaton), False if run.recurrent else prove
     if prove and not cost.fits:
         longest = run.length
         while longest and not _scaled(cost, longest / run.length).fits:
@@ -252,7 +263,11 @@ class _Search:
         return found
 
     def _within_limits(self) -> bool:
-        seconds = self.run.cost(self.opened, passes=self.passes).seconds
+        run = self.run
+        # A tail goes back through a memory at every position, and not only at its own.
+        scans = sum(2 * step.mixing.work * step.units.count * step.width for step in run.recurrent)
+        seconds = run.cost(self.opened, passes=self.passes).seconds
+        seconds += Cost(self.opened * run.length * scans, 0, run.device).seconds
         return seconds < max_seconds() and self.frontier.bytes < _MOST_FRONTIER_BYTES
 
     def _offer(self, value: float, source: Unit, tail: Tail) -> None:
@@ -288,8 +303,8 @@ class _Search:
 
     def _input_paths(self, extension: Extension) -> None:
         (parts, rows), read = self.bounds.input_starts.T, self.bounds.inputs[extension.branch]()
-        values = torch.einsum("nhr,jhr->njh", extension.covectors, read)
-        values *= extension.weights[:, rows] * extension.states[:, self.bounds.starts[parts, rows]]
+        values = extension.pulled.values(read, rows)
+        values *= extension.states[:, self.bounds.starts[parts, rows]]
         tails, starts, units = self._hopeful(values).T
         if not len(tails):
             return
@@ -301,7 +316,7 @@ class _Search:
                 self._offer(value, self.automaton.layerless[part], tail)
 
     def _longer_tails(self, extension: Extension) -> None:
-        weights, states = extension.weights, extension.states[:, :-1]
-        squares = self.bounds.squares(extension.branch, extension.covectors, weights.any(-1))
+        (weights, covectors), states = extension.pulled, extension.states[:, :-1]
+        squares = self.bounds.squares(extension.branch, covectors, weights.any(-1))
         limits = squares.mul_(states[:, :, None]).sum(1).sqrt_().mul_(weights).abs_()
         self.frontier.add(extension, limits, self.threshold)

@@ -54,6 +54,10 @@ class PathSet:
         """Taken through the linear stages, and so apart from the target's measured total."""
         return self.run.target.of_stream(self.stream())
 
+    def found_sums(self, sums: Float[Tensor, "prompt"]) -> None:
+        """From a pass back through the same stages, which spares `sums` its own."""
+        vars(self).setdefault("sums", sums)
+
     @cached_property
     def errors(self) -> Float[Tensor, "prompt"]:
         """The measured total, less the constant and all paths. It must be no more than rounding."""

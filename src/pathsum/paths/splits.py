@@ -20,7 +20,7 @@ from pathsum.grammar.parser import parse
 from pathsum.linear.branches import Branch
 from pathsum.linear.members import Detail, in_detail
 from pathsum.linear.run import LinearRun
-from pathsum.linear.stages import Phase, Stage
+from pathsum.linear.stages import Stage
 from pathsum.linear.targets import exact
 from pathsum.model.units import (
     BIAS,
@@ -37,7 +37,7 @@ from pathsum.model.units import (
 from pathsum.paths.automaton import compile_pattern
 from pathsum.paths.flow import MOST_STREAMS, Label, Labelling, Plan, entering, final_streams, flow
 from pathsum.paths.sets import PathSet
-from pathsum.paths.through import through_with_weights
+from pathsum.paths.through import through_anywhere
 
 KEYS = ("head", "token", "source", "order", "layer", "through", "path", "port")
 # A split by one of these has thousands of rows, and may also be by their own position.
@@ -336,7 +336,7 @@ def _writers(plan: Plan) -> OnDevice:
 
 def _measured_writers(run: LinearRun) -> OnDevice:
     for stage in run.stages:
-        for branch in stage.branches if stage.phase != Phase.EDITED else ():
+        for branch in stage.branches if not stage.acts_on_stream else ():
             direct = _direct(run, stage, branch, run.measured[branch].mixed(run.read))
             units, values = _merged(branch.units, range(len(direct)), direct)
             yield [Label(writer=unit) for unit in units], values
@@ -351,7 +351,7 @@ def _from(label: Label, source: Unit) -> Label:
 
 def _through(paths: PathSet) -> OnDevice:
     """Neurons are added up, as their MLP."""
-    found = list(through_with_weights(paths))
+    found = list(through_anywhere(paths))
     listed = [each.numbers for each in found if each.kind != "neuron"]
     numbers = iter(torch.cat(listed).tolist() if listed else ())
     for kind, layer, _, values, port in found:

@@ -67,7 +67,8 @@ def _back_from(paths: PathSet, stretches: Sequence[range]) -> Shares:
                 sums[source.unit] += (crossing.before * vectors).sum(-1)[:, 0]
         for step in crossing.planned.stage.steps:
             # Every port of a head has the same covector.
-            on_heads[step] = crossing.handed[step].inner[:, 0, target.rows, : step.units.count]
+            g = step.write_transposed(crossing.before[:, :, target.rows], run.read)
+            on_heads[step] = g[:, 0, :, : step.units.count].clone()
     return Shares({unit: run.alignment.by_position(exact(x)) for unit, x in sums.items()}, on_heads)
 
 
@@ -83,7 +84,10 @@ def read_straight_from(
     walk = _WithinPieces(run, pieces, on_heads)
     walk.walk(run.stages, "Finding each source's heads")
     heads = [step.units[n].whole for step in walk.found for n in range(step.units.count)]
-    return dict(zip(heads, exact(torch.cat(list(walk.found.values()))), strict=True))
+    found: dict[Unit, Tensor] = {}
+    for head, values in zip(heads, exact(torch.cat(list(walk.found.values()))), strict=True):
+        found[head] = values + found.get(head, 0)  # Its ports may be in two steps.
+    return found
 
 
 class _WithinPieces(Walk[Tensor]):

@@ -20,6 +20,7 @@ from pathsum.model.maps import At
 from pathsum.model.units import INPUT, Node, Path, Unit
 
 _MOST_TAILS, _MOST_EXTENSIONS, _STREAMS_AT_ONCE = 512, 1 << 22, 4
+_MORE_FOR_A_MEMORY = 2  # Gated DeltaNet gives a tail a whole covector for each unit and position.
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -84,6 +85,9 @@ def tails_at_once(run: LinearRun) -> int:
     In a long prompt, that may take as much room as a few streams.
     """
     widest = max((len(branch.units) for branch in run.steps), default=1)
+    widest = max(
+        [widest, *(len(each.units) * each.width // _MORE_FOR_A_MEMORY for each in run.recurrent)]
+    )
     room = max(_MOST_EXTENSIONS // run.length, _STREAMS_AT_ONCE * run.width)
     return max(1, min(_MOST_TAILS, room // widest))
 

@@ -15,12 +15,13 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.linear.branches import Branch
 from pathsum.linear.members import Detail, in_detail, moment_of
-from pathsum.linear.stages import Source, Stage
+from pathsum.linear.stages import Moment, Source, Stage
 from pathsum.linear.targets import exact
 from pathsum.model.maps import Chain, Scale
 from pathsum.model.units import ADDED, DICTIONARY_KINDS, NEURONS, OWN_WEIGHTS, UNNORMED, Unit
 from pathsum.paths.flow import Crossing, Plan, flow
 from pathsum.paths.sets import PathSet
+from pathsum.progress import track
 
 ByUnit = Float[Tensor, "prompt pos unit"]
 
@@ -52,6 +53,46 @@ def through_with_weights(paths: PathSet) -> Iterator[UnitShares]:
         own = {source.unit.kind for source in stage.sources if stage.is_stepped(source)}
         for shares in _from_sources(paths, crossing, own):
             yield shares._replace(kind=OWN_WEIGHTS[shares.kind])
+
+
+def through_anywhere(paths: PathSet) -> Iterator[UnitShares]:
+    """`through_with_weights`, for a caller that adds the positions up.
+
+    With no pattern, a port's paths are then what it reads times its covector there, so nothing is mixed
+    on the way forwards. The same pass meets every source, and so gives the sum of all paths.
+    """
+    run, at = paths.run, paths.run.everywhere
+    if not paths.is_measured:
+        yield from through_with_weights(paths)
+        return
+    g, total = run.zeros(len(run.cases), run.length, run.width), []
+    g[:, run.target.rows] = run.target.covectors
+    read: dict[Moment, Tensor] = {}
+    for stage in track(run.stages[::-1], "Summing paths"):
+        for source in stage.sources:
+            kind, layer, _, port = source.unit
+            if (vectors := source.vectors(at)) is None:
+                continue
+            total.append(own := torch.linalg.vecdot(g, vectors))
+            if stage.is_stepped(source):
+                basis = source.basis
+                numbers, values = (
+                    (basis.numbers, basis.shares(g, at))
+                    if basis
+                    else (run.index([-1]), own[..., None])
+                )
+                yield UnitShares(OWN_WEIGHTS[kind], layer, numbers, values, port)
+        for branch in stage.steps:
+            on_read = branch.mixing.transpose(branch.write_transposed(g, at), at.prompts)
+            yield from _by_port(
+                paths, {branch: torch.linalg.vecdot(run.measured[branch].read(at), on_read)}
+            )
+            moment = stage.read_by(branch)
+            read[moment] = branch.read_transposed(on_read, at) + read.get(moment, 0)
+        if wire := stage.wire:
+            g = g + wire.read_transposed(wire.write_transposed(g, at), at)
+        g = g + read.pop(stage.moment, 0)
+    paths.found_sums(exact(torch.cat([run.zeros(len(run.cases), 0), *total], 1)).sum(1))
 
 
 def through_each_unit(

@@ -94,8 +94,11 @@ def path_count(run: LinearRun, automaton: Automaton) -> int:
 def model_path_count(weights: Transformer, view: str, length: int) -> int:
     """How many paths reach the last of `length` tokens. It needs no run, and no weights."""
     counts = np.ones(length, dtype=object)
-    for block in weights.blocks:
-        written = block.mixer.heads * _within_reach(counts, block.mixer.window or length)
+    entering = []
+    for layer, block in enumerate(weights.blocks):
+        entering.append(counts)
+        read = entering[block.mixer.layer_read(layer, "V")]
+        written = block.mixer.heads * _within_reach(read, block.mixer.window or length)
         if block.mlp and view == "step":
             written = written + (counts if block.parallel else counts + written)
         counts = counts + written + (block.mlp is not None and view == "source")

@@ -160,9 +160,8 @@ def _longer(
 ) -> Iterator[tuple[int, int, list[Family]]]:
     """For each tail and step: how many families are one step longer, and the largest of them."""
     for branch in level.stage.steps:
-        weights, covectors = level.pull(branch)
-        read = run.measured[branch].read(run.at())
-        values = torch.einsum("nur,jur->nju", covectors, read) * weights
+        pulled = level.pull(branch)
+        values = pulled.values(run.measured[branch].read(run.at()))
         reaches = run.index(branch.mixing.reaches).repeat_interleave(branch.units.count)
         for n, index in enumerate(level.tails):
             tail = tails[index]
@@ -170,9 +169,13 @@ def _longer(
             rows, units = ((back >= 0) & (back < reaches)).nonzero().T
             chosen = values[n, rows, units].abs().topk(min(most, len(rows))).indices
             size, rows, units = len(rows), rows[chosen], units[chosen]
-            pulled = covectors[n, units] * weights[n, rows, units, None]
+            covectors = pulled.on(n, rows, units)
             found = zip(
-                values[n, rows, units].tolist(), units.tolist(), rows.tolist(), pulled, strict=True
+                values[n, rows, units].tolist(),
+                units.tolist(),
+                rows.tolist(),
+                covectors,
+                strict=True,
             )
             families = [
                 Family(value, tail.longer(run, branch, unit, row, g), run.positions[row])

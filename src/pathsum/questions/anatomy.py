@@ -56,9 +56,8 @@ class OvTable(TypedDict):
 class Anatomy(AboutTarget[SourceRow]):
     def __init__(self, paths: PathSet, route: Route) -> None:
         run = route.run
-        # In a contrast, a query or a key has no weight of its own to set apart.
         at_target = run.zeros(1, run.length).index_fill_(1, run.target.rows, 1)
-        weights = None if run.contrasted else route.attention(at_target)[0].tolist()
+        weights = route.attention(at_target)[0].tolist() if route.has_weights else None
         read = {run.positions[row] for row in run.target.rows.tolist()}
         rows = []
         for position, value in route.contributions().items():
@@ -70,7 +69,7 @@ class Anatomy(AboutTarget[SourceRow]):
         super().__init__(paths, rows)
         self.path = str(route.pattern)
         self.value: float = sum(row.value for row in rows)
-        self._items = route.items
+        self._items, self._has_weights = route.items, route.has_weights
         path = route.path if run.contrasted and self.value else None
         self._story = stories_of(run, [(path, self.value)])[0] if path else None
         self.up: list[TokenRow] = []
@@ -85,7 +84,7 @@ class Anatomy(AboutTarget[SourceRow]):
     @cached_property
     def pattern(self) -> list[list[float]] | None:
         """It has the square of the length, so it waits to be read."""
-        if self._contrasted:
+        if not self._has_weights:
             return None
         run = PathSet(self._paths.run, Route(self._paths.run, self._items).pattern).run
         every_row = run.zeros(run.length, run.length).fill_diagonal_(1)
@@ -97,14 +96,14 @@ class Anatomy(AboutTarget[SourceRow]):
         title = f"{self.path} adds {self.value:+.3f}. By the token that it starts at"
         headers = ["value", "source"]
         lines: list[list[Cell]] = [[row.value, self._at(row.position)] for row in shown]
-        if not self._contrasted:
+        if self._has_weights:
             headers += ["weight", "OV"]
             for line, row in zip(lines, shown, strict=True):
                 line += [Formatted(row.weight, ".3f"), row.ov]
         lines += left_out(self.rows, shown, "smaller sources")
         yield heading(title)
         yield TextTable(headers, lines, self._totals("all other paths"))
-        if not self._contrasted and self._heads:
+        if self._has_weights and self._heads:
             yield note(
                 "Weight is the attention that the path pays to a token, and OV is what the token would "
                 "add at a weight of 1. The value is their product."
@@ -113,7 +112,7 @@ class Anatomy(AboutTarget[SourceRow]):
             yield from pushed(self.up, self.down)
         if self._story:
             yield from story_blocks(self._story, "The path", self._difference)
-        if not self._contrasted and self._heads > 1 and len(self) > 1:
+        if self._has_weights and self._heads > 1 and len(self) > 1:
             yield from self._pattern_blocks()
         if self.ov["rows"]:
             yield heading(

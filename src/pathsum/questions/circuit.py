@@ -14,7 +14,7 @@ from pathsum.draw.figures import Axis, Chart, Curves, Painting, Series
 from pathsum.draw.graph_layout import graph_layout
 from pathsum.many.means import interval_of
 from pathsum.many.prompts import Prompts
-from pathsum.model.units import INPUT, LOGITS, Edge, Unit
+from pathsum.model.units import INPUT, LOGITS, PORT_NAMES, Edge, Unit
 from pathsum.questions.about import experts_notes, picture_rows
 from pathsum.questions.patch import AboutExperiment
 from pathsum.questions.result import INTERVAL, FigureKind, Row, by_size
@@ -239,7 +239,9 @@ class FoundCircuit(AboutExperiment[SenderRow]):
             "most of its effect is."
         )
         rows = self._token_lines({box.position for box in boxes.values()})
-        return Painting.of(graph_layout(Diagram(list(boxes.values()), links, rows, summary)))
+        return Painting.of(
+            graph_layout(Diagram(list(boxes.values()), links, rows, summary, PORT_NAMES))
+        )
 
     def _box(self, unit: Unit, edge: CircuitEdgeRow) -> Box:
         name = str(unit)

@@ -16,11 +16,11 @@ from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact
 from pathsum.model.cases import Case
-from pathsum.model.units import PORTS, Node, Unit
+from pathsum.model.units import PORTS, QKV, Node, Unit
 from pathsum.paths.edges import among, node_shares
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import Covectors, by_neuron
-from pathsum.questions.story import Weights, largest_shifts
+from pathsum.questions.story import Weights, attends, largest_shifts
 from pathsum.questions.two_runs import Difference
 from pathsum.questions.words import position_of, positions_read
 from pathsum.text import quote
@@ -128,7 +128,10 @@ def _padded_sum(a: Tensor | None, b: Tensor) -> Tensor:
 
 
 class Attended(TypedDict):
-    """The measured attention to one position, on the prompt and on any contrast."""
+    """The measured attention to one position, on the prompt and on any contrast.
+
+    Gated DeltaNet heads have no weights.
+    """
 
     position: GraphPlace
     weights: list[float]
@@ -163,6 +166,8 @@ class Flows:
         self.reads_several = False  # whether any is read after an answer's own tokens too
         self.contrasted, self.difference = False, Difference()
         self.sources: set[Vertex] = set()
+        self.ports: dict[Vertex, tuple[str, ...]] = {}  # those of each head
+        self.attending: set[Vertex] = set()  # the heads that have a pattern
         self.bos: set[GraphPlace] = set()
         self._positions: dict[GraphPlace, list[float]] = defaultdict(list)
 
@@ -182,9 +187,15 @@ class Flows:
         """Of some vertices together. For a query it is where attention shifts most, other than BOS."""
         places, prompts = self.places, len(self.values)
         reads = torch.stack([self.reads[place][list(heads)].sum(0) for place in places])
-        attention = torch.stack([self.attention[place][list(heads)].mean(0) for place in places])
-        weights, port = (attention / prompts).tolist(), int(reads.sum(0).abs().argmax())
+        port = int(reads.sum(0).abs().argmax())
         read = [int(reads[:, port].abs().argmax())]
+        attending = [n for n in heads if self.vertices[n] in self.attending]
+        if not attending or PORTS[port] not in QKV:
+            return Reads(
+                port=PORTS[port], attention=[Attended(position=places[read[0]], weights=[])]
+            )
+        attention = torch.stack([self.attention[place][attending].mean(0) for place in places])
+        weights = (attention / prompts).tolist()
         if PORTS[port] == "Q":
             seen = [
                 n for n, place in enumerate(places) if place not in self.bos and any(weights[n])
@@ -199,6 +210,11 @@ class Flows:
         self.contrasted, self.difference = run.contrasted, Difference.of(run)
         self.reads_several |= len(positions_read(run)) > 1
         self.sources = {vertex for vertex in self.vertices if _is_source(run, vertex.unit)}
+        heads = [vertex for vertex in self.vertices if vertex.unit.kind == "head"]
+        self.attending = {vertex for vertex in heads if attends(run, vertex.unit)}
+        for vertex in heads:
+            own = run.model.weights.blocks[vertex.unit.layer].mixer.ports
+            self.ports[vertex] = tuple(own) if run.contrasted else ("V",)
         self.wholes += (run.target.totals - run.target.constants).tolist()
         self.labels = {vertex.unit: run.label(vertex.unit) for vertex in self.vertices}
         for prompt, case in enumerate(run.cases):
@@ -277,6 +293,6 @@ def _by_place(places: Iterable[GraphPlace]) -> dict[GraphPlace, list[int]]:
 def _attention(run: LinearRun, nodes: Sequence[Node]) -> Float[Tensor, "node run pos"]:
     found = run.zeros(len(nodes), 2 if run.contrasted else 1, run.case.size)
     for n, (unit, position) in enumerate(nodes):
-        if unit.kind == "head":
+        if attends(run, unit):
             found[n] = attention_from(run, unit, position)[:, : run.case.size]
     return exact(found)

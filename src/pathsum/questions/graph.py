@@ -37,7 +37,7 @@ from pathsum.files import check_output, replacing
 from pathsum.many.means import dominance, interval_of, intervals_of
 from pathsum.model.cases import ANSWER, Case, Where
 from pathsum.model.loading import Loaded
-from pathsum.model.units import PORTS, WEIGHTS, Unit
+from pathsum.model.units import PORT_NAMES, PORTS, WEIGHTS, Unit
 from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
 from pathsum.questions.about import (
@@ -83,7 +83,14 @@ _FORMAT, _VERSION = "pathsum graph", 1
 _EDGES_PER_NODE = 1.4
 _NOTHING = 1e-9
 _EDGES_SHOWN, _SENTENCES = 15, 3
-_PORTS = {"Q": "query", "K": "key", "V": "value"}
+_WITH_NO_WEIGHTS = {
+    "Q": "looks up something else in its memory",
+    "K": "responds to a change in the key under which it stored {}",
+    "V": "recalls what it stored at {}",
+    "W": "responds to a change in how strongly it stored {}",
+    "D": "responds to a change in how much it forgot at {}",
+    "G": "lets another share through its gate",
+}
 _EMBEDDINGS = "the two models' embeddings differ"
 _INSIDE, _OUTSIDE = "paths wholly within these nodes", "paths that leave them on the way"
 
@@ -223,8 +230,8 @@ class _Pooled:
         ports, reads = None, None
         if kinds == {"head"}:
             by_port = sum(each[own].sum(0) for each in flows.reads.values()) / len(flows.values)
-            ports = dict(zip(PORTS, (by_port - self.within[node]).tolist(), strict=True))
-            ports = ports if flows.contrasted else {"V": ports["V"]}
+            every = zip(PORTS, (by_port - self.within[node]).tolist(), strict=True)
+            ports = {p: value for p, value in every if any(p in flows.ports[v] for v in vertices)}
             reads = flows.reading(own)
         return {
             "kind": kinds.pop() if len(kinds) == 1 else "group",
@@ -471,7 +478,7 @@ def diagram_of(result: AboutGraph, edges: int | None = None) -> Diagram:
     summary = (
         f"{share_sentence(result)} Drawn: {len(drawn):,} of {plural(len(result.edges), 'edge')}."
     )
-    return Diagram(boxes, links, rows, summary, result._contrasted, INTERVAL)
+    return Diagram(boxes, links, rows, summary, PORT_NAMES if result._contrasted else {}, INTERVAL)
 
 
 def _box(result: AboutGraph, row: NodeRow, drawn: Sequence[EdgeRow]) -> Box:
@@ -587,6 +594,8 @@ def _attends(result: AboutGraph, reads: Reads, own: GraphPlace) -> str:
         return f"{_place(result, each['position'])} (attention {on_prompt:.2f}{against})"
 
     first = reads["attention"][0]
+    if not first["weights"]:
+        return _WITH_NO_WEIGHTS[reads["port"]].format(_place(result, first["position"]))
     if reads["port"] == "Q":
         shifts = [
             f"{'more' if each['weights'][0] > each['weights'][1] else 'less'} at {weights(each)}"
@@ -600,7 +609,7 @@ def _attends(result: AboutGraph, reads: Reads, own: GraphPlace) -> str:
 
 def _senders(edges: Sequence[EdgeRow]) -> str:
     return " and ".join(
-        f"{edge.sender} ({edge.value:+.3f}{f', by its {_PORTS[edge.port]}' if edge.port else ''})"
+        f"{edge.sender} ({edge.value:+.3f}{f', by its {PORT_NAMES[edge.port]}' if edge.port else ''})"
         for edge in edges
     )
 
@@ -609,7 +618,7 @@ def _receivers(edges: Sequence[EdgeRow]) -> str:
     def receiver(edge: EdgeRow) -> str:
         if edge.receiver == TARGET:
             return "the target directly"
-        return f"the {_PORTS[edge.port]} of {edge.receiver}" if edge.port else edge.receiver
+        return f"the {PORT_NAMES[edge.port]} of {edge.receiver}" if edge.port else edge.receiver
 
     return " and ".join(f"{receiver(edge)} ({edge.value:+.3f})" for edge in edges)
 

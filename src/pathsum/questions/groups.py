@@ -20,7 +20,7 @@ from pathsum.questions.flows import Flows, GraphPlace, NodeSizes, Placing, Verte
 from pathsum.text import quote
 
 AUTO = "auto"
-_VERBS = {"Q": "look at", "K": "match", "V": "move"}
+_VERBS = {"Q": "look at", "K": "match", "V": "move", "W": "store", "D": "forget at", "G": "gate at"}
 _ALIKE = 0.5  # the product of two cosines: of what two nodes read, and of what they feed
 MOST_NODES = 200
 _KINDS = ("head", "mlp", "neuron", "feature")
@@ -169,7 +169,9 @@ def _title(flows: Flows, members: list[int]) -> str:
         reads = flows.reading(members)
         port, first = reads["port"], reads["attention"][0]
         place, weights, verb = first["position"], first["weights"], _VERBS[port]
-        if port == "Q" and weights[0] < weights[1]:
+        if port == "Q" and not weights:
+            verb = "look up from"
+        elif port == "Q" and weights[0] < weights[1]:
             verb = "look away from"
         elif port == "V" and place == flows.vertices[members[0]].place:
             verb = "read"
@@ -194,7 +196,7 @@ def _suggested(flows: Flows) -> list[list[int]]:
     families: dict[object, list[list[int]]] = defaultdict(list)
     for n, (unit, place) in enumerate(vertices):
         if unit.layer >= 0 and not unit.owner:
-            families[unit.kind, place, values[n] > 0].append([n])
+            families[unit.kind, vertices[n] in flows.attending, place, values[n] > 0].append([n])
     found = [joined for sets in families.values() for joined in _joined(sets, alike)]
     return sorted(sorted(joined) for joined in found if len(joined) > 1)
 
@@ -221,7 +223,8 @@ def _what_is_read(flows: Flows) -> Float[Tensor, "vertex way"]:
         shifts = (attention[:, 0] - attention[:, 1]).abs()
         shifts[:, [n for n, place in enumerate(places) if place in flows.bos]] = 0
         query = PORTS.index("Q")
-        reads[:, query] = reads[:, query].sum(-1, keepdim=True) * normalize(shifts, dim=-1)
+        own = [n for n, vertex in enumerate(flows.vertices) if vertex in flows.attending]
+        reads[own, query] = reads[own, query].sum(-1, keepdim=True) * normalize(shifts[own], dim=-1)
     # Whatever is no head reads its own position, and only that.
     in_place = reads.new_tensor([vertex.unit.kind != "head" for vertex in flows.vertices])
     return torch.cat([reads.flatten(1), in_place[:, None]], 1)

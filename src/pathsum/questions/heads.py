@@ -19,7 +19,7 @@ from pathsum.linear.margins import Margin
 from pathsum.linear.run import LinearRun, freeze
 from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
-from pathsum.model.units import PORTS, Edge, Unit
+from pathsum.model.units import QKV, Edge, Unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
 from pathsum.questions.about import AboutModel
@@ -41,12 +41,16 @@ def compose(
 
     `kind` keeps to "Q", "K" or "V". Each row's `adjusted` has the random baseline taken off.
     """
-    kinds = PORTS if kind is None else (str(kind).upper(),)
-    check_choice("kind of composition", kinds[0], PORTS)
+    kinds = QKV if kind is None else (str(kind).upper(),)
+    check_choice("kind of composition", kinds[0], QKV)
     arguments.check_top(top)
-    if len(model.weights.blocks) < 2:
-        raise PathsumError("Heads compose across layers, and this model has fewer than two.")
+    if len(model.weights.attention_layers) < 2:
+        raise PathsumError(
+            "Heads compose across layers of attention, and this model has fewer than two."
+        )
     unit = None if head is None else arguments.head(model, head)
+    if unit:
+        model.weights.attention(unit.layer)  # refuses a head that has no such matrices
     return Composition(model, unit, kinds, top)
 
 
@@ -68,7 +72,7 @@ def heads(
 class Behaviour:
     """`feeders` gives, for each induction head, the head that adds most to its keys' margin."""
 
-    scores: list[Float[Tensor, "score head"]]  # by layer
+    scores: dict[int, Float[Tensor, "score head"]]  # by layer
     feeders: dict[Unit, tuple[Unit, float]]
     period: int
 
@@ -87,14 +91,16 @@ def behaviour(model: Loaded, seed: int) -> Behaviour:
         # Only its attention is read, so any target will do.
         case = Case((*start, *ids, *ids), (), position=0, target=(0,), view="source")
         run = freeze(model, [case])
-        layers = map(run.trace.attention, range(len(weights.blocks)))
+        layers = map(run.trace.attention, weights.attention_layers)
         runs.append([_scores(layer.pattern[0], period) for layer in layers])
-    scores = [torch.stack(layer).mean(0) for layer in zip(*runs, strict=True)]
+    means = (torch.stack(layer).mean(0) for layer in zip(*runs, strict=True))
+    scores = dict(zip(weights.attention_layers, means, strict=True))
     induction_heads = [
         Unit("head", layer, head)
-        for layer in range(1, len(scores))
+        for layer, attention in weights.attention_layers.items()
+        if attention.layer_read(layer, "K")
         for head in (scores[layer][0] >= INDUCTION_HEAD).nonzero()[:, 0].tolist()
-        if head not in dict(weights.attention(layer).given)
+        if head not in dict(attention.given)
     ]
     return Behaviour(scores, {head: _feeder(run, head, period) for head in induction_heads}, period)
 
@@ -118,6 +124,14 @@ def _feeder(run: LinearRun, head: Unit, period: int) -> tuple[Unit, float]:
     return feeder, margin / len(places)
 
 
+def _only_attention(model: Loaded) -> list[str]:
+    if len(model.weights.attention_layers) == len(model.weights.blocks):
+        return []
+    return [
+        "Gated DeltaNet heads have no pattern and no QK or OV matrix, so they have no scores here."
+    ]
+
+
 class CompositionRow(Row):
     kind: str
     earlier: str
@@ -136,7 +150,8 @@ class Composition(AboutModel[CompositionRow]):
             for (first, second), scores in by_layers.items()
             for writer, by_port in enumerate(scores.tolist())
             for port in ports
-            for reader, score in enumerate(by_port[PORTS.index(port)])
+            if first < model.weights.attention(second).layer_read(second, port)
+            for reader, score in enumerate(by_port[QKV.index(port)])
         ]
         if head:
             found = [(score, edge) for score, edge in found if head in (end.whole for end in edge)]
@@ -145,7 +160,7 @@ class Composition(AboutModel[CompositionRow]):
             ends = {"earlier": str(edge.sender), "later": str(edge.receiver.whole)}
             port = edge.receiver.port
             rows.append(CompositionRow(edge, score, kind=port, **ends, adjusted=score - chance))
-        super().__init__(model, rows)
+        super().__init__(model, rows, _only_attention(model))
         self.baseline = chance
         self._head, self._top, self._scored = head, top, len(found)
 
@@ -174,7 +189,7 @@ class Composition(AboutModel[CompositionRow]):
     def _panels(self) -> Chart:
         names = list(map(str, sorted({end.whole for row in self for end in row._item})))
         index = {name: number for number, name in enumerate(names)}
-        scores: dict[str, dict[GridCell, float]] = {port: {} for port in PORTS}
+        scores: dict[str, dict[GridCell, float]] = {port: {} for port in QKV}
         for row in self:
             scores[row.kind][index[row.earlier], index[row.later]] = row.adjusted
         return Panels(
@@ -203,7 +218,7 @@ class Heads(AboutModel[HeadRow]):
             sampled_own_ranks(weights, tokens, seed),
         )
         rows = []
-        for layer, scores in enumerate(seen.scores):
+        for layer, scores in seen.scores.items():
             for index, attention in enumerate(scores.T.tolist()):
                 head = Unit("head", layer, index)
                 feeder, margin = seen.feeders.get(head, (None, None))
@@ -213,7 +228,7 @@ class Heads(AboutModel[HeadRow]):
                 rows.append(HeadRow(head, numbers.get(sort, attention[0]), **numbers, **fed))
         if sort != "name":
             rows.sort(key=lambda row: row.value, reverse=sort != "own_rank")
-        super().__init__(model, rows[:top])
+        super().__init__(model, rows[:top], _only_attention(model))
         self.sort = sort
         self.seed = seed
         self._top, self._scored = top, len(rows)

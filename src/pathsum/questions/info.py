@@ -1,5 +1,6 @@
 """The model as it was read, its path counts, and the memory that it needs."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from pathsum.draw.blocks import TextBlock, TextTable, heading, note
@@ -34,17 +35,18 @@ class Info(AboutModel[CountRow]):
             for v in (VIEWS if weights.has_mlps else VIEWS[:1])
         ]
         super().__init__(model, rows, model.unused_keys)
-        attention = list(map(weights.attention, range(len(weights.blocks))))
+        attention = list(weights.attention_layers.values())
         positions = {"learned"} if weights.positions is not None else set()
         self.family = model.family
         self.parameters = model.parameters
-        self.layers = len(attention)
+        self.layers = len(weights.blocks)
         self.width = weights.width
         self.heads = max((layer.heads for layer in attention), default=0)
         self.kv_heads = max(
             (layer.heads // layer.queries_per_key for layer in attention), default=0
         )
         self.head_width = max((layer.head_width for layer in attention), default=0)
+        self.mixers = dict(Counter(block.mixer.description for block in weights.blocks))
         self.mlps = sorted({block.mlp.neurons.description for block in weights.blocks if block.mlp})
         self.parallel = any(block.parallel for block in weights.blocks)
         self.norm = "none"
@@ -66,14 +68,17 @@ class Info(AboutModel[CountRow]):
         yield heading(self._model_words())
         padding = self.vocabulary_rows - self.vocabulary
         padded = f", and {padding} rows of padding" if padding else ""
-        sharing = f", sharing {self.kv_heads} keys and values" if self.kv_heads < self.heads else ""
+        mixers = [
+            f"{kind} ({plural(count, 'layer')})" if count < self.layers else kind
+            for kind, count in self.mixers.items()
+        ]
         parallel = ", in parallel with attention" if self.parallel else ""
         stored = f"stored as {', '.join(self.stored)}" if self.stored else "not downloaded yet"
         described = {
             "family": self.family,
             "weights": f"{self.parameters:,} parameters, {stored}; computed in {self.dtype}",
             "stream": f"{plural(self.layers, 'layer')}, {self.width:,} wide; norm: {self.norm}",
-            "attention": f"{plural(self.heads, 'head')} of width {self.head_width}{sharing}",
+            "attention": "; ".join(mixers) or "none",
             "MLPs": ("; ".join(self.mlps) or "none") + parallel,
             "positions": f"{', '.join(self.positions) or 'none'}; up to {self.context:,} tokens",
             "tokens": f"{self.vocabulary:,}{padded}",

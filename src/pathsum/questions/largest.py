@@ -36,6 +36,9 @@ _DIFFERENCES = {
     "Q": "its query: what the head at {} looks for",
     "K": "its keys: how other tokens appear to the head at {}",
     "V": "its values: what the head brings to {}",
+    "W": "its write strength: how firmly the head at {} has stored each token",
+    "D": "its decay: how much the head at {} has forgotten",
+    "G": "its gate: how much the head at {} lets through",
     None: "what the MLP reads at {}",
 }
 
@@ -154,6 +157,8 @@ class Top(AboutTarget[PathRow]):
 
     def _search_closing(self) -> Iterator[TextBlock]:
         claim = "Probably no larger path was missed (estimated): `prove=True` checks."
+        if self._paths.run.recurrent:
+            claim = "Probably no larger path was missed (estimated)."
         if self.proven:
             claim = "No larger path was missed (proven)."
         return self._closing(explain_view=not self._some_mlps_are_steps, claim=claim)

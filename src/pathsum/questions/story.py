@@ -14,6 +14,15 @@ from pathsum.model.units import Node, Path, Unit
 from pathsum.questions.two_runs import Difference, start_sentence
 
 _LEAST_SHIFT = 0.01
+# What a path changes by each port of a Gated DeltaNet head. Any head's gate is told the same way.
+_IN_A_MEMORY = {
+    "Q": "what {head} looks up in its memory at {at}",
+    "K": "the key under which {head} stores {read}, and so what it recalls at {at}",
+    "V": "what {head} stores at {read}, and recalls at {at}",
+    "W": "how strongly {head} writes {read} to its memory, and so what it recalls at {at}",
+    "D": "how much {head} forgets at {read}, and so what it recalls at {at}",
+    "G": "how much {head} lets through its gate at {at}",
+}
 
 
 class Weights(NamedTuple):
@@ -49,7 +58,7 @@ def story_blocks(story: Sequence[str], title: str, difference: Difference) -> It
 
 def _attention_of(run: LinearRun, nodes: Iterable[Node]) -> dict[Node, list[Weights]]:
     """Where each head among some nodes looks. It all leaves the device at once."""
-    heads = list(dict.fromkeys(node for node in nodes if node.unit.kind == "head"))
+    heads = list(dict.fromkeys(node for node in nodes if attends(run, node.unit)))
     if not heads:
         return {}
     rows = [attention_from(run, *head).T for head in heads]
@@ -61,6 +70,11 @@ def _attention_of(run: LinearRun, nodes: Iterable[Node]) -> dict[Node, list[Weig
         ]
         for head, row in zip(heads, on_host, strict=True)
     }
+
+
+def attends(run: LinearRun, unit: Unit) -> bool:
+    """Whether it is a head that has a pattern."""
+    return unit.kind == "head" and unit.layer in run.model.weights.attention_layers
 
 
 def largest_shifts(weights: list[Weights]) -> list[Weights]:
@@ -129,6 +143,9 @@ def _step(case: Case, before: Node, node: Node, attention: list[Weights]) -> str
     if unit.kind != "head":
         return f"That changes what {_in_words(unit)} writes at {at}."
     head = f"head {unit.number} of layer {unit.layer}"
+    if unit.port == "G" or not attention:
+        source = f"{before.position}:{case.words[before.position]}"
+        return f"That changes {_IN_A_MEMORY[unit.port].format(head=head, read=source, at=at)}."
     if unit.port == "Q":
         seen = [each for each in attention[case.has_bos :] if each.prompt or each.contrast]
         shifts = [

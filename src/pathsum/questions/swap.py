@@ -27,6 +27,7 @@ from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
 from pathsum.questions.about import HELD, AboutTarget, TokenRow, logits_of, predictions
 from pathsum.questions.result import Row
+from pathsum.questions.story import attends
 from pathsum.questions.words import need_frozen, need_logits, need_no_dictionary
 from pathsum.text import quote
 
@@ -130,7 +131,7 @@ class Swap(AboutTarget[SwapRow]):
 
         self.attention = [
             Watched(name=str(head), before=attention(run, head), real=attention(real.run, head))
-            for head in [unit for unit in writers if unit.kind == "head"][:_HEADS_WATCHED]
+            for head in [unit for unit in writers if attends(run, unit)][:_HEADS_WATCHED]
         ]
         self._top, self._swapped_ids = top, ids
 
@@ -216,7 +217,7 @@ class Swap(AboutTarget[SwapRow]):
 
 def _change(run: LinearRun, real: LinearRun) -> PathSet:
     """The paths of the change in the embeddings, which add up to the frozen change in the target."""
-    change = run.fed(real.trace.start.input - run.trace.start.input)
+    change = run.fed(real.trace.stream(-1) - run.trace.stream(-1))
     if run.case.metric == "logit":
         return PathSet(change)
     end, reads = run.trace.end, run.case.reads

@@ -5,6 +5,7 @@ An axis is left out where the name gives a single number.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 import torch
@@ -16,12 +17,13 @@ from pathsum.errors import PathsumError
 from pathsum.grammar.parser import parse, parse_where
 from pathsum.grammar.patterns import Name, check_name, named_dictionaries
 from pathsum.linear.edits import Edited
+from pathsum.linear.gates import Gated
 from pathsum.linear.secants import change, mean
 from pathsum.linear.targets import exact, from_zero, logit_slopes
 from pathsum.model.cases import EACH, Aligned, Case, Named, PartOf, Span, Where
 from pathsum.model.forward import Trace, activation
 from pathsum.model.positions import Tile
-from pathsum.model.units import ADDED, INPUT, LOGITS, PORTS, Unit, neurons_of
+from pathsum.model.units import ADDED, INPUT, LOGITS, Unit, neurons_of
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import Covectors
 
@@ -100,6 +102,8 @@ class Tensors:
             return sorted(dictionary.layer for dictionary in named)
         if not blocks and name.kind == "head":
             raise PathsumError("This model has no heads.")
+        for layer in name.in_layers(len(blocks)) if name.kind == "head" else ():
+            check_name(replace(name, layers=(layer, layer)), self.run.model.weights)
         return list(name.in_layers(len(blocks) + (name.kind == "stream")))
 
     def _covector(self, name: Name, layer: int) -> Float[Tensor, "prompt pos unit n"]:
@@ -127,7 +131,7 @@ class Tensors:
 
     def _on_heads(self, layer: int, part: str) -> Float[Tensor, "prompt pos head n"]:
         run, sublayer = self.run, Unit("head", layer)
-        trace = run.rules.attention(layer)
+        trace = run.rules.mixer(layer)
         on_a_path = not self._covectors.is_replaced(sublayer.at(part or "O"))
         if not part:
             g = self._covectors.on(sublayer.at(ADDED)) * on_a_path
@@ -137,12 +141,15 @@ class Tensors:
         if part == "O":
             return mixed
         if part == "A":
-            values = mean(trace.values) if run.contrasted else trace.values
+            values = run.rules.attention(layer).values
+            values = mean(values) if run.contrasted else values
+            if isinstance(gated := run.rules.heads(layer).branch.mixing, Gated):
+                mixed = gated.through.transpose(mixed)
             seen = trace.order.distances(Tile(run.alignment.index), run.device) >= 0
             return torch.einsum("bihr,bjhr->bihj", mixed, values) * seen[:, None]
         if part != "V" and not run.contrasted:
             raise PathsumError(
-                "In a frozen run attention is held, so queries and keys add nothing to the "
+                "In a frozen run attention is held, so only the values add anything to the "
                 'target. Give `contrast=`, or make the attention the target, as `query("L9H9")` does.'
             )
         if isinstance(
@@ -152,7 +159,8 @@ class Tensors:
         branch = run.rules.heads(layer).branch
         ports = len(branch.units.ports)
         read = branch.mixing.transpose(mixed.tile(ports, 1), slice(None))
-        return read.chunk(ports, -2)[PORTS.index(part) if run.contrasted else 0]
+        own = read.chunk(ports, -2)[branch.units.ports.index(part) if run.contrasted else 0]
+        return own[..., : trace.weights.width_of(part)]
 
     def _on_logits(self) -> Float[Tensor, "prompt pos 1 vocab"]:
         run, case = self.run, self.run.case

@@ -53,9 +53,11 @@ class Test:
         return self.units((unit, None) for unit in self._graph.senders if unit.layer == layer)
 
     def node(self, node: Node) -> Site | None:
-        """A head's keys and values are replaced everywhere, for what it writes at this position."""
+        """A port that reads other positions is replaced at all, for what it writes at this one."""
         unit, where = node.unit, (node.position, node.position)
-        if unit.port not in ("K", "V"):
+        if unit.port in ("", "G") or (
+            unit.port == "Q" and unit.layer in self._graph.weights.attention_layers
+        ):
             return self.units([(unit, where)])
         site = self.units([(unit, None)])
         return site and replace(site, only_at=Place(unit.whole, (where,)))

@@ -84,7 +84,8 @@ class OneUnit(AboutTarget[PositionRow]):
         self.up: list[TokenRow] = []
         self.down: list[TokenRow] = []
         if run.reads_one_prediction and vectors[row].any():
-            self.up, self.down = up_and_down(run, vectors[row], _PUSHES)
+            carried = run.model.weights.carried(stage.layer, run.target.layer)
+            self.up, self.down = up_and_down(run, vectors[row] * carried, _PUSHES)
         self._kind = unit.kind
 
     def _blocks(self) -> Iterator[TextBlock]:
@@ -176,16 +177,17 @@ def _feeds(
     covectors: Covectors, own: Stage, vector: Float[Tensor, "d"], row: int
 ) -> dict[str, float]:
     """The paths through a vector at one row, by the next head or MLP that reads it."""
-    run = covectors.run
+    run, weights = covectors.run, covectors.run.model.weights
     at, found = run.at(slice(row, row + 1)), dict[str, float]()
     for stage in run.stages:
         for branch in stage.branches:
-            if stage.read_by(branch) <= own.moment:
+            if (read := stage.read_by(branch)) <= own.moment or stage.acts_on_stream:
                 continue
-            values = (branch.read(vector[None], at) * covectors.on_read(stage, branch)[at]).sum(-1)
+            carried = vector[None] * weights.carried(own.layer, read.layer)
+            values = (branch.read(carried, at) * covectors.on_read(stage, branch)[at]).sum(-1)
             found |= zip(map(str, branch.units), values[0].tolist(), strict=True)
-    read = run.target.covectors[0, run.target.rows == row]
-    return found | {TARGET: float((read @ vector).sum())}
+    direct = run.direct[own][0, run.target.rows == row]
+    return found | {TARGET: float((direct @ vector).sum())}
 
 
 def _shared(values: dict[str, float], total: float, constant: float, top: int) -> Shared:

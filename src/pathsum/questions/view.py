@@ -1,5 +1,6 @@
 """All that the interactive page shows, as the data that it is given."""
 
+import math
 import re
 from base64 import b64encode
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ from pathsum.linear.members import Detail, in_detail
 from pathsum.linear.run import LinearRun
 from pathsum.model.cases import BLANK
 from pathsum.model.forward import Trace
-from pathsum.model.units import LENGTH, OWN_WEIGHTS, Node, Unit
+from pathsum.model.units import LENGTH, OWN_WEIGHTS, PORT_NAMES, Node, Unit
 from pathsum.paths.anatomy import PathVectors
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
@@ -35,7 +36,7 @@ from pathsum.questions.groups import AUTO
 from pathsum.questions.largest import Explanation, PathRow, Top, ribbon_picture
 from pathsum.questions.result import Result, Row, blocks_of, plain, without_folders
 from pathsum.questions.row_patterns import any_source
-from pathsum.questions.story import frozen_sentence, stories_of
+from pathsum.questions.story import attends, frozen_sentence, stories_of
 from pathsum.questions.sums import NestedRow, nested
 from pathsum.questions.two_runs import length_sentence
 from pathsum.questions.words import answer_sides, answers_sentence, between_tokens, positions_read
@@ -118,6 +119,11 @@ class View:
                 "answers": answers_sentence(run.case),
                 "texts": list(map(visible, self._texts())),
                 "is_margin": run.target.attending is not None,
+                "ports": {
+                    port: name
+                    for port, name in PORT_NAMES.items()
+                    if any(port in block.mixer.ports for block in run.model.weights.blocks)
+                },
                 "has_mlps": run.model.weights.has_mlps,
                 "changes": {str(j): changes.other(j) for j in run.case.changed} if changes else {},
                 "prediction": _prediction(explained.prediction),
@@ -191,22 +197,20 @@ class View:
     def _heads(self) -> dict[str, dict[str, Any]]:
         """Each weight of a pattern is one byte: its square root, which keeps small ones apart."""
         run, length, line = self.run, self.run.case.size, self.run.case.in_line
-        attends: dict[Unit, tuple[int, int]] = {}  # from where to where, on its largest listed path
+        looks: dict[Unit, tuple[int, int]] = {}  # from where to where, on its largest listed path
         for row in self.explained:
             for before, node in pairwise(row.path):
-                if node.unit.kind == "head":
-                    attends.setdefault(node.unit.whole, (node.position, before.position))
-        layers = [branch for branch in run.steps if branch.units.kind == "head"]
-        units = [unit for unit in self._through_whole if unit.kind == "head"]
+                if attends(run, node.unit):
+                    looks.setdefault(node.unit.whole, (node.position, before.position))
+        layers = {b.units.layer: b for b in run.steps if attends(run, b.units[0])}.values()
+        units = [unit for unit in self._through_whole if attends(run, unit)]
         ranked = sorted(
-            units, key=lambda unit: (unit not in attends, -abs(self._through_whole[unit]))
+            units, key=lambda unit: (unit not in looks, -abs(self._through_whole[unit]))
         )
         runs = 2 if run.contrasted else 1
         whole = set(ranked[: _PATTERN_BYTES // (runs * length * (length + 1) // 2)])
-        explained = [] if run.contrasted else list(attends)[:_HEADS_EXPLAINED]
-        why = {
-            unit: self._why(unit, *attends[unit]) for unit in track(explained, "Explaining heads")
-        }
+        explained = [] if run.contrasted else list(looks)[:_HEADS_EXPLAINED]
+        why = {unit: self._why(unit, *looks[unit]) for unit in track(explained, "Explaining heads")}
         lower = torch.ones(length, length, dtype=torch.bool, device="cpu").tril()
         heads, read = {}, line.index(self.explained.position)
         for layer in track(layers, "Reading attention"):
@@ -223,7 +227,7 @@ class View:
                     "pattern": own,
                     "contrast": other[0] if other else None,
                     "norms": [float(f"{norm:.3g}") for norm in norms[number]],
-                    "look": attends.get(unit),
+                    "look": looks.get(unit),
                     "why": why.get(unit),
                 }
         return heads
@@ -313,7 +317,7 @@ def _path_data(run: LinearRun, rows: Sequence[PathRow]) -> list[dict[str, Any]]:
     else:
         sentences = (frozen_sentence(run.case.words, row.path, row.value) for row in rows)
         stories = [[f"{sentence[0].upper()}{sentence[1:]}."] for sentence in sentences]
-        weights = found.weights.tolist()
+        weights = [None if math.isnan(weight) else weight for weight in found.weights.tolist()]
     return [
         {**row, "weight": weight, "story": story, "up": tokens_of(up), "down": tokens_of(down)}
         for row, weight, story, up, down in zip(rows, weights, stories, ups, downs, strict=True)

@@ -29,7 +29,11 @@ def factors(weights: Transformer, layer: int) -> Factors:
 
     def reader(port: str) -> Tensor:
         linear, after = attention.ports[port]
-        matrix = undivided(attention.norm, weights).transpose(linear.dense(weights.dtype).T).T
+        matrix = (
+            undivided(attention.norm_before(port), weights)
+            .transpose(linear.dense(weights.dtype).T)
+            .T
+        )
         return attention.by_head(undivided(after, weights).forward(matrix)).transpose(0, 1)
 
     output = undivided(attention.out_norm, weights).forward(attention.output_by_head(weights.dtype))

@@ -28,19 +28,19 @@ def composition(
     weights: Transformer, only_layer: int | None = None
 ) -> dict[tuple[int, int], Float[Tensor, "earlier port later"]]:
     """The scores between the heads of each pair of layers, or of the pairs with one layer in them."""
-    writers: list[Tensor] = []
+    writers: dict[int, Tensor] = {}
     scores = {}
-    for later in track(range(len(weights.blocks)), "Composing heads"):
+    for later in track(list(weights.attention_layers), "Composing heads"):
         query, key, value, output = factors(weights, later)
         pairs = ((query, key), (key, query), (value, output.mT))
         readers = torch.stack([_unit(_root(outer) @ inner.mT) for inner, outer in pairs])
-        for earlier, writer in enumerate(writers):
+        for earlier, writer in writers.items():
             if only_layer in (None, earlier, later):
                 products = writer.flatten(0, 1) @ readers.flatten(0, 2).T
                 squares = products.square_().view(*writer.shape[:2], -1).sum(1)
                 by_head = squares.view(len(writer), *readers.shape[:3]).sum(-1)
                 scores[earlier, later] = by_head.sqrt()
-        writers.append(_unit(_root(value) @ output))
+        writers[later] = _unit(_root(value) @ output)
     return scores
 
 
@@ -55,7 +55,7 @@ def _unit(matrices: Float[Tensor, "head r d"]) -> Float[Tensor, "head r d"]:
     return matrices / norms.clamp(min=torch.finfo(matrices.dtype).tiny)
 
 
-def eigenvalue_scores(weights: Transformer, tokens: int) -> list[list[float]]:
+def eigenvalue_scores(weights: Transformer, tokens: int) -> dict[int, list[float]]:
     """For each head, the sum of its OV table's eigenvalues over the sum of their sizes.
 
     This is the paper's measure, with the plain embedding and no divisors.
@@ -66,30 +66,30 @@ def eigenvalue_scores(weights: Transformer, tokens: int) -> list[list[float]]:
         _columns(weights, some) @ over_tokens(weights, some, lambda x: x) for some in pieces
     )
     round_trip = sum(products, next(products))
-    scores = []
-    for layer in range(len(weights.blocks)):
+    scores = {}
+    for layer in weights.attention_layers:
         _, _, value, output = factors(weights, layer)
         eigenvalues = torch.linalg.eigvals((output @ round_trip @ value).cpu())
-        scores.append((eigenvalues.sum(-1).real / eigenvalues.abs().sum(-1)).nan_to_num().tolist())
+        scores[layer] = (eigenvalues.sum(-1).real / eigenvalues.abs().sum(-1)).nan_to_num().tolist()
     return scores
 
 
-def sampled_own_ranks(weights: Transformer, tokens: int, seed: int) -> list[list[float]]:
+def sampled_own_ranks(weights: Transformer, tokens: int, seed: int) -> dict[int, list[float]]:
     """For each head, the median share of tokens that it pushes up more than the one it reads."""
     random = torch.Generator("cpu").manual_seed(seed)
     columns = torch.randperm(tokens, generator=random, device="cpu")[:_SAMPLED_COLUMNS]
     plain = over_tokens(weights, columns[:_SAMPLED_ROWS], lambda x: x)
     embedded, unembed = {"plain": plain}, _columns(weights, columns)
     if weights.blocks:
-        embedded["effective"] = effective(weights, plain)
-    ranks = []
-    for layer in range(len(weights.blocks)):
+        embedded["effective"] = effective(weights, columns[:_SAMPLED_ROWS])
+    ranks = {}
+    for layer in weights.attention_layers:
         _, _, value, output = factors(weights, layer)
         x = embedded[default_embedding(weights, layer)]
         tables = (x @ v @ (o @ unembed) for v, o in zip(value, output, strict=True))
         above = [(table > table.diagonal()[:, None]).sum(1).median() for table in tables]
         others = max(len(columns) - 1, 1)
-        ranks.append([count / others for count in torch.stack(above).tolist()])
+        ranks[layer] = [count / others for count in torch.stack(above).tolist()]
     return ranks
 
 

@@ -6,11 +6,10 @@ so later heads read this and not the plain one.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from pathsum.errors import PathsumError
@@ -18,6 +17,7 @@ from pathsum.model.attention import Attention, finish_port
 from pathsum.model.forward import feed_forward
 from pathsum.model.linear import Norm
 from pathsum.model.positions import Order
+from pathsum.model.recording import record
 from pathsum.model.transformer import Transformer
 from pathsum.model.units import Unit
 from pathsum.progress import track
@@ -28,9 +28,16 @@ EMBEDDINGS = ("plain", "effective")
 _TOKENS_AT_ONCE = 256
 
 
-def effective(weights: Transformer, x: Float[Tensor, "some d"]) -> Float[Tensor, "some d"]:
-    block = weights.blocks[0]
-    after = x + attending_to_itself(weights.attention(0), x)
+def effective(weights: Transformer, ids: Int[Tensor, "some"]) -> Float[Tensor, "some d"]:
+    block, attention = weights.blocks[0], weights.attention_layers.get(0)
+    if attention is None or attention.gate or not attention.value_norm.is_identity:
+        # Such a layer has no biases to leave out, so each token is run as a prompt of its own.
+        first = replace(weights, blocks=weights.blocks[:1])
+        return finite(
+            record(first, weights.inputs(ids[:, None].tolist())).stream(1)[:, 0], "Layer 0"
+        )
+    x = over_tokens(weights, ids, lambda x: x)
+    after = x + attending_to_itself(attention, x)
     if block.mlp is not None:
         after = after + feed_forward(block.mlp, x if block.parallel else after).output
     return finite(after, "Layer 0")
@@ -71,12 +78,12 @@ class Tables:
         if head.number in dict(attention.given):
             raise PathsumError(f"{head} has a given pattern, so it has no QK table.")
         query, key, _, _ = factors(self.weights, head.layer)
-        queries = self._scorers(head, query, "Q", embedding, divisors)
+        queries = self._at_port(head, query, "Q", embedding, divisors)
         if earlier:
             values, output = self._moved(earlier, embedding, divisors)
             keys = values @ (output @ key[head.number])
         else:
-            keys = self._scorers(head, key, "K", embedding, divisors)
+            keys = self._at_port(head, key, "K", embedding, divisors)
         if attention.rotary:
             turns = _turns(attention, queries, distance + 1)
             queries, keys = queries @ turns[distance], keys @ turns[0]
@@ -87,35 +94,31 @@ class Tables:
     ) -> tuple[Float[Tensor, "token r"], Float[Tensor, "r d"]]:
         first, *others = heads
         _, _, value, output = factors(self.weights, first.layer)
-        values = self._seen(first, value[first.number], embedding, divisors)
+        values = self._at_port(first, value, "V", embedding, divisors)
         written = output[first.number]
         for head in others:
             _, _, value, output = factors(self.weights, head.layer)
             written = written @ value[head.number] @ output[head.number]
         return values, written
 
-    def _scorers(
+    def _at_port(
         self, head: Unit, matrices: Tensor, port: str, embedding: str | None, divisors: bool
     ) -> Float[Tensor, "token r"]:
-        """Queries or keys. Under a QK norm the token's own divisor is that norm's."""
+        """Queries, keys or values. If a norm follows their matrix, the token's divisor is its."""
         attention = self.weights.attention(head.layer)
-        linear, norm = attention.ports[port]
+        (linear, norm), layer = attention.ports[port], attention.layer_read(head.layer, port)
+        kind = embedding or default_embedding(self.weights, layer)
         if not divisors or norm.eps is None:
-            return self._seen(head, matrices[head.number], embedding, divisors)
+            before = attention.norm_before(port) if divisors else Norm()
+            return self._read(kind, before, matrices[head.number])
 
         def normed(x: Tensor) -> Tensor:
-            projected = linear.forward(attention.norm.freeze(x).forward(x))
+            projected = linear.forward(attention.norm_before(port).freeze(x).forward(x))
             _, after = finish_port(attention, port, projected)
             return attention.by_head(after.held.forward(projected))[:, head.number]
 
         scale = attention.scale if port == "Q" else 1.0
-        return self._each(embedding or default_embedding(self.weights, head.layer), normed) * scale
-
-    def _seen(
-        self, head: Unit, matrix: Float[Tensor, "d r"], embedding: str | None, divisors: bool
-    ) -> Float[Tensor, "token r"]:
-        norm = self.weights.blocks[head.layer].mixer.norm if divisors else Norm()
-        return self._read(embedding or default_embedding(self.weights, head.layer), norm, matrix)
+        return self._each(kind, normed) * scale
 
     def _read(self, kind: str, norm: Norm, matrix: Tensor | None) -> Tensor:
         def read(x: Tensor) -> Tensor:
@@ -136,7 +139,7 @@ class Tables:
             )
             for first in track(range(0, self.tokens, _TOKENS_AT_ONCE), "Embedding every token"):
                 some = slice(first, first + _TOKENS_AT_ONCE)
-                whole[some] = over_tokens(weights, ids[some], partial(effective, weights))
+                whole[some] = effective(weights, ids[some])
             self._effective.extend(whole.split(_TOKENS_AT_ONCE))
         return torch.cat(list(map(function, self._effective)))
 

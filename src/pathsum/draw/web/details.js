@@ -39,8 +39,12 @@ function cueMore() {
 }
 
 function guide() {
+  const others = Object.entries(data.ports)
+    .slice(3)
+    .map(([port, name]) => `${name} (${port})`);
   const ports =
-    "A path enters a head by its query (Q), which changes where it looks; by its keys (K), which change what draws it; or by its values (V), which it moves.";
+    "A path enters a head by its query (Q), which changes where it looks; by its keys (K), which change what draws it; or by its values (V), which it moves." +
+    (others.length ? ` Some heads of this model also have a ${others.join(", a ")}.` : "");
   return [
     element("h2", {}, "Choose a node, a ribbon or a token"),
     quiet(

@@ -1,6 +1,5 @@
 // The graph: its picture, and what a click on a node or an edge shows.
 
-const PORTS = { Q: "query", K: "key", V: "value" };
 const EDGES_LISTED = 5;
 
 // The first of `data.graphs` draws alike heads as one, and the last has a node for each.
@@ -51,7 +50,7 @@ function nodePanel(name) {
   const members = node.members.map((member) => member.name);
   const [unit] = name.split("@");
   const isDrawn = graph().nodes.includes(node);
-  const byPort = (edge) => (edge.port ? `, by the ${PORTS[edge.port]}` : "");
+  const byPort = (edge) => (edge.port ? `, by the ${data.ports[edge.port]}` : "");
   return {
     words: name,
     paths: (path) =>
@@ -88,7 +87,7 @@ function edgePanel(name) {
   const onward = receiver === "target" ? "" : ` > ${step} > ...`;
   const isKnown = from.pattern && (receiver === "target" || to.pattern);
   const pattern = isKnown && from.pattern.replace(/ > \.\.\.(?=$| and )/, onward);
-  const into = port ? `the ${PORTS[port]} of ${receiver}` : receiver;
+  const into = port ? `the ${data.ports[port]} of ${receiver}` : receiver;
   return {
     words: name,
     edges: (edge) => edge.name === name,

@@ -3,12 +3,12 @@
 from pathsum.errors import PathsumError
 from pathsum.model.checkpoint import Checkpoint
 from pathsum.model.config import Config
-from pathsum.model.families import gpt2_line, hooked, llama_line
+from pathsum.model.families import gemma4, gpt2_line, hooked, llama_line, qwen_hybrid
 from pathsum.model.families.design import build
 from pathsum.model.quantised import method_of
 from pathsum.model.transformer import Transformer
 
-DESIGNS = gpt2_line.DESIGNS | llama_line.DESIGNS
+DESIGNS = gpt2_line.DESIGNS | llama_line.DESIGNS | qwen_hybrid.DESIGNS | gemma4.DESIGNS
 ALIASES = gpt2_line.ALIASES | llama_line.ALIASES | hooked.ALIASES
 
 _ENCODERS = ("bert", "bart", "t5", "electra", "mpnet")

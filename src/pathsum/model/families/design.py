@@ -1,6 +1,6 @@
 """What a family declares about a model, and how that and a checkpoint give the normal form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,9 +11,10 @@ from pathsum.errors import PathsumError
 from pathsum.model.attention import Attention
 from pathsum.model.checkpoint import Checkpoint
 from pathsum.model.linear import NO_NORM, Linear, Norm
+from pathsum.model.mixer import Mixer
 from pathsum.model.mlp import Activation, Experts, Neurons
 from pathsum.model.positions import QueryGrowth, Rotary
-from pathsum.model.transformer import Block, Mlp, Transformer
+from pathsum.model.transformer import Block, Mlp, PerLayer, Transformer
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,11 @@ class Design:
     logit_divisor: float = 1.0
     position_offset: int = 0
     mixture: Mixture | None = None
+    # For a family whose layers have parts of their own. It is also given the blocks so far.
+    block: "Callable[[Layer, Sequence[Block]], Block]" = lambda layer, earlier: layer.block(
+        layer.attention()
+    )
+    per_layer: Callable[[Checkpoint], PerLayer | None] = lambda checkpoint: None
 
 
 def build(design: Design, checkpoint: Checkpoint) -> Transformer:
@@ -121,12 +127,16 @@ def build(design: Design, checkpoint: Checkpoint) -> Transformer:
         rows = design.position_offset + sizes.context
         positions = checkpoint.take(f"{names.positions}.weight", rows, sizes.width)
         positions = positions[design.position_offset :]
+    embed_norm, blocks = _norm(design, checkpoint, names.embed_norm, sizes.width), list[Block]()
+    for layer in range(sizes.layers):
+        blocks.append(design.block(Layer(design, checkpoint, layer), blocks))
     return Transformer(
         embed=embed,
         embed_scale=design.embed_scale,
-        embed_norm=_norm(design, checkpoint, names.embed_norm, sizes.width),
+        embed_norm=embed_norm,
+        per_layer=design.per_layer(checkpoint),
         positions=positions,
-        blocks=tuple(_Layer(design, checkpoint, layer).block() for layer in range(sizes.layers)),
+        blocks=tuple(blocks),
         final_norm=_norm(design, checkpoint, names.final_norm, sizes.width),
         unembed=_head(design, checkpoint, embed),
         softcap=design.logit_softcap,
@@ -166,28 +176,27 @@ def _norm(design: Design, checkpoint: Checkpoint, name: str | None, width: int) 
     return Norm(design.eps, design.layer_norm, gain, bias)
 
 
-class _Layer:
+class Layer:
     def __init__(self, design: Design, checkpoint: Checkpoint, layer: int) -> None:
         self.design, self.names, self.sizes = design, design.names, design.sizes
         self.checkpoint = checkpoint
         self.layer = layer
         self.prefix = f"{design.names.layers}.{layer}."
 
-    def block(self) -> Block:
+    def block(self, mixer: Mixer) -> Block:
         names, mixture = self.names, self.design.mixture
         self.checkpoint.drop(*(self.prefix + buffer for buffer in names.buffers))
-        attention = self.attention()
         shared = names.mlp_norm == names.attention_norm
         mlp = Mlp(
             self.experts(mixture) if mixture and mixture.in_layer(self.layer) else self.neurons(),
-            norm=attention.norm if shared else self.norm(names.mlp_norm),
+            norm=mixer.norm if shared else self.norm(names.mlp_norm),
             out_norm=self.out_norm(names.mlp_out_norm),
         )
-        return Block(attention, mlp, self.design.parallel)
+        return Block(mixer, mlp, self.design.parallel)
 
-    def attention(self) -> Attention:
+    def attention(self, qkv: Sequence[Linear] = ()) -> Attention:
         design, names, sizes = self.design, self.names, self.sizes
-        query, key, value = self.qkv()
+        query, key, value = qkv or self.qkv()
         query_name, key_name = names.qk_norms or (None, None)
         query_norm, key_norm = self.qk_norm(query_name, query), self.qk_norm(key_name, key)
         return Attention(
@@ -255,17 +264,12 @@ class _Layer:
         return pieces
 
     def experts(self, mixture: Mixture) -> Experts:
-        width, activation = self.sizes.width, self.design.activation
+        width = self.sizes.width
         router = "mlp.router" if mixture.limit else "mlp.gate"
         if mixture.limit:
             experts = self.interleaved(mixture)
         elif self.checkpoint.has(f"{self.prefix}mlp.experts.gate_up_proj"):
-            inputs = self.take("mlp.experts.gate_up_proj", mixture.count, 2 * mixture.width, width)
-            outputs = self.take("mlp.experts.down_proj", mixture.count, width, mixture.width)
-            experts = [
-                Neurons(tuple(_halves(Linear(both.T))), Linear(output.T), activation)
-                for both, output in zip(inputs, outputs, strict=True)
-            ]
+            experts = self.stacked(mixture, "mlp.experts")
         else:
             router = f"{mixture.name}.gate"
             experts = [
@@ -277,6 +281,15 @@ class _Layer:
             experts.append(self.expert(mixture, "shared_expert", mixture.shared_width))
             shared_gate = self.linear(f"{mixture.name}.shared_expert_gate", width, 1, "mlp")
         return Experts(routing, tuple(experts), mixture.chosen, mixture.renormalise, shared_gate)
+
+    def stacked(self, mixture: Mixture, name: str) -> list[Neurons]:
+        count, width = mixture.count, self.sizes.width
+        inputs = self.take(f"{name}.gate_up_proj", count, 2 * mixture.width, width)
+        outputs = self.take(f"{name}.down_proj", count, width, mixture.width)
+        return [
+            Neurons(tuple(_halves(Linear(both.T))), Linear(output.T), self.design.activation)
+            for both, output in zip(inputs, outputs, strict=True)
+        ]
 
     def expert(self, mixture: Mixture, which: str, hidden: int) -> Neurons:
         *inputs, output = (f"{mixture.name}.{which}.{name}" for name in mixture.matrices)
@@ -308,13 +321,15 @@ class _Layer:
         name = name and self.prefix + name
         return _norm(self.design, self.checkpoint, name, width or self.sizes.width)
 
+    def constant(self, value: float, width: int) -> Float[Tensor, "n"]:
+        return torch.full(
+            [width], value, dtype=self.checkpoint.dtype, device=self.checkpoint.device
+        )
+
     def out_norm(self, name: str | None) -> Norm:
         """A scale on the output is a norm that is only a gain, so that no matrix is copied."""
-        scale, checkpoint = self.design.output_scale, self.checkpoint
-        if scale == 1:
-            return self.norm(name)
-        ones = torch.ones(self.sizes.width, dtype=checkpoint.dtype, device=checkpoint.device)
-        return Norm(gain=ones * scale)
+        scale = self.design.output_scale
+        return self.norm(name) if scale == 1 else Norm(gain=self.constant(scale, self.sizes.width))
 
     def linear(self, name: str, reads: int, writes: int, kind: str) -> Linear:
         if self.names.transposed:

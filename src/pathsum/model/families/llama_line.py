@@ -29,8 +29,8 @@ NAMES = Names(
     mlp_out="mlp.down_proj",
     buffers=("self_attn.rotary_emb.inv_freq",),
 )
-_QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
-_QK_NORMED = replace(NAMES, qk_norms=_QK_NORMS)
+QK_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+QK_NORMED = replace(NAMES, qk_norms=QK_NORMS)
 
 
 def llama(config: Config, base: float = 10000.0) -> Design:
@@ -56,11 +56,11 @@ def smollm3(config: Config) -> Design:
 
 
 def _without_biases(config: Config, base: float = 10000.0) -> Design:
-    design = _bare(config)
+    design = bare(config)
     return replace(design, rotary=rope.everywhere(config, design.sizes, base=base))
 
 
-def _bare(
+def bare(
     config: Config, *, eps: float | None = None, activation: Activation | None = None
 ) -> Design:
     """What most recent families start from: no positions and no biases. What is given is not read."""
@@ -98,7 +98,7 @@ def phi3(config: Config) -> Design:
     config.assume(original_max_position_embeddings=4096)
     config.ignore("full_attn_mod", "interpolate_factor")
     config.implied(lm_head_bias=False)
-    design = _bare(config)
+    design = bare(config)
     return replace(
         design,
         names=_PHI3,
@@ -143,7 +143,7 @@ def ministral3(config: Config) -> Design:
     config.assume(num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5)
     config.assume(max_position_embeddings=262144)
     config.fill(rope_parameters=_MINISTRAL3_YARN)
-    design, section = _bare(config), rope.section_of(config)
+    design, section = bare(config), rope.section_of(config)
     section.ignore("max_position_embeddings")
     rate = section.number("llama_4_scaling_beta", default=0, zero=True)
     period = rope.original_context(config, section, design.sizes)
@@ -158,7 +158,7 @@ def ministral3(config: Config) -> Design:
 def mistral3(config: Config) -> Design:
     config.ignore("spatial_merge_size", "vision_feature_layer")
     config.ignore("multimodal_projector_bias", "projector_hidden_act")
-    return _text_model(config, _any_mistral)
+    return text_model(config, _any_mistral)
 
 
 def _any_mistral(text: Config) -> Design:
@@ -180,7 +180,7 @@ def qwen2(config: Config) -> Design:
 def qwen3(config: Config) -> Design:
     """Llama with a norm on each query and key."""
     config.assume(head_dim=128)
-    return replace(_dense_qwen(config), names=_QK_NORMED, biases=settings.attention_biases(config))
+    return replace(_dense_qwen(config), names=QK_NORMED, biases=settings.attention_biases(config))
 
 
 def qwen2_moe(config: Config) -> Design:
@@ -201,7 +201,7 @@ def qwen2_moe(config: Config) -> Design:
     return replace(
         design,
         biases=frozenset({"qkv"} if config.flag("qkv_bias", default=True) else ()),
-        mixture=replace(_qwen_mixture(config), shared_width=shared_width),
+        mixture=replace(qwen_mixture(config), shared_width=shared_width),
     )
 
 
@@ -212,9 +212,9 @@ def qwen3_moe(config: Config) -> Design:
         design = replace(design, window=settings.window(config))
     return replace(
         design,
-        names=_QK_NORMED,
+        names=QK_NORMED,
         biases=settings.attention_biases(config),
-        mixture=_qwen_mixture(config),
+        mixture=qwen_mixture(config),
     )
 
 
@@ -235,7 +235,7 @@ def _any_qwen(config: Config) -> Design:
     return design
 
 
-def _qwen_mixture(config: Config) -> Mixture:
+def qwen_mixture(config: Config) -> Mixture:
     width = config.size("moe_intermediate_size")
     renormalise = config.flag("norm_topk_prob", default=False)
     step = config.size("decoder_sparse_step", default=1)
@@ -247,7 +247,7 @@ def _qwen_mixture(config: Config) -> Mixture:
 
 
 _TANH = "gelu_pytorch_tanh"
-_NORMED_TWICE = replace(
+NORMED_TWICE = replace(
     NAMES,
     attention_out_norm="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
@@ -260,7 +260,7 @@ def gemma(config: Config) -> Design:
     # The first configs say gelu, but every Gemma was trained with the tanh form.
     if config.get("hidden_act") == "gelu":
         config.values["hidden_act"] = _TANH
-    design = _any_gemma(config, "hidden_act")
+    design = any_gemma(config, "hidden_act")
     return replace(design, rotary=rope.everywhere(config, design.sizes))
 
 
@@ -285,7 +285,7 @@ def gemma3_text(config: Config) -> Design:
     bases = 1e6, config.number("rope_local_base_freq", default=1e4)
     return replace(
         design,
-        names=replace(design.names, qk_norms=_QK_NORMS),
+        names=replace(design.names, qk_norms=QK_NORMS),
         rotary=rope.by_layer_kind(config, design.sizes, window, bases=bases),
         window=window,
     )
@@ -294,7 +294,7 @@ def gemma3_text(config: Config) -> Design:
 def gemma3(config: Config) -> Design:
     config.ignore("mm_tokens_per_image", "boi_token_index", "eoi_token_index")
     # transformers' multimodal model does not cap its logits, whatever the text config says.
-    return replace(_text_model(config, gemma3_text), logit_softcap=None)
+    return replace(text_model(config, gemma3_text), logit_softcap=None)
 
 
 def _later_gemma(config: Config) -> Design:
@@ -302,18 +302,18 @@ def _later_gemma(config: Config) -> Design:
     config.assume(sliding_window=4096, num_key_value_heads=4)
     scale = config.number("query_pre_attn_scalar", default=256) ** -0.5
     return replace(
-        _any_gemma(config, "hidden_activation"),
-        names=_NORMED_TWICE,
+        any_gemma(config, "hidden_activation"),
+        names=NORMED_TWICE,
         scale=lambda layer: scale,
         logit_softcap=config.number("final_logit_softcapping", default=0) or None,
     )
 
 
-def _any_gemma(config: Config, activation_key: str) -> Design:
+def any_gemma(config: Config, activation_key: str) -> Design:
     config.assume(head_dim=256, tie_word_embeddings=True, max_position_embeddings=8192)
     config.only("use_bidirectional_attention", False)
     config.implied(hidden_act=_TANH, hidden_activation=_TANH)
-    design = _bare(config, activation=settings.activation(config, activation_key, _TANH))
+    design = bare(config, activation=settings.activation(config, activation_key, _TANH))
     return replace(
         design,
         biases=settings.attention_biases(config),
@@ -323,7 +323,7 @@ def _any_gemma(config: Config, activation_key: str) -> Design:
 
 
 _NORMED_AFTER = replace(
-    _QK_NORMED,
+    QK_NORMED,
     attention_norm=None,
     mlp_norm=None,
     attention_out_norm="post_attention_layernorm",
@@ -333,7 +333,7 @@ _NORMED_AFTER = replace(
 
 def olmo(config: Config) -> Design:
     """Llama with a LayerNorm that has no weights."""
-    design = _bare(config, eps=1e-5)
+    design = bare(config, eps=1e-5)
     return replace(
         design,
         layer_norm=True,
@@ -364,7 +364,7 @@ def olmoe(config: Config) -> Design:
     renormalise = config.flag("norm_topk_prob", default=False)
     return replace(
         design,
-        names=_QK_NORMED,
+        names=QK_NORMED,
         clamp=config.number("clip_qkv", default=0) or None,
         mixture=settings.mixture(config, design.sizes.mlp_width, renormalise=renormalise),
     )
@@ -374,7 +374,7 @@ def _later_olmo(config: Config) -> Design:
     """OLMo 2 and 3 norm Q and K across heads, and each sublayer's output in place of its input."""
     config.assume(rms_norm_eps=1e-5)
     return replace(
-        _bare(config),
+        bare(config),
         names=_NORMED_AFTER,
         biases=settings.attention_biases(config),
         qk_norm_across_heads=True,
@@ -408,8 +408,14 @@ def gpt_oss(config: Config) -> Design:
     )
 
 
-def _text_model(config: Config, family: Callable[[Config], Design]) -> Design:
-    """The text model within one that also reads images."""
+def text_model(
+    config: Config,
+    family: Callable[[Config], Design],
+    towers: tuple[str, ...] = ("vision_tower.", "multi_modal_projector."),
+    *,
+    tied: bool = True,
+) -> Design:
+    """The text model within one that also reads images, by the tensors of its `towers`."""
     config.ignore("vision_config", "image_token_index")
     text = config.section("text_config")
     design = family(text)
@@ -418,10 +424,10 @@ def _text_model(config: Config, family: Callable[[Config], Design]) -> Design:
         design.names,
         # On disk the layers are under language_model.model, and in memory the other way round.
         prefixes=("model.", "language_model.", "model."),
-        unused=("vision_tower.", "multi_modal_projector."),
+        unused=(*design.names.unused, *towers),
     )
     # transformers 5 reads the outer flag, and transformers 4 the inner one.
-    tied = config.flag("tie_word_embeddings", default=True) or design.tied
+    tied = config.flag("tie_word_embeddings", default=tied) or design.tied
     return replace(design, names=names, tied=tied)
 
 

@@ -70,6 +70,10 @@ def read(
     config: Config, section: Config, sizes: Dimensions, base: float, fraction: float | None = None
 ) -> Rotary:
     kind = section.text("rope_type", "type", default="default")
+    if kind == "proportional":
+        return _proportional(
+            section, frequencies(section.number("rope_theta", default=base), sizes.head_width)
+        )
     if fraction is not None:
         fraction = min(section.number("partial_rotary_factor", default=fraction), 1)
     else:
@@ -98,6 +102,14 @@ def read(
         raise section.unsupported("rope_type", kind)
     section.finish()
     return Rotary(table)
+
+
+def _proportional(section: Config, plain: tuple[float, ...]) -> Rotary:
+    """Only the quickest pairs turn. Each entry keeps the partner that it has in a whole turn."""
+    turning = int(section.number("partial_rotary_factor", default=1) * len(plain))
+    factor = section.number("factor", default=1)
+    section.finish()
+    return Rotary(Angles(tuple(f / factor * (n < turning) for n, f in enumerate(plain))))
 
 
 def _llama3(section: Config, frequency: float, original: int) -> float:
