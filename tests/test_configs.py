@@ -196,7 +196,7 @@ def test_a_key_that_changes_any_family_is_refused(tmp_path):
     [
         ("llama", {"per_layer_config": {"0": {"rms_norm_eps": 1.0}}}, "sets per_layer_config"),
         ("llama-yarn", {"partial_rotary_factor": 0.5}, "partial_rotary_factor to 0.5"),
-        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, 'rope_type to "proportional"'),
+        ("llama", {"rope_scaling": {"rope_type": "axial"}}, 'rope_type to "axial"'),
         ("gpt_neox", {"head_dim": 4}, "head_dim to 4"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("mistral3", {"text_config": {"model_type": "mistral4"}}, 'model_type to "mistral4"'),

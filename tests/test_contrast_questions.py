@@ -241,7 +241,7 @@ def test_the_bounds_are_the_sum_of_squares_at_every_port(tiny_model, monkeypatch
     wanted = torch.ones(1, run.length, dtype=torch.bool)
     assert expected.min() > 0
     for kind, added, tolerance in ((bounds.Moments, 0, 1e-9), (bounds.Probes, anywhere, 0.15)):
-        squares = kind(run, paths.automaton).squares(branch, g, wanted)[0, 0]
+        squares = kind(run, paths.automaton).squares(branch, g[:, None], wanted)[0, 0]
         torch.testing.assert_close(squares, expected + added, rtol=tolerance, atol=0)
 
 

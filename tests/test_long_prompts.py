@@ -12,7 +12,8 @@ import pathsum
 from pathsum import PathsumError
 from pathsum.circuits import experiment, scores
 from pathsum.edits import edges
-from pathsum.model import attention, maps, memory, positions, runs
+from pathsum.model import maps, memory, positions, runs
+from pathsum.model.mixer import Mixer
 from pathsum.model.softmax import Softmax
 
 import tiny
@@ -157,10 +158,8 @@ def test_a_run_is_freed_as_soon_as_it_is_dropped(tiny_model, monkeypatch, asked,
 
 
 def test_only_receivers_that_differ_get_a_stream(tiny_model, monkeypatch):
-    model, apart, project = tiny_model("gpt2"), set(), attention._project_apart
-    monkeypatch.setattr(
-        attention, "_project_apart", lambda *a: apart.add((a[2], *a[3])) or project(*a)
-    )
+    model, apart, project = tiny_model("gpt2"), set(), Mixer._project_apart
+    monkeypatch.setattr(Mixer, "_project_apart", lambda *a: apart.add((a[2], *a[3])) or project(*a))
     model.patch(tiny.IDS, "L0H0 -> L1H*", target=7)
     assert apart == set()
     model.patch(tiny.IDS, "L0H0 -> L1H1:K", keep=["input -> L1H0:V", "L1H0 -> logits"], target=7)

@@ -317,7 +317,7 @@ class Recurrent(Mixing):
         self.rows = rows or slice(0, trace.order.length)
         self.ports = SCANNED if self.contrasted else ("V",)
         self.width = max(map(self.weights.width_of, self.ports))
-        self._kept: dict[str, list[tuple[Line, _AlongLine]]] = {}
+        self._kept: dict[str, list[tuple[Line, _AlongLine]] | None] = {}
 
     @property
     def reaches(self) -> tuple[int, ...]:
@@ -362,16 +362,18 @@ class Recurrent(Mixing):
 
     def _lines(self, prompts: int | slice) -> list[tuple[Line, _AlongLine]]:
         """Every line begins with the tokens that both runs share, so those chunks are passed over."""
-        if str(prompts) not in self._kept:
+        if (found := self._kept.get(str(prompts))) is None:
             kind, index = (
                 (_Secant, (slice(None), prompts)) if self.contrasted else (_Held, (prompts,))
             )
             first = self.rows.start // CHUNK * CHUNK
-            self._kept[str(prompts)] = [
+            found = [
                 (line.of(prompts), kind(self.weights, scan.each(lambda x: x[index]), first))
                 for line, scan in zip(self.trace.lines, self.trace.scans, strict=True)
             ]
-        return self._kept[str(prompts)]
+            # Many questions take one pass, and in a long prompt fresh memory costs more than the work.
+            self._kept[str(prompts)] = found if str(prompts) in self._kept else None
+        return found
 
     def _by_position(self, x: Tensor) -> Tensor:
         before, after = self.rows.start, self.trace.order.length - self.rows.stop
