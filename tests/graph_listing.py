@@ -18,37 +18,40 @@ def walks(paths, keep=lambda name: True):
         yield path.value, [*stops, ("target", None)]
 
 
-def sizes_of(walked):
-    """The sizes of the sums of the paths through each port, added up."""
+def sizes_of(walked, on_wire=lambda name: False):
+    """The sizes of the sums of the paths through each port, the direct ones apart, added up."""
     sums, sizes = defaultdict(float), defaultdict(float)
     for value, stops in walked:
-        for stop in stops:
-            sums[stop] += value
-    for (name, _), value in sums.items():
+        for n, stop in enumerate(stops):
+            sums[stop, all(on_wire(name) for name, _ in stops[n + 1 : -1])] += value
+    for ((name, _), _), value in sums.items():
         sizes[name] += abs(value)
     return sizes
 
 
 def counted(walked, owners):
-    """`owners` names the node that each stop in the graph belongs to. A path may pass a node twice."""
+    """`owners` names the node that each stop in the graph belongs to. A path may pass a node twice.
+
+    It counts once in a node and once in an edge. The other ways in and out are what is left.
+    """
     facts = defaultdict(float)
     for value, stops in walked:
         nodes = [(owners.get(name), port) for name, port in stops]
         facts["inside"] += value * all(node for node, _ in nodes)
         if first := nodes[0][0]:
             facts[f"{first} starts"] += value
-            facts[f"{first} value"] += value
-        for (sender, _), (receiver, port) in pairwise(nodes):
-            if sender == receiver:
-                continue
-            if receiver:
-                facts[f"{receiver} value"] += value
-                if port:
-                    facts[f"{receiver} {port}"] += value
-            if sender and receiver:
-                facts[f"{sender} -> {receiver}" + (f":{port}" if port else "")] += value
-            else:
-                facts[f"{sender} other_out" if sender else f"{receiver} other_in"] += value
+            facts[f"{first} other_in"] -= value
+        for node in {node for node, _ in nodes if node}:
+            for fact in ("value", "other_in", "other_out")[: 2 if node == "target" else 3]:
+                facts[f"{node} {fact}"] += value
+        steps = [(a, b, port) for (a, _), (b, port) in pairwise(nodes) if b and a != b]
+        for _, receiver, port in steps:
+            if port:
+                facts[f"{receiver} {port}"] += value
+        for sender, receiver, port in {step for step in steps if step[0]}:
+            facts[f"{sender} -> {receiver}" + (f":{port}" if port else "")] += value
+            facts[f"{sender} other_out"] -= value
+            facts[f"{receiver} other_in"] -= value
     return facts
 
 

@@ -2,13 +2,14 @@
 
 import math
 import pickle
+import re
 import statistics
 
 import pytest
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.questions.graph import node_pattern, node_sentence
+from pathsum.questions.graph import diagram_of
 
 import test_features
 import tiny
@@ -31,8 +32,8 @@ def assert_counted(graph, walked):
     assert_same(facts_of(graph), counted(walked, owners_of(graph)))
 
 
-def assert_chosen(graph, walked, most, wanted):
-    sizes = {name: size for name, size in sizes_of(walked).items() if wanted(name)}
+def assert_chosen(graph, walked, most, wanted, *on_wire):
+    sizes = {name: size for name, size in sizes_of(walked, *on_wire).items() if wanted(name)}
     found = [sizes[row.name] for row in graph if wanted(row.name)]
     assert sorted(found) == pytest.approx(sorted(sizes.values())[-most:])
 
@@ -70,7 +71,9 @@ def test_neurons_agree_with_listing_every_path(tmp_path, name, view, contrast):
     ids, contrast = IDS[:3], contrast and contrast[:3]
     graph = model.expand(ids, 7, contrast=contrast, mlp=view).graph(3, neurons=4)
     paths = listed(model, contrast, "neuron sources" if view == "source" else "neuron steps", ids)
-    assert_chosen(graph, list(walks(paths)), 4, lambda name: "N" in name)
+    assert_chosen(
+        graph, list(walks(paths)), 4, lambda n: "N" in n, lambda n: view == "carry" and "N" in n
+    )
     # In view carry, the neurons that are no nodes stay on the wire.
     owners = owners_of(graph)
     assert_counted(graph, walks(paths, lambda n: view != "carry" or "N" not in n or n in owners))
@@ -103,7 +106,7 @@ def test_a_target_may_be_read_at_many_positions(tiny_model):
         {"mixed": "M0, L1H0@-1"},
     ],
 )
-def test_a_group_holds_what_enters_it_from_outside(tiny_model, groups):
+def test_a_group_holds_each_path_through_it_once(tiny_model, groups):
     model = tiny_model("gpt2")
     graph = model.expand(IDS, 7, contrast=CONTRAST, mlp="step").graph(12, groups=groups)
     assert {row.group for row in graph} == {None, *groups}
@@ -122,13 +125,59 @@ def test_a_unit_that_a_group_names_joins_where_it_is_largest(tiny_model):
     assert members == {max((f"{h}@{j}" for j in range(4)), key=lambda n: sizes[n]) for h in heads}
 
 
+def assert_patterns_sum(paths, graph, edges=6):
+    """Every node, the largest edges, and as many again of those that join two groups."""
+    groups = {row.name for row in graph if row.group}
+    joining = [edge for edge in graph.edges if {edge.sender, edge.receiver} <= groups]
+    patterns = {graph._patterns.node(row.name): row.value for row in graph}
+    for edge in [*graph.edges[:edges], *joining[:edges]]:
+        patterns[graph._patterns.edge(edge.sender, edge.receiver, edge.port)] = edge.value
+    if any(row.kind == "neuron" for row in graph):
+        sums = [float(paths._paths.subset(pattern).sums) for pattern in patterns]
+    else:
+        sums = [float(paths.sum(str(pattern))) for pattern in patterns]
+    assert sums == pytest.approx(list(patterns.values()), abs=1e-9)
+
+
 @KINDS
-def test_a_nodes_pattern_sums_to_its_value(tiny_model, contrast):
-    paths = tiny_model("gpt2").expand(IDS, 7, contrast=contrast, mlp="source")
-    *nodes, _ = graph = paths.graph(5, neurons=2)
-    assert [
-        row.value for row in paths.sum(*(node_pattern(graph, row) for row in nodes))
-    ] == pytest.approx([row.value for row in nodes])
+@pytest.mark.parametrize("view", ["carry", "source", "step"])
+def test_the_patterns_of_nodes_groups_and_edges_sum_to_their_values(tiny_model, view, contrast):
+    paths = tiny_model("gpt2-deep").expand(IDS, 7, contrast=contrast, mlp=view)
+    mixed = "L1H0@3, L2H1@3" + ", M0@3" * (view != "carry")
+    assert_patterns_sum(paths, paths.graph(3, groups={"ends": "L0H0@3, L2H0@3", "mixed": mixed}))
+    assert_patterns_sum(paths, paths.graph(2, neurons=3, groups="auto"), 12)
+
+
+def test_patterns_hold_for_heads_with_other_ports_and_for_two_models(tiny_model, tmp_path):
+    paths = tiny_model("qwen3_5_text").expand(IDS, 7, contrast=CONTRAST)
+    graph = paths.graph(3, groups={"all": "L0H0@3, L1H0@3"})
+    assert {"W", "D"} <= {edge.port for edge in graph.edges}
+    assert_patterns_sum(paths, graph, 20)
+    other = tiny.save("gpt2", tmp_path, layer_norm_epsilon=0.1)
+    paths = tiny_model("gpt2").expand(IDS, 7, contrast_model=other, mlp="step")
+    assert_patterns_sum(paths, paths.graph(8, groups={"both": "M0@3, L1H0@3, M1@3"}), 12)
+
+
+def test_a_path_that_comes_back_to_a_group_counts_once(tmp_path):
+    folder = tiny.save("gpt2", tmp_path, num_hidden_layers=4)
+    model = pathsum.load(folder, device="cpu", dtype="float64")
+    groups, ids = {"even": "L0H0@-1, L2H0@-1", "odd": "L1H0@-1, L3H0@-1"}, IDS[:2]
+    paths, walked = model.expand(ids, 7), list(walks(listed(model, None, "carry", ids)))
+    graph = paths.graph(2, groups=groups)
+    assert len(graph["even@1"].members) == len(graph["odd@1"].members) == 2
+    assert_counted(graph, walked)
+    assert_patterns_sum(paths, graph)
+    mean = model.graph([ids, ids], target=7, top=2, groups=groups)
+    for rows, own in ((mean, graph), (mean.edges, graph.edges)):
+        assert [row.value for row in rows] == pytest.approx([row.value for row in own])
+
+
+def test_sentences_take_their_digits_from_the_values(gpt2):
+    graph = gpt2.expand("The capital of France is", " Berlin", blank=4, metric="prob").graph(3)
+    assert abs(graph.total) < 5e-4
+    for text in (diagram_of(graph).summary, graph._told.sentence(graph["target"])):
+        shown = float(re.findall(r"[+-][\d.]+\d", text)[text.startswith("Paths")])
+        assert shown == pytest.approx(graph.total, rel=0.01)
 
 
 ROWS = [
@@ -243,9 +292,9 @@ def flipped(gpt2):
     return gpt2.expand(MARY, " Mary", " John", contrast=MARY.replace("John gave", "Mary gave"))
 
 
-def test_the_share_inside_is_a_prototypes(flipped):
+def test_the_share_inside_grows_with_the_nodes(flipped):
     shares = [flipped.graph(top).share for top in (10, 20, 40, 80)]
-    assert shares == pytest.approx([0.27, 0.61, 0.81, 0.96], abs=0.005)
+    assert shares == pytest.approx([0.26, 0.59, 0.84, 0.96], abs=0.005)
 
 
 def test_the_suggested_groups_are_the_classes_of_wang_et_al(flipped):
@@ -255,7 +304,7 @@ def test_the_suggested_groups_are_the_classes_of_wang_et_al(flipped):
         ["L0H1@10", "L3H0@10"],  # duplicate token
         ["L5H5@10", "L5H9@10", "L6H9@10"],  # induction
         ["L7H3@14", "L7H9@14", "L8H6@14", "L8H10@14"],  # S-inhibition
-        ["L9H9@14", "L10H0@14"],  # name movers
+        ["L9H9@14", "L9H6@14", "L10H0@14"],  # name movers. The paths through L9H6 cancel.
         ["L10H7@14", "L11H10@14"],  # negative name movers
     ]
     names = [{group_of[head].name for head in heads} for heads in classes]
@@ -265,5 +314,7 @@ def test_the_suggested_groups_are_the_classes_of_wang_et_al(flipped):
     for receiver, sender, port in [(inhibition, induction, "V"), (movers, inhibition, "Q")]:
         largest = next(edge for edge in graph.edges if edge.receiver == receiver)
         assert (largest.sender, largest.port) == (sender, port)
-    assert 'looks more at 2:" Mary"' in node_sentence(graph, graph[movers])
+    sentence = graph._told.sentence(graph[movers])
+    assert 'looks more at 2:" Mary" (mean attention' in sentence
+    assert "Its ways out partly cancel" in sentence
     assert flipped.graph(groups=graph.suggested).edges == graph.edges

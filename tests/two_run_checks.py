@@ -2,8 +2,6 @@
 
 import pytest
 
-from pathsum.questions.graph import node_pattern
-
 from enumeration import assert_largest, assert_same, merged
 
 SPLITS = (
@@ -54,10 +52,10 @@ def assert_consistent(paths):
     assert paths.path(paths.top(1)[0].name).value == pytest.approx(paths.top(1)[0].value, abs=1e-9)
     graph = paths.graph(8)
     nodes = graph.rows[:-1]
-    check(nodes, [node_pattern(graph, row) for row in nodes])
+    check(nodes, [str(graph._patterns.node(row.name)) for row in nodes])
     # With every step as a node, what lies within is all that starts at a node.
     whole = paths.graph(200)
-    starts = " or ".join(node_pattern(whole, row) for row in whole if row._is_source)
+    starts = " or ".join(str(whole._patterns.node(row.name)) for row in whole if row._is_source)
     assert whole.inside == pytest.approx(float(paths.sum(starts)), abs=1e-9)
     assert str(graph)
     assert paths.view(8)._html_file()

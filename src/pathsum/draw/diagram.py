@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
-from pathsum.draw.marks import DOWN, QUIET, UP
+from pathsum.draw.marks import DOWN, QUIET, UP, digits_for, in_digits
 from pathsum.text import visible
 
 Depth = tuple[int, int]
@@ -23,7 +23,6 @@ class Box(NamedTuple):
     interval: Sequence[float] | None = None
     others: tuple[float, float] = (0.0, 0.0)
     sentence: str = ""
-    pattern: str | None = None
 
 
 class Link(NamedTuple):
@@ -52,14 +51,19 @@ ALL_READ = TokenLine("", "all positions", "that are read")
 
 
 class Diagram(NamedTuple):
-    """`ports` has the words for those that are marked. A frozen head has only one, which is not."""
+    """`ports` has the words for those that are marked. A frozen head has only one, which is not.
+
+    `box_number` says what the number in a box is, and `against` whether a title has that word.
+    """
 
     boxes: list[Box]
     links: list[Link]
     rows: list[TokenLine]
     summary: str
     ports: Mapping[str, str]
+    box_number: str
     interval_name: str = ""
+    against: bool = False
 
 
 class _HasEnds(Protocol):
@@ -94,8 +98,10 @@ def dot_lines(diagram: Diagram, caption: Sequence[str]) -> Iterator[str]:
     yield f'  graph [rankdir=LR, labeljust=l, fontname="sans-serif", fontsize=11, label={label}];'
     yield '  node [shape=box, fontname="sans-serif", fontsize=11];'
     yield '  edge [fontname="sans-serif", fontsize=9];'
+    digits = digits_for(box.value or 0 for box in diagram.boxes)
     for box in diagram.boxes:
-        lines = [box.name, *([" ".join(box.names)] if box.names[1:] else []), f"{box.value:+.3f}"]
+        members = [" ".join(box.names)] if box.names[1:] else []
+        lines = [box.name, *members, in_digits(box.value or 0, digits)]
         label = '"' + "\\n".join(map(_escaped, lines)) + '"'
         facts = {"group": box.position, "value": box.value, "tooltip": box.sentence}
         facts |= {"other_in": box.others[0], "other_out": box.others[1]}
@@ -103,7 +109,7 @@ def dot_lines(diagram: Diagram, caption: Sequence[str]) -> Iterator[str]:
     largest = max((abs(link.value) for link in diagram.links), default=0) or 1
     for link in diagram.links:
         style = {
-            "label": f"{link.port or ''} {link.value:+.2f}".strip(),
+            "label": f"{link.port or ''} {in_digits(link.value, digits - 1)}".strip(),
             "value": link.value,
             "color": UP if link.value >= 0 else DOWN,
             "fontcolor": QUIET,

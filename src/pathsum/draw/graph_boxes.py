@@ -136,7 +136,7 @@ class PlacedBox:
             "position": box.position,
             "value": box.value,
             "sentence": box.sentence,
-            "pattern": box.pattern,
+            "others": box.others,
             **marks(stubs, [outline, *tabs], labels),
         }
 
@@ -240,7 +240,8 @@ def _lines(box: Box, digits: int) -> Iterator[_Text]:
     if box.value is not None:
         yield _Text(signed(box.value, digits), _SMALL, tone_of(box.value))
     if box.interval:
-        yield _Text(f"±{(box.interval[1] - box.interval[0]) / 2:.{digits}f}", _SMALL - 1, "quiet")
+        half = signed((box.interval[1] - box.interval[0]) / 2, digits)
+        yield _Text(f"±{half[1:]}", _SMALL - 1, "quiet")
 
 
 def span_of(nodes: Sequence[PlacedBox]) -> tuple[Depth, Depth]:

@@ -15,15 +15,19 @@ from pathsum.draw.marks import (
     Picture,
     TextMark,
     arrow_length,
+    digits_for,
     fitted,
+    frame,
     label,
     lay_tracks,
     level,
     patch,
+    spelt_out,
     stroke,
     stub,
     tab,
     text_width,
+    unquoted,
 )
 from pathsum.text import visible
 
@@ -43,7 +47,7 @@ class _Placer:
         sizes = [abs(link.value) for link in diagram.links]
         self.largest = max(sizes + [abs(x) for box in diagram.boxes for x in box.others]) or 1.0
         self.scale = _WIDEST / self.largest
-        digits = min(6, max(2, 1 - math.floor(math.log10(self.largest))))
+        digits = digits_for([self.largest, *(box.value or 0 for box in diagram.boxes)], least=2)
         nodes = {box.name: PlacedBox(box, self.scale, digits) for box in diagram.boxes}
         self.nodes, self.edges = list(nodes.values()), list[PlacedLink]()
         for link, size in zip(diagram.links, sizes, strict=True):
@@ -142,6 +146,15 @@ class _Placer:
         if any(any(box.others) for box in diagram.boxes):
             start = legend.entry(STUB, "all other ways in or out")
             strokes.append(stub(start, STUB, thickness, "up"))
+        boxes = {"up": f"its number is {diagram.box_number}"}
+        if any(
+            (box.value or 0) < 0 and box.depths[0][0] in range(LAST[0]) for box in diagram.boxes
+        ):
+            named = ', or "against"' if diagram.against else ""
+            boxes["down"] = f"dashed{named}: in all it lowers the target"
+        for tone, words in boxes.items():
+            x, y = legend.entry(20, words)
+            legend.marks["rectangles"].append(frame(x, y - 6, 20, 12, tone))
         if any(box.interval for box in diagram.boxes):
             legend.entry(0, f"± {diagram.interval_name} of the mean")
         return legend
@@ -213,6 +226,5 @@ def _passage(rows: Sequence[TokenLine]) -> str:
     words = [row.word or "" for row in rows]
     if not all(words):
         return ""
-    return "".join(
-        word[1:-1].replace('\\"', '"') if word[0] == '"' else f"{word} " for word in words
-    ).strip()
+    texts = [unquoted(word) if word[0] == '"' else f"{word} " for word in words]
+    return visible("".join(spelt_out(texts)).strip())

@@ -5,9 +5,12 @@ the target, "down" for what lowers it, or another key of `TONES`.
 """
 
 import math
+import re
 import unicodedata
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, TypedDict
 
 # Blue and vermilion stay apart under every common kind of colour blindness.
@@ -23,6 +26,9 @@ TONES = {
 _BETWEEN, _LEVEL = 2.5, 0.05
 _LEGEND_EDGE, _LEGEND_SIZE, _LEGEND_LINE = 6, 10.5, 19
 _ARC = 0.448  # how far a Bézier's controls stand from the corner of a quarter circle, in radii
+_MOST_DIGITS = 7  # Beyond them, zeros are harder to count than an exponent is to read.
+_ROUNDING = 0.01  # of the last digit
+_BYTE = re.compile(rb"<0x([89A-F][0-9A-F])>")
 
 Point = tuple[float, float]
 
@@ -223,8 +229,40 @@ def lines_of(text: str, size: float, room: float) -> list[str]:
     return [*lines, line]
 
 
+def spelt_out(tokens: Sequence[str]) -> list[str]:
+    """What each token adds to running text. Bytes that spell one character give it at the last."""
+    own = [_BYTE.sub(lambda byte: bytes([int(byte[1], 16)]), each.encode()) for each in tokens]
+    ends, texts, read = list(accumulate(map(len, own))), [""] * len(own), 0
+    for character in b"".join(own).decode(errors="surrogateescape"):
+        spelling = character.encode(errors="surrogateescape")
+        read += len(spelling)
+        is_stray = len(spelling) == 1 and not spelling.isascii()
+        texts[bisect_left(ends, read)] += f"<0x{spelling[0]:02X}>" if is_stray else character
+    return texts
+
+
+def unquoted(word: str) -> str:
+    return word[1:-1].replace('\\"', '"') if word.startswith('"') else word
+
+
+def digits_for(values: Iterable[float], least: int = 3) -> int:
+    """Enough decimal places to give the largest value three figures."""
+    largest = max(map(abs, values), default=0.0)
+    return max(least, 2 - math.floor(math.log10(largest))) if 0 < largest < math.inf else least
+
+
+def in_digits(value: float, digits: int) -> str:
+    """With its sign. Only rounding error reads as zero. web/dom.js has the same rule."""
+    size = abs(value) * 10.0**digits
+    if size < _ROUNDING:
+        return f"{0:+.{min(digits, _MOST_DIGITS)}f}"
+    if size < 0.5 or digits > _MOST_DIGITS:
+        return f"{value:+.{0 if size < 0.5 else 2}e}".replace("e-0", "e-")
+    return f"{value:+.{digits}f}"
+
+
 def signed(value: float, digits: int) -> str:
-    return f"{value:+z.{digits}f}".replace("-", "\N{MINUS SIGN}")
+    return in_digits(value, digits).replace("-", "\N{MINUS SIGN}")
 
 
 def _rounded(point: Point) -> Point:

@@ -19,6 +19,7 @@ from pathsum.draw.marks import (
     Point,
     Rectangle,
     TextMark,
+    digits_for,
     fitted,
     label,
     level,
@@ -82,6 +83,7 @@ class _Weaver:
     def __init__(self, diagram: RibbonDiagram) -> None:
         self.diagram, self.ribbons = diagram, diagram.ribbons
         self.rest = diagram.total - sum(each.value for each in self.ribbons)
+        self.digits = digits_for([diagram.total, *(each.value for each in self.ribbons)])
         self.loads: dict[Stop, float] = defaultdict(float)
         for each in self.ribbons:
             for stop in each.stops:
@@ -249,7 +251,7 @@ class _Weaver:
         y = top + height / 2
         labels = [
             label(x + 10, y - 7, name, _SMALL, tone="quiet"),
-            label(x + 10, y + 7, signed(value, 3), _WORD, bold=tone == "ink"),
+            label(x + 10, y + 7, signed(value, self.digits), _WORD, bold=tone == "ink"),
         ]
         return marks([], [patch(x, top, 6, max(height, 1), tone)], labels)
 

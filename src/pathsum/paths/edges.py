@@ -16,7 +16,7 @@ from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Stage, Walk, readers_of
 from pathsum.model.units import BIAS, INPUT, PARTS, PORTS, TOKEN, Node, Unit
-from pathsum.paths.through import Covectors, UnitShares, through_each_unit
+from pathsum.paths.through import Covectors, UnitShares, by_port, through_each_unit
 
 WAYS = (*PORTS, None)
 
@@ -33,15 +33,39 @@ class Among(NamedTuple):
     inside: float
 
 
-def node_shares(covectors: Covectors) -> Iterator[UnitShares]:
-    """All paths through whatever could be a node, under the node's name."""
+def node_shares(covectors: Covectors) -> Iterator[tuple[UnitShares, bool]]:
+    """All paths through whatever could be a node, under the node's name.
+
+    After those come the direct ones among them, with True. They have only the target's rows.
+    """
     run = covectors.run
     kinds = {"head", "mlp", "neuron", *(source.kind for source in run.sources)}
     by_neuron = {source.layer for source in run.sources if source.kind == "neuron"}
-    for shares in through_each_unit(covectors.paths, kinds, covectors.crossings):
-        # An MLP whose neurons are sources keeps its name only for its bias.
-        if not (shares.kind == "mlp" and shares.layer in by_neuron):
-            yield shares._replace(kind=_name_of(run, Unit(shares.kind, shares.layer)).kind)
+    every = through_each_unit(covectors.paths, kinds, covectors.crossings)
+    for found, is_direct in ((every, False), (_direct_shares(run), True)):
+        for shares in found:
+            # An MLP whose neurons are sources keeps its name only for its bias.
+            if not (shares.kind == "mlp" and shares.layer in by_neuron):
+                name = _name_of(run, Unit(shares.kind, shares.layer))
+                yield shares._replace(kind=name.kind), is_direct
+
+
+def _direct_shares(run: LinearRun) -> Iterator[UnitShares]:
+    """Each unit's edge to the target, from a pass back along the wire alone."""
+    at, g, unnumbered = run.read, run.target.covectors, run.index([-1])
+    for stage in reversed(run.stages):
+        for source in stage.sources:
+            kind, layer, _, port = source.unit
+            if basis := source.basis:
+                yield UnitShares(kind, layer, basis.numbers, basis.shares(g, at), port)
+            elif (vectors := source.vectors(at)) is not None:
+                yield UnitShares(kind, layer, unnumbered, (g * vectors).sum(-1, keepdim=True))
+        for branch in stage.branches:
+            if branch in stage.steps or branch.units.kind == "neuron":
+                direct = (run.measured[branch].mixed(at) * branch.write_transposed(g, at)).sum(-1)
+                yield from by_port(run, {branch: direct})
+        if wire := stage.wire:
+            g = g + wire.read_transposed(wire.write_transposed(g, at), at)
 
 
 def among(covectors: Covectors, prompt: int, nodes: Sequence[Node]) -> Among:

@@ -15,6 +15,7 @@ from torch import Tensor
 from pathsum.errors import PathsumError
 from pathsum.linear.branches import Branch
 from pathsum.linear.members import Detail, in_detail, moment_of
+from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Moment, Source, Stage
 from pathsum.linear.targets import exact
 from pathsum.model.maps import Chain, Scale
@@ -48,7 +49,7 @@ def through_each_step(paths: PathSet) -> Iterator[tuple[Branch, ByUnit]]:
 def through_with_weights(paths: PathSet) -> Iterator[UnitShares]:
     """Through each step, with the paths that start at its own weights. A unit may come twice."""
     for crossing, found in _through_branches(paths, paths.run.steps, flow(backward_plan(paths))):
-        yield from _by_port(paths, found)
+        yield from by_port(paths.run, found)
         stage = crossing.planned.stage
         own = {source.unit.kind for source in stage.sources if stage.is_stepped(source)}
         for shares in _from_sources(paths, crossing, own):
@@ -84,8 +85,8 @@ def through_anywhere(paths: PathSet) -> Iterator[UnitShares]:
                 yield UnitShares(OWN_WEIGHTS[kind], layer, numbers, values, port)
         for branch in stage.steps:
             on_read = branch.mixing.transpose(branch.write_transposed(g, at), at.prompts)
-            yield from _by_port(
-                paths, {branch: torch.linalg.vecdot(run.measured[branch].read(at), on_read)}
+            yield from by_port(
+                run, {branch: torch.linalg.vecdot(run.measured[branch].read(at), on_read)}
             )
             moment = stage.read_by(branch)
             read[moment] = branch.read_transposed(on_read, at) + read.get(moment, 0)
@@ -112,14 +113,14 @@ def through_each_unit(
     ]
     back = flow(backward_plan(paths)) if crossings is None else crossings
     for crossing, found in _through_branches(paths, branches, back):
-        yield from _by_port(paths, found)
+        yield from by_port(paths.run, found)
         yield from _from_sources(paths, crossing, kinds)
 
 
-def _by_port(paths: PathSet, found: dict[Branch, ByUnit]) -> Iterator[UnitShares]:
+def by_port(run: LinearRun, found: dict[Branch, ByUnit]) -> Iterator[UnitShares]:
     for branch, through in found.items():
         units = branch.units
-        numbers = paths.run.index([-1] if units.kind == "mlp" else range(units.count))
+        numbers = run.index([-1] if units.kind == "mlp" else range(units.count))
         for port, values in zip(units.ports, through.chunk(len(units.ports), -1), strict=True):
             yield UnitShares(units.kind, units.layer, numbers, values, port)
 

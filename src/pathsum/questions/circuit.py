@@ -240,7 +240,9 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         )
         rows = self._token_lines({box.position for box in boxes.values()})
         return Painting.of(
-            graph_layout(Diagram(list(boxes.values()), links, rows, summary, PORT_NAMES))
+            graph_layout(
+                Diagram(list(boxes.values()), links, rows, summary, PORT_NAMES, "its effect")
+            )
         )
 
     def _box(self, unit: Unit, edge: CircuitEdgeRow) -> Box:

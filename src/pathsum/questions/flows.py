@@ -12,6 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from pathsum.draw.marks import spelt_out
 from pathsum.linear.margins import attention_from
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact
@@ -55,13 +56,14 @@ def covectors_of(paths: PathSet, neurons: int) -> Covectors:
 class NodeSizes:
     """All paths through every unit at every place, summed over the prompts so far.
 
-    A head's size is the sum of its ports' sizes, so that it is not lost where they cancel.
+    A unit's paths are summed apart for each port, and for those that go straight on to the target and
+    those that do not. Its size adds up the sizes of those sums, so it is not lost where they cancel.
     """
 
     def __init__(self, placing: Placing) -> None:
         self._placing = placing
-        # By kind, layer and place, then by port.
-        self._sums: dict[Vertex, dict[str, Float[Tensor, "number"]]] = defaultdict(dict)
+        # By kind, layer and place, then by port. The columns are all paths, and the direct ones.
+        self._sums: dict[Vertex, dict[str, Float[Tensor, "number 2"]]] = defaultdict(dict)
 
     def add(self, covectors: Covectors) -> None:
         run = covectors.run
@@ -70,14 +72,16 @@ class NodeSizes:
         places = [place for own in padded for place in own[run.alignment.index]]
         distinct = {place: n for n, place in enumerate(dict.fromkeys(places))}
         pools = run.index([distinct[place] for place in places])
-        for kind, layer, numbers, values, port in node_shares(covectors):
+        at_the_target = pools.view(len(run.cases), -1)[:, run.target.rows].flatten()
+        for (kind, layer, numbers, values, port), is_direct in node_shares(covectors):
             if not len(numbers):
                 continue
             pooled = run.zeros(len(distinct), len(numbers))
-            pooled.index_add_(0, pools, values.flatten(0, 1))
+            pooled.index_add_(0, at_the_target if is_direct else pools, values.flatten(0, 1))
             # Entry 0 is for the unit that has no number.
-            by_number = torch.zeros(len(distinct), int(numbers.max()) + 2, device="cpu").double()
-            by_number[:, numbers.cpu() + 1] = exact(pooled)
+            entries = int(numbers.max()) + 2
+            by_number = torch.zeros(len(distinct), entries, 2, device="cpu").double()
+            by_number[:, numbers.cpu() + 1, int(is_direct)] = exact(pooled)
             for place, row in zip(distinct, by_number, strict=True):
                 ports = self._sums[Vertex(Unit(kind, layer), place)]
                 ports[port] = _padded_sum(ports.get(port), row)
@@ -119,7 +123,8 @@ class NodeSizes:
         return {place: size for place, size in found.items() if size}
 
     def _sizes(self, kind: Vertex) -> Float[Tensor, "number"]:
-        return torch.stack(list(self._sums[kind].values())).abs().sum(0)
+        through, direct = torch.stack(list(self._sums[kind].values())).unbind(-1)
+        return (direct.abs() + (through - direct).abs()).sum(0)
 
 
 def _padded_sum(a: Tensor | None, b: Tensor) -> Tensor:
@@ -164,7 +169,7 @@ class Flows:
         self.labels: dict[Unit, str | None] = {}
         self.ends: list[GraphPlace] = []  # where each prompt's target is read
         self.reads_several = False  # whether any is read after an answer's own tokens too
-        self.contrasted, self.difference = False, Difference()
+        self.contrasted, self.difference, self.view = False, Difference(), ""
         self.sources: set[Vertex] = set()
         self.ports: dict[Vertex, tuple[str, ...]] = {}  # those of each head
         self.attending: set[Vertex] = set()  # the heads that have a pattern
@@ -208,6 +213,7 @@ class Flows:
     def add(self, covectors: Covectors) -> None:
         run = covectors.run
         self.contrasted, self.difference = run.contrasted, Difference.of(run)
+        self.view = run.case.view
         self.reads_several |= len(positions_read(run)) > 1
         self.sources = {vertex for vertex in self.vertices if _is_source(run, vertex.unit)}
         heads = [vertex for vertex in self.vertices if vertex.unit.kind == "head"]
@@ -269,14 +275,14 @@ def _words(case: Case, positions: Sequence[int]) -> str:
     """Two answers stand side by side, so their tokens are not run together."""
     if len(positions) == 1:
         return case.words[positions[0]]
-    texts: list[str] = []
+    texts: list[list[str]] = []
     for j in sorted(positions, key=case.before_the_end):
         if j >= case.shown and positions[0] < case.shown:
             continue  # A place is shown by the prompt's own words, if it has any.
         if not texts or (case.length <= j < case.shown and case.parents[j - case.length] != j - 1):
-            texts.append("")
-        texts[-1] += case.tokens[j]
-    return " ".join(map(quote, texts))
+            texts.append([])
+        texts[-1].append(case.tokens[j])
+    return " ".join(quote("".join(spelt_out(tokens))) for tokens in texts)
 
 
 def _is_source(run: LinearRun, unit: Unit) -> bool:

@@ -20,6 +20,7 @@ from pathsum.questions.flows import Flows, GraphPlace, NodeSizes, Placing, Verte
 from pathsum.text import quote
 
 AUTO = "auto"
+AGAINST = ", against"  # ends the title of a group that lowers the target
 _VERBS = {"Q": "look at", "K": "match", "V": "move", "W": "store", "D": "forget at", "G": "gate at"}
 _ALIKE = 0.5  # the product of two cosines: of what two nodes read, and of what they feed
 MOST_NODES = 200
@@ -177,7 +178,7 @@ def _title(flows: Flows, members: list[int]) -> str:
             verb = "read"
         title = f"{verb} {_in_words(flows, place)}"
     helps = sum(values[members].sum() for values in flows.values) > 0
-    return title if helps else f"{title}, against"
+    return title if helps else title + AGAINST
 
 
 def _in_words(flows: Flows, place: GraphPlace) -> str:
@@ -192,6 +193,9 @@ def _suggested(flows: Flows) -> list[list[int]]:
     The two most alike sets are joined, for as long as their members are alike enough on average.
     """
     vertices, values = flows.vertices, torch.stack(flows.values).mean(0).tolist()
+    # Where later steps undo what a node writes to the target, what it writes gives its sign.
+    direct = torch.stack(flows.edges).mean(0)[:, -1, -1].tolist()
+    values = [max(both, key=abs) for both in zip(values, direct, strict=True)]
     alike = _cosines(_what_is_read(flows)) * _cosines(_what_is_fed(flows))
     families: dict[object, list[list[int]]] = defaultdict(list)
     for n, (unit, place) in enumerate(vertices):

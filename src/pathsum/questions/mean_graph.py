@@ -1,38 +1,125 @@
-"""The mean graph of many prompts. One pass over them chooses the nodes, and another joins them."""
+"""The mean graph of many prompts. One pass over them chooses the nodes, and another joins them.
+
+Groups that a path could enter twice take a third.
+"""
 
 from collections.abc import Iterator, Sequence
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from pathsum.asking.rows import Many
 from pathsum.budget import Cost
 from pathsum.dictionaries.fit import check_fit
+from pathsum.draw.blocks import Cell, TextBlock, note
+from pathsum.draw.diagram import TokenLine
 from pathsum.linear.run import LinearRun
 from pathsum.many.batches import usable_cases
+from pathsum.many.means import dominance, interval_of
 from pathsum.many.question import (
     MeanOptions,
     Question,
     takes_options,
 )
-from pathsum.model.cases import Aligned, Case
+from pathsum.model.cases import ANSWER, Aligned, Case
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
 from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import Covectors
 from pathsum.progress import announce
-from pathsum.questions.about import First, length_of, no_prompts
-from pathsum.questions.flows import Flows, NodeSizes, aligned_positions, covectors_of
-from pathsum.questions.graph import MeanGraph, PromptTotals, add_tests, check_sizes, chosen
+from pathsum.questions.about import (
+    AboutMeanPaths,
+    AboutModel,
+    First,
+    interval_text,
+    length_of,
+    no_prompts,
+    skips_of,
+)
+from pathsum.questions.flows import Flows, GraphPlace, NodeSizes, aligned_positions, covectors_of
+from pathsum.questions.graph import INSIDE, OUTSIDE, AboutGraph, add_tests, check_sizes, chosen
+from pathsum.questions.graph_nodes import NodeRow, Pooled
+from pathsum.questions.graph_words import EMBEDDINGS
 from pathsum.questions.groups import GroupsLike, groups_of
 from pathsum.questions.jobs import Job, contrast_text, job_of, read_for, sides_as_read
 from pathsum.questions.tested import Test, check_testable
-from pathsum.questions.words import prompt_text
+from pathsum.questions.words import metric_name, prompt_text
 from pathsum.text import plural
 
 # For each token, in forward passes: two runs and a pass back, twice over, and two passes forwards.
 _PASSES = 8
+
+
+class PromptTotals(NamedTuple):
+    """What the prompts of a mean have in common, and each one's line and totals."""
+
+    case: Case
+    first: First
+    contrast: str | None
+    lines: list[int]
+    totals: Float[Tensor, "prompt"]
+    constants: Float[Tensor, "prompt"]
+    errors: Float[Tensor, "prompt"]
+    lengths: Float[Tensor, "prompt"]
+    skipped: list[tuple[int, str]]
+
+
+class MeanGraph(AboutGraph, AboutMeanPaths[NodeRow]):
+    def __init__(
+        self, model: Loaded, measured: PromptTotals, pooled: Pooled, notes: Sequence[str]
+    ) -> None:
+        flows = pooled.flows
+        AboutModel.__init__(self, model, (), notes)
+        self.mlp, self.metric = measured.case.view, metric_name(measured.case.metric)
+        self.prompts, self.first = len(measured.lines), measured.first
+        self._noise = measured.case.noise and measured.case.noise.times
+        self.contrast = self._contrast_text = measured.contrast
+        self._difference = flows.difference
+        self.edit, self.contrast_model = flows.difference
+        self.length = (
+            float(measured.lengths.mean()) if measured.case.contrast and not self.edit else None
+        )
+        self.total = float(measured.totals.mean())
+        self.interval = interval_of(measured.totals, flows.contents)
+        self.constant = float(measured.constants.mean())
+        self.error = max(measured.errors.tolist(), key=abs)
+        self._take_rows(pooled)
+        self.inside_interval = interval_of(
+            measured.totals.new_tensor(flows.insides), flows.contents
+        )
+        self.rest = self.total - self.constant - self.inside
+        self.skipped = skips_of(measured.skipped)
+        totals = list(zip(measured.lines, measured.totals.tolist(), strict=True))
+        self.notes += dominance(totals, "total")
+
+    def _blocks(self) -> Iterator[TextBlock]:
+        yield from self._preamble()
+        yield from self._length_line()
+        footer: list[list[Cell]] = [
+            [self.inside, INSIDE, interval_text(self.inside_interval)],
+            [self.rest, f"rest: {OUTSIDE}"],
+            *self._totals("the prompts"),
+        ]
+        yield from self._body(footer, many=self.prompts > 1)
+        yield note(
+            f"{self._exactness()} The nodes were chosen on the same "
+            "prompts. A position is known by its name, or else counts from the end."
+        )
+        yield from self._note_lines()
+
+    def _picture_rows(self) -> list[TokenLine]:
+        lines = []
+        for facts in self.positions:
+            position, word, example = facts["position"], facts["word"], facts["example"]
+            remark = f"e.g. {example}" if example and not word else None
+            lines.append(TokenLine(position, word, remark, apart=position == ANSWER.name))
+        return lines
+
+    def _change_at(self, position: GraphPlace) -> str:
+        return EMBEDDINGS if self.contrast_model else "the contrasts have other tokens"
 
 
 @takes_options
@@ -92,9 +179,16 @@ def graph(
     measured = PromptTotals(
         case, first, contrast, lines, totals, constants, errors, lengths, read.skipped
     )
-    result = MeanGraph(model, measured, flows, given, read.notes)
+    pooled = Pooled(flows, given, Aligned)
+    pooled.count_once(
+        batches.each(
+            "Summing groups",
+            lambda model, cases: pooled.sums_of_repeated(PathSet(job.run(model, cases))),
+        )
+    )
+    result = MeanGraph(model, measured, pooled, read.notes)
     if test:
-        add_tests(result, Test(model, batches.cases, job.dictionaries, job.unit), Aligned)
+        add_tests(result, Test(model, batches.cases, job.dictionaries, job.unit))
     return result
 
 
