@@ -515,7 +515,7 @@ def test_the_tree_opens_after_other_questions_and_keeps_what_was_open(live, addr
         assert reply.json()["texts"] == [prompt]
     show(live, "Families")
     rows = live.locator("#tree > div > .members > div")
-    sibling = rows.filter(has_text="through L2").first
+    sibling = rows.filter(has_text="ending with L2").first
     sibling.locator(".link").first.click()
     expect(sibling.locator(".members > div").first).to_be_visible()
     before, members = rows.count(), sibling.inner_text()

@@ -68,7 +68,8 @@ def server(folder_of):
             yield (server := Server(process))
             waiting = server.start_endless_work()
             process.send_signal(signal.SIGINT)
-            assert server.reply(waiting) == (503, '{"problem":"The server has stopped."}')
+            status, text = server.reply(waiting)
+            assert (status, "The server has stopped. Start pathsum" in text) == (503, True)
             assert "Traceback" not in process.communicate(timeout=60)[1]
             assert process.returncode == 130
         finally:

@@ -4,12 +4,17 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pathsum.cli.arguments import Flag, Integer, ModelName, Output, PromptText
+from pathsum.cli.arguments import Flag, Integer, ModelName, Output, PromptText, Repeated
 from pathsum.cli.common import COMMON, Common
 from pathsum.cli.options import CONTRAST_FLAGS, REPLY_FLAGS, ContrastFlags, ReplyFlags
+from pathsum.cli.paths import groups_given
 from pathsum.errors import PathsumError, check_count, need_extra
 from pathsum.files import check_output, start_of
+
+if TYPE_CHECKING:
+    from pathsum.api import Expansion
 
 _FIRST_PROMPT = "When Mary and John went to the store, John gave a drink to"
 
@@ -23,6 +28,7 @@ def view(
     serve: Flag = False,
     port: Integer = 0,
     top: Integer = 30,
+    groups: Repeated = (),
     flags: ContrastFlags = CONTRAST_FLAGS,
     whole: ReplyFlags = REPLY_FLAGS,
     common: Common = COMMON,
@@ -39,13 +45,19 @@ def view(
         The port to serve on. With 0, a free one is taken.
     top
         How many paths to draw.
+    groups
+        Draw some nodes of the graph as one, as in "name movers=L9H9,L9H6". Repeat for more. The
+        default is auto, which groups the nodes that have similar edges.
     """
+    grouped = groups_given(groups) or "auto"
     if not serve:
         file = check_output(output or _default_output(), ".html")
+        paths: Expansion
         if whole.given:
-            result = whole.expand(common.load(model), flags.prompt(prompt), flags.options).view(top)
+            paths = whole.expand(common.load(model), flags.prompt(prompt), flags.options)
         else:
-            result = flags.expand(common.load(model), prompt).view(top)
+            paths = flags.expand(common.load(model), prompt)
+        result = paths.view(top, groups=grouped)
         result.save(file)
         print(f"Wrote {file}. Open it in a browser.", file=sys.stderr)
         if common.json or common.figure:
@@ -81,7 +93,7 @@ def view(
         first = first._replace(system=chat.pop("system", ""), opening=chat.pop("opening", ""))
     if os.path.isdir(name := fixed["contrast_model"] or ""):  # It would be read for each question.
         fixed["contrast_model"] = replace(common, revision=()).load(name)
-    server.serve(lambda: server.Session(loaded, first, top, fixed), port)
+    server.serve(lambda: server.Session(loaded, first, top, fixed, grouped), port)
 
 
 def _default_output() -> Path:

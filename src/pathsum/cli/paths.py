@@ -104,7 +104,7 @@ def graph(
     asked: dict[str, Any] = {
         "top": top,
         "neurons": neurons,
-        "groups": _groups(groups),
+        "groups": groups_given(groups),
         "test": test,
     }
     if output:
@@ -346,7 +346,7 @@ def attention(
     common.show(paths.attention(head, to=place(to), source=place(source), top=top))
 
 
-def _groups(texts: tuple[str, ...]) -> dict[str, list[str]] | str | None:
+def groups_given(texts: tuple[str, ...]) -> dict[str, list[str]] | str | None:
     if not texts:
         return None
     if texts == ("auto",):

@@ -27,14 +27,15 @@ from starlette.routing import Route
 
 from pathsum.api import Expansion, Model
 from pathsum.asking.ablations import OF_AN_EDIT
-from pathsum.asking.arguments import is_chat
-from pathsum.draw.page import for_page, page
-from pathsum.errors import OUT_OF_MEMORY, PathsumError, check_count, is_out_of_memory
+from pathsum.asking.arguments import is_chat, prompt_ids
+from pathsum.draw.page import for_page, in_field, page
+from pathsum.errors import PathsumError, check_count, is_out_of_memory
 from pathsum.model.tokens import Reply
 from pathsum.progress import until
+from pathsum.questions.groups import AUTO, GroupsLike
 from pathsum.questions.result import Result, plain
 from pathsum.questions.view import View, table_html
-from pathsum.text import visible_lines
+from pathsum.text import quote, visible_lines
 
 MOST_BYTES = 1 << 16
 
@@ -62,6 +63,12 @@ _DETAILS: dict[str, dict[str, type]] = {
 _MOST_MEMBERS = 10_000
 _LONGEST_REPLY = 64  # tokens. Every new prompt waits for it.
 _POSITIONS = re.compile(r"[-0-9.]*[0-9]([, ]+[-0-9.]*[0-9])*[, ]*")
+_POSITION = re.compile(r"(-?(?:0|[1-9][0-9]{0,8}))(\.\.(-?[0-9]{1,9})?)?")
+_DASHED = re.compile(r"([0-9]+) *[-:\N{EN DASH}] *([0-9]+)")
+# A question makes sense without the first few of these, however many that is.
+_OPTIONAL = ("metric", "versus", "target", "edit", "blank", "contrast", "opening", "system")
+_FIELD_OF_ACTION = {"sum": "matching", "swap": "token"}
+_STOPPED = "The server has stopped. Start pathsum view --serve again, and open its new address."
 
 
 class PageForm(NamedTuple):
@@ -84,10 +91,13 @@ class PageForm(NamedTuple):
         given = {"target": self.target, "versus": self.versus, "metric": self.metric}
         return {key: text or None for key, text in given.items()}
 
-    @property
-    def other_run(self) -> dict[str, Any]:
-        blank = self.blank.replace(",", " ").split() if is_positions(self.blank) else self.blank
-        return {"contrast": self.contrast or None, "blank": blank or None}
+
+class FieldError(PathsumError):
+    """What is wrong with one field of the form."""
+
+    def __init__(self, message: str, field: str) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 def is_positions(text: str) -> bool:
@@ -106,9 +116,15 @@ class Session:
     """Answers the page's questions, for one thread at a time. `options` go to every expansion."""
 
     def __init__(
-        self, model: Model, first: PageForm, ribbons: int, options: dict[str, Any]
+        self,
+        model: Model,
+        first: PageForm,
+        ribbons: int,
+        options: dict[str, Any],
+        groups: GroupsLike = AUTO,
     ) -> None:
-        self.model, self.ribbons, self.options = model, ribbons, options
+        self.model, self.ribbons, self.options, self.groups = model, ribbons, options, groups
+        self._first = first
         # A run is large and its page is small, so Back and Forward reach further than the runs kept.
         self._expand = lru_cache(maxsize=2)(self._expanded)
         self._explain = lru_cache(maxsize=8)(self._explained)
@@ -139,18 +155,44 @@ class Session:
         return {"html": table_html(swapped, live=True), "notes": notes}
 
     def _expanded(self, question: PageForm) -> tuple[Expansion, View]:
+        try:
+            paths = self._paths(question)
+        except PathsumError as error:
+            raise FieldError(str(error), self._at_fault(question, str(error))) from None
+        return paths, View(paths._paths, self.ribbons)
+
+    def _at_fault(self, question: PageForm, message: str) -> str:
+        """Fields are left out until the message goes. That runs the model at most once."""
+        for name in (name for name in _OPTIONAL if getattr(question, name)):
+            question = question._replace(**{name: ""})
+            try:
+                self._paths(question)
+            except PathsumError as error:
+                if str(error) == message:
+                    continue
+            return name
+        return "prompt"
+
+    def _paths(self, question: PageForm) -> Expansion:
         options = self._options(question)
         if question.edit.strip():
             options["edit"] = question.edit
         else:
             options = {key: value for key, value in options.items() if key not in OF_AN_EDIT}
-        paths = self.model.expand(question.prompt, mlp=question.mlp, **options)
-        return paths, View(paths._paths, self.ribbons)
+        return self.model.expand(question.prompt, mlp=question.mlp, **options)
 
     def _explained(self, question: PageForm) -> dict[str, Any]:
         _, view = self._expand(question)
         own = {"test": self._test(question), "reply": self._reply_data(question)}
-        return view.data(live=True) | own | {"live": question._asdict()}
+        try:
+            data = view.data(live=True, groups=self.groups)
+        except PathsumError as error:
+            # The form has no field for the groups, so they must not bar another question.
+            if self.groups == AUTO or question == self._first:
+                raise
+            data, reason = view.data(live=True), str(error).partition(". ")[0].rstrip(".")
+            data["notes"].append(f"--groups does not fit this question, and is left out. {reason}.")
+        return data | own | {"live": question._asdict()}
 
     def _test(self, question: PageForm) -> str:
         """What the button that patches a site says."""
@@ -165,11 +207,35 @@ class Session:
         return self.model.patch(question.prompt, site, mlp=question.mlp, **self._options(question))
 
     def _options(self, question: PageForm) -> dict[str, Any]:
-        options = question.sides | question.other_run | self.options
+        options = question.sides | self.options
+        options["contrast"] = question.contrast or None
+        if is_chat(options.get("chat", False)):
+            options["chat"] = self._chat_up_to_the_click(question)
         if not question.blank:
-            options["noise"] = None
-        if not is_chat(self.options.get("chat", False)):
-            return options
+            return options | {"noise": None}
+        return options | {"blank": self._blank(question, options)}
+
+    def _blank(self, question: PageForm, options: dict[str, Any]) -> str | list[str]:
+        """Numbers are positions if the prompt has such positions, and else words. Quotes mean words."""
+        text, prompt, loaded = question.blank, question.prompt, self.model._loaded
+        if re.fullmatch('".+"', text):
+            return f"@{text}"
+        if not is_positions(text) and not _DASHED.match(text):
+            return text
+        how = {"bos": options.get("bos", True), "chat": options.get("chat", False)}
+        length, pieces = len(prompt_ids(loaded, prompt, **how)[0]), text.replace(",", " ").split()
+        found = map(_POSITION.fullmatch, pieces)
+        if text in prompt and not all(each and int(each[1]) < length for each in found):
+            is_spaced = loaded.vocabulary.reads_text and f" {text}" in prompt
+            return "@" + quote(" " * is_spaced + text)
+        if dashed := _DASHED.search(text):
+            raise PathsumError(
+                f"{quote(dashed[0][:80])} is no range of positions. Write it as "
+                f"{dashed[1][:9]}..{dashed[2][:9]}."
+            )
+        return pieces
+
+    def _chat_up_to_the_click(self, question: PageForm) -> dict[str, Any]:
         chat = self._chat(question.system, question.opening)
         if question.clicked:
             ids = self._reply(question.prompt, question.system, question.opening).ids
@@ -179,7 +245,7 @@ class Session:
                 )
             # As ids, since a template may trim an opening, and its text may be cut in other tokens.
             chat["opening_ids"] = ids[: int(question.clicked)]
-        return options | {"chat": chat}
+        return chat
 
     def _chat(self, system: str, opening: str) -> dict[str, Any]:
         fixed = self.options["chat"] if isinstance(self.options["chat"], dict) else {}
@@ -217,17 +283,19 @@ def application(
             return refusal(_NO_TOKEN, 403)
         body = await _body(request)
         if len(body) > MOST_BYTES:
-            return refusal(f"The request is over {MOST_BYTES:,} bytes. Shorten the prompt.", 413)
+            return refusal(
+                f"The form is over {MOST_BYTES:,} bytes. Shorten its longest field.", 413
+            )
         action, asked = request.path_params["action"], _parsed(body)
         if not _is_request(action, asked):
-            return refusal("This is not a request that the page makes.", 400)
+            return refusal("This is not a request that the page makes. Reload the page.", 400)
         unwanted = Event()
         job = asyncio.wrap_future(worker.submit(_answer, session, action, asked, unwanted))
         while not job.done():
             if is_stopping() or await request.is_disconnected():
                 job.cancel()
                 unwanted.set()
-                return refusal("The server has stopped.", 503)
+                return refusal(_STOPPED, 503)
             await asyncio.wait([job], timeout=_SECONDS_BETWEEN_LOOKS)
         return Response(job.result(), media_type="application/json", headers=_HEADERS)
 
@@ -261,11 +329,15 @@ def _answer(session: Session, action: str, asked: dict[str, Any], unwanted: Even
         with until(unwanted):
             reply = session.answer(action, asked)
     except PathsumError as error:
-        reply = {"problem": for_page(str(error), live=True)}
+        field = error.field if isinstance(error, FieldError) else _FIELD_OF_ACTION.get(action)
+        problem = for_page(str(error), live=True)
+        reply = {"problem": in_field(problem, field) if field else problem, "field": field}
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        reply = {"problem": OUT_OF_MEMORY}
+        reply = {
+            "problem": in_field("Memory ran out. Shorten it, or serve a smaller model.", "prompt")
+        }
     return json.dumps(reply)
 
 

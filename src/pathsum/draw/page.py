@@ -19,6 +19,10 @@ _FIELDS = {
     "metric": "Metric",
     "mlp": "MLPs",
     "matching": "Pattern",
+    "prompt": "Prompt",
+    "system": "System",
+    "opening": "Opening",
+    "token": "Swap",
 }
 # `prove=True`, `mlp="step"`, `matching=` and `key("L9H9")`
 _OPTION = re.compile(r'`(\w+)(?:="([^"`]+)"|=\w*|\("\w+"\))`')
@@ -31,7 +35,8 @@ def page(data: dict[str, Any], kind: str = "page") -> str:
 
     # With no "<" left in it, no token can end the script element that holds the data.
     held = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    text = read(f"{kind}.html").replace("/* style */", read("page.css"))
+    text = read("shell.html").replace("<!-- body -->", read(f"{kind}.html"))
+    text = text.replace("/* style */", read("page.css"))
     text = text.replace(
         "/* script */", "\n".join(read(f"{name}.js") for name in _SCRIPTS[kind].split())
     )
@@ -60,3 +65,10 @@ def for_page(text: str, *, live: bool) -> str:
     first, *advice = _SENTENCE_END.split(text)
     usable = [one for one in advice if all(name in fields for name, _ in _OPTION.findall(one))]
     return _OPTION.sub(field, "".join([first, *usable]))
+
+
+def in_field(text: str, field: str) -> str:
+    """A message under the name of the field at fault, with a next step if it has none."""
+    first, *more = text.split("\n")
+    step = "" if _SENTENCE_END.search(first) else " Change it, and press Enter."
+    return "\n".join([f"{_FIELDS[field]}: {first}{step}", *more])

@@ -90,7 +90,7 @@ class GraphPatterns:
         return self._ending_at(name) if is_last else _chain(self._ending_at(name), EVERYTHING)
 
     def edge(self, sender: str, receiver: str, port: str | None) -> Pattern:
-        """If neurons are nodes in view carry, it can be summed but not written: it has a `not` inside."""
+        """With neurons as nodes in view carry, it has a `not` inside, which the parser refuses."""
         start = self._ending_at(sender)
         end = [] if receiver == TARGET else [self._entered(receiver, port)]
         own = _chain(start, *end)

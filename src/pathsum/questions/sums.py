@@ -168,7 +168,7 @@ def _words(case: Case, family: Family, parent: Family | None) -> str:
     if len(steps) == (len(parent.tail.steps) if parent.tail else 0):
         origin = "the token" if family.source == INPUT else str(family.source)
         return f"straight from {origin}" + ("" if parent.tail else f" at {token}")
-    way = "by way of" if parent.tail else "through"
+    way = "by way of" if parent.tail else "ending with"
     unit = steps[0].unit
     if unit.kind != "head":
         return f"{way} {unit}"

@@ -5,7 +5,7 @@ import re
 from base64 import b64encode
 from collections.abc import Sequence
 from functools import cached_property, partial
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from pathsum.draw.blocks import Line, as_html, reworded
 from pathsum.draw.graph_layout import graph_layout
+from pathsum.draw.marks import digits_for, spelt_out, unquoted
 from pathsum.draw.page import for_page, in_a_frame, page
 from pathsum.errors import PathsumError, check_count
 from pathsum.linear.branches import Branch
@@ -31,8 +32,9 @@ from pathsum.paths.tree import Family, grow, show_more
 from pathsum.progress import track
 from pathsum.questions.about import capped_target, pushes, tokens_of
 from pathsum.questions.attention import AttentionMargin
+from pathsum.questions.flows import own_positions
 from pathsum.questions.graph import PathGraph, diagram_of, flows_of
-from pathsum.questions.groups import AUTO
+from pathsum.questions.groups import AUTO, GroupsLike, groups_of
 from pathsum.questions.largest import Explanation, PathRow, Top, ribbon_picture
 from pathsum.questions.result import Result, Row, blocks_of, plain, without_folders
 from pathsum.questions.row_patterns import any_source
@@ -47,7 +49,6 @@ _FACTS = ("schema", "mlp", "target", "metric", "position", "total", "constant", 
 _NODES = 20
 _FAMILIES = 24
 _MORE_FAMILIES = 5
-_HEADS_EXPLAINED = 10
 _TOKENS_PUSHED = 6
 # Whole patterns are kept for the strongest heads that fit. The others keep the row that is read.
 _PATTERN_BYTES = 5_500_000
@@ -67,15 +68,18 @@ class PagedExplanation(Explanation):
         return in_a_frame(self._page)
 
 
-def view(paths: PathSet, top: int = 30) -> Explanation:
-    """`explain` with the interactive page, which a notebook shows and `save` writes as .html."""
+def view(paths: PathSet, top: int = 30, *, groups: GroupsLike = AUTO) -> Explanation:
+    """`explain` with the interactive page, which a notebook shows and `save` writes as .html.
+
+    `top` is how many paths are drawn, and `groups` is as in `graph`.
+    """
     check_count("top", top, MOST_RIBBONS)
     if paths.run.codes:
         raise PathsumError(
             "The page follows paths from the tokens, not from a dictionary. Leave out `dictionary=`."
         )
     shown = View(paths, top)
-    shown.explained._page = page(shown.data(live=False))
+    shown.explained._page = page(shown.data(live=False, groups=groups))
     return shown.explained
 
 
@@ -96,11 +100,13 @@ class View:
         self._sides = answer_sides(self.run.case)
         self._families: dict[str, tuple[Family, Family | None]] = {}
 
-    def data(self, *, live: bool) -> dict[str, Any]:
+    def data(self, *, live: bool, groups: GroupsLike = AUTO) -> dict[str, Any]:
         """Whatever has an entry for each position has them in the order of `line`."""
         explained, run, words = self.explained, self.run, self.run.case.words
         line, changes = run.case.in_line, explained._changes
         by_token = {row.position: row.value for row in explained.by_token["rows"]}
+        graphs = self._graphs(groups)
+        others = {j: changes.other(j) for j in run.case.changed} if changes else {}
         return plain(
             {key: getattr(explained, key) for key in _FACTS}
             | self.ribbons(None, live=live)
@@ -109,6 +115,9 @@ class View:
                 "capped": capped_target(run),
                 "line": line,
                 "words": [words[j] for j in line],
+                "running": _running([words[j] for j in line]),
+                "running_contrast": _running([others.get(j, words[j]) or "" for j in line]),
+                "digits": digits_for([explained.matched, *(row.value for row in explained)]),
                 "runs": explained._difference.names,
                 "differences": [
                     without_folders(explained, text) for text in explained._difference.sentences
@@ -125,16 +134,17 @@ class View:
                     if any(port in block.mixer.ports for block in run.model.weights.blocks)
                 },
                 "has_mlps": run.model.weights.has_mlps,
-                "changes": {str(j): changes.other(j) for j in run.case.changed} if changes else {},
+                "changes": {str(j): other for j, other in others.items()},
                 "prediction": _prediction(explained.prediction),
                 "contrast_prediction": _prediction(explained.contrast_prediction),
                 "by_token": [by_token.get(position, 0.0) for position in line],
                 "source": str(any_source(run, besides=LENGTH)),
-                "graphs": list(map(_graph_data, self._graphs())),
+                "graphs": list(map(_graph_data, graphs)),
+                "grouping": "Group alike heads" if groups == AUTO else "Draw the groups",
                 "tree": self.tree(),
                 "writers": {str(unit): value for unit, value in last_writers(self.paths).items()},
                 "through": {str(unit): value for unit, value in self._through_whole.items()},
-                "heads": self._heads(),
+                "heads": self._heads(graphs[-1]),
             }
         )
 
@@ -186,22 +196,23 @@ class View:
             texts.append(between_tokens(self.run.model).join(pieces))
         return texts
 
-    def _graphs(self) -> list[PathGraph]:
-        """With the suggested groups, if there are any, and then with none."""
-        flows = flows_of(self.paths, _NODES)
-        ungrouped = PathGraph(self.paths, flows, {})
-        return (
-            [PathGraph(self.paths, flows, AUTO), ungrouped] if ungrouped.suggested else [ungrouped]
-        )
+    def _graphs(self, groups: GroupsLike) -> list[PathGraph]:
+        """With the groups, if there are any, and then with none."""
+        run = self.run
+        given = groups_of(groups, run.model.weights, run.dictionaries, run.case, own_positions)
+        flows = flows_of(self.paths, _NODES, groups=given)
+        grouped = PathGraph(self.paths, flows, given)
+        has_groups = any(row.group for row in grouped)
+        return [grouped, PathGraph(self.paths, flows, {})] if has_groups else [grouped]
 
-    def _heads(self) -> dict[str, dict[str, Any]]:
+    def _heads(self, graph: PathGraph) -> dict[str, dict[str, Any]]:
         """Each weight of a pattern is one byte: its square root, which keeps small ones apart."""
         run, length, line = self.run, self.run.case.size, self.run.case.in_line
-        looks: dict[Unit, tuple[int, int]] = {}  # from where to where, on its largest listed path
-        for row in self.explained:
-            for before, node in pairwise(row.path):
-                if attends(run, node.unit):
-                    looks.setdefault(node.unit.whole, (node.position, before.position))
+        # For each head of the graph: its positions there, largest first, and what it reads from each.
+        looks: dict[Unit, dict[Any, Any]] = {}
+        for row in sorted(graph, key=lambda row: -abs(row.value)):
+            if row.reads and attends(run, unit := row._units[0]):
+                looks.setdefault(unit, {})[row.position] = row.reads["attention"][0]["position"]
         layers = {b.units.layer: b for b in run.steps if attends(run, b.units[0])}.values()
         units = [unit for unit in self._through_whole if attends(run, unit)]
         ranked = sorted(
@@ -209,8 +220,10 @@ class View:
         )
         runs = 2 if run.contrasted else 1
         whole = set(ranked[: _PATTERN_BYTES // (runs * length * (length + 1) // 2)])
-        explained = [] if run.contrasted else list(looks)[:_HEADS_EXPLAINED]
-        why = {unit: self._why(unit, *looks[unit]) for unit in track(explained, "Explaining heads")}
+        why = {
+            unit: {str(to): self._why(unit, to, source) for to, source in looks[unit].items()}
+            for unit in track([] if run.contrasted else list(looks), "Explaining heads")
+        }
         lower = torch.ones(length, length, dtype=torch.bool, device="cpu").tril()
         heads, read = {}, line.index(self.explained.position)
         for layer in track(layers, "Reading attention"):
@@ -227,8 +240,8 @@ class View:
                     "pattern": own,
                     "contrast": other[0] if other else None,
                     "norms": [float(f"{norm:.3g}") for norm in norms[number]],
-                    "look": looks.get(unit),
-                    "why": why.get(unit),
+                    "look": next(iter(looks.get(unit, ())), None),
+                    "why": why.get(unit, {}),
                 }
         return heads
 
@@ -325,9 +338,18 @@ def _path_data(run: LinearRun, rows: Sequence[PathRow]) -> list[dict[str, Any]]:
 
 
 def _graph_data(graph: PathGraph) -> dict[str, Any]:
-    picture = graph_layout(diagram_of(graph))
-    nodes = [node | {"members": graph[node["name"]].members} for node in picture["nodes"]]
-    return {**picture, "nodes": nodes}
+    picture, patterns = graph_layout(diagram_of(graph)), graph._patterns
+    for node in picture["nodes"]:
+        row = graph[node["name"]]
+        node |= {"members": row.members, "starts": row.starts}
+        node["pattern"] = str(patterns.node(row.name))
+    for edge in picture["edges"]:
+        edge["pattern"] = str(patterns.edge(edge["sender"], edge["receiver"], edge["port"]))
+    return dict(picture)
+
+
+def _running(words: Sequence[str]) -> list[str]:
+    return [visible(text) for text in spelt_out(list(map(unquoted, words)))]
 
 
 def _prediction(row: Row | None) -> tuple[str, float] | None:

@@ -31,7 +31,9 @@ async function post(action, body, signal) {
   } catch (error) {
     const failed = error instanceof SyntaxError;
     return {
-      problem: failed ? "The server failed. Its terminal says why." : "The server has stopped.",
+      problem: failed
+        ? "The server failed, and its terminal says why. Change the question, or start it again."
+        : "The server has stopped. Start pathsum view --serve again, and open its new address. Save page still keeps what is on screen.",
     };
   }
 }
@@ -81,7 +83,10 @@ function ablation(site) {
   if (!data.live) return result;
   const text = data.test.replace("{}", site);
   const run = button(`${text} in the real model`, () => answer(result, "ablate", { site }));
-  const explain = button("Explain this experiment", () => goTo({ ...data.live, edit: site }));
+  const explain = button("Explain this experiment", () => {
+    const { contrast, blank } = data.live;
+    amend({ contrast, blank, edit: site });
+  });
   return element("div", {}, element("div", { class: "bar" }, run, explain), result);
 }
 
@@ -117,7 +122,7 @@ async function grow(family) {
     family.open = family.rows.length > 0;
     family.single = !family.open;
     // A rest that was chosen is now a smaller one.
-    if (chosen?.kind === "family" && !findFamily(chosen.key)) choose("family", family.name);
+    if (chosen?.kind === "family" && !findFamily(chosen.key)) showChoice("family", family.name);
   }
-  drawTree(family);
+  drawTree();
 }

@@ -1,8 +1,11 @@
 // The side panel: what a click on a path, a head, a token or a family shows.
 //
-// Each kind of choice gives its `words`, a `body`, and tests of the `paths` and `edges` it lights up.
+// Each kind of choice gives its `words`, a `body`, and tests of the `paths`, `nodes` and `edges`
+// that it lights up.
 
-const PATHS_LISTED = 6;
+const MOST_LISTED = 6;
+const NO_PATTERN =
+  "This is a Gated DeltaNet head. It writes to a memory and reads from it, and has no attention pattern.";
 const PANELS = {
   node: nodePanel,
   edge: edgePanel,
@@ -17,18 +20,41 @@ const PANELS = {
 let chosen = null;
 let panel = null;
 
-function choose(kind, key, answers = {}) {
+let pressed = {}; // the latest click: whether a key made it, and its `item` if that is not in the panel
+let opener = null; // the item whose panel is open
+
+function showChoice(kind, key, answers = {}) {
   chosen = kind ? { kind, key, answers } : null;
   panel = kind ? PANELS[kind](key) : null;
   fill(byId("details"), ...(panel?.body ?? guide()));
   document.body.classList.toggle("choosing", Boolean(panel));
   byId("side").scrollTop = 0;
   highlight(".ribbon", (n) => panel?.paths?.(shown.paths[n]));
-  highlightGraph(panel?.edges);
-  // In a narrow window the panel rises from the bottom, and must not cover what was clicked.
-  if (panel && document.activeElement.closest("main")) {
-    document.activeElement.scrollIntoView({ block: "nearest", inline: "nearest" });
+  mark(".stop", (n) => panel?.stops?.(shown.flow.nodes[n]));
+  highlightGraph();
+}
+
+function notePress({ target, detail }) {
+  const control = target.closest('main :is(button, [role="button"])');
+  pressed = { byKey: !detail, item: control ?? target.edge };
+}
+
+// A key takes the focus on to the panel, and Escape brings it back.
+function choose(kind, key) {
+  showChoice(kind, key);
+  opener = pressed.item ?? opener;
+  // In a narrow window the panel rises from the bottom, and must not cover what was chosen.
+  if (pressed.item) current(opener)?.scrollIntoView({ block: "nearest", inline: "nearest" });
+  if (pressed.byKey || !pressed.item) {
+    (byId("details").querySelector("button") ?? byId("close")).focus({ preventScroll: true });
   }
+}
+
+const wayBack = () => current(opener) ?? byId("tabs").querySelector('[aria-selected="true"]');
+
+function clearChoice() {
+  if (byId("side").contains(document.activeElement)) wayBack().focus();
+  showChoice(null);
 }
 
 function cueMore() {
@@ -54,7 +80,7 @@ function guide() {
       "L9H9 is head 9 of layer 9, and M9 is that layer's MLP. @14 is the position that it writes to.",
     ),
     data.ends && quiet(ports),
-    quiet("Tab and the arrow keys work too, and Escape clears the choice."),
+    quiet("Tab and the arrow keys work too. Enter chooses and comes here, and Escape goes back."),
   ];
 }
 
@@ -103,18 +129,22 @@ function pathPanel(name) {
   };
 }
 
-function drawnAmong(isMember) {
+// `whole` is the sum of all such paths, drawn or not.
+function drawnAmong(isMember, whole) {
   const own = shown.paths.filter(isMember);
   const among = shown.matching ? `drawn for ${shown.matching}` : "drawn";
-  const summary = `${own.length} of the ${shown.paths.length} paths ${among}, adding ${signed(total(own))}`;
-  return [element("h2", {}, `It has ${summary}`), ...own.slice(0, PATHS_LISTED).map(pathLine)];
+  return [
+    element("h2", {}, `It has ${own.length} of the ${shown.paths.length} paths ${among}`),
+    ...firstFew(own, pathLine, MOST_LISTED),
+    restLine(whole - total(own), "its paths that are not drawn"),
+  ];
 }
 
 function familyPanel(name) {
   const family = findFamily(name);
   const [, tail] = name.match(/^\.\.\.(@c?\d+ > .*)$/) ?? [];
   const paths = (path) => path.name === name || (tail && path.name.endsWith(tail));
-  const listed = isRest(family) || name === "..." ? [] : drawnAmong(paths);
+  const listed = isRest(family) || name === "..." ? [] : drawnAmong(paths, family.value);
   return {
     words: name,
     paths,
@@ -143,7 +173,8 @@ function tokenPanel(position) {
   return {
     words,
     paths,
-    edges: (edge) => edge.sender === `input@${position}`,
+    stops: (stop) => !stop.name && stop.position === position,
+    nodes: (member) => member === `input@${position}`,
     body: [
       isSource
         ? patternSum(value, words, `${data.source}@${position} > ...`)
@@ -154,7 +185,7 @@ function tokenPanel(position) {
       side && line(`It is a token ${side}, and is run after the prompt to read what follows it.`),
       position === 0 && !data.ends && quiet(FIRST_POSITION),
       position <= data.position && tokenActions(position),
-      ...(isSource ? drawnAmong(paths) : []),
+      ...(isSource ? drawnAmong(paths, value) : []),
     ],
   };
 }
@@ -170,7 +201,9 @@ function unitPanel(step) {
   return {
     words: `paths through ${step}`,
     paths: (path) => path.nodes.some(isStep),
-    edges: position ? null : touching((member) => member.startsWith(`${name}@`)),
+    stops: (stop) => stop.name && isStep(stop),
+    nodes: (member) =>
+      position ? member === `${name}@${position}` : member.startsWith(`${name}@`),
     body: [
       through(shown.steps[step], step),
       through(data.through[name], name),
@@ -185,7 +218,7 @@ function unitPanel(step) {
 function aboutUnit(name, position) {
   const head = data.heads[name];
   const direct = data.writers[name];
-  const to = position ?? head?.look?.[0] ?? data.position;
+  const to = position ?? head?.look ?? data.position;
   const over = data.reads.length > 1 ? " over all the positions read" : "";
   return [
     direct !== undefined &&
@@ -198,15 +231,21 @@ function aboutUnit(name, position) {
     isOwn(position ?? 0) && ablation(position === undefined ? name : `${name}@${position}`),
     head && !data.ends && whyItLooks(name, to),
     head && drawAttention(head, to),
+    !head && /^L\d+H\d+$/.test(name) && quiet(NO_PATTERN),
   ];
 }
 
 function whyItLooks(name, to) {
   const head = data.heads[name];
   const holder = answerBox("why");
-  if (head.why && to === head.look[0]) fill(holder, tables(head.why));
+  if (head.why[to]) fill(holder, tables(head.why[to]));
   else if (data.live) answer(holder, "why", { head: name, to });
   else if (!chosen.answers.why)
-    fill(holder, quiet("For why it looks there, use live mode or pathsum attention."));
+    fill(
+      holder,
+      quiet(
+        "A saved page says why a head looks there only for those on the graph. For this one, use live mode or pathsum attention.",
+      ),
+    );
   return holder;
 }

@@ -1,8 +1,6 @@
 // The graph: its picture, and what a click on a node or an edge shows.
 
-const EDGES_LISTED = 5;
-
-// The first of `data.graphs` draws alike heads as one, and the last has a node for each.
+// The first of `data.graphs` draws each group as one node, and the last has a node for each.
 let grouped = true;
 const graph = () => data.graphs.at(grouped ? 0 : -1);
 const inGraphs = (kind, name) =>
@@ -11,90 +9,97 @@ const inGraphs = (kind, name) =>
 function drawGraph() {
   const { summary, nodes } = graph();
   const boxes = nodes.map((node) => choosable("node", node, () => choose("node", node.name)));
-  drawPicture(byId("graph"), graph(), summary, "edge", (name) => choose("edge", name), rove(boxes));
+  drawPicture(byId("graph"), graph(), summary, "edge", (name) => choose("edge", name), boxes);
   byId("grouping").firstChild.checked = grouped;
+  fill(byId("grouping").lastChild, data.grouping);
 }
 
-function highlightGraph(isLit) {
+// A choice names members, so it marks the node that holds them whether or not groups are drawn.
+const markedNodes = () =>
+  graph().nodes.filter(({ name, members }) =>
+    [{ name }, ...members].some((member) => panel?.nodes?.(member.name)),
+  );
+
+function highlightGraph() {
   const { edges, nodes } = graph();
-  const ends = edges
-    .filter((edge) => isLit?.(edge))
-    .flatMap((edge) => [edge.sender, edge.receiver]);
-  highlight(".edge", (n) => isLit?.(edges[n]));
+  const marked = markedNodes().map((node) => node.name);
+  const touches = (edge) => marked.includes(edge.sender) || marked.includes(edge.receiver);
+  const lit = edges.filter(panel?.edges ?? touches);
+  const ends = [...marked, ...lit.flatMap((edge) => [edge.sender, edge.receiver])];
+  highlight(".edge", (n) => lit.includes(edges[n]));
   highlight(".node", (n) => ends.includes(nodes[n].name), 0.45);
+  mark(".node", (n) => marked.includes(nodes[n].name));
 }
 
-// A test of edges: whether either end is, or holds, a unit whose name with its position passes.
-function touching(isMember) {
-  const holds = (name) => inGraphs("nodes", name).members.some((member) => isMember(member.name));
-  return (edge) => holds(edge.sender) || holds(edge.receiver);
+// What the graph lights up, which may be a whole group where one head was chosen.
+function litInGraph() {
+  const names = markedNodes().map((node) => node.name);
+  return names.length ? `${names.join("; ")}, with the edges in and out` : panel.words;
 }
 
-function listed(title, kind, items, words) {
+// `rest` is a value and its words, and makes the list add up.
+function listed(title, kind, items, words, rest) {
   const entry = (item) =>
     line(link(() => choose(kind, item.name), number(item.value), word(words(item))));
-  return items.length ? [element("h2", {}, title), ...items.map(entry)] : [];
+  const lines = firstFew(items, entry, MOST_LISTED);
+  if (rest && signed(rest[0]) !== signed(0)) lines.push(restLine(...rest));
+  return lines.length ? [element("h2", {}, title), ...lines] : [];
 }
 
-// A group has no pattern, as a path may enter it twice.
-function titleOf(value, words, pattern) {
-  return pattern
-    ? patternSum(value, words, pattern)
-    : element("h2", {}, number(value), word(words));
+function membersOf(node) {
+  const overlap = [node.value - total(node.members), "for paths that are in several of these rows"];
+  return [
+    ...listed("Its members", "node", node.members, (one) => one.name, overlap),
+    quiet(
+      "A group is not the sum of its members. A path through two of them is in both of their rows, but counts once in the group.",
+    ),
+  ];
 }
 
 function nodePanel(name) {
   const node = inGraphs("nodes", name);
   const { edges } = data.graphs.find((one) => one.nodes.includes(node));
-  const largest = (end) => edges.filter((edge) => edge[end] === name).slice(0, EDGES_LISTED);
   const members = node.members.map((member) => member.name);
-  const [unit] = name.split("@");
-  const isDrawn = graph().nodes.includes(node);
+  const [only] = members.length === 1 ? members[0].split("@") : [];
   const byPort = (edge) => (edge.port ? `, by the ${data.ports[edge.port]}` : "");
+  const ways = (title, end, otherEnd, rest) =>
+    listed(
+      title,
+      "edge",
+      edges.filter((edge) => edge[end] === name),
+      (edge) => edge[otherEnd] + byPort(edge),
+      rest,
+    );
+  const isMember = (step) => members.includes(`${wholeUnit(step)}@${step.position}`);
+  const others = node.starts ? "paths that start here, and any other ways" : "all other ways";
   return {
-    words: name,
-    paths: (path) =>
-      path.nodes.some((step) => members.includes(`${wholeUnit(step)}@${step.position}`)),
-    edges: isDrawn
-      ? (edge) => edge.sender === name || edge.receiver === name
-      : touching((member) => members.includes(member)),
+    words: `paths through ${name}`,
+    paths: (path) => path.nodes.some(isMember),
+    stops: isMember,
+    nodes: (member) => member === name || members.includes(member),
     body: [
-      titleOf(node.value, name, node.pattern),
+      patternSum(node.value, name, node.pattern),
       element("p", { class: "sentence" }, word(node.sentence)),
-      ...(members.length > 1 ? listed("Its members", "node", node.members, (one) => one.name) : []),
-      ...listed(
-        "Edges drawn into it",
-        "edge",
-        largest("receiver"),
-        (edge) => edge.sender + byPort(edge),
-      ),
-      ...listed(
-        "Edges drawn out of it",
-        "edge",
-        largest("sender"),
-        (edge) => edge.receiver + byPort(edge),
-      ),
-      ...(unit in data.through ? aboutUnit(unit, node.position) : []),
-      unit === "input" && node.position <= data.position && tokenActions(node.position),
+      ...(members.length > 1 ? membersOf(node) : []),
+      ...ways("Its ways in", "receiver", "sender", [node.others[0] + node.starts, others]),
+      ...ways("Its ways out", "sender", "receiver", [node.others[1], "all other ways"]),
+      ...(only in data.through ? aboutUnit(only, node.position) : []),
+      only === "input" && node.position <= data.position && tokenActions(node.position),
     ],
   };
 }
 
 function edgePanel(name) {
-  const { sender, receiver, port, value } = inGraphs("edges", name);
-  const [from, to] = [sender, receiver].map((end) => inGraphs("nodes", end));
-  const step = port ? receiver.replace("@", `:${port}@`) : receiver;
-  const onward = receiver === "target" ? "" : ` > ${step} > ...`;
-  const isKnown = from.pattern && (receiver === "target" || to.pattern);
-  const pattern = isKnown && from.pattern.replace(/ > \.\.\.(?=$| and )/, onward);
+  const { sender, receiver, port, value, pattern } = inGraphs("edges", name);
+  const ends = [sender, receiver].map((end) => inGraphs("nodes", end));
   const into = port ? `the ${data.ports[port]} of ${receiver}` : receiver;
   return {
     words: name,
     edges: (edge) => edge.name === name,
     body: [
-      titleOf(value, name, pattern),
+      patternSum(value, name, pattern),
       line(word(`The sum of all paths that go from ${sender} to ${into}, with no step between.`)),
-      ...listed("Its ends", "node", [from, to], (node) => node.name),
+      ...listed("Its ends", "node", ends, (node) => node.name),
     ],
   };
 }

@@ -4,8 +4,9 @@
 let first; // the question that the server started with, which fills in what an address lacks
 let turn = 0; // counts visits to an address, so that only the latest one draws
 let lastPattern = "";
-let openingIsNew = false; // whether it has been typed since the last question was asked
+const retyped = new Set(); // the fields that have been typed in since the last question was asked
 let progress = null; // "working", or what kept the address from being answered
+let refused = null; // the field that was at fault
 
 const keys = () => Object.keys(first);
 const questionOf = (read) => Object.fromEntries(keys().map((key) => [key, read(key)]));
@@ -39,7 +40,7 @@ function fillForms() {
 async function follow() {
   const [question, pattern] = addressed();
   const own = ++turn;
-  openingIsNew = false;
+  retyped.clear();
   if (data && same(question, data.live)) abandon("explain");
   else {
     abandon(...[...requests.keys()].filter((slot) => slot !== "explain"));
@@ -47,7 +48,8 @@ async function follow() {
     setProgress("working");
     const reply = await ask("explain", question);
     if (own !== turn) return;
-    if (!reply || reply.problem) return setProgress(reply?.problem ?? "Stopped.");
+    if (!reply || reply.problem)
+      return setProgress(reply?.problem ?? "Stopped. Press Explain to ask again.", reply?.field);
     abandon(...requests.keys());
     drawAll(reply);
   }
@@ -72,8 +74,9 @@ async function followPattern(pattern, own) {
   markStale();
 }
 
-function setProgress(text) {
-  progress = text;
+function setProgress(text, atFault = null) {
+  [progress, refused] = [text, atFault];
+  for (const key of keys()) field(key).setAttribute("aria-invalid", key === refused);
   markStale();
 }
 
@@ -100,16 +103,25 @@ function markStale() {
 
 const blanked = () => (data.live.blank ? Object.keys(data.changes).map(Number) : []);
 
+// A click is about the tokens on screen. It keeps whatever else has been typed, but no refused blank.
+function amend(changes) {
+  const blank = refused === "blank" && !retyped.has("blank") ? data.live.blank : typed().blank;
+  goTo({ ...typed(), ...replyTo(data.live), clicked: data.live.clicked, blank, ...changes });
+}
+
 function toggleBlank(position) {
-  // Clicks may come faster than answers, so they add to the positions that were last asked for.
+  // Clicks may come faster than answers, so they add to any positions that are being asked for.
   const [asked] = addressed();
   const isListed = asked.prompt === data.live.prompt && /^(\d+(, \d+)*)?$/.test(asked.blank);
-  const positions = new Set(isListed ? asked.blank.match(/\d+/g)?.map(Number) : blanked());
+  const pending = asked.blank
+    .match(/\d+/g)
+    ?.map(Number)
+    .filter((each) => data.line.includes(each));
+  const positions = new Set(progress === "working" && isListed ? pending : blanked());
   if (!positions.delete(position)) positions.add(position);
   const blank = [...positions].sort((a, b) => a - b).join(", ");
-  const hasTwoRuns = blank || data.live.edit;
-  const metric = hasTwoRuns || data.live.metric !== "kl" ? data.live.metric : "";
-  goTo({ ...data.live, contrast: "", blank, metric });
+  const { metric, edit } = typed();
+  amend({ contrast: "", blank, metric: metric === "kl" && !blank && !edit ? "" : metric });
 }
 
 function drawReply() {
@@ -121,11 +133,15 @@ function drawReply() {
     if (!text) return [];
     const number = tokens.slice(0, n).findLastIndex(Boolean) + 1;
     const asked = { clicked: `${number}`, target: "", versus: "" };
-    const onclick = () => data.live && goTo({ ...typed(), ...replyTo(data.live), ...asked });
-    const attributes = { role: "button", "aria-pressed": number === explained, onclick };
+    const onclick = () => data.live && amend(asked);
+    const attributes = {
+      id: `reply ${n}`,
+      role: "button",
+      "aria-pressed": number === explained,
+      onclick,
+    };
     return [element("span", attributes, text.replaceAll("\n", "↵\n"))];
   });
-  const hadFocus = byId("reply").contains(document.activeElement);
   const hint = data.live ? " Click a token to explain it." : "";
   fill(byId("reply-hint"), `The reply, always taking the likeliest token (measured).${hint}`);
   fill(
@@ -134,17 +150,18 @@ function drawReply() {
     ...rove(shownTokens),
     !finished && element("span", { class: "quiet" }, " …"),
   );
-  if (hadFocus) byId("reply").querySelector('[aria-pressed="true"]')?.focus();
 }
 
 const replyTo = ({ prompt, system, opening }) => ({ prompt, system, opening });
 
-// A clicked token belongs to one reply. An opening belongs to one prompt, unless it was just typed.
+// A clicked token belongs to one reply. Blanked positions and an opening belong to one prompt,
+// unless they were just typed.
 function forgetWhatIsOutdated({ target }) {
-  if (!data?.reply || !(target.name in replyTo({}))) return;
+  retyped.add(target.name);
+  if (!(target.name in replyTo({}))) return;
   field("clicked").value = "";
-  if (target.name === "prompt" && !openingIsNew) field("opening").value = "";
-  openingIsNew ||= target.name === "opening";
+  if (!retyped.has("blank") && /^[-\d., ]+$/.test(field("blank").value)) field("blank").value = "";
+  if (target.name === "prompt" && !retyped.has("opening")) field("opening").value = "";
 }
 
 function goTo(question) {

@@ -61,12 +61,13 @@ function drawHeading() {
 function drawShown(ribbons) {
   shown = ribbons;
   drawRibbons();
-  if (shown.matching) choose("pattern", shown.matching);
-  else choose(null);
+  if (shown.matching) showChoice("pattern", shown.matching);
+  else showChoice(null);
 }
 
 function drawAll(expansion) {
   data = expansion;
+  digits = data.digits;
   byId("results").hidden = false;
   drawReply();
   drawHeading();
@@ -79,7 +80,7 @@ function drawAll(expansion) {
   drawShown(data.screen?.shown ?? data);
   showTab(data.screen?.tab ?? tab);
   const saved = data.screen?.chosen;
-  if (saved) choose(saved.kind, saved.key, saved.answers);
+  if (saved) showChoice(saved.kind, saved.key, saved.answers);
 }
 
 function start(expansion) {
@@ -91,13 +92,13 @@ function start(expansion) {
   byId("grouping").onchange = ({ target }) => {
     grouped = target.checked;
     drawGraph();
-    highlightGraph(panel?.edges);
+    highlightGraph();
   };
   byId("smaller").onclick = () => zoomBy(1 / ZOOM_STEP);
   byId("larger").onclick = () => zoomBy(ZOOM_STEP);
   byId("save").onclick = savePicture;
   byId("keep").onclick = savePage;
-  byId("close").onclick = () => choose(null);
+  byId("close").onclick = clearChoice;
   byId("more").onclick = () => byId("side").scrollBy(0, 0.8 * byId("side").clientHeight);
   byId("side").onscroll = cueMore;
   const sizes = new ResizeObserver(cueMore);
@@ -108,7 +109,9 @@ function start(expansion) {
   };
   addEventListener("resize", () => data && fitTokens());
   addEventListener("resize", fitPictures);
-  addEventListener("keydown", (event) => event.key === "Escape" && data && choose(null));
+  addEventListener("keydown", (event) => event.key === "Escape" && data && clearChoice());
+  addEventListener("click", notePress, { capture: true });
+  keepFocus(wayBack);
   if (expansion.live) goLive(expansion);
   else drawAll(expansion);
 }

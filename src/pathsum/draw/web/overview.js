@@ -2,22 +2,24 @@
 
 const TOKENS_RANKED = 5;
 const NOTHING = "∅";
+const PART = "·"; // a token that holds only the first bytes of a character
 const FIRST_POSITION = "Idle heads look at position 0, so its value says little about its token.";
 
 function drawTokens() {
   const largest = Math.max(...data.by_token.map(Math.abs));
   const tokens = data.line.map((position, n) => {
-    const [text, value] = [data.words[n], data.by_token[n]];
+    const value = data.by_token[n];
     const attributes = {
+      id: `token ${position}`,
       class: "plain",
       title: `${place(position)} adds ${signed(value)}`,
       style: shade(value, largest, 55),
       onclick: () => clickToken(position),
     };
     const other = data.changes[position];
-    const shownOther = other ? bare(other).trim() || other : NOTHING;
+    const shownOther = other ? (data.running_contrast[n] || PART).trim() || other : NOTHING;
     const change = other !== undefined && element("i", {}, " → ", word(shownOther));
-    const own = isOwn(position) ? bare(text) : ` ${NOTHING}`;
+    const own = isOwn(position) ? data.running[n] || PART : ` ${NOTHING}`;
     const token = element("button", attributes, word(own), change);
     token.classList.toggle("read", data.reads.includes(position));
     token.classList.toggle("answer", position in data.sides);
@@ -37,7 +39,7 @@ function drawTokens() {
   fill(
     byId("ranked"),
     element("span", { class: "quiet" }, "Adds most:"),
-    ...ranked.map(entry),
+    ...rove(ranked.map(entry)),
     rests && element("span", { class: "quiet" }, FIRST_POSITION),
   );
 }
@@ -63,23 +65,29 @@ function findFamily(name, family = data.tree) {
 }
 
 // The tree is drawn from `data`, which also holds what is open, so that a saved page has it all.
-function drawTree(focused) {
+function drawTree() {
   data.tree.open ??= true;
-  fill(byId("tree"), drawFamily(data.tree, null, focused));
-  byId("tree").querySelector(".focused")?.focus();
+  fill(byId("tree"), drawFamily(data.tree, null));
+  rove([...byId("tree").querySelectorAll(".link")]);
 }
 
-function drawFamily(family, parent, focused) {
+// A rest has another pattern whenever its family grows.
+const idOf = (family, parent) =>
+  isRest(family) ? `rest of ${parent.name}` : `family ${family.name}`;
+
+function drawFamily(family, parent) {
   const opens = family.rows.length > 0 || canGrow(family) || (data.live && isRest(family));
   const setOpen = (open) => {
     if (data.live && isRest(family)) return grow(parent);
     if (open && canGrow(family) && !family.rows.length) return grow(family);
     family.open = open && family.rows.length > 0;
-    drawTree(family);
+    drawTree();
   };
   const toggle = {
     type: "button",
+    id: `toggle ${idOf(family, parent)}`,
     class: "plain toggle",
+    tabindex: -1,
     "aria-expanded": Boolean(family.open),
     "aria-label": `Open or close ${familyWords(family)}`,
     onclick: () => setOpen(!family.open),
@@ -89,7 +97,15 @@ function drawFamily(family, parent, focused) {
     setOpen(true);
   };
   const name = link(pick, number(family.value), word(familyWords(family)));
-  name.classList.toggle("focused", family === focused);
+  name.id = idOf(family, parent);
+  // Right opens and Left closes, or else goes up to the parent.
+  name.onkeydown = (event) => {
+    if (event.key === "ArrowRight" && opens && !family.open) setOpen(true);
+    else if (event.key !== "ArrowLeft") return;
+    else if (family.open) setOpen(false);
+    else if (parent) byId(idOf(parent)).focus();
+    event.preventDefault();
+  };
   const members = family.open ? family.rows : [];
   return element(
     "div",
@@ -103,7 +119,7 @@ function drawFamily(family, parent, focused) {
       name,
     ),
     family.problem && warning(family.problem),
-    element("div", { class: "members" }, ...members.map((row) => drawFamily(row, family, focused))),
+    element("div", { class: "members" }, ...members.map((row) => drawFamily(row, family))),
   );
 }
 

@@ -4,6 +4,7 @@
 const FONT = 12;
 const LEAST_FONT = 9; // A picture scrolls sooner than show a label smaller, unless it is zoomed out.
 const MOST_FITTED_SCALE = 1.15;
+const LEAST_HEIGHT = 300;
 const ZOOM_STEP = 1.25;
 
 const paint = (name) => `var(--${name})`;
@@ -70,26 +71,28 @@ function choosable(kind, part, onclick) {
 }
 
 // A wide, unseen copy of an edge, which takes the clicks that just miss it.
-function reach(edge, onclick) {
+function reach(edge, drawn, onclick) {
   const style = { fill: "none", stroke: "transparent", "stroke-width": 11 };
   const d = beziers(edge.strokes[0].curve);
-  return element("svg:path", { class: "reach", d, ...style, onclick });
+  const made = element("svg:path", { class: "reach", d, ...style, onclick });
+  return Object.assign(made, { edge: drawn });
 }
 
 // Its edges are of one `kind`, and `pick` is given the name of one that is clicked.
 function drawPicture(holder, { width, height, background, edges }, caption, kind, pick, nodes) {
+  const drawn = rove(edges.map((edge) => choosable(kind, edge, () => pick(edge.name))));
   const picture = canvasOf(
     width,
     height,
     ...drawMarks(background),
-    ...edges.map((edge) => reach(edge, () => pick(edge.name))),
-    ...rove(edges.map((edge) => choosable(kind, edge, () => pick(edge.name)))),
-    ...nodes,
+    ...edges.map((edge, n) => reach(edge, drawn[n], () => pick(edge.name))),
+    ...drawn,
+    ...rove(nodes),
   );
   fill(
     holder,
+    element("p", { class: "cue", hidden: "" }, "Scroll for the rest"),
     element("p", { class: "caption quiet" }, word(caption)),
-    element("p", { class: "cue", hidden: "" }, "Scroll sideways for the rest →"),
     element("div", { class: "frame" }, picture),
   );
   fitPictures();
@@ -97,20 +100,39 @@ function drawPicture(holder, { width, height, background, edges }, caption, kind
 
 function fitPictures() {
   for (const frame of document.querySelectorAll(".frame")) {
-    const picture = frame.firstChild;
-    const { width, height } = picture.viewBox.baseVal;
-    const sizes = [...picture.querySelectorAll("[font-size]")].map((text) =>
-      text.getAttribute("font-size"),
-    );
-    const least = LEAST_FONT / Math.min(FONT, ...sizes);
-    // It grows only while all of it stays on the first screen.
-    const room = innerHeight - (frame.getBoundingClientRect().top + scrollY);
-    const most = Math.min(Math.max(room / height, 1), MOST_FITTED_SCALE);
-    const fitted = Math.max(Math.min(frame.clientWidth / width, most), least);
-    picture.setAttribute("width", Math.floor(width * fitted * zoom));
-    picture.setAttribute("height", Math.floor(height * fitted * zoom));
-    frame.previousSibling.hidden = frame.scrollWidth <= frame.clientWidth;
+    const cue = frame.parentNode.firstChild;
+    cue.hidden = true;
+    if (fit(frame)) continue;
+    cue.hidden = false; // It may take a line of the room.
+    fit(frame);
   }
+}
+
+// Says whether all of the picture shows. A graph keeps to the first screen, with its target in sight.
+function fit(frame) {
+  const picture = frame.firstChild;
+  const { width, height } = picture.viewBox.baseVal;
+  const target = [...picture.querySelectorAll(".node")].at(-1);
+  const sizes = [...picture.querySelectorAll("[font-size]")].map((text) =>
+    text.getAttribute("font-size"),
+  );
+  const least = LEAST_FONT / Math.min(FONT, ...sizes);
+  const top = frame.getBoundingClientRect().top + scrollY;
+  const room = Math.max(Math.floor(innerHeight - top), LEAST_HEIGHT);
+  const most = Math.min(Math.max(room / height, target ? 0 : 1), MOST_FITTED_SCALE);
+  const fitted = Math.max(Math.min(frame.offsetWidth / width, most), least);
+  picture.setAttribute("width", Math.floor(width * fitted * zoom));
+  picture.setAttribute("height", Math.floor(height * fitted * zoom));
+  frame.style.maxHeight = target && zoom <= 1 ? `${room}px` : "";
+  if (target && !panel) {
+    const [box, seen] = [target, frame].map((each) => each.getBoundingClientRect());
+    const beyond = [
+      box.right - seen.left - frame.clientWidth,
+      box.bottom - seen.top - frame.clientHeight,
+    ];
+    frame.scrollBy(...beyond.map((pixels) => Math.max(pixels + FONT, 0)));
+  }
+  return frame.scrollWidth <= frame.clientWidth && frame.scrollHeight <= frame.clientHeight;
 }
 
 function zoomBy(factor) {
@@ -127,5 +149,16 @@ function highlight(selector, isChosen, faded = 0.16) {
     item.classList.toggle("chosen", own);
     // An attribute, and not a class, so that a saved picture keeps it.
     item.setAttribute("opacity", own || !chosenOnes.length ? 1 : faded);
+  }
+}
+
+// Attributes again, for a saved picture.
+function mark(selector, isChosen) {
+  for (const [index, item] of document.querySelectorAll(selector).entries()) {
+    const own = Boolean(isChosen(index));
+    const outline = item.querySelector("rect");
+    item.setAttribute("aria-current", own);
+    item.setAttribute("text-decoration", own && item.matches(".stop") ? "underline" : "none");
+    if (item.matches(".node")) outline.setAttribute("stroke-width", own ? 3 : 1);
   }
 }

@@ -22,6 +22,7 @@ function drawRibbons() {
   const stops = flow.nodes.map(drawStop);
   drawPicture(byId("flow"), flow, caption, "ribbon", (name) => choose("path", name), stops);
   fill(byId("listed"), element("h2", {}, "The same paths, largest first"), ...paths.map(pathLine));
+  rove([...byId("listed").querySelectorAll("button")]);
   fill(
     byId("notes"),
     ...[...new Set([...data.notes, ...shown.notes])].map((text) => line(word(text))),

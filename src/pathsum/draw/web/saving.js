@@ -33,7 +33,8 @@ function savedCaption(holder) {
     data.answers,
     `Target: ${byId("sum").textContent} ${byId("held").textContent}`,
     holder.querySelector(".caption").textContent,
-    holder.querySelector(".chosen") && `Highlighted: ${panel.words}`,
+    holder.querySelector(".chosen") &&
+      `Highlighted: ${tab === "graph" ? litInGraph() : panel.words}`,
   ].filter(Boolean);
 }
 
@@ -53,14 +54,16 @@ function savePicture() {
     ...lines.map((text, n) => label(MARGIN, MARGIN + LINE * (n + 0.5), text)),
     element("svg:g", { transform: `translate(0 ${top})` }, ...picture.children),
   );
-  // Editors and other viewers do not know the theme's variables.
-  const theme = getComputedStyle(document.body);
+  // Editors and other viewers do not know the theme's variables, and paper is white in any theme.
+  const sample = document.body.appendChild(element("div", { class: "on-paper" }));
+  const theme = getComputedStyle(sample);
   for (const item of saved.querySelectorAll("*")) {
     for (const name of ["fill", "stroke"]) {
       const [, variable] = item.getAttribute(name)?.match(/^var\((.*)\)$/) ?? [];
       if (variable) item.setAttribute(name, theme.getPropertyValue(variable));
     }
   }
+  sample.remove();
   download(`${tab}.svg`, new XMLSerializer().serializeToString(saved), "image/svg+xml");
 }
 

@@ -26,6 +26,7 @@ function chooseWords(first, last = first) {
 }
 
 function chooseSource(number) {
+  if (number === null && byId("side").contains(document.activeElement)) pieces[source].focus();
   source = number;
   draw();
   if (number !== null) pieces[number].scrollIntoView({ block: "nearest" });
@@ -92,12 +93,14 @@ function drawLargest(shares) {
   const entry = ({ value, n }) => {
     const { text, falls } = data.pieces[n];
     const fall = falls && element("span", { class: "quiet" }, ` fall ${signed(within(falls))}`);
-    return line(link(() => chooseSource(n), number(value), `${n}: `, excerpt(text), fall));
+    const made = link(() => chooseSource(n), number(value), `${n}: `, excerpt(text), fall);
+    made.id = `source ${n}`;
+    return line(made);
   };
   fill(
     byId("largest"),
     element("h2", {}, "Largest sources"),
-    ...shares.toSorted(bySize).slice(0, SOURCES_LISTED).map(entry),
+    ...firstFew(shares.toSorted(bySize), entry, SOURCES_LISTED),
     quiet(data.method),
     source === null && quiet("Choose a source to see its heads."),
   );
@@ -191,6 +194,7 @@ function start() {
     if (source === null) wholeAnswer();
     else chooseSource(null);
   });
+  keepFocus(() => pieces[source]);
   document.title = `Sources · ${data.model} · pathsum`;
   wholeAnswer();
 }
