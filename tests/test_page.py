@@ -238,17 +238,19 @@ def test_a_click_on_the_heat_map_leaves_it_in_sight(page, mary, mary_page, tmp_p
 )
 def test_the_number_beside_a_pattern_is_its_value(page, tiny_model, tmp_path, view, other):
     paths = tiny_model("gpt2-deep").expand(tiny.IDS, 7, mlp=view, **other)
-    opened(page, paths.view(6), tmp_path)
+    opened(page, paths.view(6, groups={"ends": "L0H0@3, L2H0@3"}), tmp_path)
     pairs = page.evaluate(
         """() => [...document.querySelectorAll(
           "#tokens button, .ribbon, .stop, .node, .edge, #heat button, #tree .link")
         ].flatMap((item) => {
           item.dispatchEvent(new MouseEvent("click"));
+          if (item.matches(".node, .edge") && !document.querySelector(".pattern-sum")) throw item;
           return [...document.querySelectorAll(".pattern-sum")].map((sum) =>
             [sum.querySelector("code").textContent, sum.querySelector(".value").textContent]);
         })"""
     )
     assert len(dict(pairs)) > 25
+    assert "... > (L0H0|L2H0)@3 > ..." in dict(pairs)
     for pattern, value in set(map(tuple, pairs)):
         assert unsigned(value) == pytest.approx(float(paths.sum(pattern)), abs=6e-4), pattern
 
@@ -338,6 +340,138 @@ def test_a_change_of_theme_keeps_the_choice(page, mary_page, tmp_path):
     page.emulate_media(color_scheme="dark")
     expect(chosen).not_to_have_css("stroke", light)
     expect(details).to_contain_text(mary_page[0].name)
+    picture = saved_picture(page)[0]
+    assert (picture[0].get("fill"), picture[1].get("fill")) == ("#fff", "#1c2128")
+
+
+def node(page, text):
+    return page.locator(".node").filter(has_text=text).first
+
+
+def listed_values(details, title):
+    """Of the rows under a heading. A row for several stands for those that it hides."""
+    return details.get_by_role("heading", name=title).evaluate(
+        """(item) => {
+          const values = [];
+          while ((item = item.nextElementSibling)?.querySelector(".value"))
+            values.push(item.querySelector(".value").textContent);
+          return values;
+        }"""
+    )
+
+
+def test_the_lists_of_a_panel_add_up_and_a_saved_graph_says_what_it_lights(
+    page, mary_page, tmp_path
+):
+    details = opened(page, mary_page, tmp_path)
+    expect(page.locator(".node").last).to_be_in_viewport(ratio=1)
+    for words in ("its number is all paths through it", 'dashed, or "against"'):
+        expect(page.locator("#graph .frame")).to_contain_text(words)
+
+    def expect_sum(title):
+        whole = unsigned(details.locator(".value").first.inner_text())
+        assert sum(map(unsigned, listed_values(details, title))) == pytest.approx(whole, abs=5e-3)
+
+    page.locator("#tokens button").nth(2).click()
+    expect(details.locator("summary")).to_contain_text("more")
+    expect_sum("It has")
+    node(page, "L9H9").click()
+    for title in ("Its members", "Its ways in", "Its ways out"):
+        expect_sum(title)
+    expect(details).to_contain_text("mean attention")
+    group = node(page, "L9H9").get_attribute("aria-label").rpartition(":")[0]
+    details.get_by_role("button", name="L9H9@14").click()
+    picture, words = saved_picture(page)
+    assert f"Highlighted: {group}, with" in words
+    thick = [
+        g for g in picture.findall(".//{*}g") if g.find("{*}rect[@stroke-width='3']") is not None
+    ]
+    assert [g.get("aria-label").startswith(group) for g in thick] == [True]
+
+
+def test_the_target_and_a_chosen_label_stay_in_sight_in_a_small_window(page, mary_page, tmp_path):
+    page.set_viewport_size({"width": 560, "height": 680})
+    opened(page, mary_page, tmp_path)
+    expect(page.locator("#graph .cue")).to_be_visible()
+    expect(page.locator(".node").last).to_be_in_viewport(ratio=1)
+    page.set_viewport_size({"width": 700, "height": 768})
+    show(page, "Paths")
+    label = page.locator("#flow").get_by_text("L9H9", exact=True)
+    label.click()
+    box = label.bounding_box()
+    assert 0 < box["y"] + box["height"] < page.locator("#side").bounding_box()["y"]
+
+
+def test_the_keyboard_reaches_copy_at_once_and_finds_its_way_back(page, mary_page, tmp_path):
+    details = opened(page, mary_page, tmp_path)
+    copy = details.get_by_role("button", name="Copy pattern").first
+
+    def press(*keys):
+        for key in keys:
+            page.keyboard.press(key)
+
+    node(page, "L9H9").focus()
+    press("Enter")
+    expect(copy).to_be_focused()
+    press("Tab", "Enter")
+    expect(details.locator("h2").first).to_contain_text("L9H9@14")
+    expect(copy).to_be_focused()
+    press("Escape")
+    expect(node(page, "L9H9")).to_be_focused()
+
+    show(page, "Families")
+    families = page.locator("#tree .link")
+    closed = families.count()
+    press("Tab", "ArrowDown", "ArrowRight")
+    expect(families.nth(1)).to_be_focused()
+    expect(families.nth(1)).to_contain_text("ending with L")
+    assert families.count() > closed
+    press("ArrowDown", "ArrowLeft", "ArrowLeft")
+    expect(families).to_have_count(closed)
+    press("Enter")
+    expect(copy).to_be_focused()
+    press("Escape")
+    expect(families.nth(1)).to_be_focused()
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e-9])
+def test_small_values_keep_their_figures_and_signs(page, tmp_path, size):
+    head = {"ov": [[0, -1], [3, 0]], "qk": [[1, 0], [0, 2]]}
+    model = pathsum.from_matrices(
+        [[1, 0], [0, 1], [1, 1]], [[size, 0, 0], [0, size, 0]], [[head]] * 2
+    )
+    paths = model.expand([0, 1, 2], 0, contrast=[1, 1, 2])
+    result = paths.view()
+    details = opened(page, result, tmp_path)
+    shown = page.locator("#listed .value").all_text_contents()
+    assert list(map(unsigned, shown)) == pytest.approx(
+        [row.value for row in result], abs=size / 100
+    )
+    # The marks are worded in Python, and the panel in the browser.
+    total = page.locator("#flow .frame text[font-weight='700']").text_content()
+    assert unsigned(total) == pytest.approx(paths.total, rel=0.01, abs=0)
+    expect(page.locator("#sum")).to_contain_text(total)
+    node(page, "target").click()
+    expect(node(page, "target")).to_contain_text(details.locator(".value").first.inner_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [("qwen3_5_text", {}), ("qwen3_5_text", {"blank": 1}), ("gemma4_text", {"blank": 1})],
+)
+def test_every_panel_opens_on_the_recent_families(page, tiny_model, tmp_path, name, other):
+    model = tiny_model(name)
+    paths = model.expand(tiny.IDS, 7, **other)
+    details = opened(page, paths.view(4), tmp_path)
+    page.locator("#tokens button, .ribbon, .stop, .node, .edge, #tree .link").evaluate_all(
+        "(all) => all.forEach((item) => item.dispatchEvent(new MouseEvent('click')))"
+    )
+    show(page, "Last writers")
+    weights = model._loaded.weights
+    for layer in range(len(weights.blocks)):
+        page.locator("#heat").get_by_label(f"L{layer}H0:").click()
+        attends = layer in weights.attention_layers
+        expect(details).to_contain_text("Where it looks" if attends else "has no attention pattern")
 
 
 def odd_model():
@@ -356,13 +490,7 @@ def test_odd_tokens_are_text(page, gpt2, tmp_path):
     opened(page, paths.split("token"), tmp_path)
     expect(page.locator("table")).to_contain_text("<img/src=x>")
     opened(page, gpt2.expand("a\n 語", bos=False).view(), tmp_path)
-    assert page.locator("#tokens button").all_inner_texts() == [
-        "a",
-        "\\n",
-        " <0xE8>",
-        "<0xAA>",
-        "<0x9E>",
-    ]
+    assert page.locator("#tokens button").all_inner_texts() == ["a", "\\n", " ·", "·", "語"]
 
 
 @contextlib.contextmanager
@@ -557,6 +685,27 @@ def test_live_mode_takes_a_contrast_or_a_click_that_blanks(live, model):
     live.get_by_label("Metric").select_option("default")
     enter(live, target="7 8", versus="4 5 6")
     expect_answer(live, model.expand(prompt, "7 8", "4 5 6"))
+
+
+def test_a_blank_belongs_to_its_prompt_and_a_click_keeps_what_was_typed(live, model):
+    prompt, tokens, blank = (
+        "3 17 5 11",
+        live.locator("#tokens button"),
+        live.locator("[name=blank]"),
+    )
+    enter(live, prompt=prompt)
+    expect_answer(live, model.expand(prompt))
+    enter(live, blank="99")
+    expect(live.locator("#status")).to_contain_text("Blank: Position 99 does not exist")
+    expect(blank).to_have_attribute("aria-invalid", "true")
+    live.locator("[name=target]").fill("7")
+    tokens.nth(1).press("Enter")
+    live.get_by_text("Blank it").press("Enter")
+    expect_answer(live, model.expand(prompt, 7, blank=1))
+    expect(tokens.nth(1)).to_be_focused()
+    enter(live, prompt="4 5 6")
+    expect(blank).to_have_value("")
+    expect_answer(live, model.expand("4 5 6", 7))
 
 
 def test_what_is_on_screen_is_saved_as_a_page_with_no_token(live, address, model, tmp_path):

@@ -6,6 +6,9 @@ import pytest
 import torch
 
 from pathsum import PathsumError
+from pathsum.draw.diagram import LAST, Box, Diagram, TokenLine
+from pathsum.draw.graph_layout import graph_layout
+from pathsum.draw.marks import spelt_out
 from pathsum.draw.page import for_page
 from pathsum.model.cases import VIEWS
 from pathsum.questions.view import View
@@ -116,6 +119,28 @@ def test_a_view_that_never_showed_a_family_finds_it_again(tiny_model, other):
     for unknown in ("...@9 > L1H0@9", "L1H0", "...@0" + " > L1H0@0" * 5000):
         with pytest.raises(PathsumError, match="not a family of this tree"):
             first.open(unknown)
+
+
+def test_the_heads_that_are_explained_are_those_on_the_graph(tiny_model):
+    paths = tiny_model("gpt2-deep").expand(tiny.IDS, 7)
+    data = View(paths._paths, 1).data(live=False)
+    explained = {f"{name}@{to}" for name, head in data["heads"].items() for to in head["why"]}
+    assert explained == {row.name for row in paths.graph() if row.kind == "head"}
+
+
+def test_view_takes_groups_as_graph_does(shell, folder_of, tmp_path):
+    asked = ["view", folder_of("gpt2"), "3 17 5", "-o", tmp_path / "a.html", "--groups"]
+    shell.text(*asked, "my heads=L1H0,L1H1")
+    assert '"name":"my heads@' in (tmp_path / "a.html").read_text("utf-8")
+    assert "L7H0 does not exist" in shell.error(*asked, "a=L7H0")
+
+
+def test_bytes_that_spell_a_character_are_joined_in_running_text():
+    tokens = [" <0xF0><0x9F>", "<0x98>", "<0x80>!", "<0xE8>", "<", "0xC3>", "é"]
+    assert spelt_out(tokens) == [" ", "", "😀!", *tokens[3:]]
+    rows = [TokenLine(n, f'"{token}"') for n, token in enumerate(["a", *tokens[:3], "b"])]
+    diagram = Diagram([Box("b", 4, [LAST], None, ["b"], 1.0)], [], rows, "", {}, "")
+    assert "a 😀!" in [label["text"] for label in graph_layout(diagram)["background"]["labels"]]
 
 
 def test_messages_advise_only_what_the_page_offers():

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -108,3 +109,41 @@ def test_a_swap_to_a_word_without_its_space_is_refused(gpt2):
     asked = question._asdict() | {"position": 2, "token": "Anna"}
     with pytest.raises(PathsumError, match='" Anna" far likelier'):
         session.answer("swap", asked)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"prompt": "1 x", "target": "3"}, 'Prompt: .* "x" must be a token id'),
+        ({"target": "99", "versus": "3"}, "Target: 99 is not a token id.* Change it, and press"),
+        ({"target": "3", "versus": "99"}, "Versus: 99 is not"),
+        ({"target": "3", "contrast": "1 2"}, "Contrast: .* the same tokens"),
+        ({"blank": "0, 2-4", "metric": "kl"}, r'Blank: "2-4" is no range.* as 2\.\.4\.$'),
+        ({"edit": "L9H9", "blank": "1"}, "Edit: L9H9 does not exist"),
+        ({"metric": "kl"}, "Metric: .* Give Contrast or Blank"),
+    ],
+)
+def test_a_message_names_its_field_and_the_next_step(server, fields, message):
+    reply = json.loads(server.ask("/explain?TOKEN", QUESTION | fields)[1])
+    assert re.match(message, reply["problem"]), reply
+    assert reply["field"] == message.partition(":")[0].lower()
+
+
+def test_a_blank_names_a_number_that_is_no_position_as_a_word(gpt2):
+    question = PageForm("In 1945, 2 of 1939-45", "", "", "carry")
+    session = Session(gpt2, PageForm("a", "", "", "carry"), 1, {})
+    for blank, words in (
+        ("1945", [" 1945"]),
+        ("2", [" 1945"]),
+        ('" 2"', [" 2"]),
+        ("1939-45", [" 1939", "-", "45"]),
+    ):
+        case = session._paths(question._replace(blank=blank))._run.case
+        assert [case.tokens[j] for j in case.changed] == words
+
+
+def test_groups_that_do_not_fit_a_later_prompt_are_left_out(tiny_model):
+    first = PageForm("1 2 3 4", "", "", "carry")
+    session = Session(tiny_model("gpt2"), first, 1, {}, {"late": "L1H0@4, L1H1@4"})
+    assert '"name":"late@4"' in session.page
+    assert "--groups does not fit" in session.answer("explain", QUESTION)["notes"][-1]

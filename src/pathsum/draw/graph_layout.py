@@ -4,7 +4,7 @@ Tokens are down the left, layers run to the right, and the target is at the far 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from pathsum.draw.diagram import LAST, Diagram, TokenLine
@@ -176,6 +176,7 @@ class _Placer:
 
     def _token_labels(self, width: float) -> Iterator[TextMark]:
         used, x = {node.item.band for node in self.nodes}, self.numbers + _EDGE
+        running = _running(self.diagram.rows)
         for n, (rows, band) in enumerate(zip(self.rows, self.bands, strict=True)):
             y = _TOP + band.y + band.height / 2
             yield label(self.numbers, y, _numbers(rows), _SMALL, "end", "quiet")
@@ -184,7 +185,7 @@ class _Placer:
                 for line, word in enumerate(words):
                     tone = "ink" if line == 0 and rows[0].word else "quiet"
                     yield label(x, y + 15 * (line - (len(words) - 1) / 2), word, _WORD, tone=tone)
-            elif text := _passage(rows):
+            elif text := _passage(rows, running):
                 room = min([width, *self._crossings(n)]) - x - _EDGE
                 yield label(x, y, fitted(text, _SMALL, room), _SMALL, tone="quiet")
 
@@ -219,12 +220,15 @@ def _words(row: TokenLine) -> list[str]:
     return [fitted(word, _WORD, _WORD_ROOM) for word in words if word]
 
 
-def _passage(rows: Sequence[TokenLine]) -> str:
+def _running(rows: Sequence[TokenLine]) -> dict[TokenLine, str]:
+    """What each token adds to the text. A character's bytes may lie in several bands."""
+    words = (row.word or " " for row in rows)
+    texts = spelt_out([unquoted(word) if word[0] == '"' else f"{word} " for word in words])
+    return dict(zip(rows, map(visible, texts), strict=True))
+
+
+def _passage(rows: Sequence[TokenLine], running: Mapping[TokenLine, str]) -> str:
     """The tokens as running text, if all prompts have the same ones."""
     if rows[0].apart:
         return " ".join(filter(None, [rows[0].word, rows[0].remark]))
-    words = [row.word or "" for row in rows]
-    if not all(words):
-        return ""
-    texts = [unquoted(word) if word[0] == '"' else f"{word} " for word in words]
-    return visible("".join(spelt_out(texts)).strip())
+    return "".join(running[row] for row in rows).strip() if all(row.word for row in rows) else ""

@@ -26,7 +26,7 @@ TONES = {
 _BETWEEN, _LEVEL = 2.5, 0.05
 _LEGEND_EDGE, _LEGEND_SIZE, _LEGEND_LINE = 6, 10.5, 19
 _ARC = 0.448  # how far a Bézier's controls stand from the corner of a quarter circle, in radii
-_MOST_DIGITS = 7  # Beyond them, zeros are harder to count than an exponent is to read.
+_MOST_DIGITS = 6  # Beyond them, zeros are harder to count than an exponent is to read.
 _ROUNDING = 0.01  # of the last digit
 _BYTE = re.compile(rb"<0x([89A-F][0-9A-F])>")
 
@@ -246,9 +246,10 @@ def unquoted(word: str) -> str:
 
 
 def digits_for(values: Iterable[float], least: int = 3) -> int:
-    """Enough decimal places to give the largest value three figures."""
+    """`least` places, unless the largest would then have under two figures. Then it has three."""
     largest = max(map(abs, values), default=0.0)
-    return max(least, 2 - math.floor(math.log10(largest))) if 0 < largest < math.inf else least
+    needed = 2 - math.floor(math.log10(largest)) if 0 < largest < math.inf else 0
+    return least if needed <= least + 1 else needed
 
 
 def in_digits(value: float, digits: int) -> str:

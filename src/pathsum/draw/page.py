@@ -26,6 +26,7 @@ _FIELDS = {
 }
 # `prove=True`, `mlp="step"`, `matching=` and `key("L9H9")`
 _OPTION = re.compile(r'`(\w+)(?:="([^"`]+)"|=\w*|\("\w+"\))`')
+_ALTERNATIVE = re.compile(r",? or `(\w+)=[^`]*`(?=\.$)")
 _SENTENCE_END = re.compile(r"(?<=\.)(?=\s+[A-Z`])")
 
 
@@ -63,6 +64,7 @@ def for_page(text: str, *, live: bool) -> str:
         return f'{name} "{option[2]}"' if option[2] else name
 
     first, *advice = _SENTENCE_END.split(text)
+    advice = [_ALTERNATIVE.sub(lambda each: each[0] * (each[1] in fields), one) for one in advice]
     usable = [one for one in advice if all(name in fields for name, _ in _OPTION.findall(one))]
     return _OPTION.sub(field, "".join([first, *usable]))
 

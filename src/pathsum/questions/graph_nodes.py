@@ -9,7 +9,7 @@ back. It still counts once, and `other_in` and `other_out` take up the differenc
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
 from typing import Any
 
@@ -178,11 +178,10 @@ class Pooled:
         """Each costs a pass, as the edges between vertices do not say which paths come back."""
         return [paths.subset(pattern).sums for _, pattern in self.repeated]
 
-    def count_once(self, batches: Iterable[list[Float[Tensor, "prompt"]]]) -> None:
-        """From `sums_of_repeated` on each batch of prompts. They are not read if nothing repeats."""
-        if self.repeated:
-            for (entries, _), *sums in zip(self.repeated, *batches, strict=True):
-                entries.copy_(torch.cat(sums))
+    def count_once(self, batches: Sequence[list[Float[Tensor, "_"]]]) -> None:
+        """From `sums_of_repeated` on each batch of prompts."""
+        for (entries, _), *sums in zip(self.repeated, *batches, strict=True):
+            entries.copy_(torch.cat(sums))
 
     def node_rows(self) -> list[NodeRow]:
         """In the order that the model runs, with the target last."""

@@ -15,6 +15,7 @@ from pathsum.budget import Cost
 from pathsum.dictionaries.fit import check_fit
 from pathsum.draw.blocks import Cell, TextBlock, note
 from pathsum.draw.diagram import TokenLine
+from pathsum.errors import PathsumError
 from pathsum.linear.run import LinearRun
 from pathsum.many.batches import usable_cases
 from pathsum.many.means import dominance, interval_of
@@ -180,12 +181,15 @@ def graph(
         case, first, contrast, lines, totals, constants, errors, lengths, read.skipped
     )
     pooled = Pooled(flows, given, Aligned)
-    pooled.count_once(
-        batches.each(
-            "Summing groups",
-            lambda model, cases: pooled.sums_of_repeated(PathSet(job.run(model, cases))),
-        )
-    )
+
+    def repeated(model: Loaded, cases: Sequence[Case]) -> list[Tensor]:
+        return pooled.sums_of_repeated(PathSet(job.run(model, cases)))
+
+    if pooled.repeated:
+        sums = list(batches.each("Summing groups", repeated))
+        if len(batches.cases) < len(lines):  # The edges already hold that prompt.
+            raise PathsumError(f"The groups cannot be summed. {read.skipped[-1][1]}")
+        pooled.count_once(sums)
     result = MeanGraph(model, measured, pooled, read.notes)
     if test:
         add_tests(result, Test(model, batches.cases, job.dictionaries, job.unit))

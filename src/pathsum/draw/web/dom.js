@@ -19,7 +19,7 @@ function fill(holder, ...children) {
   return holder;
 }
 
-const MOST_DIGITS = 7;
+const MOST_DIGITS = 6;
 let digits = 3;
 
 // Only rounding error reads as zero. `in_digits` in marks.py has the same rule.

@@ -2,8 +2,10 @@
 
 const TOKENS_RANKED = 5;
 const NOTHING = "∅";
-const PART = "·"; // a token that holds only the first bytes of a character
 const FIRST_POSITION = "Idle heads look at position 0, so its value says little about its token.";
+
+// A dot stands for the first bytes of a character, which is shown at its last.
+const inText = (token, text) => (/<0x..>"$/.test(token) && !text.trim() ? `${text}·` : text);
 
 function drawTokens() {
   const largest = Math.max(...data.by_token.map(Math.abs));
@@ -17,9 +19,9 @@ function drawTokens() {
       onclick: () => clickToken(position),
     };
     const other = data.changes[position];
-    const shownOther = other ? (data.running_contrast[n] || PART).trim() || other : NOTHING;
+    const shownOther = other ? inText(other, data.running_contrast[n]).trim() || other : NOTHING;
     const change = other !== undefined && element("i", {}, " → ", word(shownOther));
-    const own = isOwn(position) ? data.running[n] || PART : ` ${NOTHING}`;
+    const own = isOwn(position) ? inText(data.words[n], data.running[n]) : ` ${NOTHING}`;
     const token = element("button", attributes, word(own), change);
     token.classList.toggle("read", data.reads.includes(position));
     token.classList.toggle("answer", position in data.sides);

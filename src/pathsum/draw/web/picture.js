@@ -3,8 +3,9 @@
 
 const FONT = 12;
 const LEAST_FONT = 9; // A picture scrolls sooner than show a label smaller, unless it is zoomed out.
+const LEAST_IN_A_GRAPH = 8; // which is read as a whole
 const MOST_FITTED_SCALE = 1.15;
-const LEAST_HEIGHT = 300;
+const LEAST_HEIGHT = 240;
 const ZOOM_STEP = 1.25;
 
 const paint = (name) => `var(--${name})`;
@@ -116,7 +117,7 @@ function fit(frame) {
   const sizes = [...picture.querySelectorAll("[font-size]")].map((text) =>
     text.getAttribute("font-size"),
   );
-  const least = LEAST_FONT / Math.min(FONT, ...sizes);
+  const least = (target ? LEAST_IN_A_GRAPH : LEAST_FONT) / Math.min(FONT, ...sizes);
   const top = frame.getBoundingClientRect().top + scrollY;
   const room = Math.max(Math.floor(innerHeight - top), LEAST_HEIGHT);
   const most = Math.min(Math.max(room / height, target ? 0 : 1), MOST_FITTED_SCALE);
