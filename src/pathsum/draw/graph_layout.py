@@ -4,7 +4,7 @@ Tokens are down the left, layers run to the right, and the target is at the far 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from pathsum.draw.diagram import LAST, Diagram, TokenLine
@@ -15,15 +15,19 @@ from pathsum.draw.marks import (
     Picture,
     TextMark,
     arrow_length,
+    digits_for,
     fitted,
+    frame,
     label,
     lay_tracks,
     level,
     patch,
+    spelt_out,
     stroke,
     stub,
     tab,
     text_width,
+    unquoted,
 )
 from pathsum.text import visible
 
@@ -43,7 +47,7 @@ class _Placer:
         sizes = [abs(link.value) for link in diagram.links]
         self.largest = max(sizes + [abs(x) for box in diagram.boxes for x in box.others]) or 1.0
         self.scale = _WIDEST / self.largest
-        digits = min(6, max(2, 1 - math.floor(math.log10(self.largest))))
+        digits = digits_for([self.largest, *(box.value or 0 for box in diagram.boxes)], least=2)
         nodes = {box.name: PlacedBox(box, self.scale, digits) for box in diagram.boxes}
         self.nodes, self.edges = list(nodes.values()), list[PlacedLink]()
         for link, size in zip(diagram.links, sizes, strict=True):
@@ -142,6 +146,15 @@ class _Placer:
         if any(any(box.others) for box in diagram.boxes):
             start = legend.entry(STUB, "all other ways in or out")
             strokes.append(stub(start, STUB, thickness, "up"))
+        boxes = {"up": f"its number is {diagram.box_number}"}
+        if any(
+            (box.value or 0) < 0 and box.depths[0][0] in range(LAST[0]) for box in diagram.boxes
+        ):
+            named = ', or "against"' if diagram.against else ""
+            boxes["down"] = f"dashed{named}: in all it lowers the target"
+        for tone, words in boxes.items():
+            x, y = legend.entry(20, words)
+            legend.marks["rectangles"].append(frame(x, y - 6, 20, 12, tone))
         if any(box.interval for box in diagram.boxes):
             legend.entry(0, f"± {diagram.interval_name} of the mean")
         return legend
@@ -163,6 +176,7 @@ class _Placer:
 
     def _token_labels(self, width: float) -> Iterator[TextMark]:
         used, x = {node.item.band for node in self.nodes}, self.numbers + _EDGE
+        running = _running(self.diagram.rows)
         for n, (rows, band) in enumerate(zip(self.rows, self.bands, strict=True)):
             y = _TOP + band.y + band.height / 2
             yield label(self.numbers, y, _numbers(rows), _SMALL, "end", "quiet")
@@ -171,7 +185,7 @@ class _Placer:
                 for line, word in enumerate(words):
                     tone = "ink" if line == 0 and rows[0].word else "quiet"
                     yield label(x, y + 15 * (line - (len(words) - 1) / 2), word, _WORD, tone=tone)
-            elif text := _passage(rows):
+            elif text := _passage(rows, running):
                 room = min([width, *self._crossings(n)]) - x - _EDGE
                 yield label(x, y, fitted(text, _SMALL, room), _SMALL, tone="quiet")
 
@@ -206,13 +220,15 @@ def _words(row: TokenLine) -> list[str]:
     return [fitted(word, _WORD, _WORD_ROOM) for word in words if word]
 
 
-def _passage(rows: Sequence[TokenLine]) -> str:
+def _running(rows: Sequence[TokenLine]) -> dict[TokenLine, str]:
+    """What each token adds to the text. A character's bytes may lie in several bands."""
+    words = (row.word or " " for row in rows)
+    texts = spelt_out([unquoted(word) if word[0] == '"' else f"{word} " for word in words])
+    return dict(zip(rows, map(visible, texts), strict=True))
+
+
+def _passage(rows: Sequence[TokenLine], running: Mapping[TokenLine, str]) -> str:
     """The tokens as running text, if all prompts have the same ones."""
     if rows[0].apart:
         return " ".join(filter(None, [rows[0].word, rows[0].remark]))
-    words = [row.word or "" for row in rows]
-    if not all(words):
-        return ""
-    return "".join(
-        word[1:-1].replace('\\"', '"') if word[0] == '"' else f"{word} " for word in words
-    ).strip()
+    return "".join(running[row] for row in rows).strip() if all(row.word for row in rows) else ""
