@@ -32,7 +32,7 @@ wheel: .venv/installed
 	$(BIN)/python tests/check_wheel.py
 
 picture: .venv/installed
-	$(BIN)/pathsum explain gpt2 $(PROMPT) --target " Mary" --versus " John" --top 24 --figure docs/paths.png
+	$(BIN)/pathsum graph gpt2 $(PROMPT) --contrast $(CONTRAST) --target " Mary" --versus " John" --groups auto --figure docs/graph.png
 
 # TransformerLens 4 and 3 share a name, so each has an environment of its own. So do SAELens and sparsify.
 test-peers: $(PEERS) .venv-peersdictionaries/installed

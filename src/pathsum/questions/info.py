@@ -46,7 +46,7 @@ class Info(AboutModel[CountRow]):
             (layer.heads // layer.queries_per_key for layer in attention), default=0
         )
         self.head_width = max((layer.head_width for layer in attention), default=0)
-        self.mixers = dict(Counter(block.mixer.description for block in weights.blocks))
+        self.mixers = [block.mixer.description for block in weights.blocks]
         self.mlps = sorted({block.mlp.neurons.description for block in weights.blocks if block.mlp})
         self.parallel = any(block.parallel for block in weights.blocks)
         self.norm = "none"
@@ -70,7 +70,7 @@ class Info(AboutModel[CountRow]):
         padded = f", and {padding} rows of padding" if padding else ""
         mixers = [
             f"{kind} ({plural(count, 'layer')})" if count < self.layers else kind
-            for kind, count in self.mixers.items()
+            for kind, count in Counter(self.mixers).items()
         ]
         parallel = ", in parallel with attention" if self.parallel else ""
         stored = f"stored as {', '.join(self.stored)}" if self.stored else "not downloaded yet"
