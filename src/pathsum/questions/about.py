@@ -3,7 +3,7 @@
 Each class holds those facts, and the lines of a table and of a caption that tell them.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TypedDict
 
@@ -12,20 +12,28 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.asking.cases import noise_note
-from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, TextTable, note
+from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, note
 from pathsum.draw.diagram import TokenLine
 from pathsum.errors import PathsumError
 from pathsum.grammar.patterns import EVERYTHING, InOrder, Name
 from pathsum.linear.run import LinearRun
 from pathsum.linear.targets import exact, metric_values
 from pathsum.many.means import line_words
-from pathsum.model.cases import Case
 from pathsum.model.loading import Loaded
-from pathsum.model.tokens import Vocabulary
 from pathsum.model.units import LENGTH
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_unit
-from pathsum.questions.result import AnyRow, Result, Row
+from pathsum.questions.listing import answers_line, picture_rows, token_line
+from pathsum.questions.result import AnyRow, Result
+from pathsum.questions.table_parts import (
+    CONSTANT,
+    DIFFERENCE,
+    ERROR,
+    interval_text,
+    own_change,
+    total_lines,
+)
+from pathsum.questions.token_rows import TokenRow, logits_of, predictions
 from pathsum.questions.two_runs import Difference, TokenChanges, length_sentence
 from pathsum.questions.words import (
     _LISTED,
@@ -41,7 +49,6 @@ from pathsum.questions.words import (
 )
 from pathsum.text import clipped, plural, quote, some_of
 
-VECTORS_AT_ONCE = 256  # Each makes a row as long as the vocabulary.
 _VIEWS = {
     "carry": "Paths list only heads, but each value includes what the MLPs do on the way. "
     '`mlp="step"` lists them too.',
@@ -54,9 +61,6 @@ _BRIEF_VIEWS = {
     "step": "MLPs listed as steps",
 }
 HELD = "attention patterns, norm divisors and MLP gates (how far each neuron is on)"
-CONSTANT, ERROR = "constant: biases on no path", "error in adding up"
-DIFFERENCE = "total: the difference (measured)"
-_LABEL, _LEAST_SHOWN = 60, 5e-4
 _SKIPS_SHOWN = 10
 
 
@@ -77,56 +81,6 @@ class Skip(TypedDict):
 class Total(TypedDict):
     line: int
     total: float
-
-
-class TokenRow(Row):
-    id: int
-
-
-def top_tokens(
-    vocabulary: Vocabulary, values: Float[Tensor, "row vocab"], most: int
-) -> list[list[TokenRow]]:
-    """For each row of values, its largest."""
-    top = values[:, : vocabulary.size].topk(min(most, vocabulary.size))
-    return [
-        [TokenRow(vocabulary.label(n), value, id=n) for n, value in zip(ids, largest, strict=True)]
-        for ids, largest in zip(top.indices.tolist(), top.values.tolist(), strict=True)
-    ]
-
-
-def logits_of(run: LinearRun, position: int) -> Float[Tensor, "*runs vocab"]:
-    at = run.at(slice(position, position + 1))
-    return run.rules.runs.measure(lambda trace: trace.logits(at))[..., 0, :]
-
-
-def predictions(run: LinearRun, logits: Float[Tensor, "vocab"], most: int) -> list[TokenRow]:
-    """The likeliest tokens, with their probabilities as values."""
-    return top_tokens(run.model.vocabulary, logits.softmax(-1)[None], most)[0]
-
-
-def centred_logits(run: LinearRun, vectors: Float[Tensor, "term d"]) -> Float[Tensor, "term vocab"]:
-    """What each vector in the final stream adds to every logit, less the mean."""
-    normed = run.rules.norm(run.trace.end.norm).forward(vectors, run.at(run.target.rows))
-    logits = run.trace.weights.unembed.forward(normed)
-    return logits - logits.mean(-1, keepdim=True)
-
-
-def up_and_down(
-    run: LinearRun, vector: Float[Tensor, "d"], most: int
-) -> tuple[list[TokenRow], list[TokenRow]]:
-    up, down = pushes(run, torch.stack([vector, -vector]), most)
-    return up, [TokenRow(row.name, -row.value, id=row.id) for row in down]
-
-
-def pushes(run: LinearRun, vectors: Float[Tensor, "term d"], most: int) -> list[list[TokenRow]]:
-    """The tokens that each vector pushes up most: none, unless the target is read in one prediction."""
-    if not run.reads_one_prediction:
-        return [[] for _ in vectors]
-    return [
-        [row for row in largest if row.value > 0]
-        for some in vectors.split(VECTORS_AT_ONCE)
-        for largest in top_tokens(run.model.vocabulary, centred_logits(run, some), most)
-    ]
 
 
 class AboutModel(Result[AnyRow]):
@@ -397,12 +351,6 @@ def length_of(run: LinearRun) -> Float[Tensor, "prompt"]:
     return PathSet(whole, InOrder((Name(LENGTH.kind), EVERYTHING))).sums
 
 
-def own_change(constant: float) -> list[list[Cell]]:
-    """In a contrast, only a target inside a sublayer that differs between the runs has a constant."""
-    shows = abs(constant) >= _LEAST_SHOWN
-    return [[constant, "constant: from a change in the target's own sublayer"]] if shows else []
-
-
 def run_of(result: AboutTarget) -> LinearRun:
     return result._paths.run
 
@@ -526,27 +474,6 @@ def capped_target(run: LinearRun) -> float | None:
     return float(metric_values(case, run.readout.tokens[0], logits, logits))
 
 
-def token_line(tokens: Sequence[str]) -> Line:
-    return Line([f"{index}:{quote(token)}" for index, token in enumerate(tokens)])
-
-
-def answers_line(case: Case) -> Iterator[TextBlock]:
-    if case.stretch:
-        yield Line(answers_sentence(case))
-    elif case.parents:
-        yield Line(
-            f"The prompt ends at {case.length - 1}. The rest is the answers without their last tokens, "
-            "and no answer sees another."
-        )
-
-
-def picture_rows(
-    line: Iterable[int], words: Sequence[str], sides: Mapping[int, str], remarks: Mapping[int, str]
-) -> list[TokenLine]:
-    """The rows of a picture. Where a contrast differs, there are `remarks`."""
-    return [TokenLine(j, words[j], remarks.get(j) or sides.get(j), j in sides) for j in line]
-
-
 def _clipped(text: str) -> str:
     return quote(clipped(text, _LONGEST_PROMPT))
 
@@ -563,55 +490,6 @@ def _dictionary_line(facts: DictionaryFacts) -> Line:
         f"{what} What they fail to reconstruct is L{layer}error: {facts['unexplained']:.0%} of the "
         f"variance (measured), and {facts['error']:+.3f} of the target (exact)."
     )
-
-
-def labelled(table: TextTable, rows: Sequence[Row]) -> TextTable:
-    """With a column for the labels of features, if any of its first rows has one."""
-    if not any(row.get("label") for row in rows):
-        return table
-    return table.with_column("label", [label_cell(row.get("label")) for row in rows])
-
-
-def with_patterns(table: TextTable, rows: Sequence[Row]) -> TextTable:
-    """With a column for the patterns of its first rows, unless their names are those patterns."""
-    if all(row["pattern"] == row.name for row in rows):
-        return table
-    return table.with_column("pattern that sums to it", [row["pattern"] for row in rows])
-
-
-def label_cell(label: str | None) -> str:
-    return "" if label is None else quote(label if len(label) <= _LABEL else f"{label[:_LABEL]}…")
-
-
-def total_lines(
-    total: float, constant: float, error: float, capped: float | None
-) -> list[list[Cell]]:
-    """`capped` is the total after a softcap, if there is one."""
-    lines: list[list[Cell]] = [
-        [constant, CONSTANT],
-        [total, "total (measured)" if capped is None else "total, before the softcap (measured)"],
-        [Formatted(error, ".0e"), ERROR],
-    ]
-    return lines if capped is None else [*lines, [capped, "after the softcap (measured)"]]
-
-
-def left_out(rows: Sequence[Row], shown: Sequence[Row], what: str) -> list[list[Cell]]:
-    """A line for the rows that are not shown, if there are any."""
-    value = sum(row.value for row in rows) - sum(row.value for row in shown)
-    return [[value, f"{len(rows) - len(shown):,} {what}"]] if len(shown) < len(rows) else []
-
-
-def pushed(up: Sequence[Row], down: Sequence[Row]) -> Iterator[TextBlock]:
-    for way, rows in (("up", up), ("down", down)):
-        yield Line([f"It pushes {way} most:", *(quote(row.name) for row in rows)])
-
-
-def tokens_of(rows: Sequence[Row]) -> str:
-    return " ".join(quote(row.name) for row in rows)
-
-
-def interval_text(interval: Sequence[float] | None) -> str:
-    return "" if interval is None else "{:+.3f} to {:+.3f}".format(*interval)
 
 
 def skips_of(skipped: Sequence[tuple[int, str]]) -> list[Skip]:

@@ -10,18 +10,18 @@ from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, 
 from pathsum.grammar.parser import parse
 from pathsum.paths.anatomy import Route, route
 from pathsum.paths.sets import PathSet
-from pathsum.questions.about import (
-    AboutTarget,
+from pathsum.questions.about import AboutTarget
+from pathsum.questions.result import Row, largest_rows
+from pathsum.questions.story import stories_of, story_blocks
+from pathsum.questions.table_parts import left_out
+from pathsum.questions.token_rows import (
     TokenRow,
     centred_logits,
-    left_out,
     pushed,
     pushes,
     tokens_of,
     up_and_down,
 )
-from pathsum.questions.result import Row, largest_rows
-from pathsum.questions.story import stories_of, story_blocks
 from pathsum.text import quote
 
 _OV_SOURCES = 6

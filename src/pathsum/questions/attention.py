@@ -12,8 +12,10 @@ from pathsum.linear.run import LinearRun
 from pathsum.model.units import Unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.total import check_rounding
-from pathsum.questions.about import AboutPrompt, left_out, token_line, total_lines
+from pathsum.questions.about import AboutPrompt
+from pathsum.questions.listing import token_line
 from pathsum.questions.result import Row, by_size
+from pathsum.questions.table_parts import left_out, total_lines
 from pathsum.questions.words import need_frozen, need_no_dictionary, position_of, target_words
 
 

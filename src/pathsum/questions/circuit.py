@@ -15,7 +15,8 @@ from pathsum.draw.graph_layout import graph_layout
 from pathsum.many.means import interval_of
 from pathsum.many.prompts import Prompts
 from pathsum.model.units import INPUT, LOGITS, PORT_NAMES, Edge, Unit
-from pathsum.questions.about import experts_notes, picture_rows
+from pathsum.questions.about import experts_notes
+from pathsum.questions.listing import picture_rows
 from pathsum.questions.patch import AboutExperiment
 from pathsum.questions.result import INTERVAL, FigureKind, Row, by_size
 from pathsum.text import plural, quote

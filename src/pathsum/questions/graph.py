@@ -40,16 +40,7 @@ from pathsum.model.loading import Loaded
 from pathsum.model.units import PORT_NAMES, PORTS, WEIGHTS, Unit
 from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
-from pathsum.questions.about import (
-    AboutMeanPaths,
-    AboutModel,
-    AboutTarget,
-    First,
-    interval_text,
-    labelled,
-    left_out,
-    skips_of,
-)
+from pathsum.questions.about import AboutMeanPaths, AboutModel, AboutTarget, First, skips_of
 from pathsum.questions.flows import (
     Attended,
     Flows,
@@ -73,6 +64,7 @@ from pathsum.questions.groups import (
     with_members,
 )
 from pathsum.questions.result import INTERVAL, FigureKind, Row, largest_rows, without_folders
+from pathsum.questions.table_parts import interval_text, labelled, left_out
 from pathsum.questions.tested import Test, with_measured
 from pathsum.questions.two_runs import remainder_sentence
 from pathsum.questions.words import metric_name

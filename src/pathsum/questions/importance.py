@@ -18,8 +18,10 @@ from pathsum.linear.run import LinearRun
 from pathsum.model.units import Unit
 from pathsum.paths.flow import Label, Labelling, Plan, final_streams
 from pathsum.paths.sets import PathSet
-from pathsum.questions.about import ERROR, HELD, AboutPrompt, token_line
+from pathsum.questions.about import HELD, AboutPrompt
+from pathsum.questions.listing import token_line
 from pathsum.questions.result import FigureKind, Row
+from pathsum.questions.table_parts import ERROR
 from pathsum.questions.words import need_frozen, need_logits, need_no_answer
 
 _POSITIONS_AT_ONCE = 256

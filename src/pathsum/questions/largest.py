@@ -20,11 +20,13 @@ from pathsum.paths.search import MOST_PATHS, Found
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_step
 from pathsum.paths.total import stepless_sums
-from pathsum.questions.about import AboutPrompt, AboutTarget, labelled, run_of, token_line
+from pathsum.questions.about import AboutPrompt, AboutTarget, run_of
+from pathsum.questions.listing import token_line
 from pathsum.questions.result import FigureKind, Row, blocks_of, by_size
 from pathsum.questions.splits import SplitRow, first_and_others, split_rows
 from pathsum.questions.starts import starts_blocks, starts_of
 from pathsum.questions.story import frozen_sentence, stories_of, story_blocks
+from pathsum.questions.table_parts import labelled
 from pathsum.questions.tested import Test, with_measured
 from pathsum.text import big_number, plural, quote
 

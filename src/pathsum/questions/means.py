@@ -13,16 +13,7 @@ from pathsum.many.means import dominance
 from pathsum.many.run_format import CONTRAST, END, PATH, REST, SPLIT, SUM, TOP, Outcome, Setting
 from pathsum.model.units import LENGTH
 from pathsum.paths.splits import STREAM_KEYS
-from pathsum.questions.about import (
-    AboutMeanPaths,
-    First,
-    Total,
-    interval_text,
-    labelled,
-    left_out,
-    no_prompts,
-    skips_of,
-)
+from pathsum.questions.about import AboutMeanPaths, First, Total, no_prompts, skips_of
 from pathsum.questions.outcomes import (
     FEWEST_VALUED,
     MOST_KEPT,
@@ -33,6 +24,7 @@ from pathsum.questions.outcomes import (
 )
 from pathsum.questions.result import INTERVAL, FigureKind, Result, row_label
 from pathsum.questions.stream_map import STREAM_NOTE
+from pathsum.questions.table_parts import interval_text, labelled, left_out
 from pathsum.questions.two_runs import Difference
 
 _MOST_RECURRING, _SHOWN = 1000, 20

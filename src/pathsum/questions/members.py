@@ -16,9 +16,10 @@ from pathsum.model.units import Node, Unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import OWN_POSITION
 from pathsum.paths.through import Members, UnitShares
-from pathsum.questions.about import AboutTarget, experts_notes, labelled, with_patterns
+from pathsum.questions.about import AboutTarget, experts_notes
 from pathsum.questions.result import FigureKind, Row
 from pathsum.questions.row_patterns import RowPatterns
+from pathsum.questions.table_parts import labelled, with_patterns
 from pathsum.questions.tested import Test, with_measured
 
 _ROWS_SHOWN = 20

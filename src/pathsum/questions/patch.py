@@ -15,18 +15,10 @@ from pathsum.many.means import dominance, interval_of
 from pathsum.many.prompts import Prompts
 from pathsum.model.cases import Aligned, PartOf, name_of_position, swept_positions
 from pathsum.model.units import INPUT, Unit
-from pathsum.questions.about import (
-    HELD,
-    AboutPrompts,
-    First,
-    Total,
-    answers_line,
-    interval_text,
-    labelled,
-    skips_of,
-    token_line,
-)
+from pathsum.questions.about import HELD, AboutPrompts, First, Total, skips_of
+from pathsum.questions.listing import answers_line, token_line
 from pathsum.questions.result import INTERVAL, AnyRow, FigureKind, Row, largest_rows
+from pathsum.questions.table_parts import interval_text, labelled
 from pathsum.questions.two_runs import FROM_ANOTHER_MODEL, REPLACEMENTS, Difference, TokenChanges
 from pathsum.questions.words import (
     answer_sides,

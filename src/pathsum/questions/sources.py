@@ -25,11 +25,12 @@ from pathsum.model.loading import Loaded
 from pathsum.model.units import Unit
 from pathsum.paths.stretches import cost_of_shares
 from pathsum.progress import announce, track
-from pathsum.questions.about import DIFFERENCE, AboutModel
+from pathsum.questions.about import AboutModel
 from pathsum.questions.context_run import LITTLE, ContextRun, checked
 from pathsum.questions.jobs import job_of
 from pathsum.questions.reply import MAX_TOKENS, answer_to
 from pathsum.questions.result import FigureKind, Row, by_size, plain, without_folders
+from pathsum.questions.table_parts import DIFFERENCE
 from pathsum.text import clipped, plural, quote, visible, visible_lines
 
 _MOST_CHECKED = 1000

@@ -40,19 +40,14 @@ from pathsum.paths.splits import (
     terms,
 )
 from pathsum.paths.total import stepless_sums
-from pathsum.questions.about import (
-    AboutTarget,
-    TokenRow,
-    left_out,
-    pushes,
-    tokens_of,
-    with_patterns,
-)
+from pathsum.questions.about import AboutTarget
 from pathsum.questions.members import MemberSplit
 from pathsum.questions.result import Row, largest_rows
 from pathsum.questions.row_patterns import RowPatterns, any_source, step_names
 from pathsum.questions.stream_map import StreamMap
+from pathsum.questions.table_parts import left_out, with_patterns
 from pathsum.questions.tested import Test, with_measured
+from pathsum.questions.token_rows import TokenRow, pushes, tokens_of
 
 _IN_OWN_ORDER = {"token", "source", "order", "layer", "port"}
 NOT_TOKENS = "positions and biases"

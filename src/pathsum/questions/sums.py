@@ -15,8 +15,9 @@ from pathsum.model.cases import Case
 from pathsum.model.units import BIAS, INPUT
 from pathsum.paths.sets import PathSet
 from pathsum.paths.tree import MOST_FAMILIES, Family, grow
-from pathsum.questions.about import AboutTarget, labelled
+from pathsum.questions.about import AboutTarget
 from pathsum.questions.result import Row
+from pathsum.questions.table_parts import labelled
 from pathsum.text import big_number, quote
 
 

@@ -25,9 +25,10 @@ from pathsum.model.forward import HOLDS, Hooks, forward
 from pathsum.model.units import Unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
-from pathsum.questions.about import HELD, AboutTarget, TokenRow, logits_of, predictions
+from pathsum.questions.about import HELD, AboutTarget
 from pathsum.questions.result import Row
 from pathsum.questions.story import attends
+from pathsum.questions.token_rows import TokenRow, logits_of, predictions
 from pathsum.questions.words import need_frozen, need_logits, need_no_dictionary
 from pathsum.text import quote
 

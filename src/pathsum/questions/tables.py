@@ -14,8 +14,9 @@ from pathsum.errors import PathsumError, check_choice, check_count
 from pathsum.model.loading import Loaded
 from pathsum.model.tokens import Vocabulary
 from pathsum.model.units import Unit
-from pathsum.questions.about import VECTORS_AT_ONCE, AboutModel, TokenRow, tokens_of, top_tokens
+from pathsum.questions.about import AboutModel
 from pathsum.questions.result import AnyRow, Row
+from pathsum.questions.token_rows import VECTORS_AT_ONCE, TokenRow, tokens_of, top_tokens
 from pathsum.text import quote
 from pathsum.weights.low_rank import LowRank, row_blocks
 from pathsum.weights.scores import own_ranks

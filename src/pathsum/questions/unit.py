@@ -21,9 +21,11 @@ from pathsum.paths.edges import written
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
 from pathsum.paths.through import Covectors
-from pathsum.questions.about import AboutTarget, TokenRow, label_cell, pushed, up_and_down
+from pathsum.questions.about import AboutTarget
 from pathsum.questions.result import Row, largest_rows
+from pathsum.questions.table_parts import label_cell
 from pathsum.questions.tensors import Tensors
+from pathsum.questions.token_rows import TokenRow, pushed, up_and_down
 
 _PUSHES, _POSITIONS_SHOWN = 8, 16
 TARGET = "the target"

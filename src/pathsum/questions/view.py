@@ -29,7 +29,7 @@ from pathsum.paths.splits import last_writers
 from pathsum.paths.through import through_each_unit
 from pathsum.paths.tree import Family, grow, show_more
 from pathsum.progress import track
-from pathsum.questions.about import capped_target, pushes, tokens_of
+from pathsum.questions.about import capped_target
 from pathsum.questions.attention import AttentionMargin
 from pathsum.questions.graph import PathGraph, diagram_of, flows_of
 from pathsum.questions.groups import AUTO
@@ -38,6 +38,7 @@ from pathsum.questions.result import Result, Row, blocks_of, plain, without_fold
 from pathsum.questions.row_patterns import any_source
 from pathsum.questions.story import attends, frozen_sentence, stories_of
 from pathsum.questions.sums import NestedRow, nested
+from pathsum.questions.token_rows import pushes, tokens_of
 from pathsum.questions.two_runs import length_sentence
 from pathsum.questions.words import answer_sides, answers_sentence, between_tokens, positions_read
 from pathsum.text import quote, visible
