@@ -1,8 +1,10 @@
 """Words and numbers as they are shown. Text from a prompt or a model never acts on a terminal."""
 
+import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+_PLACES, _MOST_PLACES = 3, 6
 _ESCAPES = {"\n": "\\n", "\t": "\\t", "\r": "\\r"}
 
 
@@ -41,6 +43,33 @@ def some_of(names: Sequence[str], most: int, between: str = ", ") -> str:
     """The first few, and how many more there are."""
     shown = between.join(names[:most])
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown
+
+
+def _places(values: Iterable[float]) -> int:
+    """Three, unless the largest would then have under two significant digits. Then it has three."""
+    largest = max((abs(value) for value in values if math.isfinite(value)), default=0.0)
+    needed = 2 - int(f"{largest:.2e}".partition("e")[2])
+    return _PLACES if needed <= _PLACES + 1 else needed
+
+
+def digits(*values: float) -> str:
+    """The format for numbers that are read together, such as ".3f"."""
+    places = _places(values)
+    return f".{places}f" if places <= _MOST_PLACES else ".2e"
+
+
+def signed(value: float, *beside: float) -> str:
+    """Beside a larger number it has that one's digits, so rounding error still reads as zero."""
+    return format(value, f"+z{digits(value, *beside)}")
+
+
+def unsigned(value: float, *beside: float) -> str:
+    return format(value, f"z{digits(value, *beside)}")
+
+
+def shows_beside(value: float, *others: float) -> bool:
+    """Whether it would reach the last digit that the largest of the others is shown to."""
+    return abs(value) >= 0.5 * 10.0 ** -_places(others)
 
 
 def big_number(count: int) -> str:

@@ -39,6 +39,7 @@ from pathsum.questions.words import (
     position_of,
     target_words,
 )
+from pathsum.text import signed
 
 
 def _method(
@@ -160,7 +161,7 @@ class Expansion:
 
     def __repr__(self) -> str:
         words, position = target_words(self._run), position_of(self._run)
-        return f"<pathsum.Expansion of {words} at {position}: {self.total:+.3f}>"
+        return f"<pathsum.Expansion of {words} at {position}: {signed(self.total)}>"
 
     def _side(self, port: str, margin: Margin) -> "Expansion":
         need_no_answer(self._run, "A head's attention")

@@ -159,7 +159,10 @@ def patch(
 ) -> None:
     """Remove or replace parts of the real model, and measure what happens.
 
-    Beside each measurement is what the paths of a frozen run predict.
+    The measured change is the real model's, where later layers may make up for the loss. Beside it are
+    two changes that are exact sums of paths. Frozen counts every path, with attention patterns, norm
+    divisors and MLP gates held, so it misses any change in where a head looks. Direct counts only what
+    goes straight to the logit.
 
     Parameters
     ----------

@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import chain
 from typing import NamedTuple
 
 from rich import box
@@ -12,7 +13,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from pathsum.text import visible
+from pathsum.text import digits, visible
 
 _PROSE_WIDTH = 100
 # In a file or a pipe a table is never folded, so that each row stays on one line.
@@ -32,7 +33,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class TextTable:
-    """Floats are shown signed, to three places. Short rows are padded, and `footer` is set apart."""
+    """Floats are signed, with the digits of the largest. Short rows are padded. `footer` is apart."""
 
     headers: Sequence[str]
     rows: Sequence[Sequence["Cell"]]
@@ -42,6 +43,12 @@ class TextTable:
         """One more column, which has cells for the first rows."""
         longer = [[*row, cell] for row, cell in zip(self.rows, cells, strict=False)]
         return TextTable([*self.headers, header], [*longer, *self.rows[len(cells) :]], self.footer)
+
+    def texts(self) -> list[list[str]]:
+        """The cells of the rows, and then of the footer."""
+        rows = [*self.rows, *self.footer]
+        form = "+z" + digits(*(cell for row in rows for cell in row if isinstance(cell, float)))
+        return [[_cell_text(cell, form) for cell in row] for row in rows]
 
 
 class Formatted(NamedTuple):
@@ -54,7 +61,14 @@ class Formatted(NamedTuple):
         return "" if self.value is None else format(self.value, self.form)
 
 
-Cell = str | float | int | Formatted | None
+class Between(NamedTuple):
+    """An interval, with the digits of its table."""
+
+    low: float
+    high: float
+
+
+Cell = str | float | int | Formatted | Between | None
 TextBlock = Line | TextTable
 
 
@@ -66,6 +80,11 @@ def note(text: str) -> Line:
     return Line(text, "note")
 
 
+def gap_after(block: TextBlock) -> list[Line]:
+    """An empty line. A table is always followed by one."""
+    return [] if isinstance(block, TextTable) else [Line("")]
+
+
 def reworded(blocks: Iterable[TextBlock], reword: Callable[[str], str]) -> Iterator[TextBlock]:
     for block in blocks:
         if isinstance(block, Line) and isinstance(block.text, str):
@@ -74,10 +93,21 @@ def reworded(blocks: Iterable[TextBlock], reword: Callable[[str], str]) -> Itera
             yield block
 
 
-def cell_text(cell: Cell) -> str:
+def texts_of(blocks: Iterable[TextBlock]) -> Iterator[str]:
+    """Every line, piece of a line, header and cell."""
+    for block in blocks:
+        if isinstance(block, TextTable):
+            yield from chain(block.headers, *block.texts())
+        else:
+            yield from [block.text] if isinstance(block.text, str) else block.text
+
+
+def _cell_text(cell: Cell, form: str) -> str:
     if cell is None:
         return ""
-    return f"{cell:+z.3f}" if isinstance(cell, float) else str(cell)
+    if isinstance(cell, Between):
+        return f"{cell.low:{form}} to {cell.high:{form}}"
+    return format(cell, form) if isinstance(cell, float) else str(cell)
 
 
 def is_numeric(table: TextTable, column: int) -> bool:
@@ -137,14 +167,16 @@ def _table(table: TextTable) -> Table:
         numeric = is_numeric(table, column)
         justify = "right" if numeric else "left"
         drawn.add_column(Text(visible(header)), justify=justify, no_wrap=numeric, overflow="fold")  # type: ignore[arg-type]
-    for index, row in enumerate((*table.rows, *table.footer)):
-        drawn.add_row(*map(_cell, row), end_section=index == len(table.rows) - 1)
+    for index, (row, texts) in enumerate(
+        zip((*table.rows, *table.footer), table.texts(), strict=True)
+    ):
+        drawn.add_row(*map(_cell, row, texts), end_section=index == len(table.rows) - 1)
     return drawn
 
 
-def _cell(cell: Cell) -> Text:
+def _cell(cell: Cell, text: str) -> Text:
     colour = ("blue" if cell > 0 else "red") if isinstance(cell, float) and cell else ""
-    return Text(visible(cell_text(cell)), colour)
+    return Text(visible(text), colour)
 
 
 def as_html(blocks: Iterable[TextBlock]) -> str:
@@ -162,20 +194,21 @@ def _line(line: Line) -> str:
 def _html_table(table: TextTable) -> str:
     sides = ["right" if is_numeric(table, n) else "left" for n in range(len(table.headers))]
 
-    def row(cells: Sequence[Cell], tag: str = "td") -> str:
+    def row(cells: Sequence[str], tag: str = "td") -> str:
         style = "padding:.1em .5em;white-space:pre-wrap;text-align:"
-        pairs = zip(sides, [*cells, *[None] * len(sides)], strict=False)
+        pairs = zip(sides, [*cells, *[""] * len(sides)], strict=False)
         return f"<tr>{''.join(_element(tag, style + side, cell) for side, cell in pairs)}</tr>"
 
+    rows, body = list(map(row, table.texts())), len(table.rows)
     return (
         f'<table style="border-collapse:collapse"><thead>{row(table.headers, "th")}</thead>'
-        f"<tbody>{''.join(map(row, table.rows))}</tbody>"
-        f'<tfoot style="border-top:1px solid #8886">{"".join(map(row, table.footer))}</tfoot></table>'
+        f"<tbody>{''.join(rows[:body])}</tbody>"
+        f'<tfoot style="border-top:1px solid #8886">{"".join(rows[body:])}</tfoot></table>'
     )
 
 
-def _element(tag: str, style: str, cell: Cell) -> str:
-    return f'<{tag} style="{style}">{_text(cell_text(cell))}</{tag}>'
+def _element(tag: str, style: str, text: str) -> str:
+    return f'<{tag} style="{style}">{_text(text)}</{tag}>'
 
 
 def _text(text: str) -> str:

@@ -16,9 +16,10 @@ from jaxtyping import Float
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pathsum.text import shows_beside, signed
+
 CONFIDENCE = 0.95
 _FEWEST_TO_COMPARE = 4
-_LEAST_SHOWN = 5e-4
 
 Interval = list[float] | None
 Indices = NDArray[np.intp]
@@ -94,19 +95,23 @@ def line_words(line: int) -> str:
     return str(line) if line >= 0 else f"{-line} of the prompts that judge"
 
 
-def dominance(values: Sequence[tuple[int, float]], what: str) -> list[str]:
-    """A note if one line's value is so far from all others that it sets their mean."""
+def dominance(values: Sequence[tuple[int, float]], what: str, beside: float = 0.0) -> list[str]:
+    """A note if one line's value is so far from all others that it sets their mean.
+
+    What would not show `beside` a larger number may be only rounding.
+    """
     if len(values) < _FEWEST_TO_COMPARE:
         return []
     middle = statistics.median(value for _, value in values)
     *others, (line, odd) = sorted(values, key=lambda pair: abs(pair[1] - middle))
     without = statistics.fmean(value for _, value in others)
     moved, next_furthest = abs(odd - without) / len(values), abs(others[-1][1] - middle)
-    if moved <= max(abs(without) / 4, _LEAST_SHOWN) or abs(odd - middle) <= 5 * next_furthest:
+    matters = moved > abs(without) / 4 and shows_beside(moved, odd, without, beside)
+    if not matters or abs(odd - middle) <= 5 * next_furthest:
         return []
     return [
-        f"Line {line_words(line)} dominates the mean {what}: it has {odd:+z.3f}, and the mean of "
-        f"the other {len(others):,} is {without:+z.3f}."
+        f"Line {line_words(line)} dominates the mean {what}: it has {signed(odd, without)}, and the "
+        f"mean of the other {len(others):,} is {signed(without, odd)}."
     ]
 
 

@@ -12,7 +12,15 @@ from jaxtyping import Float
 from torch import Tensor
 
 from pathsum.asking.cases import noise_note
-from pathsum.draw.blocks import Cell, Formatted, Line, TextBlock, note
+from pathsum.draw.blocks import (
+    Cell,
+    Formatted,
+    Line,
+    TextBlock,
+    gap_after,
+    heading,
+    note,
+)
 from pathsum.draw.diagram import TokenLine
 from pathsum.errors import PathsumError
 from pathsum.grammar.patterns import EVERYTHING, InOrder, Name
@@ -23,7 +31,7 @@ from pathsum.model.loading import Loaded
 from pathsum.model.units import LENGTH
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_unit
-from pathsum.questions.listing import answers_line, picture_rows, token_line
+from pathsum.questions.listing import Listing, answers_line, picture_rows
 from pathsum.questions.result import AnyRow, Result
 from pathsum.questions.table_parts import (
     CONSTANT,
@@ -31,6 +39,8 @@ from pathsum.questions.table_parts import (
     ERROR,
     interval_text,
     own_change,
+    target_cell,
+    target_texts,
     total_lines,
 )
 from pathsum.questions.token_rows import TokenRow, logits_of, predictions
@@ -47,7 +57,7 @@ from pathsum.questions.words import (
     positions_read,
     target_words,
 )
-from pathsum.text import clipped, plural, quote, some_of
+from pathsum.text import clipped, plural, quote, signed, some_of, unsigned
 
 _VIEWS = {
     "carry": "Paths list only heads, but each value includes what the MLPs do on the way. "
@@ -61,7 +71,7 @@ _BRIEF_VIEWS = {
     "step": "MLPs listed as steps",
 }
 HELD = "attention patterns, norm divisors and MLP gates (how far each neuron is on)"
-_SKIPS_SHOWN = 10
+_SKIPS_SHOWN, _FIRST_SHOWN = 10, 300
 
 
 class First(TypedDict):
@@ -87,6 +97,7 @@ class AboutModel(Result[AnyRow]):
     _matching: str | None = None  # a pattern that all of its paths match
     _contrasted, _difference = False, Difference()
     _noise: float | None = None  # on its blanks
+    _listing: Listing | None = None  # if it is about one prompt
     _test_note: str | None = None  # what a column of measured changes is
 
     def __init__(self, model: Loaded, rows: Iterable[AnyRow], notes: Sequence[str] = ()) -> None:
@@ -94,6 +105,9 @@ class AboutModel(Result[AnyRow]):
         self.model = model.name
         self.revision = model.revision
         self.notes = [*model.notes, *notes]
+
+    def _printed(self) -> Iterable[TextBlock]:
+        return self._listing.around(self._blocks()) if self._listing else self._blocks()
 
     def _file_names(self) -> list[str]:
         return [self.model, *filter(None, [self._difference.contrast_model])]
@@ -129,7 +143,7 @@ class AboutPrompt(AboutModel[AnyRow]):
         on_dictionaries = [note for code in run.codes for note in code.notes]
         super().__init__(run.model, rows, [*run.case.notes, *on_dictionaries, *notes])
         case = run.case
-        self.tokens = list(case.tokens[: case.shown])
+        self.tokens, self._listing = list(case.tokens[: case.shown]), Listing(case)
         self.mlp, self._noise = case.view, case.noise and case.noise.times
         self._words, self._length, self._sides = case.words, case.length, answer_sides(case)
         self._answers, self._answers_line = answers_sentence(case), list(answers_line(case))
@@ -263,42 +277,45 @@ class AboutTarget(AboutPrompt[AnyRow]):
         """The sum of the paths that are in the rows."""
         return sum(row.value for row in self.rows)
 
-    def _preamble(self) -> Iterator[TextBlock]:
-        yield token_line(self.tokens)
+    def _setting(self) -> Iterator[TextBlock]:
+        """What was run, whatever the target is."""
         yield from self._answers_line
+        if changes := self._changes or self._replacing:
+            yield from changes.blocks()
+        yield from map(Line, self._difference.sentences)
+
+    def _preamble(self) -> Iterator[TextBlock]:
+        yield from self._setting()
         after = f"After {self._words[self.position]} at {self.position}, {self.model} predicts"
         first, second = self.prediction, self.contrast_prediction
         if not (self.ends and second):
             yield Line(
-                f"{after} {quote(first.name)} with probability {first.value:.3f} (measured)."
+                f"{after} {quote(first.name)} with probability {unsigned(first.value)} (measured)."
             )
             yield Line(f"Target: {self.target}.")
             return
-        if changes := self._changes or self._replacing:
-            yield from changes.blocks()
-        yield from map(Line, self._difference.sentences)
         own, other = self._difference.names
         yield Line(
-            f"{after} {quote(first.name)} with probability {first.value:.3f} {own}, and "
-            f"{quote(second.name)} with {second.value:.3f} {other} (measured)."
+            f"{after} {quote(first.name)} with probability {unsigned(first.value)} {own}, and "
+            f"{quote(second.name)} with {unsigned(second.value)} {other} (measured)."
         )
         if self.metric == "kl":
-            yield Line(f"Target: {self.target}. It is {self.total:.3f} nats.")
+            yield Line(f"Target: {self.target}. It is {unsigned(self.total)} nats.")
         elif self._attending:
-            on_prompt, on_contrast = self._attending.weights
+            on_prompt, on_contrast = map(unsigned, self._attending.weights)
             yield Line(
-                f"Target: {self.target}. That attention is {on_prompt:.3f} {own} and "
-                f"{on_contrast:.3f} {other}. Part of the change in its log-odds comes "
-                f"through the query and the rest through the keys. This part is {self.total:+.3f}."
+                f"Target: {self.target}. That attention is {on_prompt} {own} and "
+                f"{on_contrast} {other}. Part of the change in its log-odds comes "
+                f"through the query and the rest through the keys. This part is {signed(self.total)}."
             )
         else:
+            ends = target_texts(self.ends, self.metric)
             yield Line(
-                f"Target: {self.target}. It is {self.ends[0]:+.3f} {own} and "
-                f"{self.ends[1]:+.3f} {other}, and the paths explain the difference of "
-                f"{self.total:+.3f}."
+                f"Target: {self.target}. It is {ends[0]} {own} and {ends[1]} {other}, and the paths "
+                f"explain the difference of {signed(self.total)}."
             )
         if self.alignment and self.length is not None:
-            yield Line(length_sentence(self.length))
+            yield Line(length_sentence(self.length, self.total))
 
     def _closing(self, *, explain_view: bool = True, claim: str = "") -> Iterator[TextBlock]:
         """`explain_view` is false where the table reads the same whether or not MLPs are steps."""
@@ -312,14 +329,16 @@ class AboutTarget(AboutPrompt[AnyRow]):
         if self._has_mlps and (explain_view or self.mlp == "source"):
             method += f" {_VIEWS[self.mlp]}"
         yield note(f"{method} {claim}".rstrip())
-        yield from map(_dictionary_line, self.dictionaries)
+        yield from (_dictionary_line(facts, self.total) for facts in self.dictionaries)
         yield from self._note_lines()
 
     def _totals(self, rest: str | None = None) -> list[list[Cell]]:
         """The last lines of a table whose first column is the value. `rest` says what is not listed."""
-        lines = total_lines(self.total, self.constant, self.error, self._capped)
+        lines = total_lines(
+            target_cell(self.total, self.metric), self.constant, self.error, self._capped
+        )
         if self._contrasted:
-            lines = [*own_change(self.constant), [self.total, DIFFERENCE], lines[2]]
+            lines = [*own_change(self.constant, self.total), [self.total, DIFFERENCE], lines[2]]
         return lines if rest is None else [[self.rest, f"rest: {rest}"], *lines]
 
     def _file_names(self) -> list[str]:
@@ -331,13 +350,16 @@ class AboutTarget(AboutPrompt[AnyRow]):
 
     def _subject(self) -> Iterator[str]:
         yield from super()._subject()
-        value = f"{self.total:+.3f}"
+        value = signed(self.total)
         if self.ends and self.metric != "kl":
-            value = f"{self.ends[0]:+.3f} against {self.ends[1]:+.3f}, a difference of {value}"
+            value = (
+                f"{' against '.join(target_texts(self.ends, self.metric))}, a difference of {value}"
+            )
         read = some_of(list(map(str, self._reads)), _LISTED)
         yield f"Target: {self.target}, read at position{'s' * (len(self._reads) > 1)} {read}: {value}"
         if self.alignment and self.length is not None:
-            yield f"Of that, {self.length:+.3f} is length: the effect of having more or fewer tokens."
+            length = signed(self.length, self.total)
+            yield f"Of that, {length} is length: the effect of having more or fewer tokens."
 
     def _measure(self) -> str:
         return f"part of the {'difference' if self._contrasted else 'target'}"
@@ -353,6 +375,25 @@ def length_of(run: LinearRun) -> Float[Tensor, "prompt"]:
 
 def run_of(result: AboutTarget) -> LinearRun:
     return result._paths.run
+
+
+def in_turn(results: Sequence[AboutTarget], titles: Iterable[str]) -> Iterator[TextBlock]:
+    """Results for several targets of one run. Its setting and the notes that all have come once."""
+    first, each = results[0], [list(result._blocks()) for result in results]
+    setting, on_the_run = list(first._setting()), list(first._note_lines())
+    notes = [
+        block
+        for block in each[0]
+        if block in on_the_run or (isinstance(block, Line) and block.style == "note")
+        if all(block in blocks for blocks in each)
+    ]
+    yield from setting
+    for title, blocks in zip(titles, each, strict=True):
+        own = [block for block in blocks if block not in (*setting, *notes)]
+        yield heading(title)
+        yield from own[:-1] if own[-1] == Line("") else own
+    yield from gap_after(own[-1])
+    yield from notes
 
 
 class AboutPrompts(AboutModel[AnyRow]):
@@ -376,7 +417,9 @@ class AboutPrompts(AboutModel[AnyRow]):
         yield Line(
             f"{self.model}, {plural(self.prompts, 'prompt')}. Line {line_words(line)} was read as:"
         )
-        yield Line(f"{quote(prompt[:300])}, with the target {self._first_target()}")
+        yield Line(
+            f"{quote(clipped(prompt, _FIRST_SHOWN))}, with the target {self._first_target()}"
+        )
 
     def _note_lines(self) -> Iterator[TextBlock]:
         for skip in self.skipped[:_SKIPS_SHOWN]:
@@ -420,24 +463,31 @@ class AboutMeanPaths(AboutPrompts[AnyRow]):
         yield from super()._preamble()
         if self.contrast is not None:
             way = "with" if self._difference.edit else "against"
-            yield Line(f"{way} the contrast {quote(self.contrast[:300])}")
+            yield Line(f"{way} the contrast {quote(clipped(self.contrast, _FIRST_SHOWN))}")
         yield from map(Line, self._difference.sentences)
 
     def _subject(self) -> Iterator[str]:
         yield from super()._subject()
         if self.length:
-            yield f"Of the difference, {self.length:+.3f} is length: having more or fewer tokens."
+            length = signed(self.length, self.total)
+            yield f"Of the difference, {length} is length: having more or fewer tokens."
 
     def _length_line(self) -> Iterator[TextBlock]:
         if self.length:
-            yield Line(f"Some pairs differ in length. {length_sentence(self.length, mean=True)}")
+            yield Line(
+                f"Some pairs differ in length. {length_sentence(self.length, self.total, mean=True)}"
+            )
 
     def _totals(self, checked: str) -> list[list[Cell]]:
         """The last lines of a table of means. `checked` says which prompts the error is of."""
         interval = interval_text(self.interval)
         error: list[Cell] = [Formatted(self.error, ".0e"), f"{ERROR}: the largest among {checked}"]
         if self._contrasted:
-            return [*own_change(self.constant), [self.total, DIFFERENCE, interval], error]
+            return [
+                *own_change(self.constant, self.total),
+                [self.total, DIFFERENCE, interval],
+                error,
+            ]
         return [[self.constant, CONSTANT], [self.total, "total (measured)", interval], error]
 
     def _exactness(self) -> str:
@@ -478,7 +528,7 @@ def _clipped(text: str) -> str:
     return quote(clipped(text, _LONGEST_PROMPT))
 
 
-def _dictionary_line(facts: DictionaryFacts) -> Line:
+def _dictionary_line(facts: DictionaryFacts, total: float) -> Line:
     layer = facts["layer"]
     what = (
         f"L{layer}F* are the {facts['features']:,} features of {facts['name']} ({facts['active']:,} "
@@ -488,7 +538,7 @@ def _dictionary_line(facts: DictionaryFacts) -> Line:
         return Line(f"{what} No path to this target starts at them.")
     return Line(
         f"{what} What they fail to reconstruct is L{layer}error: {facts['unexplained']:.0%} of the "
-        f"variance (measured), and {facts['error']:+.3f} of the target (exact)."
+        f"variance (measured), and {signed(facts['error'], total)} of the target (exact)."
     )
 
 

@@ -22,7 +22,7 @@ from pathsum.questions.token_rows import (
     tokens_of,
     up_and_down,
 )
-from pathsum.text import quote
+from pathsum.text import quote, signed
 
 _OV_SOURCES = 6
 _PUSHES = 8
@@ -93,7 +93,7 @@ class Anatomy(AboutTarget[SourceRow]):
     def _blocks(self) -> Iterator[TextBlock]:
         yield from self._preamble()
         shown = largest_rows(self.rows, _SOURCES_SHOWN)
-        title = f"{self.path} adds {self.value:+.3f}. By the token that it starts at"
+        title = f"{self.path} adds {signed(self.value, self.total)}. By the token that it starts at"
         headers = ["value", "source"]
         lines: list[list[Cell]] = [[row.value, self._at(row.position)] for row in shown]
         if self._has_weights:

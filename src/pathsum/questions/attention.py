@@ -13,10 +13,10 @@ from pathsum.model.units import Unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.total import check_rounding
 from pathsum.questions.about import AboutPrompt
-from pathsum.questions.listing import token_line
 from pathsum.questions.result import Row, by_size
 from pathsum.questions.table_parts import left_out, total_lines
 from pathsum.questions.words import need_frozen, need_no_dictionary, position_of, target_words
+from pathsum.text import signed, unsigned
 
 
 def attention(
@@ -98,11 +98,10 @@ class AttentionMargin(AboutPrompt[PairRow]):
         self._top, self._capped = top, margin.capped
 
     def _blocks(self) -> Iterator[TextBlock]:
-        yield token_line(self.tokens)
         yield Line(
             f"{self.head} at {self._at(self.to)} gives {self._at(self.source)} a weight "
-            f"of {self.weight:.3f} (measured). Before the softmax, that token's score less the "
-            f"attention-weighted mean of the others' is {self.total:+.3f}. That is its margin."
+            f"of {unsigned(self.weight)} (measured). Before the softmax, that token's score less the "
+            f"attention-weighted mean of the others' is {signed(self.total)}. That is its margin."
         )
         yield heading(
             "The margin by which head or MLP wrote the query, and again by which wrote the keys"
@@ -127,7 +126,7 @@ class AttentionMargin(AboutPrompt[PairRow]):
     def _subject(self) -> Iterator[str]:
         yield from super()._subject()
         looks = f"{self.head} at {self._at(self.to)} prefers {self._at(self.source)}"
-        yield f"Target: how far {looks} to the other tokens (its margin): {self.total:+.3f}"
+        yield f"Target: how far {looks} to the other tokens (its margin): {signed(self.total)}"
 
 
 def _side(side: Side, top: int) -> list[list[Cell]]:

@@ -19,7 +19,8 @@ from pathsum.questions.about import experts_notes
 from pathsum.questions.listing import picture_rows
 from pathsum.questions.patch import AboutExperiment
 from pathsum.questions.result import INTERVAL, FigureKind, Row, by_size
-from pathsum.text import plural, quote
+from pathsum.questions.table_parts import target_cell, target_texts
+from pathsum.text import digits, plural, quote, signed
 
 _CIRCUIT_SHOWN, _EDGES_DRAWN = 15, 20
 _OTHERS_HOLD = {
@@ -100,8 +101,9 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         spread = interval_of(judged.totals - judged.empty.targets, judged.contents)
         if self.faithfulness is not None and spread and spread[0] < 0 < spread[1]:
             self.notes.append(
-                f"On these prompts all edges together make a difference of {judged.difference:+.3f}, "
-                "which cannot be told from zero. A share of that means little, so go by the KL."
+                f"On these prompts all edges together make a difference of "
+                f"{signed(judged.difference)}, which cannot be told from zero. A share of that means "
+                "little, so go by the KL."
             )
         self._names, self._end = experiment.names, located(experiment, experiment.end)["position"]
         if any(len(case.reads) > 1 for case in experiment.cases):
@@ -150,9 +152,9 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         )
         yield self._faithfulness_table()
         lines: list[list[Cell]] = [
-            [self.total, "the whole model (measured)"],
-            [self.kept, "the circuit (measured)"],
-            [self.empty, "no edges (measured)"],
+            [target_cell(self.total, self.metric), "the whole model (measured)"],
+            [target_cell(self.kept, self.metric), "the circuit (measured)"],
+            [target_cell(self.empty, self.metric), "no edges (measured)"],
         ]
         yield TextTable(["target", "with"], lines)
         if self.path_share is not None:
@@ -170,10 +172,11 @@ class FoundCircuit(AboutExperiment[SenderRow]):
         label = self._label
         yield heading(f"Its strongest heads ({label})")
         lines, edges = [], [edge._item for edge in self.edges]
+        form = digits(*(head.value for head in heads))
         for head in heads[:_CIRCUIT_SHOWN]:
             feeds = [str(receiver) for sender, receiver in edges if sender == head._item][:4]
             lines.append(
-                [Formatted(head.value, ".3f"), head.effect, head.name, _at(head), " ".join(feeds)]
+                [Formatted(head.value, form), head.effect, head.name, _at(head), " ".join(feeds)]
             )
         yield TextTable(["strength", "effect", "head", "at", "feeds"], lines)
         yield heading(f"Its strongest edges ({label})")
@@ -344,9 +347,10 @@ class FoundNeurons(AboutExperiment[NeuronRow]):
         judges = (
             f"{plural(self.held_out, 'prompt')} held out" if self.held_out else "all these prompts"
         )
+        whole, empty = target_texts([self.total, self.empty], self.metric)
         yield Line(
-            f"Measured on the real model, on {judges}. The target is {self.total:+.3f}, and "
-            f"{self.empty:+.3f} with all neurons set to {_OTHERS_HOLD[self.ablation]}."
+            f"Measured on the real model, on {judges}. The target is {whole}, and "
+            f"{empty} with all neurons set to {_OTHERS_HOLD[self.ablation]}."
         )
         lines: list[list[Cell]] = []
         for size in self.curve:

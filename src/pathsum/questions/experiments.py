@@ -70,7 +70,8 @@ def patch(
 ) -> Patches:
     """Replace parts of the model's run. Each row's value is the measured change in the target.
 
-    Its `frozen` is the change with attention patterns, norms' divisors and MLP gates held fixed.
+    Its `frozen` is the change with attention patterns, norms' divisors and MLP gates held fixed, and
+    `direct` the part of that which goes straight to the logit. `after` is the target once patched.
 
     Arguments that are not listed are as in `run`, and apply to each row in place of its own.
 

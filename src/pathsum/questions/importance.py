@@ -19,7 +19,6 @@ from pathsum.model.units import Unit
 from pathsum.paths.flow import Label, Labelling, Plan, final_streams
 from pathsum.paths.sets import PathSet
 from pathsum.questions.about import HELD, AboutPrompt
-from pathsum.questions.listing import token_line
 from pathsum.questions.result import FigureKind, Row
 from pathsum.questions.table_parts import ERROR
 from pathsum.questions.words import need_frozen, need_logits, need_no_answer
@@ -105,7 +104,6 @@ class Importance(AboutPrompt[LossRow]):
         return self.total - loss(self._paths.run, self._paths.stream())
 
     def _blocks(self) -> Iterator[TextBlock]:
-        yield token_line(self.tokens)
         yield heading(
             f"{self.model}: the mean loss on each next token, with only some paths kept (nats, exact)"
         )

@@ -20,15 +20,14 @@ from pathsum.paths.search import MOST_PATHS, Found
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_step
 from pathsum.paths.total import stepless_sums
-from pathsum.questions.about import AboutPrompt, AboutTarget, run_of
-from pathsum.questions.listing import token_line
-from pathsum.questions.result import FigureKind, Row, blocks_of, by_size
+from pathsum.questions.about import AboutPrompt, AboutTarget, in_turn, run_of
+from pathsum.questions.result import FigureKind, Row, by_size
 from pathsum.questions.splits import SplitRow, first_and_others, split_rows
 from pathsum.questions.starts import starts_blocks, starts_of
 from pathsum.questions.story import frozen_sentence, stories_of, story_blocks
-from pathsum.questions.table_parts import labelled
+from pathsum.questions.table_parts import labelled, target_cell
 from pathsum.questions.tested import Test, with_measured
-from pathsum.text import big_number, plural, quote
+from pathsum.text import big_number, digits, plural, quote, signed
 
 _FEWEST_STEPS = 20
 _ALL_TOKENS_UP_TO = 20
@@ -138,7 +137,9 @@ class Top(AboutTarget[PathRow]):
         yield from self._search_closing()
 
     def _path_blocks(self) -> Iterator[TextBlock]:
-        among = f" that match {self.matching} (in all {self.matched:+.3f})" if self.matching else ""
+        among = ""
+        if self.matching:
+            among = f" that match {self.matching} (in all {signed(self.matched, self.total)})"
         parts = (
             ", with their parts from the embeddings and biases" if _parts_shown(self.rows) else ""
         )
@@ -362,12 +363,12 @@ class Pieces(AboutPrompt[PieceRow]):
         self.results = list(results)
 
     def _blocks(self) -> Iterator[TextBlock]:
-        yield token_line(self.tokens)
-        lines: list[list[Cell]] = [[row.value, f"{row.position}:{quote(row.name)}"] for row in self]
+        metric = self.results[0].metric
+        lines: list[list[Cell]] = [
+            [target_cell(row.value, metric), f"{row.position}:{quote(row.name)}"] for row in self
+        ]
         yield TextTable(["total", "token of the answer"], lines, [[self.total, "all of them"]])
-        for row, one in zip(self, self.results, strict=True):
-            yield heading(f"Token {row.position}, {quote(row.name)}")
-            yield from list(blocks_of(one))[1:]
+        yield from in_turn(self.results, (f"Token {r.position}, {quote(r.name)}" for r in self))
 
     def _measure(self) -> str:
         return "the token's target"
@@ -379,8 +380,10 @@ class Pieces(AboutPrompt[PieceRow]):
 
 def _path_table(rows: Sequence[PathRow], footer: list[list[Cell]]) -> TextTable:
     parts = _parts_shown(rows)
+    # A part has one place fewer than an ordinary value.
+    form = "+z" + digits(*(row.value for row in rows)).replace(".3f", ".2f")
     lines: list[list[Cell]] = [
-        [row.value, row.name, row.words, *(Formatted(row.parts.get(p), "+z.2f") for p in parts)]
+        [row.value, row.name, row.words, *(Formatted(row.parts.get(p), form) for p in parts)]
         for row in rows
     ]
     table = TextTable(["value", "path", "tokens", *parts], lines, footer)

@@ -24,7 +24,12 @@ from pathsum.questions.outcomes import (
 )
 from pathsum.questions.result import INTERVAL, FigureKind, Result, row_label
 from pathsum.questions.stream_map import STREAM_NOTE
-from pathsum.questions.table_parts import interval_text, labelled, left_out
+from pathsum.questions.table_parts import (
+    interval_text,
+    labelled,
+    left_out,
+    target_texts,
+)
 from pathsum.questions.two_runs import Difference
 
 _MOST_RECURRING, _SHOWN = 1000, 20
@@ -114,9 +119,9 @@ class Means(AboutMeanPaths[MeanRow]):
         if self.ends and self.metric != "kl":
             plain = "on the prompts", "on the contrasts"
             own, other = self._difference.names if any(self._difference) else plain
+            ends = target_texts(self.ends, self.metric)
             yield Line(
-                f"On average the target is {self.ends[0]:+.3f} {own} and {self.ends[1]:+.3f} "
-                f"{other} (measured)."
+                f"On average the target is {ends[0]} {own} and {ends[1]} {other} (measured)."
             )
         yield from self._length_line()
         titles = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pathsum.circuits.experiment import Experiment
-from pathsum.draw.blocks import Cell, Line, TextBlock, TextTable, heading, note
+from pathsum.draw.blocks import Line, TextBlock, TextTable, heading, note
 from pathsum.draw.figures import Axis, Chart
 from pathsum.edits.sites import Site
 from pathsum.errors import PathsumError
@@ -15,10 +15,10 @@ from pathsum.many.means import dominance, interval_of
 from pathsum.many.prompts import Prompts
 from pathsum.model.cases import Aligned, PartOf, name_of_position, swept_positions
 from pathsum.model.units import INPUT, Unit
-from pathsum.questions.about import HELD, AboutPrompts, First, Total, skips_of
-from pathsum.questions.listing import answers_line, token_line
+from pathsum.questions.about import AboutPrompts, First, Total, skips_of
+from pathsum.questions.listing import Listing, answers_line
 from pathsum.questions.result import INTERVAL, AnyRow, FigureKind, Row, largest_rows
-from pathsum.questions.table_parts import interval_text, labelled
+from pathsum.questions.table_parts import interval_text, labelled, target_cell, target_texts
 from pathsum.questions.two_runs import FROM_ANOTHER_MODEL, REPLACEMENTS, Difference, TokenChanges
 from pathsum.questions.words import (
     answer_sides,
@@ -47,6 +47,7 @@ class AboutExperiment(AboutPrompts[AnyRow]):
         self.metric = metric_name(case.metric)
         self.tokens = list(case.tokens[: case.shown])
         self.prompts = experiment.prompts
+        self._listing = Listing(case) if self.prompts == 1 else None
         target, versus = sides_in_words(model, case, experiment.first_target)
         if experiment.firing:
             target, versus = str(experiment.firing), ""
@@ -72,7 +73,6 @@ class AboutExperiment(AboutPrompts[AnyRow]):
         if self.prompts > 1:
             yield from super()._preamble()
         else:
-            yield token_line(self.tokens)
             yield from self._answers_line
             yield from self._changes.blocks() if self._changes else ()
             yield Line(f"{self.model}. Target: {self._first_target()}.")
@@ -170,7 +170,7 @@ class Patches(AboutExperiment[PatchRow]):
         self.totals = [Total(line=experiment.lines[n], total=float(totals[n])) for n in order]
         for row in rows[:_ROWS_CHECKED] if ranked else rows:
             by_line = list(zip(sorted(experiment.lines), row.changes, strict=True))
-            self.notes += dominance(by_line, f"change from {row.name}")
+            self.notes += dominance(by_line, f"change from {row.name}", self.total)
         self.reverse = reverse
         swept = swept_positions(experiment.cases) if ranked else None
         self._ranked, self._swept = ranked, list(map(name_of_position, swept or ()))
@@ -187,28 +187,18 @@ class Patches(AboutExperiment[PatchRow]):
         yield from self._preamble()
         if self.reverse:
             yield Line(_REVERSED)
-        total = self.total
         replacement = FROM_ANOTHER_MODEL if self.contrast_model else REPLACEMENTS[self.ablation]
         if self.reverse and self.ablation == "contrast":
             replacement = "its value on the prompt"
         done = [f"replaced by {replacement}"] if self._replaces else []
         if self._blocks_attention:
             done.append("blocked")
-        yield heading(
-            f"The target, {total:+.3f} untouched, when each of these is {', or '.join(done)}"
-        )
         shown = largest_rows(self.rows, _PATCHES_SHOWN if self._ranked else None)
-        lines: list[list[Cell]] = []
-        for row in shown:
-            direct = None if row.direct is None else total + row.direct
-            lines.append([row.name, direct, total + row.frozen, row.after, row.value])
-        headers = ["site", "direct", "frozen", "measured", "measured change"]
-        if self.prompts > 1:
-            headers.append(INTERVAL)
-            lines = [
-                [*line, interval_text(row.interval)] for line, row in zip(lines, shown, strict=True)
-            ]
-        yield labelled(TextTable(headers, lines), shown)
+        total, *_ = target_texts([self.total, *(row.after for row in shown)], self.metric)
+        yield heading(
+            f"The change in the target, {total} untouched, when each of these is {', or '.join(done)}"
+        )
+        yield self._table(shown)
         if self.generated:
             yield heading(
                 "How the first prompt continues, always taking the likeliest token (measured)"
@@ -218,17 +208,21 @@ class Patches(AboutExperiment[PatchRow]):
             yield TextTable(["site", "text"], lines)
         if len(shown) < len(self):
             yield note(f"These are the largest of {len(self):,}. The JSON has them all.")
-        yield note(
-            "Measured is the real model, where later layers may make up for the change. The other "
-            "two are exact sums of paths. Direct counts only what goes straight to the logit. "
-            f"Frozen counts every path, with {HELD} held, so it misses any change in where a head "
-            "looks."
-        )
         if self._input_without_biases:
             yield note(
                 "Here input is the embeddings alone. In `sum` and `explain` it has the biases too."
             )
         yield from self._note_lines()
+
+    def _table(self, rows: Sequence[PatchRow]) -> TextTable:
+        table = TextTable(["site", "measured change"], [[row.name, row.value] for row in rows])
+        if self.prompts > 1:
+            table = table.with_column(INTERVAL, [interval_text(row.interval) for row in rows])
+        table = table.with_column("frozen (exact)", [row.frozen for row in rows])
+        if any(row.direct is not None for row in rows):
+            table = table.with_column("direct (exact)", [row.direct for row in rows])
+        after = [target_cell(row.after, self.metric) for row in rows]
+        return labelled(table.with_column("target after", after), rows)
 
     def _how_run(self) -> Iterator[str]:
         yield from super()._how_run()

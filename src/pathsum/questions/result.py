@@ -24,7 +24,7 @@ from pathsum.many.means import CONFIDENCE
 from pathsum.model.lineup import ContrastOnly
 from pathsum.model.torch_settings import shield
 from pathsum.model.units import Unit
-from pathsum.text import plural, quote, visible
+from pathsum.text import plural, quote, signed, visible
 
 SCHEMA = 1
 INTERVAL = f"{CONFIDENCE:.0%} interval"
@@ -154,7 +154,7 @@ class Result(Generic[AnyRow]):
                 save_figure(self.figure(kind, **options), temporary, suffix)
 
     def _repr_html_(self) -> str:
-        return as_html(reworded(self._blocks(), partial(without_folders, self)))
+        return as_html(reworded(self._printed(), partial(without_folders, self)))
 
     def _html_file(self) -> str:
         return f'<!doctype html><meta charset="utf-8">{self._repr_html_()}'
@@ -162,6 +162,10 @@ class Result(Generic[AnyRow]):
     def _blocks(self) -> Iterator[TextBlock]:
         """Its lines and tables."""
         raise NotImplementedError
+
+    def _printed(self) -> Iterable[TextBlock]:
+        """Its blocks, with anything that depends on them all."""
+        return self._blocks()
 
     def _caption(self) -> Iterator[str]:
         """What a figure needs beside it to stand alone."""
@@ -216,7 +220,8 @@ class Result(Generic[AnyRow]):
             Axis("layer", list(map(str, range(layers)))),
             Axis("head", [*map(str, range(heads)), *mlps]),
         )
-        remark = f"{chart.remark} {_not_drawn([row for row in rows if not _cell_of(row)])}".strip()
+        others = _not_drawn([row for row in rows if not _cell_of(row)], rows[0].value)
+        remark = f"{chart.remark} {others}".strip()
         return replace(chart, ruled_column=heads if mlps else None, remark=remark)
 
     def _heat_map(self, cells: Mapping[GridCell, Row], rows: Axis, columns: Axis) -> HeatMap:
@@ -267,7 +272,7 @@ class Result(Generic[AnyRow]):
         return self.rows[0].value
 
     def __repr__(self) -> str:
-        return as_text(self._blocks())
+        return as_text(self._printed())
 
     def __getstate__(self) -> dict[str, Any]:
         # Settle what is still to be worked out, so that a copy does not carry the model with it.
@@ -312,9 +317,9 @@ def plain(value: Any) -> Any:
     return value
 
 
-def blocks_of(result: Result) -> Iterator[TextBlock]:
+def blocks_of(result: Result) -> Iterable[TextBlock]:
     """For showing it in other words or in another place than it shows itself."""
-    return result._blocks()
+    return result._printed()
 
 
 def without_folders(result: Result, text: str) -> str:
@@ -341,8 +346,10 @@ def _cell_of(row: Row) -> tuple[int, int] | None:
     return (int(mlp[1]), _MLP) if mlp else None
 
 
-def _not_drawn(rows: Sequence[Row]) -> str:
-    named = [f"{row.name[:_LONGEST_NAME]} {row.value:+.3f}" for row in rows[:_ROWS_NAMED]]
+def _not_drawn(rows: Sequence[Row], largest: float) -> str:
+    named = [
+        f"{row.name[:_LONGEST_NAME]} {signed(row.value, largest)}" for row in rows[:_ROWS_NAMED]
+    ]
     if smaller := rows[_ROWS_NAMED:]:
         named.append(f"and {plural(len(smaller), 'smaller row')}")
     return f"Not drawn: {', '.join(named)}." if rows else ""

@@ -30,8 +30,8 @@ from pathsum.questions.context_run import LITTLE, ContextRun, checked
 from pathsum.questions.jobs import job_of
 from pathsum.questions.reply import MAX_TOKENS, answer_to
 from pathsum.questions.result import FigureKind, Row, by_size, plain, without_folders
-from pathsum.questions.table_parts import DIFFERENCE
-from pathsum.text import clipped, plural, quote, visible, visible_lines
+from pathsum.questions.table_parts import DIFFERENCE, target_texts
+from pathsum.text import clipped, plural, quote, signed, visible, visible_lines
 
 _MOST_CHECKED = 1000
 _PASSES = 6  # What two runs and the pass back come to.
@@ -204,7 +204,9 @@ class Sources(AboutModel[SourceRow]):
             yield heading(f"Sentence {number}: {_brief(sentence.name, 2 * _TEXT_SHOWN)}")
             first, second = sentence.ends
             unused = "" if sentence.used else " It owes the context little or nothing."
-            yield Line(f"{first:+.3f} with the context, and {second:+.3f} without.{unused}")
+            yield Line(
+                f"{signed(first, second)} with the context, and {signed(second, first)} without.{unused}"
+            )
             if sentence.used:
                 own = zip(self, sentence.shares, sentence.falls, strict=True)
                 yield self._table(sorted(own, key=lambda each: -each[1])[:_SHOWN_FOR_A_SENTENCE])
@@ -228,10 +230,8 @@ class Sources(AboutModel[SourceRow]):
             )
 
     def _ends_sentence(self) -> str:
-        return (
-            f"Its log-probability is {self.ends[0]:+.3f} with the context, and {self.ends[1]:+.3f} "
-            "without (measured)."
-        )
+        first, second = target_texts(self.ends, "logprob")
+        return f"Its log-probability is {first} with the context, and {second} without (measured)."
 
     def _backup_sentences(self) -> Iterator[str]:
         for backup in self.backups:
@@ -277,7 +277,7 @@ class Sources(AboutModel[SourceRow]):
 
     def _subject(self) -> Iterator[str]:
         yield f"Answer: {_brief(self.answer, 3 * _TEXT_SHOWN)}"
-        yield f"{self._ends_sentence()} Of the difference, {self.length:+.3f} is length."
+        yield f"{self._ends_sentence()} Of the difference, {signed(self.length, self.total)} is length."
 
     def _figures(self) -> dict[str, FigureKind]:
         return {"bars": FigureKind(self._bars, "top")}

@@ -48,6 +48,7 @@ from pathsum.questions.stream_map import StreamMap
 from pathsum.questions.table_parts import left_out, with_patterns
 from pathsum.questions.tested import Test, with_measured
 from pathsum.questions.token_rows import TokenRow, pushes, tokens_of
+from pathsum.text import signed
 
 _IN_OWN_ORDER = {"token", "source", "order", "layer", "port"}
 NOT_TOKENS = "positions and biases"
@@ -224,8 +225,8 @@ class Split(AboutTarget[SplitRow]):
         if "through" in self.by:
             yield note("A path is in the row of every step that it passes, so the rows overlap.")
         if self.groups:
-            others = self.groups[1].value
-            yield note(f"Without position 0, where idle heads look, the tokens add {others:+.3f}.")
+            others = signed(self.groups[1].value, self.total)
+            yield note(f"Without position 0, where idle heads look, the tokens add {others}.")
         yield from self._closing(explain_view=not _BY_STEPS.isdisjoint(self.by))
 
     def _row_kind(self) -> str:

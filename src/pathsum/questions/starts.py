@@ -11,6 +11,7 @@ from pathsum.model.units import OWN_WEIGHTS, TOKEN, WEIGHTS
 from pathsum.paths.sets import PathSet
 from pathsum.paths.through import through_each_unit
 from pathsum.questions.result import Row
+from pathsum.text import shows_beside
 
 _MLP = "MLP"
 # Each kind's words, and the pattern of its paths.
@@ -26,7 +27,6 @@ _KINDS = {
     _MLP: ("the MLPs", "weights > mlp > ..."),
     WEIGHTS.kind: ("the last norm and the unembedding", "weights"),
 }
-_LEAST_SHOWN = 5e-4
 
 
 class StartRow(Row):
@@ -67,7 +67,8 @@ def starts_of(paths: PathSet) -> Starts:
 def starts_blocks(starts: Starts, whole: float) -> Iterator[TextBlock]:
     """`whole` is the sum of all paths, some of which may start at an MLP, an expert or a feature."""
     lines: list[list[Cell]] = [[row.value, row.kind, row.name] for row in starts["kinds"]]
-    if abs(others := whole - sum(row.value for row in starts["kinds"])) >= _LEAST_SHOWN:
+    values = [row.value for row in starts["kinds"]]
+    if shows_beside(others := whole - sum(values), whole, *values):
         lines.append([others, "other sources"])
     yield heading("Where the change starts: all paths from each kind of weight")
     yield TextTable(["value", "weights of", "pattern"], lines)

@@ -12,6 +12,7 @@ from pathsum.linear.run import LinearRun
 from pathsum.model.cases import GHOST, Case
 from pathsum.model.units import Node, Path, Unit
 from pathsum.questions.two_runs import Difference, start_sentence
+from pathsum.text import unsigned
 
 _LEAST_SHIFT = 0.01
 # What a path changes by each port of a Gated DeltaNet head. Any head's gate is told the same way.
@@ -111,7 +112,7 @@ def frozen_sentence(words: Sequence[str], path: Path, value: float) -> str:
 
 
 def _effect(value: float, target: str) -> str:
-    return f"{'raises' if value > 0 else 'lowers'} {target} by {abs(value):.3f}"
+    return f"{'raises' if value > 0 else 'lowers'} {target} by {unsigned(abs(value))}"
 
 
 def _in_words(unit: Unit) -> str:

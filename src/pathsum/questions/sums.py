@@ -18,7 +18,7 @@ from pathsum.paths.tree import MOST_FAMILIES, Family, grow
 from pathsum.questions.about import AboutTarget
 from pathsum.questions.result import Row
 from pathsum.questions.table_parts import labelled
-from pathsum.text import big_number, quote
+from pathsum.text import big_number, quote, signed
 
 
 def sum_(paths: PathSet, *patterns: str) -> "Sums":
@@ -69,9 +69,9 @@ class Sums(AboutTarget[SumRow]):
 
     def _blocks(self) -> Iterator[TextBlock]:
         yield from self._preamble()
-        whole = self.total - self.constant
+        whole = signed(self.total - self.constant)
         yield heading(
-            f"The paths that match each pattern. All {big_number(self.count)} paths sum to {whole:+.3f}"
+            f"The paths that match each pattern. All {big_number(self.count)} paths sum to {whole}"
         )
         lines: list[list[Cell]] = [
             [row.value, row.name, Formatted(row.share, "z.1%"), big_number(row.count)]

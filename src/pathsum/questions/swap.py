@@ -28,9 +28,10 @@ from pathsum.paths.splits import last_writers
 from pathsum.questions.about import HELD, AboutTarget
 from pathsum.questions.result import Row
 from pathsum.questions.story import attends
+from pathsum.questions.table_parts import target_cell
 from pathsum.questions.token_rows import TokenRow, logits_of, predictions
 from pathsum.questions.words import need_frozen, need_logits, need_no_dictionary
-from pathsum.text import quote
+from pathsum.text import quote, unsigned
 
 _PREDICTIONS = 3
 _HEADS_WATCHED = 3
@@ -161,7 +162,9 @@ class Swap(AboutTarget[SwapRow]):
 
     def _blocks(self) -> Iterator[TextBlock]:
         def likeliest(run: str) -> str:
-            return "  ".join(f"{quote(row.name)} {row.value:.3f}" for row in self.predictions[run])
+            return "  ".join(
+                f"{quote(row.name)} {unsigned(row.value)}" for row in self.predictions[run]
+            )
 
         yield from self._preamble()
         swapped = self.swapped
@@ -169,9 +172,9 @@ class Swap(AboutTarget[SwapRow]):
             f"{quote(swapped['old'])} at {swapped['position']} becomes {quote(swapped['new'])}"
         )
         lines: list[list[Cell]] = [
-            ["before", self.total, likeliest("before")],
+            ["before", target_cell(self.total, self.metric), likeliest("before")],
             ["frozen (exact)", self.frozen, likeliest("frozen")],
-            ["real (measured)", self.real, likeliest("real")],
+            ["real (measured)", target_cell(self.real, self.metric), likeliest("real")],
         ]
         yield TextTable(["run", "target", "likeliest tokens"], lines)
         yield heading("Why real and frozen differ: what the real model computes afresh (measured)")

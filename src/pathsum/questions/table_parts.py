@@ -2,18 +2,28 @@
 
 from collections.abc import Sequence
 
-from pathsum.draw.blocks import Cell, Formatted, TextTable
+from pathsum.draw.blocks import Between, Cell, Formatted, TextTable
 from pathsum.questions.result import Row
-from pathsum.text import quote
+from pathsum.text import digits, quote, shows_beside, signed
 
 CONSTANT, ERROR = "constant: biases on no path", "error in adding up"
 DIFFERENCE = "total: the difference (measured)"
-_LABEL, _LEAST_SHOWN = 60, 5e-4
+_LABEL = 60
 
 
-def own_change(constant: float) -> list[list[Cell]]:
+def target_cell(value: float, metric: str) -> Cell:
+    """A measured target. A probability has digits of its own, so that it never reads as zero."""
+    return Formatted(value, f"+z{digits(value)}") if metric == "prob" else value
+
+
+def target_texts(values: Sequence[float], metric: str) -> list[str]:
+    """The same, for a sentence."""
+    return [signed(value, *(() if metric == "prob" else values)) for value in values]
+
+
+def own_change(constant: float, total: float) -> list[list[Cell]]:
     """In a contrast, only a target inside a sublayer that differs between the runs has a constant."""
-    shows = abs(constant) >= _LEAST_SHOWN
+    shows = shows_beside(constant, total)
     return [[constant, "constant: from a change in the target's own sublayer"]] if shows else []
 
 
@@ -36,7 +46,7 @@ def label_cell(label: str | None) -> str:
 
 
 def total_lines(
-    total: float, constant: float, error: float, capped: float | None
+    total: Cell, constant: float, error: float, capped: float | None
 ) -> list[list[Cell]]:
     """`capped` is the total after a softcap, if there is one."""
     lines: list[list[Cell]] = [
@@ -53,5 +63,5 @@ def left_out(rows: Sequence[Row], shown: Sequence[Row], what: str) -> list[list[
     return [[value, f"{len(rows) - len(shown):,} {what}"]] if len(shown) < len(rows) else []
 
 
-def interval_text(interval: Sequence[float] | None) -> str:
-    return "" if interval is None else "{:+.3f} to {:+.3f}".format(*interval)
+def interval_text(interval: Sequence[float] | None) -> Cell:
+    return None if interval is None else Between(*interval)

@@ -14,7 +14,7 @@ from pathsum.model.lineup import Slot
 from pathsum.model.loading import Loaded
 from pathsum.model.units import EDIT, INPUT, LENGTH, ROUTING, TOKEN, WEIGHTS, Unit
 from pathsum.questions.words import between_tokens, token_labels
-from pathsum.text import quote
+from pathsum.text import quote, signed
 
 REPLACEMENTS = {
     "zero": "zeros",
@@ -181,11 +181,11 @@ def _quoted(token: str | None) -> str:
     return "nothing" if token is None else quote(token)
 
 
-def length_sentence(value: float, *, mean: bool = False) -> str:
+def length_sentence(value: float, total: float = 0.0, *, mean: bool = False) -> str:
     return (
-        f"Of {'the mean' if mean else 'that'} difference, {value:+.3f} is length (exact). That is the "
-        "effect of having more or fewer tokens, whatever they are: there is more or less to attend to, "
-        "and later tokens move."
+        f"Of {'the mean' if mean else 'that'} difference, {signed(value, total)} is length (exact). "
+        "That is the effect of having more or fewer tokens, whatever they are: there is more or less to "
+        "attend to, and later tokens move."
     )
 
 

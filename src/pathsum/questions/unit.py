@@ -26,6 +26,7 @@ from pathsum.questions.result import Row, largest_rows
 from pathsum.questions.table_parts import label_cell
 from pathsum.questions.tensors import Tensors
 from pathsum.questions.token_rows import TokenRow, pushed, up_and_down
+from pathsum.text import digits
 
 _PUSHES, _POSITIONS_SHOWN = 8, 16
 TARGET = "the target"
@@ -118,9 +119,12 @@ class OneUnit(AboutTarget[PositionRow]):
         active = [r for r in self if r.activation or r.contrast_activation or r.position == self.at]
         shown = largest_rows(active, _POSITIONS_SHOWN)
         lines: list[list[Cell]] = []
+        form = "z" + digits(
+            *(x or 0.0 for r in shown for x in (r.activation, r.contrast_activation))
+        )
         for row in shown:
             both = [row.activation, *([row.contrast_activation] if self._contrasted else [])]
-            lines.append([row.value, self._at(row.position), *(Formatted(x, "z.3f") for x in both)])
+            lines.append([row.value, self._at(row.position), *(Formatted(x, form) for x in both)])
         if len(shown) < len(active):
             others = self.value - sum(row.value for row in shown)
             lines.append([others, f"{len(active) - len(shown):,} other positions"])
