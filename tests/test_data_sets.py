@@ -538,3 +538,88 @@ def test_rows_with_classes_are_no_pairs_and_a_lost_row_joins_none(gpt2, tmp_path
             INPUTS / "whole_sentences.jsonl", "R3@-1", columns="prompt=,target=good,versus=bad"
         )
     assert gpt2.activations(FACTS.with_name("names.csv"), "R3@changed").shape == (4, 1, 768)
+
+
+def named_rows():
+    """Position -4 is the subject's in some prompts, and only some subjects have a middle."""
+    return [
+        {"prompt": prompt, "at_subject": subject, "target": [4]}
+        for prompt, subject in [
+            ("3 17 10 11", "2"),
+            ("3 9 17 18 19 11", "3..5"),
+            ("17 18 5", "1..2"),
+        ]
+    ]
+
+
+def test_a_printed_position_means_the_same_when_it_is_typed(tiny_model):
+    model, some = tiny_model("gpt2"), named_rows()
+    split = model.run(some, by="token")
+    assert {"input@-2.only", "input@-1", "input@subject"} <= {row.name for row in split}
+    assert split["input@-2"] is split["input@-2.only"]
+    typed = model.run(
+        some, sums=[f"{name} > ..." for name in (*(r.name for r in split), "input@-2")]
+    )
+    assert typed.prompts == 3
+    for row in split:
+        assert typed[f"{row.name} > ..."].value == pytest.approx(row.value, abs=1e-9)
+    assert typed["input@-2 > ..."].value != pytest.approx(split["input@-2.only"].value)
+
+    sweep = model.patch(some, "R1@*", each=True)
+    assert {"R1@subject.middle.only", "R1@subject.last"} <= {row.name for row in sweep}
+    again = model.patch(some, *(row.name for row in sweep))
+    assert [row.changes for row in again] == [pytest.approx(row.changes) for row in sweep]
+    assert {row.name for row in sweep} <= {row.name for row in model.run(some, by="layer,position")}
+
+    nodes = model.graph(some, top=8, test=True).rows
+    assert any(row.name.endswith(".only") for row in nodes)
+    nodes = [row for row in nodes if row.measured is not None]
+    again = model.patch(some, *(row.name for row in nodes))
+    assert [row.value for row in again] == pytest.approx([row.measured for row in nodes])
+    with pytest.raises(PathsumError, match="is no row's position"):
+        model.patch(some, "R1@1..2.only")
+
+
+def test_a_span_with_no_middle_is_never_taken_for_zero(tiny_model):
+    model, some = tiny_model("gpt2"), named_rows()
+    with pytest.raises(PathsumError, match="no middle"):
+        model.expand(tiny.IDS).sum("input@1..2.middle > ...")
+    for found in (
+        model.patch(some, "R1@subject.middle"),
+        model.run(some, sums=["input@subject.middle > ..."]),
+    ):
+        assert [skip["line"] for skip in found.skipped] == [1, 3]
+        assert "@subject has no middle" in found.skipped[0]["cause"]
+    for found in (
+        model.patch(some[::2], "R1@*", each=True),
+        model.run(some[::2], by="layer,position"),
+    ):
+        assert {row.name for row in found if row.name.startswith("R1@subject")} == {
+            "R1@subject.first",
+            "R1@subject.last",
+        }
+
+
+@pytest.mark.parametrize(
+    ("option", "asked"),
+    [("narrowed", {"by": "token"}), ("needs_middle", {"sums": ["input@subject.middle > ..."]})],
+)
+def test_a_run_whose_names_meant_something_else_opens_and_is_not_resumed(
+    tiny_model, tmp_path, monkeypatch, option, asked
+):
+    model, file, stored = tiny_model("gpt2"), tmp_path / "run.csv", runs._stored_options
+    with monkeypatch.context() as patched:
+        patched.setattr(
+            runs, "_stored_options", lambda *a: {k: v for k, v in stored(*a).items() if k != option}
+        )
+        patched.setattr("pathsum.many.store.Store.finish", lambda *_: None)
+        before = model.run(named_rows(), output=file, **asked)
+    with pytest.raises(PathsumError, match=rf"other options \({option}\)"):
+        model.run(named_rows(), output=file, **asked)
+    assert pathsum.open_run(f"{file}.partial").rows == before.rows
+
+
+def test_the_column_to_hold_out_by_is_not_called_unused(tiny_model):
+    some = [row | {"remark": "x"} for row in rows(6)]
+    found = tiny_model("gpt2").neurons(some, top=2, holdout_by="Group=a")
+    assert any("Not used: remark." in note for note in found.notes)

@@ -41,7 +41,7 @@ def read_many(
     question: Question,
     *,
     attending: bool = False,
-    records: bool = False,
+    grouped_by: str | None = None,
 ) -> Prompts:
     """`question` is what is asked of every row. Explaining attention takes no target."""
     measures_target = not attending and question.reads_target
@@ -62,7 +62,8 @@ def read_many(
         vocabulary.reads_text,
         start=vocabulary.eos if vocabulary.bos is None else vocabulary.bos,
         as_ids=lambda text: "".join(f"#{token}" for token in vocabulary.encode(text)),
-        records=records or question.metric_takes_row,
+        records=grouped_by is not None or question.metric_takes_row,
+        grouped_by=grouped_by,
     )
     if names_a_file(prompts):
         prompts = Path(str(prompts))

@@ -58,10 +58,14 @@ def held_out(cases: Sequence[Case], holdout: Holdout) -> tuple[list[int], list[i
     return held, others
 
 
+def column_of(text: str) -> str:
+    return columns.key(str(text).partition("=")[0])
+
+
 def by_column(rows: Sequence[Question], text: str, share: float | None) -> tuple[set[int], str]:
     """The lines that COLUMN or COLUMN=VALUE,VALUE holds out, and a note that says which."""
     column, chosen, named = str(text).partition("=")
-    key = columns.key(column)
+    key = column_of(text)
     names = dict.fromkeys(name for row in rows for name in row.record or ())
     if key not in names:
         raise PathsumError(

@@ -22,7 +22,7 @@ from pathsum.grammar.patterns import (
     Placed,
     Repeat,
 )
-from pathsum.model.cases import ONWARD, SPAN_PARTS, Named, PartOf, Span, Where
+from pathsum.model.cases import EACH, ONLY, ONWARD, SPAN_PARTS, Aligned, Named, PartOf, Span, Where
 from pathsum.model.units import (
     ATTENTION,
     DICTIONARY_KINDS,
@@ -69,8 +69,9 @@ _GRAMMAR = r"""
     COUNT: /\{ *[0-9]{1,9} *(, *[0-9]{0,9} *)?\}/
     PORTS: /:[A-Za-z]*/
     SPAN:  /-?[0-9]{1,9}(\.\.(-?[0-9]{1,9})?)?/
-    WHERE: "@" (SPAN | /[A-Za-z_]\w*(\.\.c[0-9]+)?|\*|"(\\.|[^"\\])*"|'(\\.|[^'\\])*'/) PART?
+    WHERE: "@" (SPAN | /[A-Za-z_]\w*(\.\.c[0-9]+)?|\*|"(\\.|[^"\\])*"|'(\\.|[^'\\])*'/) PART? ONLY?
     PART:  /\.(first|middle|last)\b/
+    ONLY:  /\.only\b/
     %ignore /\s+/
 """
 _KINDS = [unit.kind for unit in (INPUT, *PARTS, *REMAINDERS)] + [
@@ -125,6 +126,19 @@ def parse(text: object) -> Pattern:
 def parse_site(text: object) -> list[Pattern | Arrow | Ignoring]:
     """The pieces of a site, which commas join."""
     return _parse(text, "site", "site")
+
+
+def _aligned(where: Where, text: str) -> Where:
+    if isinstance(where, PartOf):
+        return PartOf(_aligned(where.where, text), where.part)
+    if isinstance(where, Named) and where != EACH:
+        return Aligned(f"{where.name}{ONLY}")
+    if isinstance(where, tuple) and isinstance(where[0], int) and where[0] == where[-1] <= 0:
+        return Aligned(f"{where[0]}{ONLY}")
+    raise PathsumError(
+        f"{text[:80]} is no row's position. `.only` follows a name, 0 or a count from the end, as in "
+        "@subject.only or @-5.only. Leave it out."
+    )
 
 
 def parse_where(text: str) -> Where:
@@ -233,6 +247,8 @@ class _Builder(Transformer[Token, Any]):
 
     def position(self, where: Token) -> Where:
         span, _, part = where.rpartition(".")
+        if where.endswith(ONLY):
+            return _aligned(self.position(where.update(value=span)), where)
         if part in SPAN_PARTS:
             return PartOf(self.position(where.update(value=span)), part)
         if where[1] in "\"'":

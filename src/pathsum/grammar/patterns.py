@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
-from pathsum.model.cases import ONWARD, Aligned, Named, PartOf, Span, Where
+from pathsum.model.cases import ONWARD, Aligned, Named, PartOf, Span, Where, name_of_position
 from pathsum.model.transformer import Transformer
 from pathsum.model.units import INPUT, PARTS, PORT_NAMES, PORTS, WEIGHTS, Path, Unit, spell
 from pathsum.text import quote
@@ -151,6 +151,8 @@ def pattern_of(path: Path) -> Pattern:
 
 
 def spell_where(where: Where) -> str:
+    if isinstance(where, PartOf) and isinstance(where.where, Aligned):
+        return f"@{name_of_position(where)}"
     if isinstance(where, PartOf):
         return f"{spell_where(where.where)}.{where.part}"
     if isinstance(where, Named | Aligned):

@@ -51,6 +51,7 @@ class ReadingRules:
     start: int | None = None  # the token that a whole sentence is predicted from
     as_ids: Callable[[str], str] = str  # writes a sentence's ids, as in "#12#3"
     records: bool = False  # whether each row keeps all of its columns
+    grouped_by: str | None = None  # a column that the caller reads from those
 
     @property
     def needs_target(self) -> bool:
@@ -292,6 +293,7 @@ def _prompts(found: Iterable[NumberedRecord], reading: ReadingRules, origin: str
     prompts.questions = [question for question, _ in usable]
     _pair_rows(prompts, usable, table, reader)
     unused = layouts.unused(table, [*layout.columns.values(), *reader.also_used])
+    unused = [name for name in unused if name != reading.grouped_by]
     if reading.needs_target and not layout.role("target") and "target" not in layout.given:
         layouts.check_no_target(unused)
     # In a list, as in a call, an int that is given as the target is an id.

@@ -1,8 +1,9 @@
 """One prompt and what is asked of it, in token ids, and the ways to name its positions."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -31,7 +32,7 @@ class Named(NamedTuple):
 
 @dataclass(frozen=True)
 class Aligned:
-    """The positions that go by one name among many prompts. A prompt may have none."""
+    """The positions that go by one name among many prompts, as in @-5.only. A prompt may have none."""
 
     name: int | str
 
@@ -53,6 +54,7 @@ class Noise(NamedTuple):
 
 
 SPAN_PARTS = {"first": slice(1), "middle": slice(1, -1), "last": slice(-1, None)}
+ONLY = ".only"  # ends an aligned name that would otherwise mean more, or be missing in some prompt
 ONWARD = 10**9  # the end of a span that also takes in every later token, as in @-1..
 EACH = Named("*")  # every position, and in a sweep each in turn
 CHANGED = "changed"  # the name of the positions at which a contrast differs
@@ -118,6 +120,7 @@ class Case:
     roles: Mapping[str, frozenset[int]] = field(default_factory=dict)  # who speaks where in a chat
     # The contrast's own positions under either kind of name, if the lengths differ.
     in_contrast: Mapping[str, Collection[int]] = field(default_factory=dict)
+    narrowed: Collection[int | str] = ()  # the `narrowed_names` of the prompts that it is among
     notes: tuple[str, ...] = ()
     original: "Case | None" = (
         None  # the case as it was asked, if it was changed; @names refer to it
@@ -291,7 +294,7 @@ class Case:
         return self
 
     @cached_property
-    def aligned(self) -> list[int | str]:
+    def plainly_aligned(self) -> list[int | str]:
         """What each position is called among many prompts, so that they can be compared.
 
         That is its first name, or else it is counted from the prompt's end. Position 0 stays itself.
@@ -302,13 +305,19 @@ class Case:
         length = (self.original or self).length
         return [names.get(position, position - length) for position in range(self.size)]
 
+    @cached_property
+    def aligned(self) -> list[int | str]:
+        """The same names, spelt so that they mean the same when they are typed."""
+        return [f"{name}{ONLY}" if name in self.narrowed else name for name in self.plainly_aligned]
+
     @property
     def traced(self) -> dict[int | str, frozenset[int]]:
-        """The positions under each `aligned` name, with each named span in its three parts."""
+        """The positions under each `aligned` name, with each named span in the parts that it has."""
         return {
-            name_of_position(where): self.positions(where)
-            for name in dict.fromkeys(self.aligned[j] for j in self.in_line)
-            for where in in_parts(name, self.places)
+            name_of_position(where): positions
+            for name in dict.fromkeys(self.plainly_aligned[j] for j in self.in_line)
+            for where in _in_parts(name, self.places, self.narrowed)
+            if (positions := self.positions(where))
         }
 
     def before_the_end(self, position: int) -> int:
@@ -327,7 +336,10 @@ class Case:
             spans = (
                 [j for _, j in run] for _, run in groupby(enumerate(whole), lambda x: x[1] - x[0])
             )
-            return frozenset(j for span in spans for j in span[SPAN_PARTS[where.part]])
+            part = frozenset(j for span in spans for j in span[SPAN_PARTS[where.part]])
+            if where.part == "middle" and not (part or isinstance(where.where, Aligned)):
+                raise _no_middle(where.where)
+            return part
         if isinstance(where, tuple) and where[-1] == ONWARD:
             first = (self.original or self).index(where[0])
             return frozenset(self.in_line[self.in_line.index(first) :])
@@ -342,7 +354,10 @@ class Case:
         if where == EACH:
             return frozenset(self.in_line)
         if isinstance(where, Aligned):
-            return frozenset(n for n, name in enumerate(self.aligned) if name == where.name)
+            wanted = str(where.name).removesuffix(ONLY)
+            return frozenset(
+                n for n, name in enumerate(self.plainly_aligned) if str(name) == wanted
+            )
         if isinstance(where, Named):
             roles = {role: self._with_extra(role, own) for role, own in self.roles.items()}
             named = roles | self.named
@@ -448,21 +463,58 @@ class Case:
         ]
 
 
-def in_parts(name: int | str, spans: Collection[str]) -> list[Aligned | PartOf]:
-    return (
-        [PartOf(Aligned(name), part) for part in SPAN_PARTS] if name in spans else [Aligned(name)]
-    )
+def narrowed_names(cases: Iterable[Case], *, parts: bool) -> frozenset[int | str]:
+    """The aligned names that, as typed, would be other positions in some prompt, or none of it.
+
+    A row for -5 leaves out a prompt whose subject is there, so that the rows add up. A typed @-5
+    takes it in. `parts` also looks at the middle of each named span.
+    """
+    used, faithful, count = set[int | str](), Counter[int | str](), 0
+    for case in (each.original or each for each in cases):
+        count += 1
+        groups: dict[int | str, set[int]] = defaultdict(set)
+        for position, name in enumerate(case.plainly_aligned):
+            groups[name].add(position)
+        for name, own in groups.items():
+            typed = Named(name) if isinstance(name, str) else (name, name)
+            used.add(name)
+            with suppress(PathsumError):
+                faithful[name] += case.positions(typed) == own
+            if parts and name in case.places:
+                used.add(middle := f"{name}.middle")
+                faithful[middle] += bool(case.positions(PartOf(Aligned(name), "middle")))
+    return frozenset(name for name in used if faithful[name] < count)
+
+
+def _in_parts(
+    name: int | str, spans: Collection[str], narrowed: Collection[int | str]
+) -> list[Aligned | PartOf]:
+    only = Aligned(f"{name}{ONLY}")
+    whole = only if name in narrowed else Aligned(name)
+    if name not in spans:
+        return [whole]
+    return [PartOf(only if f"{name}.{part}" in narrowed else whole, part) for part in SPAN_PARTS]
 
 
 def name_of_position(where: Aligned | PartOf) -> int | str:
     if isinstance(where, Aligned):
         return where.name
     assert isinstance(where.where, Aligned)
-    return f"{where.where.name}.{where.part}"
+    name, only, _ = str(where.where.name).partition(ONLY)
+    return f"{name}.{where.part}{only}"
 
 
 def is_position(text: str) -> bool:
     return re.fullmatch(r"\s*-?[0-9]{1,9}\s*", text) is not None
+
+
+def _no_middle(span: Where) -> PathsumError:
+    name = f"@{span.name}" if isinstance(span, Named) else "The span"
+    zero = f", or {name}.middle.only to count it as zero" if name.startswith("@") else ""
+    return PathsumError(
+        f"{name} has no middle in this prompt: that is the tokens between its first and its last. "
+        f"Give .first or .last{zero}."
+    )
 
 
 def _advice(name: str) -> str:
@@ -499,4 +551,6 @@ def swept_positions(cases: Sequence[Case]) -> list[Aligned | PartOf] | None:
         return None
     asked = [case.original or case for case in cases]
     spans = {name for case in asked for name in case.places if case.aligned.count(name) > 1}
-    return [where for name in names for where in in_parts(name, spans)]
+    narrowed = narrowed_names(cases, parts=True)
+    wheres = (where for name in names for where in _in_parts(name, spans, narrowed))
+    return [where for where in wheres if any(case.positions(where) for case in cases)]

@@ -10,7 +10,7 @@ from pathsum.asking.ablations import NO_CONTRAST, notes_on_patching, with_means
 from pathsum.asking.cases import case_of
 from pathsum.asking.rows import Many, read_many
 from pathsum.circuits.experiment import Experiment
-from pathsum.circuits.holdout import Holdout, by_column, overlap_notes
+from pathsum.circuits.holdout import Holdout, by_column, column_of, overlap_notes
 from pathsum.edits.graph import Graph
 from pathsum.edits.replacements import Ablation
 from pathsum.edits.sites import Place, Site
@@ -33,10 +33,11 @@ class ExperimentRows:
         question: Question,
         firing: Place | None = None,
         *,
-        records: bool = False,
+        holdout_by: str | None = None,
     ) -> None:
         self.model, self.graph, self.question, self.firing = model, graph, question, firing
-        self.read = read_many(model, prompts, question, attending=bool(firing), records=records)
+        column = None if holdout_by is None else column_of(holdout_by)
+        self.read = read_many(model, prompts, question, attending=bool(firing), grouped_by=column)
         # A blank or another model takes the place of the rows' own contrasts.
         self.paired = self.read.has_contrasts and question.blank is None and not model.other
 

@@ -214,7 +214,7 @@ def circuit(
     ablation = "contrast" if ablation is None else ablation
     check_choice("ablation for a circuit", ablation, ABLATIONS)
     file, graph = _output(output, prompts, judge, keep), Graph(model.weights)
-    rows = ExperimentRows(model, graph, prompts, Question(**options), records=bool(holdout_by))
+    rows = ExperimentRows(model, graph, prompts, Question(**options), holdout_by=holdout_by)
     given = None
     if keep is not None:
         given = _kept_site(model, graph, keep, rows.read.notes, ablation, edges, signed=signed).keep
@@ -266,7 +266,7 @@ def neurons(
     if callable(options.get("metric")):
         raise PathsumError(NO_FUNCTIONS)
     graph = Graph(model.weights)
-    rows = ExperimentRows(model, graph, prompts, Question(**options), records=bool(holdout_by))
+    rows = ExperimentRows(model, graph, prompts, Question(**options), holdout_by=holdout_by)
     cases, held = split.cases(rows, lambda some: some.with_contrasts(some.cases((), paired=True)))
     check_room_for_neurons(model, cases)
     parts = {Place(neurons_of(layer)) for layer in model.weights.neuron_counts()}

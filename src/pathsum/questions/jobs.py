@@ -37,11 +37,12 @@ from pathsum.linear.run import LinearRun, runs_held
 from pathsum.many.batches import Batches, Skipped, tokens_at_once, usable_cases
 from pathsum.many.prompts import Prompts
 from pathsum.many.question import Question
-from pathsum.model.cases import Case
+from pathsum.model.cases import Case, narrowed_names
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
 from pathsum.model.memory import run_bytes
 from pathsum.model.units import Unit
+from pathsum.paths.splits import OWN_POSITION, STREAM_KEYS
 from pathsum.progress import announce
 from pathsum.questions.attention import margin_of
 from pathsum.questions.words import prompt_text, sides_in_words, target_words
@@ -61,6 +62,7 @@ class Job:
     source: int | str | None = None
     edit: Edit | None = None  # of the site, once the rows have settled what replaces it
     reads_no_target: bool = False  # Only its activations are wanted.
+    narrowed: frozenset[int | str] = frozenset()  # the `narrowed_names` of all the rows
 
     @property
     def has_contrasts(self) -> bool:
@@ -119,7 +121,7 @@ class Job:
         else:
             case = case_of(model, question)
         check_contrast(case, by_tokens=by_tokens)
-        return case
+        return replace(case, narrowed=self.narrowed) if self.narrowed else case
 
     def run(self, model: Loaded, cases: Sequence[Case]) -> LinearRun:
         run = with_dictionaries(linear_run(model, cases, self.edit), self.dictionaries)
@@ -159,8 +161,13 @@ def job_of(model: Loaded, question: Question) -> tuple[Loaded, Job]:
     return model, Job(question, dictionaries, site, unit)
 
 
-def read_for(model: Loaded, job: Job, prompts: Many) -> tuple[Job, Prompts]:
-    """The rows, and the job with what they settle: whether it is on pairs, its metric and its edit."""
+def read_for(
+    model: Loaded, job: Job, prompts: Many, by: tuple[str, ...] = (OWN_POSITION,)
+) -> tuple[Job, Prompts]:
+    """The rows, and the job with what they settle: whether it is on pairs, its metric and its edit.
+
+    If results are divided `by` position, the rows also settle how the positions' names are spelt.
+    """
     stored = ("contrast", "blank", "at", "pairs")
     plain = {option: arguments.plain(getattr(job.question, option)) for option in stored}
     question, pairs = replace(job.question, **plain), plain["pairs"]
@@ -191,6 +198,9 @@ def read_for(model: Loaded, job: Job, prompts: Many) -> tuple[Job, Prompts]:
     job = job.with_edit(model, cases, has_contrast=paired)
     if paired and job.edit and job.edit.ablation.kind == "contrast":
         read.notes += notes_on_patching(cases())
+    if "token" in by or OWN_POSITION in by:
+        named = usable_cases(read.questions, lambda row: job.case(model, row).with_names(), [])
+        job = replace(job, narrowed=narrowed_names(named, parts=by == STREAM_KEYS))
     return job, read
 
 

@@ -11,6 +11,7 @@ from pathsum.draw.figures import Axis, Chart, Curves, Series
 from pathsum.errors import PathsumError, need_extra
 from pathsum.many.means import dominance
 from pathsum.many.run_format import CONTRAST, END, PATH, REST, SPLIT, SUM, TOP, Outcome, Setting
+from pathsum.model.cases import ONLY
 from pathsum.model.units import LENGTH
 from pathsum.paths.splits import STREAM_KEYS
 from pathsum.questions.about import AboutMeanPaths, First, Total, no_prompts, skips_of
@@ -168,16 +169,18 @@ class Means(AboutMeanPaths[MeanRow]):
         layers, names = (list(dict.fromkeys(each)) for each in zip(*places, strict=True))
         names, rows = _in_reading_order(names), {row.name: row for row in self}
         cells = {(layers.index(r), names.index(j)): rows[f"{r}@{j}"] for r, j in places}
-        return self._heat_map(cells, Axis("site", layers), Axis("position", names))
+        labels = [name.removesuffix(ONLY) for name in names]
+        return self._heat_map(cells, Axis("site", layers), Axis("position", labels))
 
 
 def _in_reading_order(names: list[str]) -> list[str]:
     """They come as the prompts first had them. A name stays after the number that it followed."""
-    keys, last = {}, -math.inf
-    for name in names:
+    keys, last = dict[str, tuple[float, int]](), -math.inf
+    for index, name in enumerate(name.removesuffix(ONLY) for name in names):
         last = int(name) if name.startswith("-") else last
-        keys[name] = last
-    return sorted(names, key=keys.__getitem__)
+        # The first prompts may have lacked a middle.
+        keys[name] = keys.get(name.replace(".middle", ".first"), (last, index))
+    return sorted(names, key=lambda name: keys[name.removesuffix(ONLY)])
 
 
 class Revisions(Means):

@@ -211,7 +211,9 @@ def _by_aligned_position(
 def _largest(paths: PathSet, top: int, tables: list[_RowValues]) -> Tensor:
     listed = []
     for prompt, (case, rows) in enumerate(zip(paths.run.cases, tables, strict=True)):
-        aligner, found = case.aligned.__getitem__, paths.only(prompt).largest(top, prove=None).paths
+        # These names are then valued on every prompt, as if they had been typed.
+        aligner = case.plainly_aligned.__getitem__
+        found = paths.only(prompt).largest(top, prove=None).paths
         for path, value, _ in found:
             rows[RowKey(TOP, path.spelt(aligner), path[0].unit)] += value
         listed.append(sum(path.value for path in found))

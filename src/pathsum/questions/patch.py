@@ -13,7 +13,7 @@ from pathsum.edits.sites import Site
 from pathsum.errors import PathsumError
 from pathsum.many.means import dominance, interval_of
 from pathsum.many.prompts import Prompts
-from pathsum.model.cases import Aligned, PartOf, name_of_position, swept_positions
+from pathsum.model.cases import ONLY, Aligned, PartOf, name_of_position, swept_positions
 from pathsum.model.units import INPUT, Unit
 from pathsum.questions.about import AboutPrompts, First, Total, skips_of
 from pathsum.questions.listing import Listing, answers_line
@@ -246,10 +246,16 @@ class Patches(AboutExperiment[PatchRow]):
         used = {position for _, position in cells}
         order: Sequence[int | str] = self._swept or self._line
         positions = [position for position in order if position in used]
-        positions = positions if len(positions) == len(used) else sorted(used)
+        positions = (
+            positions
+            if len(positions) == len(used)
+            else sorted(used, key=lambda j: (isinstance(j, str), j))
+        )
         # Many prompts have other tokens at each position.
         labels = [
-            f"{j} {self._words[j]}" if self.prompts == 1 and isinstance(j, int) else str(j)
+            f"{j} {self._words[j]}"
+            if self.prompts == 1 and isinstance(j, int)
+            else str(j).removesuffix(ONLY)
             for j in positions
         ]
         return self._heat_map(

@@ -21,6 +21,7 @@ from pathsum.draw.figures import Axis, Bar, Bars, Chart, GridCell, HeatMap, figu
 from pathsum.errors import PathsumError, check_choice, check_count, need_extra
 from pathsum.files import FIGURES, check_output, replacing
 from pathsum.many.means import CONFIDENCE
+from pathsum.model.cases import ONLY
 from pathsum.model.lineup import ContrastOnly
 from pathsum.model.torch_settings import shield
 from pathsum.model.units import Unit
@@ -255,9 +256,11 @@ class Result(Generic[AnyRow]):
     def __getitem__(self, key: int | slice | str) -> AnyRow | Sequence[AnyRow]:
         if not isinstance(key, str):
             return self.rows[key]
-        for row in self.rows:
-            if row.name == key:
-                return row
+        # Whether a position's name ends in .only depends on the other prompts, so it may be left off.
+        for left_off in ("", ONLY):
+            for row in self.rows:
+                if row.name.replace(left_off, "") == key:
+                    return row
         raise KeyError(key)
 
     def __iter__(self) -> Iterator[AnyRow]:

@@ -117,7 +117,7 @@ def run(
     keys = parse_keys([by or "head"], matching) if splits else ()
     _check_storable(model, keys)
     model, job = job_of(model, Question(**options))
-    job, read = read_for(model, _on_attention(model, job, query, key, source), prompts)
+    job, read = read_for(model, _on_attention(model, job, query, key, source), prompts, keys)
     if not read.questions:
         raise no_prompts(read.skipped)
     if (client is not None or revisions) and not all(each.origin for each in model.both):
@@ -300,11 +300,16 @@ def _stored_options(
         "noise": question.noise and [question.noise, question.seed or 0],
         "mean_top": breakdown.mean_top,
         "lacking": breakdown.lacking or None,
+        "narrowed": sorted(map(str, job.narrowed)) or None,
         "unit": job.unit and str(job.unit),
         "edit": job.edit and edit_facts(job.edit),
         "contrast_model": model.other and model.other.name,
     }
     asked |= {option: value for option, value in more.items() if value is not None}
+    # A prompt that lacks a typed middle is skipped. Runs stored without this counted it as zero.
+    typed = [breakdown.sums, *map(asked.get, ("matching", "blank", "edit"))]
+    if ".middle" in str(typed):
+        asked["needs_middle"] = True
     return asked | {"by": breakdown.by, "sums": breakdown.sums, "top": breakdown.top}
 
 

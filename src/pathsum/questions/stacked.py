@@ -62,7 +62,7 @@ def covectors(
 def _stacked(
     model: Loaded, job: Job, prompts: Many, site: str, read: Callable[[Tensors], list[Tensor]]
 ) -> Tensor:
-    job, rows = read_for(model, job, prompts)
+    job, rows = read_for(model, job, prompts, by=())
     cases = usable_cases(
         rows.questions, lambda row: job.case(model, row).with_names(), rows.skipped
     )
