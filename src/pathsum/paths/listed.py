@@ -18,6 +18,7 @@ from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source
 from pathsum.model.cases import Case, Where
+from pathsum.paths.meaning import can_read
 from pathsum.paths.sets import PathSet
 from pathsum.paths.tails import Level, Tail, descend_together, roots
 
@@ -46,13 +47,9 @@ def values_of(paths: PathSet, names: Sequence[str]) -> list[float]:
 
 def can_stand(name: str, case: Case) -> bool:
     """Whether a prompt has a path's positions, in order."""
-    nodes = _nodes(name) or ()
-    try:
-        places = [sorted(map(case.before_the_end, case.positions(where))) for _, where in nodes]
-    except PathsumError:
-        return False
-    ends = all(places) and not set(places[-1]).isdisjoint(map(case.before_the_end, case.reads))
-    return ends and all(earlier[0] <= later[-1] for earlier, later in pairwise(places))
+    places = [_positions(case, where) for _, where in _nodes(name) or ()]
+    ends = all(places) and not places[-1].isdisjoint(case.reads)
+    return ends and all(can_read(case, later, earlier) for earlier, later in pairwise(places))
 
 
 def _is_source(name: Name, kinds: set[str]) -> bool:
@@ -73,11 +70,15 @@ def _nodes(name: str) -> Nodes | None:
     return tuple(nodes) if len(nodes) == len(items) else None
 
 
-def _rows(run: LinearRun, where: Where) -> list[int]:
+def _positions(case: Case, where: Where) -> frozenset[int]:
     try:
-        positions = run.case.positions(where)
+        return case.positions(where)
     except PathsumError:
-        return []
+        return frozenset()
+
+
+def _rows(run: LinearRun, where: Where) -> list[int]:
+    positions = _positions(run.case, where)
     return [row for row, position in enumerate(run.positions) if position in positions]
 
 

@@ -1,7 +1,7 @@
 """What a pattern's names and positions refer to in one run, and why a pattern can match nothing."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from pathsum.grammar.patterns import (
 )
 from pathsum.linear.members import Detail
 from pathsum.linear.run import LinearRun
+from pathsum.model.cases import Case
 from pathsum.model.units import (
     ATTENTION,
     BIAS,
@@ -153,6 +154,11 @@ def faults(pattern: Pattern, run: LinearRun) -> Iterator[str]:
         yield f"{pattern} can match nothing: {'; and '.join(reasons)}."
 
 
+def can_read(case: Case, readers: Iterable[int], read: Iterable[int]) -> bool:
+    """Whether one of some positions stands at or after one of some others."""
+    return max(map(case.before_the_end, readers)) >= min(map(case.before_the_end, read))
+
+
 def _reasons(pattern: Pattern, run: LinearRun) -> Iterator[str]:
     elements = [
         _element(item, run)
@@ -162,13 +168,13 @@ def _reasons(pattern: Pattern, run: LinearRun) -> Iterator[str]:
     if absent := [element.text for element in known if not element.units]:
         yield f"{absent[0]} comes after the target is read, in layer {run.target.layer}"
         return
-    sources, place = {*run.sources, *_OPTIONS}, run.case.before_the_end
+    sources = {*run.sources, *_OPTIONS}
     for earlier, later in pairwise(known):
         if later.units <= sources and WEIGHTS not in earlier.units:
             yield f"{later.text} is a source, and a source only comes first"
         elif min(u.depth for u in earlier.units) >= max(u.depth for u in later.units):
             yield f"a path only moves to later layers, and {later.text} is not after {earlier.text}"
-        elif min(map(place, earlier.positions)) > max(map(place, later.positions)):
+        elif not can_read(run.case, later.positions, earlier.positions):
             yield f"{later.text} cannot read {earlier.text}, which is at a later position"
     first, last = elements[0], elements[-1]
     if first and first.units.isdisjoint(sources):

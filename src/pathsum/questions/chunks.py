@@ -89,29 +89,33 @@ class Chunks:
 
     def _all(self, store: Store | None, client: Any) -> Iterator[Outcome]:
         """Paths take two passes: one to find each prompt's, and one to value some on every prompt."""
-        waiting, candidates = dict(enumerate(self.chunks)), Candidates(self.breakdown)
-        for outcome in self._of_this_model(self._saved(waiting, store), store) if store else ():
-            if self.breakdown.searched:
-                candidates.add(outcome)
-            else:
-                yield outcome
-        found = {}
+        found: dict[int, list[Outcome]] = {}
+        first_pass = self._answered(found, store, client)
+        if not self.breakdown.searched:
+            yield from first_pass
+            return
+        candidates = Candidates(self.breakdown)
+        for outcome in first_pass:
+            candidates.add(outcome)
+        outcomes_of = store.as_it_was if store else found.pop
+        yield from self._valued(candidates.names(), outcomes_of, store, client)
+
+    def _answered(
+        self, found: dict[int, list[Outcome]], store: Store | None, client: Any
+    ) -> Iterator[Outcome]:
+        """With no store, `found` keeps the chunks that a second pass will need."""
+        waiting = dict(enumerate(self.chunks))
+        if store:
+            yield from self._of_this_model(self._saved(waiting, store), store)
         work = partial(_outcomes_of, self.job, self.breakdown)
         for number, outcomes in self._worked(work, waiting, "Chunks of", store, client):
             outcomes += [_skipped(outcomes[0], *skip) for skip in self.unread.get(number, ())]
             outcomes.sort(key=lambda outcome: outcome.line)
             if store:
                 store.save(number, outcomes)
-            if not self.breakdown.searched:
-                yield from outcomes
-                continue
-            found[number] = None if store else outcomes
-            for outcome in outcomes:
-                candidates.add(outcome)
-        if self.breakdown.searched:
-            yield from self._valued(
-                candidates.names(), store.as_it_was if store else found.pop, store, client
-            )
+            elif self.breakdown.searched:
+                found[number] = outcomes
+            yield from outcomes
 
     def _valued(
         self, names: list[str], outcomes_of: Callable[[int], Any], store: Store | None, client: Any

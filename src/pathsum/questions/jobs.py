@@ -123,6 +123,10 @@ class Job:
         check_contrast(case, by_tokens=by_tokens)
         return replace(case, narrowed=self.narrowed) if self.narrowed else case
 
+    def named_cases(self, model: Loaded, rows: Sequence[Question], skipped: Skipped) -> list[Case]:
+        """A row whose names for positions are no good is skipped too."""
+        return usable_cases(rows, lambda row: self.case(model, row).with_names(), skipped)
+
     def run(self, model: Loaded, cases: Sequence[Case]) -> LinearRun:
         run = with_dictionaries(linear_run(model, cases, self.edit), self.dictionaries)
         if self.unit:
@@ -199,7 +203,7 @@ def read_for(
     if paired and job.edit and job.edit.ablation.kind == "contrast":
         read.notes += notes_on_patching(cases())
     if "token" in by or OWN_POSITION in by:
-        named = usable_cases(read.questions, lambda row: job.case(model, row).with_names(), [])
+        named = job.named_cases(model, read.questions, [])
         job = replace(job, narrowed=narrowed_names(named, parts=by == STREAM_KEYS))
     return job, read
 

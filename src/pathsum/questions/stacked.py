@@ -10,16 +10,17 @@ from torch import Tensor
 from pathsum.asking.rows import Many
 from pathsum.budget import Cost
 from pathsum.errors import PathsumError
-from pathsum.many.batches import Batches, usable_cases
+from pathsum.many.batches import Batches
 from pathsum.many.question import MeanOptions, Question, takes_options
-from pathsum.model.cases import CHANGED, Case
+from pathsum.model.cases import CHANGED, ONLY, Aligned, Case, Named, PartOf
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
+from pathsum.model.units import LOGITS
 from pathsum.paths.sets import PathSet
 from pathsum.progress import announce
 from pathsum.questions.about import no_prompts
 from pathsum.questions.jobs import Job, job_of, read_for
-from pathsum.questions.tensors import Tensors
+from pathsum.questions.tensors import Tensors, parse_tensor
 from pathsum.text import plural
 
 
@@ -38,8 +39,10 @@ def activations(
         site: With positions that have one size in every prompt, such as "R6@-1" or "M5@subject.last".
         second_run: Give those of each row's contrast, or of the other of any two runs.
     """
-    question = Question(**options)
-    uses_pairs = second_run or question.has_contrast or question.edit or CHANGED in str(site)
+    question, (_, where) = Question(**options), parse_tensor(site)
+    span = where.where if isinstance(where, PartOf) else where
+    at_changes = span in (Named(CHANGED), Aligned(CHANGED + ONLY))
+    uses_pairs = second_run or question.has_contrast or question.edit or at_changes
     if question.pairs is None and not (uses_pairs or question.blank is not None):
         question = replace(question, pairs=False)
     model, job = job_of(model, question)
@@ -63,9 +66,7 @@ def _stacked(
     model: Loaded, job: Job, prompts: Many, site: str, read: Callable[[Tensors], list[Tensor]]
 ) -> Tensor:
     job, rows = read_for(model, job, prompts, by=())
-    cases = usable_cases(
-        rows.questions, lambda row: job.case(model, row).with_names(), rows.skipped
-    )
+    cases = job.named_cases(model, rows.questions, rows.skipped)
     if not cases:
         raise no_prompts(rows.skipped)
     _check_whole(rows.skipped)
@@ -90,7 +91,8 @@ def _stacked(
     places = {case.line: n for n, case in enumerate(cases)}
     stacked[0] = first
     batches = job.batches(model, cases[1:], rows.skipped)
-    if ":a" in site.lower() or "logits" in site.lower():  # These take no padding, and much room.
+    name, _ = parse_tensor(site)
+    if name.ports == "A" or name.kind == LOGITS.kind:  # These take no padding, and much room.
         batches = Batches(model, cases[1:], 1, rows.skipped)
     for found in batches.each("Batches", work):
         _check_whole(rows.skipped)

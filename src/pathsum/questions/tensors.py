@@ -69,7 +69,9 @@ class Tensors:
     def _picked(
         self, text: str, find: Callable[[Name, int], Whole], *, contrast: bool
     ) -> list[Tensor]:
-        name, where = self._parsed(text)
+        name, where = parse_tensor(text)
+        if name.kind != "feature":
+            check_name(name, self.run.model.weights)
         by_prompt: list[list[Tensor]] = [[] for _ in self.run.cases]
         for layer in self._layers(name):
             for layers, case, x in zip(by_prompt, self.run.cases, find(name, layer), strict=True):
@@ -80,18 +82,6 @@ class Tensors:
         has_axis = not (name.kind in (INPUT.kind, LOGITS.kind) or _is_single(name.layers))
         # These are copies, so the caller cannot change the run.
         return [torch.stack(layers)[slice(None) if has_axis else 0] for layers in by_prompt]
-
-    def _parsed(self, text: str) -> tuple[Name, Where | None]:
-        first, at, where = str(text).partition("@")
-        name = Name(LOGITS.kind) if first.strip().lower() == LOGITS.kind else parse(first)
-        if not isinstance(name, Name) or not _is_tensor(name):
-            raise PathsumError(
-                f"{str(text)[:80]} is not one tensor. Name one like input, R8, L9H9, L9H*:Q, "
-                "L9H9:A, M10, M10N*, L8F12 or logits, with any position after it."
-            )
-        if name.kind != "feature":
-            check_name(name, self.run.model.weights)
-        return name, parse_where(at + where) if at else None
 
     def _layers(self, name: Name) -> list[int]:
         blocks = self.run.model.weights.blocks
@@ -171,6 +161,17 @@ class Tensors:
         g = run.zeros(1, run.length, 1, logits.shape[-1])
         g[0, run.target.rows, 0] = logit_slopes(case, run.readout.tokens[0], both).to(g)
         return g
+
+
+def parse_tensor(text: str) -> tuple[Name, Where | None]:
+    first, at, where = str(text).partition("@")
+    name = Name(LOGITS.kind) if first.strip().lower() == LOGITS.kind else parse(first)
+    if not isinstance(name, Name) or not _is_tensor(name):
+        raise PathsumError(
+            f"{str(text)[:80]} is not one tensor. Name one like input, R8, L9H9, L9H*:Q, "
+            "L9H9:A, M10, M10N*, L8F12 or logits, with any position after it."
+        )
+    return name, parse_where(at + where) if at else None
 
 
 def _narrowed(
