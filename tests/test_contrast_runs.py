@@ -124,12 +124,11 @@ def test_a_batch_splits_by_each_prompts_own_changed_tokens(tiny_model, view):
     for kind in ("split", "top"):
         sums = defaultdict(float)
         for row in (row for result in alone for row in result if row.question == kind):
-            sums[row.name] += row.get("when_listed", row.value)
+            sums[row.name.removesuffix(".only")] += row.get("when_listed", row.value)
         found = [row for row in together if row.question == kind]
-        assert_same(
-            {r.name: r.when_listed * r.prompts if kind == "top" else r.value * 3 for r in found},
-            sums,
-        )
+        values = [r.when_listed * r.prompts if kind == "top" else r.value * 3 for r in found]
+        names = [row.name.removesuffix(".only") for row in found]
+        assert_same(dict(zip(names, values, strict=True)), sums)
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".parquet"])

@@ -163,7 +163,7 @@ def test_sweeps_of_edges_and_of_layers_by_position(tiny_model):
     grid = swept.figure().axes[0].images[0].get_array()
     assert grid.flatten().tolist() == pytest.approx(list(alone.values()), abs=1e-9)
     mixed = model.patch([tiny.IDS, [1, 2]], "M0@*", each=True)
-    assert {row.name for row in mixed} == {"M0@0", "M0@-3", "M0@-2", "M0@-1"}
+    assert {row.name for row in mixed} == {"M0@0", "M0@-3.only", "M0@-2.only", "M0@-1"}
 
 
 def test_generation_keeps_the_intervention_on(tiny_model):

@@ -137,8 +137,16 @@ ROWS = [
     {"prompt": [6, 1, 12], "contrast": [6, 15, 14], "at_word": "0"},
 ]
 PLACES = {
-    False: [[0, -3, "word", -1], [0, "word", -2, -1], ["word", -2, -1]],
-    True: [[0, "changed", "word", -1], [0, "word", "changed", -1], ["word", "changed", "changed"]],
+    False: [
+        ["0.only", "-3.only", "word", -1],
+        ["0.only", "word", "-2.only", -1],
+        ["word", "-2.only", -1],
+    ],
+    True: [
+        ["0.only", "changed", "word", "-1.only"],
+        ["0.only", "word", "changed", "-1.only"],
+        ["word", "changed", "changed"],
+    ],
 }
 
 

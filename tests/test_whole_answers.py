@@ -205,7 +205,7 @@ def test_a_run_and_a_graph_are_of_one_quantity(tiny_model, reference, tmp_path):
     assert (means.prompts, means.metric, means.first["versus"]) == (6, "logprob", '"6 1"')
     split = {row.name: row.value for row in means if row.question == "split"}
     assert sum(split.values()) + means.rest + means.constant == pytest.approx(means.total)
-    assert split["input@answer"] == pytest.approx(means["input@answer > ..."].value) != 0
+    assert split["input@answer.only"] == pytest.approx(means["input@answer > ..."].value) != 0
     assert pathsum.open_run(tmp_path / "run.csv").metric == "logprob"
     ends = [mean(values(reference, side)) for side in ("prompt", "contrast")]
     pairs, graph = model.run(ROWS), model.graph(ROWS, top=200)

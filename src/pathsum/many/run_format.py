@@ -21,6 +21,7 @@ PATH = (
 END, CONTRAST = "end", "contrast"  # A pair of unequal length has its `length` beside its two ends.
 # An option that format 1 lacks: a hash of the prompts that were given as arrays of ids.
 ARRAYS = "prompt_ids"
+NARROWED = "narrowed"  # An option: the positions whose names end in .only, if there are any.
 # A split was added up in float32 before its rest was taken.
 _ROUNDING = 1e-5
 QUESTIONS = (SPLIT, SUM, TOP, REST, END, CONTRAST, SKIPPED, PATH)
@@ -85,6 +86,7 @@ class Setting(NamedTuple):
         if ARRAYS not in old:
             new.pop(ARRAYS, None)
         options = [key for key in new | old if old.get(key) != new.get(key)]
+        options = [key for key in options if key != NARROWED] or options  # It follows from others.
         parts = [part for part in old_parts if old_parts[part] != new_parts.get(part)]
         if set(options) - {"weights"}:
             raise PathsumError(

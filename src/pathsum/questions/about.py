@@ -46,8 +46,6 @@ from pathsum.questions.table_parts import (
 from pathsum.questions.token_rows import TokenRow, logits_of, predictions
 from pathsum.questions.two_runs import Difference, TokenChanges, length_sentence
 from pathsum.questions.words import (
-    _LISTED,
-    _LONGEST_PROMPT,
     answer_sides,
     answers_sentence,
     between_tokens,
@@ -71,7 +69,8 @@ _BRIEF_VIEWS = {
     "step": "MLPs listed as steps",
 }
 HELD = "attention patterns, norm divisors and MLP gates (how far each neuron is on)"
-_SKIPS_SHOWN, _FIRST_SHOWN = 10, 300
+_SKIPS_SHOWN, _LISTED = 10, 4
+_FIRST_SHOWN, _LONGEST_PROMPT = 300, 240  # in characters: above a table, and in a caption
 
 
 class First(TypedDict):

@@ -148,10 +148,8 @@ class Top(AboutTarget[PathRow]):
         )
         yield _path_table(self.rows, self._totals("all other paths"))
         if self.rows and not self._contrasted:
-            first = self[0]
-            yield Line(
-                f"The largest path: {frozen_sentence(self._words, first.path, first.value)}."
-            )
+            told = frozen_sentence(self._words, self[0].path, self[0].value, self.total)
+            yield Line(f"The largest path: {told}.")
         if self._some_mlps_are_steps:
             yield note(
                 "A path here avoids any MLP that the pattern names and the path does not list. Pasted "

@@ -196,7 +196,7 @@ class Patches(AboutExperiment[PatchRow]):
         shown = largest_rows(self.rows, _PATCHES_SHOWN if self._ranked else None)
         total, *_ = target_texts([self.total, *(row.after for row in shown)], self.metric)
         yield heading(
-            f"The change in the target, {total} untouched, when each of these is {', or '.join(done)}"
+            f"The target is {total}. Its change when each of these is {', or '.join(done)}"
         )
         yield self._table(shown)
         if self.generated:

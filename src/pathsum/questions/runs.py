@@ -27,6 +27,7 @@ from pathsum.many.question import (
 )
 from pathsum.many.run_format import (
     ARRAYS,
+    NARROWED,
     Outcome,
     Setting,
     not_a_run,
@@ -300,7 +301,7 @@ def _stored_options(
         "noise": question.noise and [question.noise, question.seed or 0],
         "mean_top": breakdown.mean_top,
         "lacking": breakdown.lacking or None,
-        "narrowed": sorted(map(str, job.narrowed)) or None,
+        NARROWED: sorted(map(str, job.narrowed)) or None,
         "unit": job.unit and str(job.unit),
         "edit": job.edit and edit_facts(job.edit),
         "contrast_model": model.other and model.other.name,

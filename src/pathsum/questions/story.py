@@ -37,7 +37,7 @@ class Weights(NamedTuple):
 def stories_of(run: LinearRun, paths: Sequence[tuple[Path, float]]) -> list[list[str]]:
     """Numbered sentences for each of some paths of a contrast, which come with their values."""
     attention = _attention_of(run, (node for path, _ in paths for node in path))
-    target = "the target"
+    target, total = "the target", float(run.target.totals)
     if attending := run.target.attending:
         side = "query" if attending.head.port == "Q" else "keys"
         target = f"the log-odds of that attention, by way of the {side} of {attending.head.whole},"
@@ -46,7 +46,7 @@ def stories_of(run: LinearRun, paths: Sequence[tuple[Path, float]]) -> list[list
         sentences = [_start(run, path[0])]
         for before, node in pairwise(path):
             sentences.append(_step(run.case, before, node, attention.get(node, [])))
-        sentences.append(f"That {_effect(value, target)}.")
+        sentences.append(f"That {_effect(value, total, target)}.")
         stories.append([f"{number}. {sentence}" for number, sentence in enumerate(sentences, 1)])
     return stories
 
@@ -93,7 +93,7 @@ def largest_shifts(weights: list[Weights]) -> list[Weights]:
     return sorted([first, *noticed], key=gain, reverse=True)
 
 
-def frozen_sentence(words: Sequence[str], path: Path, value: float) -> str:
+def frozen_sentence(words: Sequence[str], path: Path, value: float, total: float = 0.0) -> str:
     """Such as: head 7 of layer 10 moves " Mary" to " to", and that lowers the target by 1.557."""
     (source, here), *steps = path
     carried = words[here]
@@ -102,17 +102,17 @@ def frozen_sentence(words: Sequence[str], path: Path, value: float) -> str:
     elif source.layer >= 0:
         carried = f"{_in_words(source)} at {words[here]}"
     if not steps:
-        return f"with no head on the way, {carried} {_effect(value, 'the target')}"
+        return f"with no head on the way, {carried} {_effect(value, total)}"
     clauses = []
     for step, position in steps:
         does = f"reads {carried}" if position == here else f"moves {carried} to {words[position]}"
         clauses.append(f"{_in_words(step)} {does}")
         carried, here = "that", position
-    return f"{', '.join(clauses)}, and that {_effect(value, 'the target')}"
+    return f"{', '.join(clauses)}, and that {_effect(value, total)}"
 
 
-def _effect(value: float, target: str) -> str:
-    return f"{'raises' if value > 0 else 'lowers'} {target} by {unsigned(abs(value))}"
+def _effect(value: float, total: float, target: str = "the target") -> str:
+    return f"{'raises' if value > 0 else 'lowers'} {target} by {unsigned(abs(value), total)}"
 
 
 def _in_words(unit: Unit) -> str:

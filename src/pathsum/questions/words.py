@@ -15,7 +15,7 @@ _PREDICTIONS: dict[Unit | None, tuple[str, str]] = {
     EDIT: ("the edited run's", "the plain run's"),
     WEIGHTS: ("this model's", "the contrast model's"),
 }
-_LONGEST_PROMPT, _LISTED = 240, 4
+_LISTED = 4
 
 
 def between_tokens(model: Loaded) -> str:
