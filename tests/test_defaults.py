@@ -244,7 +244,7 @@ def test_a_live_experiment_is_in_the_metric_of_its_page(tiny_model):
     question = PageForm("3 17 5", "7", "", "carry", blank="1", metric="prob")
     reply = Session(model, question, 5, {}).answer("ablate", question._asdict() | {"site": "L1H0"})
     chance = math.exp(model.expand("3 17 5", 7, metric="logprob").total)
-    assert f"{chance:+.3f} untouched" in reply["html"]
+    assert f"The target is {chance:+.6f}." in reply["html"]
 
 
 @pytest.mark.parametrize("contrast", [None, tiny.CONTRAST])

@@ -51,7 +51,8 @@ def test_a_run_gives_the_mean_of_each_prompts_split(tiny_model, by, asked, pairs
         model.expand(row["prompt"], contrast=row["contrast"] if pairs else None, **asked).split(by)
         for row in ROWS
     ]
-    assert_same({row.name: row.value for row in means if row.question == "split"}, means_of(splits))
+    found = {row.name.removesuffix(".only"): row.value for row in means if row.question == "split"}
+    assert_same(found, means_of(splits))
     assert (means.total, means.rest) == pytest.approx(
         [sum(getattr(split, key) for split in splits) / 3 for key in ("total", "rest")], abs=1e-9
     )
