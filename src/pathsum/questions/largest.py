@@ -120,7 +120,7 @@ class Top(AboutTarget[PathRow]):
             )
         super().__init__(paths, [path_row(paths.run, path) for path in found.paths], notes)
         self.matching = paths.text
-        self.proven = found.proven
+        self.proven, self._recurrent = found.proven, paths.run.recurrent
         self._some_mlps_are_steps = paths.run.case.view == "carry" and paths.run.has_mlp_steps
 
     @cached_property
@@ -158,7 +158,7 @@ class Top(AboutTarget[PathRow]):
 
     def _search_closing(self) -> Iterator[TextBlock]:
         claim = "Probably no larger path was missed (estimated): `prove=True` checks."
-        if self._paths.run.recurrent:
+        if self._recurrent:
             claim = "Probably no larger path was missed (estimated)."
         if self.proven:
             claim = "No larger path was missed (proven)."
