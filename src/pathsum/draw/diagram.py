@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
-from pathsum.draw.marks import DOWN, QUIET, UP, digits_for, in_digits
-from pathsum.text import visible
+from pathsum.draw.marks import DOWN, QUIET, UP, in_digits
+from pathsum.text import places_for, visible
 
 Depth = tuple[int, int]
 LAST: Depth = (1 << 30, 0)
@@ -98,7 +98,7 @@ def dot_lines(diagram: Diagram, caption: Sequence[str]) -> Iterator[str]:
     yield f'  graph [rankdir=LR, labeljust=l, fontname="sans-serif", fontsize=11, label={label}];'
     yield '  node [shape=box, fontname="sans-serif", fontsize=11];'
     yield '  edge [fontname="sans-serif", fontsize=9];'
-    digits = digits_for(box.value or 0 for box in diagram.boxes)
+    digits = places_for(box.value or 0 for box in diagram.boxes)
     for box in diagram.boxes:
         members = [" ".join(box.names)] if box.names[1:] else []
         lines = [box.name, *members, in_digits(box.value or 0, digits)]

@@ -15,7 +15,6 @@ from pathsum.draw.marks import (
     Picture,
     TextMark,
     arrow_length,
-    digits_for,
     fitted,
     frame,
     label,
@@ -29,7 +28,7 @@ from pathsum.draw.marks import (
     text_width,
     unquoted,
 )
-from pathsum.text import visible
+from pathsum.text import places_for, visible
 
 _WIDEST, _TOP, _PADDING, _EDGE = 13, 24, 7, 6
 _ROW, _WORD, _SMALL, _WORD_ROOM = 17, 12, 10.5, 110
@@ -47,7 +46,7 @@ class _Placer:
         sizes = [abs(link.value) for link in diagram.links]
         self.largest = max(sizes + [abs(x) for box in diagram.boxes for x in box.others]) or 1.0
         self.scale = _WIDEST / self.largest
-        digits = digits_for([self.largest, *(box.value or 0 for box in diagram.boxes)], least=2)
+        digits = places_for([self.largest, *(box.value or 0 for box in diagram.boxes)], least=2)
         nodes = {box.name: PlacedBox(box, self.scale, digits) for box in diagram.boxes}
         self.nodes, self.edges = list(nodes.values()), list[PlacedLink]()
         for link, size in zip(diagram.links, sizes, strict=True):

@@ -245,13 +245,6 @@ def unquoted(word: str) -> str:
     return word[1:-1].replace('\\"', '"') if word.startswith('"') else word
 
 
-def digits_for(values: Iterable[float], least: int = 3) -> int:
-    """`least` places, unless the largest would then have under two figures. Then it has three."""
-    largest = max(map(abs, values), default=0.0)
-    needed = 2 - math.floor(math.log10(largest)) if 0 < largest < math.inf else 0
-    return least if needed <= least + 1 else needed
-
-
 def in_digits(value: float, digits: int) -> str:
     """With its sign. Only rounding error reads as zero. web/dom.js has the same rule."""
     size = abs(value) * 10.0**digits

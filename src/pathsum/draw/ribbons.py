@@ -19,7 +19,6 @@ from pathsum.draw.marks import (
     Point,
     Rectangle,
     TextMark,
-    digits_for,
     fitted,
     label,
     level,
@@ -29,7 +28,7 @@ from pathsum.draw.marks import (
     signed,
     tone_of,
 )
-from pathsum.text import plural
+from pathsum.text import places_for, plural
 
 _WIDTH, _HEIGHT = 920, 500  # The picture is larger only if its labels need the room.
 _LEFT, _RIGHT, _TOP = 150, 136, 30
@@ -83,7 +82,7 @@ class _Weaver:
     def __init__(self, diagram: RibbonDiagram) -> None:
         self.diagram, self.ribbons = diagram, diagram.ribbons
         self.rest = diagram.total - sum(each.value for each in self.ribbons)
-        self.digits = digits_for([diagram.total, *(each.value for each in self.ribbons)])
+        self.digits = places_for([diagram.total, *(each.value for each in self.ribbons)])
         self.loads: dict[Stop, float] = defaultdict(float)
         for each in self.ribbons:
             for stop in each.stops:

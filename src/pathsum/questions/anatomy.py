@@ -10,19 +10,19 @@ from pathsum.draw.blocks import Cell, Formatted, TextBlock, TextTable, heading, 
 from pathsum.grammar.parser import parse
 from pathsum.paths.anatomy import Route, route
 from pathsum.paths.sets import PathSet
-from pathsum.questions.about import (
-    AboutTarget,
+from pathsum.questions.about import AboutTarget
+from pathsum.questions.result import Row, largest_rows
+from pathsum.questions.story import stories_of, story_blocks
+from pathsum.questions.table_parts import left_out
+from pathsum.questions.token_rows import (
     TokenRow,
     centred_logits,
-    left_out,
     pushed,
     pushes,
     tokens_of,
     up_and_down,
 )
-from pathsum.questions.result import Row, largest_rows
-from pathsum.questions.story import stories_of, story_blocks
-from pathsum.text import quote
+from pathsum.text import quote, signed
 
 _OV_SOURCES = 6
 _PUSHES = 8
@@ -93,7 +93,7 @@ class Anatomy(AboutTarget[SourceRow]):
     def _blocks(self) -> Iterator[TextBlock]:
         yield from self._preamble()
         shown = largest_rows(self.rows, _SOURCES_SHOWN)
-        title = f"{self.path} adds {self.value:+.3f}. By the token that it starts at"
+        title = f"{self.path} adds {signed(self.value, self.total)}. By the token that it starts at"
         headers = ["value", "source"]
         lines: list[list[Cell]] = [[row.value, self._at(row.position)] for row in shown]
         if self._has_weights:

@@ -23,13 +23,7 @@ from pathsum.errors import check_count
 from pathsum.files import check_output, replacing
 from pathsum.model.units import PORT_NAMES
 from pathsum.paths.sets import PathSet
-from pathsum.questions.about import (
-    AboutModel,
-    AboutTarget,
-    interval_text,
-    labelled,
-    left_out,
-)
+from pathsum.questions.about import AboutModel, AboutTarget
 from pathsum.questions.flows import (
     Flows,
     GraphPlace,
@@ -50,6 +44,7 @@ from pathsum.questions.groups import (
     with_members,
 )
 from pathsum.questions.result import INTERVAL, FigureKind, largest_rows, without_folders
+from pathsum.questions.table_parts import interval_text, labelled, left_out
 from pathsum.questions.tested import Test, with_measured
 from pathsum.text import plural
 

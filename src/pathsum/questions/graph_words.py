@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
-from pathsum.draw.marks import digits_for, in_digits
+from pathsum.draw.marks import in_digits
 from pathsum.model.units import PORT_NAMES
 from pathsum.questions.flows import Attended, Flows, GraphPlace, Reads
 from pathsum.questions.graph_nodes import TARGET, EdgeRow, NodeRow
 from pathsum.questions.two_runs import remainder_sentence
-from pathsum.text import quote
+from pathsum.text import places_for, quote
 
 EMBEDDINGS = "the two models' embeddings differ"
 _NOTICEABLY = 1.1
@@ -35,7 +35,7 @@ class GraphWords:
         self.reads_several, self._edges = flows.reads_several, edges
         self._contrasted, self._other_run = flows.contrasted, flows.difference.names[1]
         self._many = len(flows.values) > 1
-        self._digits = digits_for(row.value for row in nodes)
+        self._digits = places_for(row.value for row in nodes)
         self._words = {place: flows.word(place) for place in flows.places}
         inputs = [row.position for row in nodes if row.kind == "input" and flows.contrasted]
         self._changes = {place: change_at(place) for place in inputs}

@@ -13,7 +13,7 @@ from pathsum.dictionaries.dictionary import Dictionary
 from pathsum.errors import PathsumError
 from pathsum.grammar.parser import parse_site
 from pathsum.grammar.patterns import Choice, Name, Placed, check_name, named_dictionaries
-from pathsum.model.cases import Case, Where
+from pathsum.model.cases import ONLY, Case, Where, is_position
 from pathsum.model.transformer import Transformer
 from pathsum.model.units import DICTIONARY_KINDS, PORTS, Unit
 from pathsum.questions.flows import Flows, GraphPlace, NodeSizes, Placing, Vertex, membership
@@ -184,7 +184,8 @@ def _title(flows: Flows, members: list[int]) -> str:
 def _in_words(flows: Flows, place: GraphPlace) -> str:
     if word := flows.word(place):
         return f"{place}:{word}"
-    return f"the {place} token" if isinstance(place, str) else f"position {place}"
+    name = str(place).removesuffix(ONLY)
+    return f"position {name}" if is_position(name) else f"the {name} token"
 
 
 def _suggested(flows: Flows) -> list[list[int]]:

@@ -18,8 +18,9 @@ from pathsum.linear.run import LinearRun
 from pathsum.model.units import Unit
 from pathsum.paths.flow import Label, Labelling, Plan, final_streams
 from pathsum.paths.sets import PathSet
-from pathsum.questions.about import ERROR, HELD, AboutPrompt, token_line
+from pathsum.questions.about import HELD, AboutPrompt
 from pathsum.questions.result import FigureKind, Row
+from pathsum.questions.table_parts import ERROR
 from pathsum.questions.words import need_frozen, need_logits, need_no_answer
 
 _POSITIONS_AT_ONCE = 256
@@ -103,7 +104,6 @@ class Importance(AboutPrompt[LossRow]):
         return self.total - loss(self._paths.run, self._paths.stream())
 
     def _blocks(self) -> Iterator[TextBlock]:
-        yield token_line(self.tokens)
         yield heading(
             f"{self.model}: the mean loss on each next token, with only some paths kept (nats, exact)"
         )

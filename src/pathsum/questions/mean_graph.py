@@ -24,7 +24,7 @@ from pathsum.many.question import (
     Question,
     takes_options,
 )
-from pathsum.model.cases import ANSWER, Aligned, Case
+from pathsum.model.cases import ANSWER, ONLY, Aligned, Case
 from pathsum.model.forward import cost_of_passes
 from pathsum.model.loading import Loaded
 from pathsum.paths.edges import WAYS
@@ -35,7 +35,6 @@ from pathsum.questions.about import (
     AboutMeanPaths,
     AboutModel,
     First,
-    interval_text,
     length_of,
     no_prompts,
     skips_of,
@@ -46,6 +45,7 @@ from pathsum.questions.graph_nodes import NodeRow, Pooled
 from pathsum.questions.graph_words import EMBEDDINGS
 from pathsum.questions.groups import GroupsLike, groups_of
 from pathsum.questions.jobs import Job, contrast_text, job_of, read_for, sides_as_read
+from pathsum.questions.table_parts import interval_text
 from pathsum.questions.tested import Test, check_testable
 from pathsum.questions.words import metric_name, prompt_text
 from pathsum.text import plural
@@ -116,7 +116,8 @@ class MeanGraph(AboutGraph, AboutMeanPaths[NodeRow]):
         for facts in self.positions:
             position, word, example = facts["position"], facts["word"], facts["example"]
             remark = f"e.g. {example}" if example and not word else None
-            lines.append(TokenLine(position, word, remark, apart=position == ANSWER.name))
+            apart = str(position).removesuffix(ONLY) == ANSWER.name
+            lines.append(TokenLine(position, word, remark, apart=apart))
         return lines
 
     def _change_at(self, position: GraphPlace) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,10 @@ from pathsum.draw.figures import Axis, Chart, Curves, Series
 from pathsum.errors import PathsumError, need_extra
 from pathsum.many.means import dominance
 from pathsum.many.run_format import CONTRAST, END, PATH, REST, SPLIT, SUM, TOP, Outcome, Setting
+from pathsum.model.cases import ONLY
 from pathsum.model.units import LENGTH
 from pathsum.paths.splits import STREAM_KEYS
-from pathsum.questions.about import (
-    AboutMeanPaths,
-    First,
-    Total,
-    interval_text,
-    labelled,
-    left_out,
-    no_prompts,
-    skips_of,
-)
+from pathsum.questions.about import AboutMeanPaths, First, Total, no_prompts, skips_of
 from pathsum.questions.outcomes import (
     FEWEST_VALUED,
     MOST_KEPT,
@@ -33,6 +26,12 @@ from pathsum.questions.outcomes import (
 )
 from pathsum.questions.result import INTERVAL, FigureKind, Result, row_label
 from pathsum.questions.stream_map import STREAM_NOTE
+from pathsum.questions.table_parts import (
+    interval_text,
+    labelled,
+    left_out,
+    target_texts,
+)
 from pathsum.questions.two_runs import Difference
 
 _MOST_RECURRING, _SHOWN = 1000, 20
@@ -86,8 +85,10 @@ class Means(AboutMeanPaths[MeanRow]):
         self.constant = constant.value
         self.rest = rows[REST][0].value if rows[REST] else None
         if rows[PATH] and not (rows[SPLIT] or rows[SUM]):
-            listed = sum(row.value for row in mean_paths or recurring)
-            self.rest = self.total - self.constant - listed
+            listed = mean_paths or recurring
+            self.rest = self.total - self.constant - sum(row.value for row in listed)
+            if any(_may_meet(a.name, b.name) for a, b in combinations(listed, 2)):
+                self.rest = None
         if (top or mean_top) and rows[TOP] and not rows[PATH]:
             self.notes.insert(0, _NOT_VALUED)
         self._kept, self._row_keys = tally.kept, tally.keys
@@ -122,9 +123,9 @@ class Means(AboutMeanPaths[MeanRow]):
         if self.ends and self.metric != "kl":
             plain = "on the prompts", "on the contrasts"
             own, other = self._difference.names if any(self._difference) else plain
+            ends = target_texts(self.ends, self.metric)
             yield Line(
-                f"On average the target is {self.ends[0]:+.3f} {own} and {self.ends[1]:+.3f} "
-                f"{other} (measured)."
+                f"On average the target is {ends[0]} {own} and {ends[1]} {other} (measured)."
             )
         yield from self._length_line()
         titles = {
@@ -171,16 +172,27 @@ class Means(AboutMeanPaths[MeanRow]):
         layers, names = (list(dict.fromkeys(each)) for each in zip(*places, strict=True))
         names, rows = _in_reading_order(names), {row.name: row for row in self}
         cells = {(layers.index(r), names.index(j)): rows[f"{r}@{j}"] for r, j in places}
-        return self._heat_map(cells, Axis("site", layers), Axis("position", names))
+        labels = [name.removesuffix(ONLY) for name in names]
+        return self._heat_map(cells, Axis("site", layers), Axis("position", labels))
+
+
+def _may_meet(path: str, other: str) -> bool:
+    """Whether some prompt could have one path under both names, as when its subject stands at -5."""
+    steps, others = ([step.partition("@") for step in each.split(" > ")] for each in (path, other))
+    if [unit for unit, _, _ in steps] != [unit for unit, _, _ in others]:
+        return False
+    places = ((a, b) for (_, _, a), (_, _, b) in zip(steps, others, strict=True))
+    return not any(a != b and a.startswith("-") and b.startswith("-") for a, b in places)
 
 
 def _in_reading_order(names: list[str]) -> list[str]:
     """They come as the prompts first had them. A name stays after the number that it followed."""
-    keys, last = {}, -math.inf
-    for name in names:
+    keys, last = dict[str, tuple[float, int]](), -math.inf
+    for index, name in enumerate(name.removesuffix(ONLY) for name in names):
         last = int(name) if name.startswith("-") else last
-        keys[name] = last
-    return sorted(names, key=keys.__getitem__)
+        # The first prompts may have lacked a middle.
+        keys[name] = keys.get(name.replace(".middle", ".first"), (last, index))
+    return sorted(names, key=lambda name: keys[name.removesuffix(ONLY)])
 
 
 class Revisions(Means):

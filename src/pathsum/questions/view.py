@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pathsum.draw.blocks import Line, as_html, reworded
 from pathsum.draw.graph_layout import graph_layout
-from pathsum.draw.marks import digits_for, spelt_out, unquoted
+from pathsum.draw.marks import spelt_out, unquoted
 from pathsum.draw.page import for_page, in_a_frame, page
 from pathsum.errors import PathsumError, check_count
 from pathsum.linear.branches import Branch
@@ -30,7 +30,7 @@ from pathsum.paths.splits import last_writers
 from pathsum.paths.through import through_each_unit
 from pathsum.paths.tree import Family, grow, show_more
 from pathsum.progress import track
-from pathsum.questions.about import capped_target, pushes, tokens_of
+from pathsum.questions.about import capped_target
 from pathsum.questions.attention import AttentionMargin
 from pathsum.questions.flows import own_positions
 from pathsum.questions.graph import PathGraph, diagram_of, flows_of
@@ -40,9 +40,10 @@ from pathsum.questions.result import Result, Row, blocks_of, plain, without_fold
 from pathsum.questions.row_patterns import any_source
 from pathsum.questions.story import attends, frozen_sentence, stories_of
 from pathsum.questions.sums import NestedRow, nested
+from pathsum.questions.token_rows import pushes, tokens_of
 from pathsum.questions.two_runs import length_sentence
 from pathsum.questions.words import answer_sides, answers_sentence, between_tokens, positions_read
-from pathsum.text import quote, visible
+from pathsum.text import places_for, quote, visible
 
 MOST_RIBBONS = 200
 _FACTS = ("schema", "mlp", "target", "metric", "position", "total", "constant", "error", "ends")
@@ -117,12 +118,14 @@ class View:
                 "words": [words[j] for j in line],
                 "running": _running([words[j] for j in line]),
                 "running_contrast": _running([others.get(j, words[j]) or "" for j in line]),
-                "digits": digits_for([explained.matched, *(row.value for row in explained)]),
+                "digits": places_for([explained.matched, *(row.value for row in explained)]),
                 "runs": explained._difference.names,
                 "differences": [
                     without_folders(explained, text) for text in explained._difference.sentences
                 ],
-                "length": length_sentence(explained.length or 0) if explained.alignment else "",
+                "length": length_sentence(explained.length or 0, explained.total)
+                if explained.alignment
+                else "",
                 "reads": positions_read(run),
                 "sides": {str(j): side for j, side in self._sides.items()},
                 "answers": answers_sentence(run.case),
@@ -328,7 +331,8 @@ def _path_data(run: LinearRun, rows: Sequence[PathRow]) -> list[dict[str, Any]]:
         stories = stories_of(run, [(row.path, row.value) for row in rows])
         weights = [None] * len(rows)
     else:
-        sentences = (frozen_sentence(run.case.words, row.path, row.value) for row in rows)
+        total = float(run.target.totals)
+        sentences = (frozen_sentence(run.case.words, row.path, row.value, total) for row in rows)
         stories = [[f"{sentence[0].upper()}{sentence[1:]}."] for sentence in sentences]
         weights = [None if math.isnan(weight) else weight for weight in found.weights.tolist()]
     return [
