@@ -623,3 +623,13 @@ def test_the_column_to_hold_out_by_is_not_called_unused(tiny_model):
     some = [row | {"remark": "x"} for row in rows(6)]
     found = tiny_model("gpt2").neurons(some, top=2, holdout_by="Group=a")
     assert any("Not used: remark." in note for note in found.notes)
+
+
+def test_mean_paths_that_could_be_one_path_leave_no_rest(tiny_model):
+    """The subject is the last token of the first prompt, which has that path under both names."""
+    some = [
+        {"prompt": prompt, "at_subject": "2", "target": [4]} for prompt in ("3 17 10", "3 9 17 18")
+    ]
+    found = tiny_model("gpt2").run(some, mean_top=100)
+    assert {"input@subject > L0H0@-1", "input@-1 > L0H0@-1"} <= {row.name for row in found}
+    assert found.rest is None

@@ -186,6 +186,21 @@ def test_a_stored_run_of_pairs_opens_whole(tmp_path, prompts_run, name):
     assert not prompts_run
 
 
+UNALIGNED = [{"prompt": "b a b", "target": "a"}, {"prompt": "= b b", "target": "a"}]
+BY_POSITION = {"by": "token", "mean_top": 3}
+
+
+def test_a_stored_run_with_mean_paths_and_narrowed_positions_opens_whole(tmp_path, prompts_run):
+    fresh = {row.name: row.value for row in toy().run(UNALIGNED, **BY_POSITION)}
+    prompts_run.clear()
+    file = shutil.copy(RELEASED / "positions-2.csv", tmp_path)
+    for stored in (pathsum.open_run(file), toy().run(UNALIGNED, **BY_POSITION, output=file)):
+        assert {row.name: row.value for row in stored} == pytest.approx(fresh)
+        assert "input@-2.only" in {row.name for row in stored}
+        assert len(stored.mean_paths) == 3
+    assert not prompts_run
+
+
 def test_a_stored_circuit_opens_whole():
     circuit = toy().circuit("a b", target="a", contrast="b b", keep=RELEASED / "circuit-1.json")
     edges = {"L0H0 -> logits", "L1H0 -> logits", "input -> L0H0:V", "input -> L0H0:K"}
