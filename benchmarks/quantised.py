@@ -1,5 +1,6 @@
 """SmolLM2-360M packed by bitsandbytes: peak memory beside its file's size, and time beside plain"""
 
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -17,7 +18,7 @@ FORMATS = {
 
 def main() -> None:
     _, imports, _ = process(sys.executable, "-c", "import pathsum.api, pathsum.cli")
-    plain, _, _ = pathsum_process("split", NAME, MARY)
+    plain = statistics.median(pathsum_process("split", NAME, MARY)[0] for _ in range(3))
     for name, settings in FORMATS.items():
         with tempfile.TemporaryDirectory() as folder:
             packing = BitsAndBytesConfig(**settings)
@@ -26,10 +27,14 @@ def main() -> None:
             )
             AutoTokenizer.from_pretrained(NAME).save_pretrained(folder)
             size = (Path(folder) / "model.safetensors").stat().st_size / 1e9
-            elapsed, peak, _ = pathsum_process("split", folder, MARY)
-        memory = (
-            f"{peak - imports:.2f} GB beyond imports, {(peak - imports) / size:.2f} of its file"
-        )
+            # How much freed memory malloc uses again differs from run to run.
+            runs = [pathsum_process("split", folder, MARY) for _ in range(9)]
+        elapsed = statistics.median(run[0] for run in runs)
+        peaks = [run[1] - imports for run in runs]
+        peak = statistics.median(peaks)
         report(
-            f"split, {name}", memory, f"{elapsed / plain:.1f} of the plain model's {plain:.0f} s"
+            f"split, {name}",
+            f"{peak:.2f} GB beyond imports, {peak / size:.2f} of its file",
+            f"(at most {max(peaks) / size:.2f})",
+            f"{elapsed / plain:.1f} of the plain model's {plain:.1f} s",
         )

@@ -312,6 +312,21 @@ def test_a_swap_in_the_frozen_model_is_the_sum_of_its_paths(tiny_model, name):
     assert abs(paths.swap(3, 6).error) < 1e-10
 
 
+def test_a_swap_enters_no_mlp_that_is_a_source_by_its_per_layer_embedding(tiny_model):
+    model = tiny_model("gemma4_text")
+    paths, swapped = model.expand(PROMPT, DIRECTION, mlp="source"), [*PROMPT[:3], 6, *PROMPT[4:]]
+    change = model.expand(swapped, 7).activation("R0@3") - paths.activation("R0@3")
+    expected = float(paths.covector("R0@3") @ change)
+    assert paths.swap(3, 6).frozen - paths.total == pytest.approx(expected)
+
+
+def test_a_gate_has_no_covector_where_a_dictionary_replaces_the_heads(tiny_model):
+    model = tiny_model("qwen3_5_text")
+    dictionary = model.dictionary(torch.eye(12), "L1H*")
+    paths = model.expand(PROMPT, 7, contrast=OTHER, dictionary=dictionary)
+    assert not paths.covector("L1H0:G").any()
+
+
 @pytest.mark.parametrize(("name", "head"), [("qwen3_5_text", "L1H1"), ("gemma4_text", "L3H1")])
 def test_attention_is_explained_through_the_stream_that_it_really_reads(tiny_model, name, head):
     model = tiny_model(name)
@@ -351,6 +366,7 @@ def test_attention_is_explained_through_the_stream_that_it_really_reads(tiny_mod
             lambda m: m.patch(PROMPT, "M1 -> L3H0:K", ablation="zero"),
             "does not read",
         ),
+        ("gemma4_text", lambda m: m.table("ov", "L2H0", "L3H0"), "keys and values from layer"),
         ("gemma4_text", lambda m: m.expand(PROMPT, 7).split("neuron"), "per-layer embedding"),
         (
             "gemma4_text",

@@ -130,12 +130,13 @@ def test_a_message_names_its_field_and_the_next_step(server, fields, message):
 
 
 def test_a_blank_names_a_number_that_is_no_position_as_a_word(gpt2):
-    question = PageForm("In 1945, 2 of 1939-45", "", "", "carry")
+    question = PageForm("In 1945, 2 of 1939-45, at -20", "", "", "carry")
     session = Session(gpt2, PageForm("a", "", "", "carry"), 1, {})
     for blank, words in (
         ("1945", [" 1945"]),
         ("2", [" 1945"]),
         ('" 2"', [" 2"]),
+        ("-20", [" -", "20"]),
         ("1939-45", [" 1939", "-", "45"]),
     ):
         case = session._paths(question._replace(blank=blank))._run.case

@@ -116,6 +116,12 @@ def test_the_effective_embedding_is_a_lone_token_after_layer_zero(tiny_model):
     assert model.table("ov", "L0H0").embedding == "plain"
 
 
+def test_a_table_reads_its_query_as_the_matrix_does_when_its_keys_come_from_layer_zero(tiny_model):
+    model = tiny_model("gpt2")
+    dense = model.matrix("qk", "L0H1", "L1H0").dense()
+    assert model.table("qk", "L0H1", "L1H0", top=1)[0].value == pytest.approx(float(dense.max()))
+
+
 def test_skip_trigrams_join_the_two_tables(tiny_model):
     model = tiny_model("gpt2")
     qk, ov = (model.matrix(kind, "L1H0").dense() for kind in ("qk", "ov"))

@@ -55,7 +55,7 @@ class Scored(NamedTuple):
 
 def edge_scores(run: LinearRun, graph: Graph) -> Iterator[Scored]:
     """For a contrast in view step."""
-    changes, g, first = _changes(run, graph), _at_logits(run), run.alignment.first
+    changes, g, first = _changes(run, graph), run.target_covectors(), run.alignment.first
     sent = Sent(len(graph.senders), g)
     for change in changes.values():
         sent.add([change], list(range(change.inner.shape[-2])))
@@ -120,7 +120,7 @@ def sum_within(run: LinearRun, graph: Graph, keep: Bool[Tensor, "receiver sender
                 g, own, At(positions=rows)
             )
 
-    send_back(LOGITS, [len(keep) - 1], _at_logits(run)[None], slice(None))
+    send_back(LOGITS, [len(keep) - 1], run.target_covectors()[None], slice(None))
     total = run.zeros(1)
     for stage in reversed(run.stages):
         for source in stage.sources:
@@ -141,12 +141,6 @@ def sum_within(run: LinearRun, graph: Graph, keep: Bool[Tensor, "receiver sender
                         sublayer, [receivers.start + number for number in live], covectors, rows
                     )
     return total[0]
-
-
-def _at_logits(run: LinearRun) -> Float[Tensor, "prompt pos d"]:
-    g = run.zeros(len(run.cases), run.length, run.width)
-    g[:, run.target.rows] = run.target.covectors
-    return g
 
 
 def _received(

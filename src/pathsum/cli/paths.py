@@ -156,7 +156,7 @@ def split(
     - order: how many heads it passes
     - through: each head that it passes, so the rows overlap
     - path: all of its steps, at any positions
-    - port: whether it enters its last head by the query, a key or a value
+    - port: how it enters its last head, such as by the query, a key or a value
     - neuron: each neuron that it passes
     - feature: the feature of a --dictionary that it starts at
     - layer,position: the residual stream at each, which is the map of causal tracing

@@ -162,7 +162,7 @@ class Session:
         return paths, View(paths._paths, self.ribbons)
 
     def _at_fault(self, question: PageForm, message: str) -> str:
-        """Fields are left out until the message goes. That runs the model at most once."""
+        """Fields are left out until the message goes."""
         for name in (name for name in _OPTIONAL if getattr(question, name)):
             question = question._replace(**{name: ""})
             try:
@@ -225,7 +225,7 @@ class Session:
         how = {"bos": options.get("bos", True), "chat": options.get("chat", False)}
         length, pieces = len(prompt_ids(loaded, prompt, **how)[0]), text.replace(",", " ").split()
         found = map(_POSITION.fullmatch, pieces)
-        if text in prompt and not all(each and int(each[1]) < length for each in found):
+        if text in prompt and not all(each and -length <= int(each[1]) < length for each in found):
             is_spaced = loaded.vocabulary.reads_text and f" {text}" in prompt
             return "@" + quote(" " * is_spaced + text)
         if dashed := _DASHED.search(text):

@@ -20,12 +20,12 @@ from pathsum.draw.marks import (
     label,
     marks,
     routed,
-    signed,
     stroke,
     stub,
     tab,
     text_width,
     tone_of,
+    typeset,
     wrapped,
 )
 from pathsum.text import visible
@@ -238,9 +238,9 @@ def _lines(box: Box, digits: int) -> Iterator[_Text]:
     else:
         yield _Text(box.names[0], _NAME)
     if box.value is not None:
-        yield _Text(signed(box.value, digits), _SMALL, tone_of(box.value))
+        yield _Text(typeset(box.value, digits), _SMALL, tone_of(box.value))
     if box.interval:
-        half = signed((box.interval[1] - box.interval[0]) / 2, digits)
+        half = typeset((box.interval[1] - box.interval[0]) / 2, digits)
         yield _Text(f"±{half[1:]}", _SMALL - 1, "quiet")
 
 

@@ -255,7 +255,7 @@ def in_digits(value: float, digits: int) -> str:
     return f"{value:+.{digits}f}"
 
 
-def signed(value: float, digits: int) -> str:
+def typeset(value: float, digits: int) -> str:
     return in_digits(value, digits).replace("-", "\N{MINUS SIGN}")
 
 

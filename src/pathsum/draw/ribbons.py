@@ -25,8 +25,8 @@ from pathsum.draw.marks import (
     marks,
     patch,
     ribbon,
-    signed,
     tone_of,
+    typeset,
 )
 from pathsum.text import places_for, plural
 
@@ -250,7 +250,7 @@ class _Weaver:
         y = top + height / 2
         labels = [
             label(x + 10, y - 7, name, _SMALL, tone="quiet"),
-            label(x + 10, y + 7, signed(value, self.digits), _WORD, bold=tone == "ink"),
+            label(x + 10, y + 7, typeset(value, self.digits), _WORD, bold=tone == "ink"),
         ]
         return marks([], [patch(x, top, 6, max(height, 1), tone)], labels)
 

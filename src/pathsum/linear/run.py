@@ -214,6 +214,12 @@ class LinearRun:
         """The parts of input are known as input, unless a dictionary has left only the biases."""
         return INPUT if source in PARTS and TOKEN in self.sources else source
 
+    def target_covectors(self) -> Float[Tensor, "prompt pos d"]:
+        """Where a pass back starts: zero, but at the positions that are read."""
+        g = self.zeros(len(self.cases), self.length, self.width)
+        g[:, self.target.rows] = self.target.covectors
+        return g
+
     def node(self, unit: Unit, row: int) -> Node:
         return Node(unit, self.positions[row])
 
@@ -292,7 +298,7 @@ class LinearRun:
         parts = [self.rules.norm(start.norm).forward(start.input), None, None]
 
         def sources(stage: Stage) -> tuple[Source, ...]:
-            if start.per_layer is None or stage.phase != Phase.MLP:
+            if start.per_layer is None or stage.phase != Phase.MLP or self.case.view == "source":
                 return ()
             trace, per_layer = self.trace.mlps[stage.layer], start.per_layer[..., stage.layer, :]
             return (Source.of(TOKEN, self.rules.whole_mlp(trace, per_layer)[1][TOKEN]),)

@@ -113,8 +113,8 @@ def _decayed(logarithms: Tensor) -> Tensor:
     return logarithms.clamp(min=least).exp() * (logarithms > least)
 
 
-def chunks_of(length: int, first: int = 0) -> list[slice]:
-    return [slice(start, start + CHUNK) for start in range(first, length, CHUNK)]
+def chunks_of(length: int) -> list[slice]:
+    return [slice(start, start + CHUNK) for start in range(0, length, CHUNK)]
 
 
 class Scan(NamedTuple):

@@ -139,12 +139,16 @@ def _widened(
     at_once = _WIDENED_ON_CPU if x.is_cpu else _WIDENED_ON_GPU
     if weight.numel() <= at_once:
         return matmul(x, weight.to(x.dtype))
+    # The answer is made first. Small results that outlived their pieces would keep malloc from
+    # using that memory again.
+    total = x.new_zeros(*x.shape[:-1], weight.shape[1])
     # Cut across the axis that is outermost in memory, so that each piece is contiguous.
     if weight.stride(0) == 1:
-        pieces = weight.split(max(1, at_once // weight.shape[0]), 1)
-        return torch.cat([matmul(x, piece.to(x.dtype)) for piece in pieces], -1)
+        step = max(1, at_once // weight.shape[0])
+        for columns, piece in zip(total.split(step, -1), weight.split(step, 1), strict=True):
+            columns.copy_(matmul(x, piece.to(x.dtype)))
+        return total
     step = max(1, at_once // weight.shape[1])
-    total = x.new_zeros(*x.shape[:-1], weight.shape[1])
     for part, piece in zip(x.split(step, -1), weight.split(step), strict=True):
         total += matmul(part, piece.to(x.dtype))
     return total

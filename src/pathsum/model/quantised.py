@@ -77,10 +77,13 @@ class FourBit(Codes):
         if self.nested_table is not None and self.nested_scales is not None:
             outer = self.nested_scales[blocks // self.nested_block]
             scales = self.nested_table[scales.long()] * outer + self.offset
-        x = _looked_up(self.table, self.places[start // 2 : (end + 1) // 2], low_first=False)
-        x = x[start % 2 :][: end - start]
-        x *= scales.repeat_interleave(self.block)[start % self.block :][: end - start]
-        return x.view(stop - first, self.width).to(self.rounded_to).float()
+        # Whole blocks are decoded and then changed in place, as each copy fragments the heap.
+        skipped, size = start % self.block, len(blocks) * self.block // 2
+        places = self.places.flatten()[(start - skipped) // 2 :][:size]
+        places = torch.nn.functional.pad(places, (0, size - len(places)))
+        x = _looked_up(self.table, places, low_first=False).view(-1, self.block)
+        x = x.mul_(scales[:, None]).flatten()[skipped:][: end - start]
+        return x.copy_(x.to(self.rounded_to)).view(stop - first, self.width)
 
 
 def _looked_up(table: Tensor, packed: Tensor, *, low_first: bool) -> Float[Tensor, "twice"]:

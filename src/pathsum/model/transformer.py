@@ -148,7 +148,7 @@ class Transformer:
         return self.neurons(part.layer).count if part.port == NEURONS else self.width
 
     def neuron_counts(self) -> dict[int, int]:
-        """By layer, for the MLPs that are no mixture of experts. There must be one."""
+        """By layer, for the MLPs whose neurons are told apart. There must be one."""
         mlps = {layer: block.mlp.neurons for layer, block in enumerate(self.blocks) if block.mlp}
         if not mlps:
             raise PathsumError("This model has no MLPs, so it has no neurons.")
@@ -171,9 +171,10 @@ class Transformer:
     def mean_unembed(self) -> Float[Tensor, "d"]:
         """The mean column, in float64 on the CPU: some models' logits share an offset of 1,000."""
         count = self.unembed.shape[1]
-        pieces = (self.unembed.columns(slice(n, n + 1024)) for n in range(0, count, 1024))
-        sums = torch.stack([piece.dense(self.dtype).sum(1) for piece in pieces])
-        return sums.cpu().double().sum(0) / count
+        total = torch.zeros(self.width, dtype=torch.float64, device="cpu")
+        for first in range(0, count, 1024):
+            total += self.unembed.columns(slice(first, first + 1024)).dense(self.dtype).sum(1).cpu()
+        return total / count
 
     def embed_tokens(
         self, ids: Sequence[int] | Sequence[Sequence[int]]

@@ -118,7 +118,7 @@ def _covered(item: Pattern, run: LinearRun) -> list[Unit]:
 
 
 def _only_step(item: Pattern, run: LinearRun) -> Unit:
-    """A head with no port stands for all three."""
+    """A head with no port stands for all of them."""
     units = {unit.whole for unit in _covered(item, run)}
     if len(units) != 1:
         raise _not_one(item)

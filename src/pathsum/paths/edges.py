@@ -15,8 +15,8 @@ from torch import Tensor
 from pathsum.linear.branches import Branch
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Source, Stage, Walk, readers_of
-from pathsum.model.units import BIAS, INPUT, PARTS, PORTS, TOKEN, Node, Unit
-from pathsum.paths.through import Covectors, UnitShares, by_port, through_each_unit
+from pathsum.model.units import PORTS, Node, Unit
+from pathsum.paths.through import Covectors, UnitShares, by_port, source_shares, through_each_unit
 
 WAYS = (*PORTS, None)
 
@@ -46,20 +46,16 @@ def node_shares(covectors: Covectors) -> Iterator[tuple[UnitShares, bool]]:
         for shares in found:
             # An MLP whose neurons are sources keeps its name only for its bias.
             if not (shares.kind == "mlp" and shares.layer in by_neuron):
-                name = _name_of(run, Unit(shares.kind, shares.layer))
+                name = run.whole(Unit(shares.kind, shares.layer))
                 yield shares._replace(kind=name.kind), is_direct
 
 
 def _direct_shares(run: LinearRun) -> Iterator[UnitShares]:
     """Each unit's edge to the target, from a pass back along the wire alone."""
-    at, g, unnumbered = run.read, run.target.covectors, run.index([-1])
+    at, g = run.read, run.target.covectors
     for stage in reversed(run.stages):
         for source in stage.sources:
-            kind, layer, _, port = source.unit
-            if basis := source.basis:
-                yield UnitShares(kind, layer, basis.numbers, basis.shares(g, at), port)
-            elif (vectors := source.vectors(at)) is not None:
-                yield UnitShares(kind, layer, unnumbered, (g * vectors).sum(-1, keepdim=True))
+            yield from source_shares(run, source, g, at)
         for branch in stage.branches:
             if branch in stage.steps or branch.units.kind == "neuron":
                 direct = (run.measured[branch].mixed(at) * branch.write_transposed(g, at)).sum(-1)
@@ -100,7 +96,7 @@ def _written_by(
 def _brought_by(
     run: LinearRun, source: Source, units: Sequence[Unit], rows: Int[Tensor, "node"]
 ) -> Float[Tensor, "node d"] | None:
-    name = _name_of(run, source.unit)
+    name = run.whole(source.unit)
     own = [n for n, unit in enumerate(units) if unit[:2] == name[:2]]
     if not own:
         return None
@@ -111,13 +107,6 @@ def _brought_by(
     elif (brought := source.vectors(at)) is not None:
         vectors[own] = brought
     return vectors
-
-
-def _name_of(run: LinearRun, source: Unit) -> Unit:
-    """After a dictionary of the whole stream, all that is left of the input is the biases."""
-    if source in PARTS:
-        return INPUT if TOKEN in run.sources else BIAS
-    return source
 
 
 def _columns(run: LinearRun, branch: Branch, units: Sequence[Unit]) -> Int[Tensor, "node port"]:

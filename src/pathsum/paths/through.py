@@ -18,8 +18,8 @@ from pathsum.linear.members import Detail, in_detail, moment_of
 from pathsum.linear.run import LinearRun
 from pathsum.linear.stages import Moment, Source, Stage
 from pathsum.linear.targets import exact
-from pathsum.model.maps import Chain, Scale
-from pathsum.model.units import ADDED, DICTIONARY_KINDS, NEURONS, OWN_WEIGHTS, UNNORMED, Unit
+from pathsum.model.maps import At, Chain, Scale
+from pathsum.model.units import ADDED, DICTIONARY_KINDS, NEURONS, OWN_WEIGHTS, PORTS, UNNORMED, Unit
 from pathsum.paths.flow import Crossing, Plan, flow
 from pathsum.paths.sets import PathSet
 from pathsum.progress import track
@@ -66,8 +66,7 @@ def through_anywhere(paths: PathSet) -> Iterator[UnitShares]:
     if not paths.is_measured:
         yield from through_with_weights(paths)
         return
-    g, total = run.zeros(len(run.cases), run.length, run.width), []
-    g[:, run.target.rows] = run.target.covectors
+    g, total = run.target_covectors(), []
     read: dict[Moment, Tensor] = {}
     for stage in track(run.stages[::-1], "Summing paths"):
         for source in stage.sources:
@@ -224,15 +223,21 @@ def _from_sources(
             here = paths.automaton.start(source.unit) == planned.before[stream].state
             covectors[source] = covectors.get(source, 0) + crossing.before[stream] * here[..., None]
     for source, g in covectors.items():
-        kind, layer, _, port = source.unit
-        if basis := source.basis:
-            yield UnitShares(kind, layer, basis.numbers, basis.shares(g, run.everywhere), port)
-        elif (vectors := source.vectors(run.everywhere)) is not None:
-            yield UnitShares(kind, layer, run.index([-1]), (g * vectors).sum(-1, keepdim=True))
+        yield from source_shares(run, source, g, run.everywhere)
+
+
+def source_shares(
+    run: LinearRun, source: Source, g: Float[Tensor, "prompt pos d"], at: At
+) -> Iterator[UnitShares]:
+    kind, layer, _, port = source.unit
+    if basis := source.basis:
+        yield UnitShares(kind, layer, basis.numbers, basis.shares(g, at), port)
+    elif (vectors := source.vectors(at)) is not None:
+        yield UnitShares(kind, layer, run.index([-1]), (g * vectors).sum(-1, keepdim=True))
 
 
 # The parts of heads, and then those of an MLP.
-_IN_ORDER = ("Q", "K", "V", "A", "O", ADDED, NEURONS, UNNORMED, "")
+_IN_ORDER = (*PORTS, "A", "O", ADDED, NEURONS, UNNORMED, "")
 
 
 class Covectors:

@@ -34,7 +34,7 @@ from pathsum.paths.edges import WAYS
 from pathsum.paths.sets import PathSet
 from pathsum.questions.flows import Flows, GraphPlace, Reads, Vertex, membership, pooled_edges
 from pathsum.questions.groups import Groups, by_hand, suggested_titles
-from pathsum.questions.result import Row
+from pathsum.questions.result import Row, by_size
 
 TARGET = "target"
 # The positions that a place stands for.
@@ -255,7 +255,7 @@ class Pooled:
             name = f"{names[sender]} -> {names[receiver]}" + (f":{entered}" if entered else "")
             ends = {"sender": names[sender], "receiver": names[receiver], "port": entered}
             rows.append(EdgeRow(name, value, **ends, interval=interval))
-        return sorted(rows, key=lambda row: -abs(row.value))
+        return by_size(rows)
 
 
 def _alternate(first: Sequence[Vertex], second: Sequence[Vertex]) -> bool:

@@ -312,7 +312,7 @@ def _largest_steps(paths: PathSet, most: int) -> list[StepRow]:
             node = paths.run.node(branch.units[number], row)
             details = {"port": node.unit.port or None, "position": node.position}
             rows.append(StepRow(node, float(values[row, number]), **details))
-    rows.sort(key=lambda row: -abs(row.value))
+    rows = by_size(rows)
     # A step that carries nothing may still come out as the rounding of larger ones.
     rounding = _ROUNDINGS * torch.finfo(paths.run.model.weights.dtype).eps
     return [row for row in rows[:most] if abs(row.value) > rounding * abs(rows[0].value)]

@@ -17,7 +17,6 @@ from pathsum.draw.blocks import Cell, TextBlock, note
 from pathsum.draw.diagram import TokenLine
 from pathsum.errors import PathsumError
 from pathsum.linear.run import LinearRun
-from pathsum.many.batches import usable_cases
 from pathsum.many.means import dominance, interval_of
 from pathsum.many.question import (
     MeanOptions,
@@ -144,9 +143,7 @@ def graph(
     model, job = job_of(model, Question(**options))
     check_testable(test, edited=bool(job.site), attending=False)
     job, read = read_for(model, job, prompts)
-    cases = usable_cases(
-        read.questions, lambda row: job.case(model, row).with_names(), read.skipped
-    )
+    cases = job.named_cases(model, read.questions, read.skipped)
     if not cases:
         raise no_prompts(read.skipped)
     check_fit(model, job.dictionaries, cases[0].unanswered().ids)

@@ -17,7 +17,7 @@ from pathsum.model.cases import ONLY, Aligned, PartOf, name_of_position, swept_p
 from pathsum.model.units import INPUT, Unit
 from pathsum.questions.about import AboutPrompts, First, Total, skips_of
 from pathsum.questions.listing import Listing, answers_line
-from pathsum.questions.result import INTERVAL, AnyRow, FigureKind, Row, largest_rows
+from pathsum.questions.result import INTERVAL, AnyRow, FigureKind, Row, by_size, largest_rows
 from pathsum.questions.table_parts import interval_text, labelled, target_cell, target_texts
 from pathsum.questions.two_runs import FROM_ANOTHER_MODEL, REPLACEMENTS, Difference, TokenChanges
 from pathsum.questions.words import (
@@ -163,7 +163,7 @@ class Patches(AboutExperiment[PatchRow]):
             )
             rows.append(row)
         if ranked:
-            rows.sort(key=lambda row: -abs(row.value))
+            rows = by_size(rows)
         super().__init__(experiment, read, totals, rows)
         self.interval = interval_of(totals, experiment.contents)
         self.generated = generated(None)

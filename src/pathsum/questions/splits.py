@@ -55,7 +55,7 @@ NOT_TOKENS = "positions and biases"
 _PUSHES = 4
 _WHOLE_TABLE, _ROWS_SHOWN, _TERMS_SHOWN = 100, 20, 40
 _MORE = "`top=` sets how many are listed."
-_WITH_PORT = ", and whether it enters by the query, a key or a value"
+_WITH_PORT = ", and the port that it enters by"
 _TITLES = {
     "head": "the last head or MLP on a path (direct logit attribution)",
     "token": "the token that a path starts at",
@@ -64,7 +64,7 @@ _TITLES = {
     "layer": "the layer of the last head or MLP on a path",
     "through": "each step that a path passes through",
     "path": "the steps of a path, at any positions",
-    "port": "how a path enters its last head: by the query, a key or a value",
+    "port": "the port by which a path enters its last head, such as its query",
 }
 # A split by any other key is the same whether or not MLPs are steps.
 _BY_STEPS = {"order", "through", "path", "port"}
@@ -91,7 +91,7 @@ def split(
     head, layer       the last one on the path, which writes straight to the target
     token, source     the position and the kind of input where the path starts
     through           each head anywhere on the path, so the rows overlap
-    port              whether a head is entered by its query, a key or a value
+    port              how a head is entered, such as by its query, a key or a value
     order, path       the number of heads on the path, or the heads themselves
     neuron, feature   each one on the path. Either goes alone, or with the key position.
     layer,position    the residual stream at each, which is the map of causal tracing

@@ -15,7 +15,7 @@ from pathsum.questions.tested import Test, with_measured
 _ROWS_SHOWN = 20
 STREAM_NOTE = (
     "R5@7 is all the paths that are at position 7 as they enter layer 5, and a site for `patch`. A "
-    "path is in a row of every layer, so the rows overlap."
+    "path is in a row of each layer that it passes, so the rows overlap."
 )
 
 

@@ -92,10 +92,19 @@ def table(
     not_for_trigrams = own or smallest or column is not None
     if (own and (row, column) != (None, None)) or (kind == "trigram" and not_for_trigrams):
         raise PathsumError("`own` takes no row or column, and a trigram table takes only a row.")
-    layer = units[0].layer if units else len(model.weights.blocks)
-    embedding = embedding or default_embedding(model.weights, layer)
+    layer = _layer_read(model, units[0]) if units else len(model.weights.blocks)
+    read_as = embedding or default_embedding(model.weights, layer)
+    if (
+        kind == "qk"
+        and not embedding
+        and default_embedding(model.weights, units[-1].layer) != read_as
+    ):
+        notes = [
+            *notes,
+            "The query is read after layer 0, so its token has the effective embedding.",
+        ]
     turned = _distance(model, units[-1], distance) if kind in ("qk", "trigram") else None
-    choice = TableChoice(model, kind, units, embedding, divisors, turned, notes + more)
+    choice = TableChoice(model, kind, units, read_as, divisors, turned, notes + more)
     matrix_of = partial(matrix, model, embedding=embedding, divisors=divisors)
     if kind == "trigram":
         qk, ov = matrix_of("qk", *heads, distance=distance), matrix_of("ov", *heads)
@@ -117,7 +126,16 @@ def _heads(model: Loaded, kind: str, heads: tuple[str, ...], embedding: str | No
     for earlier, later in pairwise(units):
         if earlier.layer >= later.layer:
             raise PathsumError(f"{later} cannot read {earlier}. Give heads from earlier to later.")
+        if earlier.layer >= (lender := _layer_read(model, later)):
+            raise PathsumError(
+                f"{later} cannot read {earlier}, as it takes its keys and values from layer {lender}. "
+                "Give a head before that layer."
+            )
     return units
+
+
+def _layer_read(model: Loaded, head: Unit) -> int:
+    return model.weights.attention(head.layer).layer_read(head.layer, "V")
 
 
 def _distance(model: Loaded, head: Unit, distance: int | None) -> int | None:

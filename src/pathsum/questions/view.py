@@ -36,7 +36,7 @@ from pathsum.questions.flows import own_positions
 from pathsum.questions.graph import PathGraph, diagram_of, flows_of
 from pathsum.questions.groups import AUTO, GroupsLike, groups_of
 from pathsum.questions.largest import Explanation, PathRow, Top, ribbon_picture
-from pathsum.questions.result import Result, Row, blocks_of, plain, without_folders
+from pathsum.questions.result import Result, Row, blocks_of, by_size, plain, without_folders
 from pathsum.questions.row_patterns import any_source
 from pathsum.questions.story import attends, frozen_sentence, stories_of
 from pathsum.questions.sums import NestedRow, nested
@@ -213,7 +213,7 @@ class View:
         run, length, line = self.run, self.run.case.size, self.run.case.in_line
         # For each head of the graph: its positions there, largest first, and what it reads from each.
         looks: dict[Unit, dict[Any, Any]] = {}
-        for row in sorted(graph, key=lambda row: -abs(row.value)):
+        for row in by_size(graph):
             if row.reads and attends(run, unit := row._units[0]):
                 looks.setdefault(unit, {})[row.position] = row.reads["attention"][0]["position"]
         layers = {b.units.layer: b for b in run.steps if attends(run, b.units[0])}.values()
@@ -306,7 +306,10 @@ class View:
         return nested(self.run, family, parent)
 
     def _output_norms(self, layer: Branch) -> Tensor:
-        """The size of what each head would write if it attended wholly to each position."""
+        """The size of what each head would write if it attended wholly to each position.
+
+        That is before any gate or norm on its output.
+        """
         values = self.run.measured[layer].read(self.run.at()).transpose(0, 1)
         weight = self.run.trace.attention(layer.units.layer).weights.output_by_head(values.dtype)
         return (values @ (weight @ weight.mT) * values).sum(-1).clamp(min=0).sqrt()
