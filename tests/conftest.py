@@ -4,6 +4,7 @@ import os
 import shlex
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 import pathsum
@@ -29,6 +30,12 @@ collect_ignore = ["peers"]
 @pytest.fixture(autouse=True)
 def _shapes_checked_afresh():
     shapes.calls.clear()
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """peft and transformers draw new weights from torch's own generator."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")
