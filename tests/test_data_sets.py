@@ -578,6 +578,10 @@ def test_a_printed_position_means_the_same_when_it_is_typed(tiny_model):
     assert [row.value for row in again] == pytest.approx([row.measured for row in nodes])
     with pytest.raises(PathsumError, match="is no row's position"):
         model.patch(some, "R1@1..2.only")
+    with pytest.raises(PathsumError, match="no position named subjct"):
+        model.patch(some, "R1@subjct.only")
+    with pytest.raises(PathsumError, match="no position named subjct"):
+        model.run(some, sums=["input@subjct.only > ..."])
 
 
 def test_a_span_with_no_middle_is_never_taken_for_zero(tiny_model):

@@ -132,7 +132,7 @@ def _aligned(where: Where, text: str) -> Where:
     if isinstance(where, PartOf):
         return PartOf(_aligned(where.where, text), where.part)
     if isinstance(where, Named) and where != EACH:
-        return Aligned(f"{where.name}{ONLY}")
+        return Aligned(f"{where.name}{ONLY}", is_typed=True)
     if isinstance(where, tuple) and isinstance(where[0], int) and where[0] == where[-1] <= 0:
         return Aligned(f"{where[0]}{ONLY}")
     raise PathsumError(

@@ -35,6 +35,7 @@ class Aligned:
     """The positions that go by one name among many prompts, as in @-5.only. A prompt may have none."""
 
     name: int | str
+    is_typed: bool = field(default=False, compare=False)  # and so may be misspelt
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Noise(NamedTuple):
 
 SPAN_PARTS = {"first": slice(1), "middle": slice(1, -1), "last": slice(-1, None)}
 ONLY = ".only"  # ends an aligned name that would otherwise mean more, or be missing in some prompt
+_OWN_NAME = re.compile(r"changed|answer|(target|versus)[0-9]*")  # Any prompt may lack these.
 ONWARD = 10**9  # the end of a span that also takes in every later token, as in @-1..
 EACH = Named("*")  # every position, and in a sweep each in turn
 CHANGED = "changed"  # the name of the positions at which a contrast differs
@@ -355,6 +357,9 @@ class Case:
             return frozenset(self.in_line)
         if isinstance(where, Aligned):
             wanted = str(where.name).removesuffix(ONLY)
+            is_known = wanted in self.named or _OWN_NAME.fullmatch(wanted)
+            if where.is_typed and not is_known:
+                raise PathsumError(f"The prompt has no position named {wanted}. {_advice(wanted)}")
             return frozenset(
                 n for n, name in enumerate(self.plainly_aligned) if str(name) == wanted
             )
