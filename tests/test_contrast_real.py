@@ -168,3 +168,10 @@ def test_a_chat_with_and_without_a_system_message(real_model):
         [model.expand(question, "Paris", chat=c).total for c in chats], abs=1e-3
     )
     assert float(paths.sum("input@user > ...")) == 0
+
+
+def test_unlikely_tokens_are_not_lost_in_rounding_a_log_probability(gpt2):
+    """Some processors' libraries add up a few rows' products one after another, in float32."""
+    asked = "Q: Who sells what?\nA:", " Ann sells pears."
+    paths = gpt2.expand_answer(*asked, context="Ann sells pears. It rains.")["pears."]
+    assert abs(paths.top(1).error) < 2e-5 * abs(paths.total)

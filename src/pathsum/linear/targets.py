@@ -220,6 +220,7 @@ def exact(x: Float[Tensor, "*shape"]) -> Float[Tensor, "*shape"]:
 
 
 Logits = Float[Tensor, "2 read vocab"]
+_TOKENS_IN_A_SUM = 512
 
 
 def frozen_target(rules: Rules, cases: Sequence[Case], readout: Readout) -> Target:
@@ -229,7 +230,7 @@ def frozen_target(rules: Rules, cases: Sequence[Case], readout: Readout) -> Targ
     logits = uncapped_logits(rules, cases, readout)
     ends, slopes = _between(rules, cases, readout, from_zero(logits))
     weights = rules.trace.weights
-    directions = weights.unembed.transpose(slopes)
+    directions = _in_the_stream(weights, slopes)
     biases = slopes.new_zeros(len(cases))
     if weights.unembed.bias is not None:
         biases += (slopes @ weights.unembed.bias.nan_to_num(neginf=0)).sum(-1)
@@ -287,9 +288,20 @@ def secant_target(
 ) -> Target:
     """The change in the metric between two sets of logits."""
     ends, slopes = _between(rules, cases, readout, uncapped)
-    directions = rules.trace.weights.unembed.transpose(slopes)
+    directions = _in_the_stream(rules.trace.weights, slopes)
     covectors = readout.covectors(rules, reads_of(cases), directions)
     return Target(*covectors, change(ends), torch.zeros_like(ends[0]), ends)
+
+
+def _in_the_stream(
+    weights: Transformer, slopes: Float[Tensor, "prompt read vocab"]
+) -> Float[Tensor, "prompt read d"]:
+    """In one long sum, the many unlikely tokens would each be lost in rounding."""
+    directions = slopes.new_zeros(*slopes.shape[:-1], weights.width)
+    for first in range(0, slopes.shape[-1], _TOKENS_IN_A_SUM):
+        some = slice(first, first + _TOKENS_IN_A_SUM)
+        directions += weights.unembed.columns(some).transpose(slopes[..., some])
+    return directions
 
 
 def uncapped_logits(
