@@ -12,7 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import pathsum
 from pathsum import PathsumError
-from pathsum.model import precision
+from pathsum.model import live, precision
 from pathsum.model.packed import Packed
 from pathsum.model.quantised import unpacked
 
@@ -161,9 +161,17 @@ def packed_folder(kind, folder):
 
 def packed_in_memory(name, bits):
     settings = BitsAndBytesConfig(**BITS[bits])
-    return AutoModelForCausalLM.from_pretrained(
+    model = AutoModelForCausalLM.from_pretrained(
         name, quantization_config=settings, dtype=torch.float32
     )
+    return with_avx512(model, False)  # That kernel takes no odd shapes.
+
+
+def with_avx512(model, has_it):
+    for module in model.modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            module.support_avx512bf16_for_cpu = has_it
+    return model
 
 
 def assert_same_logits(model, theirs, ids=IDS, within=1e-4):
@@ -224,6 +232,35 @@ def test_a_packed_model_in_memory_and_an_adapter_on_it(folder_of, tmp_path, bits
     tuned.save_pretrained(tmp_path / "lora")
     for given in (tuned, tmp_path / "lora"):
         assert_same_logits(pathsum.load(given), tuned, within=0.1)
+
+
+@pytest.mark.parametrize("bits", ["nf4", "nested"])
+def test_weights_that_bitsandbytes_reorders_for_a_cpu_are_read_and_left_as_they_are(tmp_path, bits):
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "head_dim": 32}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    theirs = packed_in_memory(tiny.save("llama", tmp_path, **sizes, **heads), bits)
+    layers = [each for each in theirs.modules() if isinstance(each, bnb.nn.Linear4bit)]
+
+    def held():
+        return [(x.weight.data.tolist(), x.weight.quant_state.absmax.tolist()) for x in layers]
+
+    before = held()
+    plain = pathsum.load(with_avx512(theirs, True)).expand(tiny.IDS).activation("logits")
+    assert held() == before
+    assert all(layer.support_avx512bf16_for_cpu for layer in layers)
+
+    for layer in layers:  # as its first forward pass does on such a CPU
+        layer.weight.data, _ = bnb.functional._convert_weight_packed_for_cpu(
+            layer.weight.data, layer.weight.quant_state
+        )
+    reordered = held()
+    assert reordered != before
+    with pytest.MonkeyPatch.context() as patch:
+        if not bnb.functional.has_avx512bf16():
+            patch.setattr(live, "compare", lambda *_, **__: None)  # It could not run here.
+        found = pathsum.load(theirs).expand(tiny.IDS).activation("logits")
+    assert held() == reordered
+    assert (found - plain).abs().max() < 0.05 * plain.std()
 
 
 def test_smollm2_packed_by_bitsandbytes_gives_its_logits_and_stays_small(real_model, tmp_path):

@@ -9,7 +9,7 @@ pathsum computes on one device. Weights on other devices are copied to that one 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,7 +23,7 @@ from pathsum.model.lora import Adapter, without_adapters
 from pathsum.model.maps import At
 from pathsum.model.recording import record
 from pathsum.model.transformer import Transformer
-from pathsum.model.watching import hooked_modules
+from pathsum.model.watching import hooked_modules, modules_of
 from pathsum.text import byte_size, some_of
 
 _TEST_TOKENS = 9
@@ -54,7 +54,10 @@ def state_of(model: torch.nn.Module) -> State:
     if hasattr(getattr(inner, "config", None), "model_type"):
         config = inner.config.to_dict()  # type: ignore[union-attr, operator]
         config.pop("auto_map", None)  # Its code is loaded already, and the logits will tell.
-        tensors, adapter, in_use = without_adapters(inner)
+        # bitsandbytes may have reordered weights for this CPU, and would undo that in place, with loss.
+        states = (getattr(weight, "quant_state", None) for weight in inner.parameters())
+        with _switched_off("packing_format_for_cpu", states):
+            tensors, adapter, in_use = without_adapters(inner)
         tensors = {n.replace("._original_component", ""): t for n, t in tensors.items()}
         if in_use is not None:
             notes.append(f"LoRA adapters in use: {', '.join(in_use) or 'none'}.")
@@ -81,7 +84,12 @@ def compare(model: torch.nn.Module, weights: Transformer, tokens: int, *, quanti
     )
     parameter = next(model.parameters())  # The embedding comes first, and takes the ids.
     try:
-        with torch.no_grad(), _evaluating(model):
+        with (
+            torch.no_grad(),
+            _switched_off("training", model.modules()),
+            # bitsandbytes would reorder and round its weights for this CPU, for good.
+            _switched_off("support_avx512bf16_for_cpu", modules_of(model)),
+        ):
             output = model(ids[None].to(parameter.device))
     except Exception as error:  # A hook that was written for one prompt can fail in any way.
         raise PathsumError(
@@ -112,16 +120,16 @@ def compare(model: torch.nn.Module, weights: Transformer, tokens: int, *, quanti
 
 
 @contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Dropout is off for one run, and each module is then as it was."""
-    training = [module for module in model.modules() if module.training]
+def _switched_off(flag: str, owners: Iterable[object]) -> Iterator[None]:
+    """Each is then as it was."""
+    before = [(owner, value) for owner in owners if (value := getattr(owner, flag, False))]
     try:
-        for module in training:
-            module.training = False
+        for owner, _ in before:
+            setattr(owner, flag, False)
         yield
     finally:
-        for module in training:
-            module.training = True
+        for owner, value in before:
+            setattr(owner, flag, value)
 
 
 def _hooked_names(tensors: dict[str, Tensor], head_width: int) -> Iterator[tuple[str, Tensor]]:

@@ -203,8 +203,10 @@ def _four_bit(left: dict[str, Tensor], state_name: str) -> tuple[str, Packed]:
     (height, width), block = state["shape"], state["blocksize"]
     places = left[name].flatten().view(torch.uint8)
     table, scales = (left.pop(f"{name}.{part}") for part in ("quant_map", "absmax"))
-    _check(len(places) == (height * width + 1) // 2 and table.shape == (16,))
-    _check(block > 0 and scales.shape == (math.ceil(height * width / block),))
+    _check(len(places) == (height * width + 1) // 2 and table.shape == (16,) and block > 0)
+    if left[name].shape == (height, width // 2) and scales.shape == (width // block, height):
+        places, scales = _in_plain_order(places, width), scales.T.flatten().float()
+    _check(scales.shape == (math.ceil(height * width / block),))
     nested: tuple[Any, ...] = ()
     if "nested_blocksize" in state:
         outer_table, outer = (left.pop(f"{name}.nested_{part}") for part in ("quant_map", "absmax"))
@@ -213,3 +215,13 @@ def _four_bit(left: dict[str, Tensor], state_name: str) -> tuple[str, Packed]:
     _check(bool(nested) == (scales.dtype == torch.uint8))
     codes = FourBit(width, places, table, scales, block, _FLOATS[state["dtype"]], *nested)
     return name, _whole(codes, height)
+
+
+def _in_plain_order(places: Tensor, width: int) -> Tensor:
+    """From the order for CPUs with AVX-512: 32 rows of two columns lie together, in 32 bytes.
+
+    The low halves of those bytes have the first 16 rows.
+    """
+    tiles = places.view(-1, width // 2, 16, 2)
+    first, second = torch.cat([tiles & 15, tiles >> 4], 2).unbind(-1)
+    return (first << 4 | second).mT.flatten()

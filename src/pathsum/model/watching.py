@@ -177,7 +177,7 @@ def hooked_modules(model: torch.nn.Module) -> list[str]:
 def _state(model: torch.nn.Module, tensors: Sequence[Tensor]) -> list[object]:
     everywhere = torch.nn.modules.module
     state: list[object] = [*everywhere._global_forward_pre_hooks, *everywhere._global_forward_hooks]
-    for module in _modules(model):
+    for module in modules_of(model):
         code = type(module).forward, vars(module).get("forward")
         hooks = [*module._forward_pre_hooks, *module._forward_hooks]
         constants = [value for value in vars(module).values() if type(value) is float]
@@ -188,7 +188,7 @@ def _state(model: torch.nn.Module, tensors: Sequence[Tensor]) -> list[object]:
     return state
 
 
-def _modules(model: torch.nn.Module) -> list[torch.nn.Module]:
+def modules_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     """A TransformerBridge does not count the model that it wraps among its modules."""
     inner = getattr(model, "original_model", model)
     return list(dict.fromkeys([*model.modules(), *(inner.modules() if inner is not model else ())]))
@@ -197,7 +197,7 @@ def _modules(model: torch.nn.Module) -> list[torch.nn.Module]:
 def _tensors(model: torch.nn.Module) -> list[Tensor]:
     """Its parameters and buffers. Each stays on today's memory, even if its `.data` is replaced."""
     found: list[Tensor | None] = []
-    for module in _modules(model):
+    for module in modules_of(model):
         found += module._parameters.values()
         rotary = str(vars(module).get("rope_type"))
         if not any(kind in rotary for kind in _ROTARY_BY_LENGTH):
