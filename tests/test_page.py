@@ -542,6 +542,18 @@ def expect_stale(page):
     expect(page.locator("#results")).not_to_have_css("opacity", "1")
 
 
+def test_a_stopped_server_is_named_with_the_next_step(browser, address, model):
+    with browser.new_context() as context:  # The usual page fails on an error in its console.
+        page = context.new_page()
+        page.goto(address)
+        page.route("**/*", lambda route: route.abort("connectionrefused"))
+        enter(page, prompt="3 17 5")
+        expect(page.get_by_text("view --serve again")).to_be_visible()
+        page.unroute("**/*")
+        enter(page, prompt="3 17 6")
+        expect_answer(page, model.expand("3 17 6"))
+
+
 def test_clicking_through_live_mode(live, model):
     details, prompt = live.locator("#details"), "3 17 5 11"
     enter(live, target="7", prompt=prompt)

@@ -143,6 +143,33 @@ def test_bytes_that_spell_a_character_are_joined_in_running_text():
     assert "a 😀!" in [label["text"] for label in graph_layout(diagram)["background"]["labels"]]
 
 
+def test_a_caption_has_whole_characters(gpt2):
+    paths = gpt2.expand("I love 東京 😀 and", contrast="I love 京都 😀 and")
+    caption = "\n".join(paths.top(1)._caption())
+    assert '"I love 東京 😀 and"' in caption
+    assert '"I love 京都 😀 and"' in caption
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "olmo2"])
+def test_a_value_weighted_map_has_the_size_of_what_is_added_to_the_stream(tiny_model, family):
+    paths = tiny_model(family).expand(tiny.IDS, 7)
+    sizes = View(paths._paths, 3).data(live=False)["heads"]["L1H0"]["sizes"]
+    trace = paths._run.trace.attention(1)
+    output = trace.weights.output_by_head(torch.float64)[0]
+    biases = trace.weights.head_biases
+    values = paths.activation("L1H0:V") - (0 if biases is None else biases[0])
+    for source, value in enumerate(values):
+        added = trace.out_norm.forward((value @ output).expand(1, len(tiny.IDS), -1))[0]
+        shown = [sizes["norms"][source] / x for x in sizes["divisors"] or [1] * len(tiny.IDS)]
+        assert shown == pytest.approx(added.norm(dim=-1).tolist(), rel=0.011)
+
+
+def test_a_gated_head_has_no_value_weighted_map(tiny_model):
+    paths = tiny_model("qwen3_5_text").expand(tiny.IDS, 7)
+    heads = View(paths._paths, 3).data(live=False)["heads"]
+    assert [head["sizes"] for head in heads.values()] == [None] * max(len(heads), 1)
+
+
 def test_messages_advise_only_what_the_page_offers():
     text = 'It is 2 tokens. Use `prove=True`. Or give `blank="3"`, or `mlp="step"`.'
     assert for_page(text, live=True) == 'It is 2 tokens. Or give Blank "3", or MLPs "step".'

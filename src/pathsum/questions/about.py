@@ -22,6 +22,7 @@ from pathsum.draw.blocks import (
     note,
 )
 from pathsum.draw.diagram import TokenLine
+from pathsum.draw.marks import spelt_out
 from pathsum.errors import PathsumError
 from pathsum.grammar.patterns import EVERYTHING, InOrder, Name
 from pathsum.linear.run import LinearRun
@@ -68,7 +69,7 @@ _BRIEF_VIEWS = {
     "source": "MLP outputs start paths",
     "step": "MLPs listed as steps",
 }
-HELD = "attention patterns, norm divisors and MLP gates (how far each neuron is on)"
+_GATES = "MLP gates (how far each neuron is on)"
 _SKIPS_SHOWN, _LISTED = 10, 4
 _FIRST_SHOWN, _LONGEST_PROMPT = 300, 240  # in characters: above a table, and in a caption
 
@@ -156,6 +157,12 @@ class AboutPrompt(AboutModel[AnyRow]):
     def _at(self, position: int) -> str:
         return f"{self._positions[position]}:{self._words[position]}"
 
+    @property
+    def _held(self) -> str:
+        if self._has_mlps:
+            return f"attention patterns, norm divisors and {_GATES}"
+        return "attention patterns and norm divisors"
+
     def _token_lines(self) -> list[TokenLine]:
         remarks = self._changes.remarks() if self._changes else {}
         return picture_rows(self._line, self._words, self._sides, remarks)
@@ -177,9 +184,8 @@ class AboutPrompt(AboutModel[AnyRow]):
 
     def _prompt_words(self, tokens: Sequence[str]) -> str:
         bos = self._words[0] == "BOS"
-        own = _clipped(
-            self._between.join(tokens[bos : len(tokens) - len(self.tokens) + self._length])
-        )
+        texts = spelt_out(tokens[bos : len(tokens) - len(self.tokens) + self._length])
+        own = _clipped(self._between.join(texts))
         return f"BOS + {own}" if bos else own
 
 
@@ -323,8 +329,7 @@ class AboutTarget(AboutPrompt[AnyRow]):
                 "Values are exact shares of the difference, not what patching each path would give."
             )
         else:
-            held = HELD if self._has_mlps else "attention patterns and norm divisors"
-            method = f"Values are exact, with {held} held fixed: a frozen run."
+            method = f"Values are exact, with {self._held} held fixed: a frozen run."
         if self._has_mlps and (explain_view or self.mlp == "source"):
             method += f" {_VIEWS[self.mlp]}"
         yield note(f"{method} {claim}".rstrip())
@@ -492,7 +497,7 @@ class AboutMeanPaths(AboutPrompts[AnyRow]):
     def _exactness(self) -> str:
         how = " shares of the difference between its two runs"
         if not self._contrasted:
-            how = f", with its {HELD} held"
+            how = f", with its attention patterns, norm divisors and any {_GATES} held"
         return f"Each prompt's values are exact{how}. The intervals are estimates."
 
     def _method(self) -> list[str]:

@@ -18,7 +18,7 @@ from pathsum.linear.run import LinearRun
 from pathsum.model.units import Unit
 from pathsum.paths.flow import Label, Labelling, Plan, final_streams
 from pathsum.paths.sets import PathSet
-from pathsum.questions.about import HELD, AboutPrompt
+from pathsum.questions.about import AboutPrompt
 from pathsum.questions.result import FigureKind, Row
 from pathsum.questions.table_parts import ERROR
 from pathsum.questions.words import need_frozen, need_logits, need_no_answer
@@ -118,8 +118,8 @@ class Importance(AboutPrompt[LossRow]):
         if self._by_order:
             over = "the line above, and a path's order is its number of heads"
         yield note(
-            f"Gain is the loss saved over {over}. The {HELD} are held as in the whole model, so they "
-            "still reflect what the dropped paths carried."
+            f"Gain is the loss saved over {over}. The {self._held} are held as in the whole model, "
+            "so they still reflect what the dropped paths carried."
         )
         yield from self._note_lines()
 

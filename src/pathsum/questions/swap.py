@@ -25,7 +25,7 @@ from pathsum.model.forward import HOLDS, Hooks, forward
 from pathsum.model.units import Unit
 from pathsum.paths.sets import PathSet
 from pathsum.paths.splits import last_writers
-from pathsum.questions.about import HELD, AboutTarget
+from pathsum.questions.about import AboutTarget
 from pathsum.questions.result import Row
 from pathsum.questions.story import attends
 from pathsum.questions.table_parts import target_cell
@@ -192,7 +192,7 @@ class Swap(AboutTarget[SwapRow]):
             )
             yield self._attention_table()
         yield note(
-            f"Frozen has the new token, but the old prompt's {HELD}. Each one's part of the gap "
+            f"Frozen has the new token, but the old prompt's {self._held}. Each one's part of the gap "
             "is what it adds when it is let go, averaged over every order of letting the three go."
         )
         yield from self._note_lines()

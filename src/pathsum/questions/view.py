@@ -23,6 +23,7 @@ from pathsum.linear.members import Detail, in_detail
 from pathsum.linear.run import LinearRun
 from pathsum.model.cases import BLANK
 from pathsum.model.forward import Trace
+from pathsum.model.linear import FrozenNorm
 from pathsum.model.units import LENGTH, OWN_WEIGHTS, PORT_NAMES, Node, Unit
 from pathsum.paths.anatomy import PathVectors
 from pathsum.paths.sets import PathSet
@@ -233,7 +234,7 @@ class View:
             weights = run.by_run(partial(_pattern, layer.units.layer))[:, 0].transpose(0, 1)
             coded = (weights.clamp(0, 1).sqrt() * 255).round().byte().cpu()
             coded = coded[:, :, line][..., line] if run.case.slots else coded
-            norms = [[]] * len(coded) if run.contrasted else self._output_norms(layer).tolist()
+            sizes = self._value_sizes(layer)
             for number, patterns in enumerate(coded):
                 unit = layer.units[number].whole
                 kept = patterns[:, lower] if unit in whole else patterns[:, read]
@@ -242,7 +243,7 @@ class View:
                     "whole": unit in whole,
                     "pattern": own,
                     "contrast": other[0] if other else None,
-                    "norms": [float(f"{norm:.3g}") for norm in norms[number]],
+                    "sizes": sizes and sizes[number],
                     "look": next(iter(looks.get(unit, ())), None),
                     "why": why.get(unit, {}),
                 }
@@ -305,20 +306,29 @@ class View:
             self._remembered(member, family)
         return nested(self.run, family, parent)
 
-    def _output_norms(self, layer: Branch) -> Tensor:
-        """The size of what each head would write if it attended wholly to each position.
+    def _value_sizes(self, layer: Branch) -> list[dict[str, Any]] | None:
+        """The size of what each head would add to the stream if it attended wholly to one position.
 
-        That is before any gate or norm on its output.
+        That is the source's norm, over any divisor of the position that looks. A gate depends on both.
         """
+        trace = self.run.trace.attention(layer.units.layer)
+        if self.run.contrasted or trace.gate:
+            return None
         values = self.run.measured[layer].read(self.run.at()).transpose(0, 1)
-        weight = self.run.trace.attention(layer.units.layer).weights.output_by_head(values.dtype)
-        return (values @ (weight @ weight.mT) * values).sum(-1).clamp(min=0).sqrt()
+        output = FrozenNorm(trace.out_norm.norm).forward(trace.weights.output_by_head(values.dtype))
+        norms = (values @ (output @ output.mT) * values).sum(-1).clamp(min=0).sqrt()
+        divisors = None if trace.out_norm.divisor is None else _short(trace.out_norm.divisor)
+        return [{"norms": _short(own), "divisors": divisors} for own in norms]
 
     def _why(self, head: Unit, to: int, source: int) -> str | None:
         try:
             return table_html(AttentionMargin(Margin(self.run, head, to, source), 5), live=False)
         except PathsumError:  # It had only one place to look, or a given pattern.
             return None
+
+
+def _short(x: Tensor) -> list[float]:
+    return [float(f"{number:.3g}") for number in x.flatten().tolist()]
 
 
 def _pattern(layer: int, trace: Trace) -> Tensor:

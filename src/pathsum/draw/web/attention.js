@@ -10,13 +10,17 @@ function attentionRows(coded, whole) {
   return data.words.map((_, to) => weights.slice((to * (to + 1)) / 2, ((to + 1) * (to + 2)) / 2));
 }
 
-function attentionMaps(head) {
+function attentionMaps(head, readers) {
   const rows = attentionRows(head.pattern, head.whole);
   if (head.contrast) {
     const [own, other] = data.runs.map(capital);
     return { [own]: rows, [other]: attentionRows(head.contrast, head.whole) };
   }
-  const weighted = rows.map((row) => row.map((weight, from) => weight * head.norms[from]));
+  if (!head.sizes) return { Attention: rows };
+  const { norms, divisors } = head.sizes;
+  const weighted = rows.map((row, n) =>
+    row.map((weight, from) => (weight * norms[from]) / (divisors?.[readers[n]] ?? 1)),
+  );
   return { Attention: rows, "Value-weighted": weighted };
 }
 
@@ -76,7 +80,7 @@ function mostRead(row, to) {
 function drawAttention(head, position) {
   const to = head.whole ? position : data.position;
   const readers = head.whole ? data.line : [data.position];
-  const maps = attentionMaps(head);
+  const maps = attentionMaps(head, readers);
   const holder = element("div");
   const select = (name) => {
     for (const one of buttons) one.setAttribute("aria-pressed", one.textContent === name);
