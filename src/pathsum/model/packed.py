@@ -13,6 +13,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+# Gives uninitialised memory for so many numbers. One decoding asks once at most for each type.
+Room = Callable[[int, torch.dtype], Tensor]
+
 
 @dataclass(frozen=True, eq=False)
 class Codes:
@@ -20,7 +23,7 @@ class Codes:
 
     width: int
 
-    def rows(self, first: int, stop: int) -> Float[Tensor, "row width"]:
+    def rows(self, first: int, stop: int, room: Room) -> Float[Tensor, "row width"]:
         """In float32."""
         raise NotImplementedError
 
@@ -64,9 +67,12 @@ class Packed(Tensor):
         vars(made).update(codes=codes, rows=rows, columns=columns, turned=turned, stack=stack)
         return made
 
-    def decoded(self) -> Tensor:
+    def decoded(self, room: Room | None = None) -> Tensor:
+        def fresh(count: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(count, dtype=dtype, device=self.device)
+
         rows, columns = self.rows, self.columns
-        x = self.codes.rows(rows.start, rows[-1] + 1 if rows else rows.start)
+        x = self.codes.rows(rows.start, rows[-1] + 1 if rows else rows.start, room or fresh)
         x = x[:: rows.step, columns.start : columns.stop : columns.step]
         x = x.unflatten(0, (self.stack, -1)) if self.stack else x
         return x.mT if self.turned else x

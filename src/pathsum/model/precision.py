@@ -8,6 +8,7 @@ the stream is cut into two bfloat16 pieces, x = high + low. Each product of two 
 exact in float32, so all that is lost is the last 8 of the 24 bits of x.
 """
 
+import threading
 from collections.abc import Collection
 from functools import cache
 from typing import Any
@@ -23,6 +24,7 @@ from pathsum.model.packed import Packed
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
 # A CPU wants each widened piece to stay in its cache. A GPU wants few pieces.
 _WIDENED_ON_CPU, _WIDENED_ON_GPU = 1 << 20, 1 << 26
+_SCRATCH = 2 * _WIDENED_ON_CPU
 _FEW_ROWS, _LARGE_WEIGHT = 128, 1 << 16
 # A smaller model leaves a GPU waiting between products, and so may as well keep every digit.
 _WORTH_TWO_PIECES = 2e9
@@ -138,7 +140,7 @@ def _widened(
     """The weight is widened a piece at a time."""
     at_once = _WIDENED_ON_CPU if x.is_cpu else _WIDENED_ON_GPU
     if weight.numel() <= at_once:
-        return matmul(x, weight.to(x.dtype))
+        return matmul(x, _for_one_product(weight, x))
     # The answer is made first. Small results that outlived their pieces would keep malloc from
     # using that memory again.
     total = x.new_zeros(*x.shape[:-1], weight.shape[1])
@@ -146,12 +148,43 @@ def _widened(
     if weight.stride(0) == 1:
         step = max(1, at_once // weight.shape[0])
         for columns, piece in zip(total.split(step, -1), weight.split(step, 1), strict=True):
-            columns.copy_(matmul(x, piece.to(x.dtype)))
+            columns.copy_(matmul(x, _for_one_product(piece, x)))
         return total
     step = max(1, at_once // weight.shape[1])
     for part, piece in zip(x.split(step, -1), weight.split(step), strict=True):
-        total += matmul(part, piece.to(x.dtype))
+        total += matmul(part, _for_one_product(piece, x))
     return total
+
+
+class _Scratch(threading.local):
+    """Memory that each piece is widened into. Taken afresh, it would fragment the heap."""
+
+    def __init__(self) -> None:
+        self._held: dict[torch.dtype, Tensor] = {}
+
+    def __call__(self, count: int, dtype: torch.dtype) -> Tensor:
+        if count > _SCRATCH:  # Some columns of a packed matrix need its whole rows.
+            return torch.empty(count, dtype=dtype, device="cpu")
+        if dtype not in self._held:
+            with torch.inference_mode(False):
+                self._held[dtype] = torch.empty(_SCRATCH, dtype=dtype, device="cpu")
+        return self._held[dtype][:count]
+
+
+_scratch = _Scratch()
+
+
+def _for_one_product(piece: Float[Tensor, "m n"], x: Tensor) -> Float[Tensor, "m n"]:
+    """In the precision of x. The next piece overwrites it."""
+    if not x.is_cpu:
+        return piece.to(x.dtype)
+    if isinstance(piece, Packed):
+        piece = piece.decoded(_scratch)
+    if piece.dtype == x.dtype:
+        return piece
+    room = _scratch(piece.numel(), x.dtype)
+    in_order = room.view(piece.T.shape).T if piece.stride(0) == 1 else room.view(piece.shape)
+    return in_order.copy_(piece)
 
 
 def _by_thread(x: Float[Tensor, "rows m"], weight: Float[Tensor, "m n"]) -> Float[Tensor, "rows n"]:

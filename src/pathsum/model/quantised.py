@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pathsum.errors import PathsumError
 from pathsum.model.config import Config
-from pathsum.model.packed import Codes, Packed
+from pathsum.model.packed import Codes, Packed, Room
 
 _METHODS = {"mxfp4": "MXFP4", "fp8": "FP8", "bitsandbytes": "bitsandbytes"}
 _FOUR_BIT_FLOATS = [sign * x for sign in (1.0, -1.0) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
@@ -29,9 +29,9 @@ class Mxfp4(Codes):
     blocks: Tensor
     exponents: Tensor
 
-    def rows(self, first: int, stop: int) -> Float[Tensor, "row width"]:
+    def rows(self, first: int, stop: int, room: Room) -> Float[Tensor, "row width"]:
         values = torch.tensor(_FOUR_BIT_FLOATS, dtype=torch.float32, device=self.blocks.device)
-        x = _looked_up(values, self.blocks[first:stop], low_first=True)
+        x = _looked_up(values, self.blocks[first:stop], room, low_first=True)
         scales = _powers(self.exponents[first:stop])
         return x.view(*scales.shape, _MX_BLOCK).mul_(scales[..., None]).flatten(1)
 
@@ -46,11 +46,15 @@ class Scaled(Codes):
     block: tuple[int, int]
     height: int
 
-    def rows(self, first: int, stop: int) -> Float[Tensor, "row width"]:
+    def rows(self, first: int, stop: int, room: Room) -> Float[Tensor, "row width"]:
         (tall, wide), rows = self.block, torch.arange(first, stop, device=self.values.device)
         own = rows // self.height * math.ceil(self.height / tall) + rows % self.height // tall
-        scales = self.scales[own].repeat_interleave(wide, 1)[:, : self.width]
-        return self.values[first:stop].view(self.kind).float().mul_(scales)
+        values, scales = self.values[first:stop].view(self.kind), self.scales[own]
+        x = room(values.numel(), torch.float32).view(values.shape).copy_(values)
+        whole = self.width // wide  # The last block may be narrower.
+        x[:, : whole * wide].unflatten(1, (whole, wide)).mul_(scales[:, :whole, None])
+        x[:, whole * wide :].mul_(scales[:, -1:])
+        return x
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,27 +74,33 @@ class FourBit(Codes):
     nested_block: int = 1
     offset: float = 0.0
 
-    def rows(self, first: int, stop: int) -> Float[Tensor, "row width"]:
+    def rows(self, first: int, stop: int, room: Room) -> Float[Tensor, "row width"]:
         start, end = first * self.width, stop * self.width
         blocks = torch.arange(start // self.block, -(-end // self.block), device=self.places.device)
         scales = self.scales[blocks]
         if self.nested_table is not None and self.nested_scales is not None:
             outer = self.nested_scales[blocks // self.nested_block]
             scales = self.nested_table[scales.long()] * outer + self.offset
-        # Whole blocks are decoded and then changed in place, as each copy fragments the heap.
         skipped, size = start % self.block, len(blocks) * self.block // 2
         places = self.places.flatten()[(start - skipped) // 2 :][:size]
-        places = torch.nn.functional.pad(places, (0, size - len(places)))
-        x = _looked_up(self.table, places, low_first=False).view(-1, self.block)
+        if len(places) < size:
+            places = torch.nn.functional.pad(places, (0, size - len(places)))
+        x = _looked_up(self.table, places, room, low_first=False).view(-1, self.block)
         x = x.mul_(scales[:, None]).flatten()[skipped:][: end - start]
-        return x.copy_(x.to(self.rounded_to)).view(stop - first, self.width)
+        if self.rounded_to != torch.float32:
+            x.copy_(room(len(x), self.rounded_to).copy_(x))
+        return x.view(stop - first, self.width)
 
 
-def _looked_up(table: Tensor, packed: Tensor, *, low_first: bool) -> Float[Tensor, "twice"]:
+def _looked_up(
+    table: Tensor, packed: Tensor, room: Room, *, low_first: bool
+) -> Float[Tensor, "twice"]:
     every = torch.arange(256, device=table.device)
     halves = [every & 15, every >> 4]
     pairs = table.float()[torch.stack(halves if low_first else halves[::-1], 1)]
-    return pairs.index_select(0, packed.flatten().int()).flatten()
+    places = room(packed.numel(), torch.int32).copy_(packed.flatten())
+    found = room(2 * len(places), torch.float32).view(len(places), 2)
+    return torch.index_select(pairs, 0, places, out=found).flatten()
 
 
 def _powers(exponents: Tensor) -> Tensor:

@@ -318,7 +318,7 @@ class View:
         output = FrozenNorm(trace.out_norm.norm).forward(trace.weights.output_by_head(values.dtype))
         norms = (values @ (output @ output.mT) * values).sum(-1).clamp(min=0).sqrt()
         divisors = None if trace.out_norm.divisor is None else _short(trace.out_norm.divisor)
-        return [{"norms": _short(own), "divisors": divisors} for own in norms]
+        return [{"norms": _short(own), "divisors": divisors} for own in norms.cpu()]
 
     def _why(self, head: Unit, to: int, source: int) -> str | None:
         try:
