@@ -32,6 +32,8 @@ def as_if_long(monkeypatch):
     for module in ("model", "linear"):
         monkeypatch.setattr(f"pathsum.{module}.deltanet.CHUNK", 2)
     monkeypatch.setattr(maps, "_ROWS_AT_ONCE", 3)
+    monkeypatch.setattr("pathsum.paths.through._NUMBERS_AT_ONCE", 1)
+    monkeypatch.setattr("pathsum.linear.targets._TOKENS_IN_A_SUM", 5)
     monkeypatch.setattr(scores, "ROWS_AT_ONCE", 3)
     monkeypatch.setattr(edges, "_SHARE_OF_MEMORY", 0)
     monkeypatch.setattr(experiment, "_MOST_SCORES", 0)

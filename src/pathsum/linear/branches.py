@@ -78,6 +78,11 @@ class Mixing(ABC):
     @abstractmethod
     def transpose(self, g: Mixed, prompts: int | slice) -> Inner: ...
 
+    def transpose_alike(self, g: Float[Tensor, "*batch pos head w"], prompts: int | slice) -> Inner:
+        """`transpose` where all the ports of a head have one covector."""
+        ports = len(self.reaches)
+        return self.transpose(g if ports == 1 else g.tile(ports, 1), prompts)
+
     @abstractmethod
     def pull(self, g: Float[Tensor, "tail unit w"], at: At) -> Pulled:
         """`transpose` for covectors that each stand at one position of one prompt."""
@@ -189,6 +194,11 @@ class Branch:
     ) -> Float[Tensor, "*rows unit r"]:
         inner = self.writer.transpose(g, at).unflatten(-1, (self.units.count, -1))
         return inner if len(self.units.ports) == 1 else inner.tile(len(self.units.ports), 1)
+
+    def on_read(self, g: Float[Tensor, "*batch pos d"], at: At) -> Inner:
+        """From a covector on the stream, back through the mixing."""
+        inner = self.writer.transpose(g, at).unflatten(-1, (self.units.count, -1))
+        return self.mixing.transpose_alike(inner, at.prompts)
 
     def merge_ports(self, x: Tensor, axis: int) -> Tensor:
         """Sum an axis of units, counted from the end, over the ports of each head."""

@@ -149,6 +149,9 @@ class _MixingAgain(Mixing):
     def transpose(self, g: Tensor, prompts: int | slice) -> Tensor:
         return self.made().transpose(g, prompts)
 
+    def transpose_alike(self, g: Tensor, prompts: int | slice) -> Tensor:
+        return self.made().transpose_alike(g, prompts)
+
     def pull(self, g: Tensor, at: At) -> Pulled:
         return self.made().pull(g, at)
 

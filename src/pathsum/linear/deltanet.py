@@ -343,13 +343,17 @@ class Recurrent(Mixing):
             line.put_own(self._by_step(along, along.measured())) for line, along in each
         )
 
-    def transpose(self, g: Mixed, prompts: int | slice) -> Inner:
+    def transpose(self, g: Float[Tensor, "*batch pos _ w"], prompts: int | slice) -> Inner:
+        """If all ports have the same covector, it may be given once."""
         g, found = self._by_position(g), []
         for line, along in self._lines(prompts):
             ports = self._by_port(along, line.take_own(g))
             back = along.transpose((ports[:1] if is_one_covector(ports) else ports).contiguous())
             found.append(line.put(self._by_step(along, back, self.width)))
         return self._summed(found)
+
+    def transpose_alike(self, g: Float[Tensor, "*batch pos head w"], prompts: int | slice) -> Inner:
+        return self.transpose(g, prompts)
 
     def pull(self, g: Float[Tensor, "tail unit w"], at: At) -> Pulled:
         length, tails = self.rows.stop - self.rows.start, torch.arange(len(g), device=g.device)

@@ -45,10 +45,13 @@ class Gated(Mixing):
         return torch.cat(found, -2)
 
     def transpose(self, g: Mixed, prompts: int | slice) -> Inner:
-        found = self.inner.transpose(self._back(g, At(prompts)), prompts)
-        if self.slopes is None:
-            return found
-        return torch.cat([found, self._on_gate(g, self.slopes[prompts], found.shape[-1])], -2)
+        return self._with_gate(
+            self.inner.transpose(self._back(g, At(prompts)), prompts), g, prompts
+        )
+
+    def transpose_alike(self, g: Float[Tensor, "*batch pos head w"], prompts: int | slice) -> Inner:
+        found = self.inner.transpose_alike(self.through.transpose(g, At(prompts)), prompts)
+        return self._with_gate(found, g, prompts)
 
     def pull(self, g: Float[Tensor, "tail unit w"], at: At) -> Pulled:
         weights, covectors = pulled = self.inner.pull(self._back(g, at), at)
@@ -82,6 +85,11 @@ class Gated(Mixing):
         if is_one_covector(ports):
             return self.through.transpose(ports[0], at).tile(len(ports), 1)
         return torch.cat(list(self.through.transpose(ports, at)), -2)
+
+    def _with_gate(self, found: Tensor, g: Tensor, prompts: int | slice) -> Tensor:
+        if self.slopes is None:
+            return found
+        return torch.cat([found, self._on_gate(g, self.slopes[prompts], found.shape[-1])], -2)
 
     def _on_gate(self, g: Tensor, slopes: Tensor, width: int) -> Tensor:
         return functional.pad(g[..., -self.heads :, :] * slopes, (0, width - g.shape[-1]))

@@ -25,6 +25,7 @@ from pathsum.paths.sets import PathSet
 from pathsum.progress import track
 
 ByUnit = Float[Tensor, "prompt pos unit"]
+_NUMBERS_AT_ONCE = 1 << 20
 
 
 class UnitShares(NamedTuple):
@@ -83,16 +84,23 @@ def through_anywhere(paths: PathSet) -> Iterator[UnitShares]:
                 )
                 yield UnitShares(OWN_WEIGHTS[kind], layer, numbers, values, port)
         for branch in stage.steps:
-            on_read = branch.mixing.transpose(branch.write_transposed(g, at), at.prompts)
-            yield from by_port(
-                run, {branch: torch.linalg.vecdot(run.measured[branch].read(at), on_read)}
-            )
+            on_read = branch.on_read(g, at)
+            yield from by_port(run, {branch: _times_what_is_read(run, branch, on_read)})
             moment = stage.read_by(branch)
             read[moment] = branch.read_transposed(on_read, at) + read.get(moment, 0)
         if wire := stage.wire:
             g = g + wire.read_transposed(wire.write_transposed(g, at), at)
         g = g + read.pop(stage.moment, 0)
     paths.found_sums(exact(torch.cat([run.zeros(len(run.cases), 0), *total], 1)).sum(1))
+
+
+def _times_what_is_read(
+    run: LinearRun, branch: Branch, g: Float[Tensor, "prompt pos unit r"]
+) -> ByUnit:
+    """Some positions at a time, since fresh memory for a long prompt costs more than the work."""
+    read, step = run.measured[branch].read, max(1, _NUMBERS_AT_ONCE // g[:, 0].numel())
+    places = (At(run.prompts, slice(first, first + step)) for first in range(0, g.shape[1], step))
+    return torch.cat([torch.linalg.vecdot(read(at), g[:, at.positions]) for at in places], 1)
 
 
 def through_each_unit(
@@ -269,8 +277,7 @@ class Covectors:
 
     def on_read(self, stage: Stage, branch: Branch) -> Float[Tensor, "prompt pos unit r"]:
         """On what each unit of a branch reads."""
-        at = self.run.everywhere
-        return branch.mixing.transpose(branch.write_transposed(self.after[stage], at), at.prompts)
+        return branch.on_read(self.after[stage], self.run.everywhere)
 
 
 def through_the_stream(paths: PathSet) -> Float[Tensor, "prompt layer pos"]:

@@ -148,7 +148,7 @@ class Tensors:
             mixed = run.rules.past_mixed(layer).transpose(mixed.flatten(-2)).view_as(mixed)
         branch = run.rules.heads(layer).branch
         ports = len(branch.units.ports)
-        read = branch.mixing.transpose(mixed.tile(ports, 1), slice(None))
+        read = branch.mixing.transpose_alike(mixed, slice(None))
         own = read.chunk(ports, -2)[branch.units.ports.index(part) if run.contrasted else 0]
         return own[..., : trace.weights.width_of(part)]
 
