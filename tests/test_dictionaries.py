@@ -128,6 +128,7 @@ LABELS = {1: "years, or dates", 5: "Größe"}
             "\n".join(json.dumps({"feature": f"L1F{n}", "label": t}) for n, t in LABELS.items()),
         ),
         ("a.csv", 'feature,label\n1,"years, or dates"\n5,Größe\n6,\n\n'),
+        ("a.csv", 'Feature\n# by layer, 9\n,\nfeature,label\n1,"years, or dates"\n5,Größe\n'),
         ("a.csv", "\ufeffsep=;\r\nLabel;Feature\r\nyears, or dates;1.0\r\nGröße;5\r\n"),
         ("a.tsv", "feature\tlabel\n1\tyears, or dates\n5\tGröße\n"),
     ],
@@ -145,7 +146,8 @@ def test_labels_are_read_from_each_kind_of_file(tiny_model, tmp_path, name, text
     [
         ("feature,label\n7,a\n", "has 0-6"),
         ("feature,label\n1,years, or dates\n", "more cells"),
-        ("1,years\n2,dates\n", "no feature or index"),
+        ("1,years\n2,dates\n", "a header such as feature,label"),
+        ("number,label\n1,years\n", "no feature or index"),
         ("", "no rows"),
     ],
 )

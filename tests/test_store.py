@@ -330,3 +330,12 @@ def test_what_is_not_a_run_is_refused(shell, released, monkeypatch):
         pathsum.open_run(None)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert "[parquet]" in shell.error("open", released / "run-1.parquet")
+
+
+@pytest.mark.parametrize("title", ["Results, with a comma\n,,\n", "sep=,\n", "Format\n"])
+def test_a_title_above_a_stored_runs_header_changes_nothing(tiny_model, tmp_path, title):
+    file = tmp_path / "a.csv"
+    tiny_model("gpt2").run(["3 17 5", "4 2"], output=file)
+    expected = pathsum.open_run(file).to_dict()
+    file.write_bytes(title.encode() + file.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    assert pathsum.open_run(file).to_dict() == expected

@@ -12,7 +12,7 @@ import re
 import secrets
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TextIO
@@ -22,7 +22,9 @@ from pathsum.text import quote
 
 FIGURES = (".svg", ".png", ".pdf")
 MOST_BYTES = 1 << 28
+LINES_ABOVE_A_HEADER = 50
 
+_LONGEST_HEADER = 1 << 16
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _HOW_TO_SAVE = 'Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".'
 # A folder that has one of these holds a model, an adapter, a dictionary or a tokenizer.
@@ -88,6 +90,19 @@ def split_header(line: str) -> tuple[list[str], str]:
     # Where a comma marks decimals, a spreadsheet saves with semicolons.
     options = [(_cells(line, delimiter), delimiter) for delimiter in ",\t;|"]
     return max(options, key=lambda option: len(option[0]))
+
+
+def find_header(file: TextIO, names: Collection[str]) -> tuple[int, list[str], str]:
+    """Read past any title, to a header with one of these names: its line, its names and its delimiter.
+
+    If there is none, it has no names.
+    """
+    for number in range(1, LINES_ABOVE_A_HEADER + 1):
+        cells, delimiter = split_header(file.readline(_LONGEST_HEADER))
+        columns = [cell.strip().lower() for cell in cells]
+        if sum(map(bool, columns)) > 1 and any(name in columns for name in names):
+            return number, columns, delimiter
+    return 0, [], ","
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

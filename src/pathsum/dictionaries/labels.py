@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pathsum.errors import PathsumError
-from pathsum.files import read_text, split_header
+from pathsum.files import find_header, read_text
 
 Labels = Mapping[int, str] | Mapping[str, str] | Sequence[str] | str | os.PathLike[str]
 
@@ -73,12 +73,11 @@ def _read(file: Path) -> Any:
 
 
 def _table(text: str) -> list[dict[str, str]]:
-    # Excel may name its separator on a line of its own.
-    text = re.sub(r"^\s*(sep=.\s*)?", "", text)
-    _, delimiter = split_header(text.partition("\n")[0])
-    lines = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    header, *rows = [row for row in lines if any(cell.strip() for cell in row)] or [[]]
-    if not rows:
+    file = io.StringIO(text, newline="")
+    _, header, delimiter = find_header(file, (*_NUMBER_KEYS, *_LABEL_KEYS))
+    lines = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+    rows = [row for row in lines if any(cell.strip() for cell in row)]
+    if not header or not rows:
         raise ValueError("it has no rows under a header such as feature,label")
     for row in rows:
         if any(cell.strip() for cell in row[len(header) :]):

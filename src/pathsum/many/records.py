@@ -8,13 +8,12 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from pathsum.errors import PathsumError
-from pathsum.files import split_header
+from pathsum.files import LINES_ABOVE_A_HEADER, split_header
 from pathsum.many.columns import key, keyed
 from pathsum.many.layouts import PROMPTS, TARGETS, VERSUS
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson", ".txt")
 _KEY = "key"
-_LINES_ABOVE_A_HEADER = 50
 # What R and NumPy write in an empty cell.
 _MISSING = ("", "NA", "NaN", "nan")
 _LISTS_OF_ROWS = ("prompts", "samples", "examples", "data", "rows", "records", "items")
@@ -31,7 +30,7 @@ def records(text: str, suffix: str, prompt_keys: Collection[str]) -> Iterator[Nu
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _json(text, prompt_keys, one_a_line=suffix != ".json")
     lines = text.split("\n")
-    start = _header_line(lines[:_LINES_ABOVE_A_HEADER], suffix, prompt_keys)
+    start = _header_line(lines[:LINES_ABOVE_A_HEADER], suffix, prompt_keys)
     if start is not None:
         cells, delimiter = split_header(lines[start])
         # If the header has a space after each delimiter, so do the rows, and it is not text.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pathsum.errors import need_extra
-from pathsum.files import decoding, split_header
+from pathsum.files import decoding, find_header
 from pathsum.many.run_format import (
     END,
     FORMAT,
@@ -112,18 +112,16 @@ def _write_csv(path: Path, pieces: Iterable[list[TableRecord]]) -> None:
 def _read_csv(path: Path) -> Iterator[TableRecord]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 30))
     with path.open("rb") as raw, decoding(raw, path) as file:
-        header = file.readline(1 << 16)
-        _, delimiter = split_header(header)
-        lines = csv.reader(chain([header], file), delimiter=delimiter)
-        columns = [name.strip().lower() for name in next(lines, [])]
-        places = _places(path, columns)
+        header_line, columns, delimiter = find_header(file, ["format"])
+        lines, places = csv.reader(file, delimiter=delimiter), _places(path, columns)
         for cells in lines:
             if not any(map(str.strip, cells)):
                 continue
+            line = f"line {header_line + lines.line_num}"
             if len(cells) < len(columns):
-                raise damaged(path, f"line {lines.line_num} is cut short")
+                raise damaged(path, f"{line} is cut short")
             own = [None if place is None else cells[place].removeprefix("'") for place in places]
-            yield _record(path, own, f"line {lines.line_num}")
+            yield _record(path, own, line)
 
 
 def _write_parquet(path: Path, pieces: Iterable[list[TableRecord]]) -> None:
