@@ -833,6 +833,8 @@ def test_choosing_words_shades_the_context_and_a_source_shows_its_heads(page, gp
     words.nth(1).click(modifiers=["Shift"])
     expect_shares(paths["sells pears."])
     words.nth(4).dblclick()
+    if FIREFOX:  # whose driver gives two single clicks
+        words.nth(4).dispatch_event("dblclick")
     expect_shares(paths["Bo sells figs."])
     words.nth(4).drag_to(words.nth(5))
     expect_shares(paths["sells figs."])
