@@ -192,13 +192,15 @@ class Branch:
     def write_transposed(
         self, g: Float[Tensor, "*rows d"], at: At
     ) -> Float[Tensor, "*rows unit r"]:
-        inner = self.writer.transpose(g, at).unflatten(-1, (self.units.count, -1))
+        inner = self._on_mixed(g, at)
         return inner if len(self.units.ports) == 1 else inner.tile(len(self.units.ports), 1)
 
     def on_read(self, g: Float[Tensor, "*batch pos d"], at: At) -> Inner:
         """From a covector on the stream, back through the mixing."""
-        inner = self.writer.transpose(g, at).unflatten(-1, (self.units.count, -1))
-        return self.mixing.transpose_alike(inner, at.prompts)
+        return self.mixing.transpose_alike(self._on_mixed(g, at), at.prompts)
+
+    def _on_mixed(self, g: Float[Tensor, "*rows d"], at: At) -> Float[Tensor, "*rows head w"]:
+        return self.writer.transpose(g, at).unflatten(-1, (self.units.count, -1))
 
     def merge_ports(self, x: Tensor, axis: int) -> Tensor:
         """Sum an axis of units, counted from the end, over the ports of each head."""

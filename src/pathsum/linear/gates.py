@@ -45,9 +45,8 @@ class Gated(Mixing):
         return torch.cat(found, -2)
 
     def transpose(self, g: Mixed, prompts: int | slice) -> Inner:
-        return self._with_gate(
-            self.inner.transpose(self._back(g, At(prompts)), prompts), g, prompts
-        )
+        found = self.inner.transpose(self._back(g, At(prompts)), prompts)
+        return self._with_gate(found, g, prompts)
 
     def transpose_alike(self, g: Float[Tensor, "*batch pos head w"], prompts: int | slice) -> Inner:
         found = self.inner.transpose_alike(self.through.transpose(g, At(prompts)), prompts)

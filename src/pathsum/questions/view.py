@@ -234,7 +234,7 @@ class View:
             weights = run.by_run(partial(_pattern, layer.units.layer))[:, 0].transpose(0, 1)
             coded = (weights.clamp(0, 1).sqrt() * 255).round().byte().cpu()
             coded = coded[:, :, line][..., line] if run.case.slots else coded
-            sizes = self._value_sizes(layer)
+            sizes = None if run.contrasted else self._value_sizes(layer)
             for number, patterns in enumerate(coded):
                 unit = layer.units[number].whole
                 kept = patterns[:, lower] if unit in whole else patterns[:, read]
@@ -312,7 +312,7 @@ class View:
         That is the source's norm, over any divisor of the position that looks. A gate depends on both.
         """
         trace = self.run.trace.attention(layer.units.layer)
-        if self.run.contrasted or trace.gate:
+        if trace.gate:
             return None
         values = self.run.measured[layer].read(self.run.at()).transpose(0, 1)
         output = FrozenNorm(trace.out_norm.norm).forward(trace.weights.output_by_head(values.dtype))
